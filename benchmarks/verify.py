@@ -33,7 +33,7 @@ def count_passes(folder):
     from gm.config import Project
     from gm.run.runner import Runner
     from gm.store.store import Store
-    from gm.workflows.batch import check_work, find_work
+    from gm.workflows.check.suite import check_work, find_work
     from gm.workflows.request import Policy, Request
 
     shutil.copytree(ROOT / "goldens", folder / "goldens", ignore=lambda _, names: [n for n in names if ".py" not in n])

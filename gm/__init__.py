@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gm.api import Found, Report, assert_close, diagnose, lookup
-    from gm.compare.choices import Choices
-    from gm.compare.custom import Metric
-    from gm.compare.detections import Detections
-    from gm.compare.sketch import Sketch
-    from gm.compare.unordered import Unordered
+    from gm.cases.declare import case
+    from gm.cases.seeded import rand, randn, seeded
+    from gm.compare.comparators.choices import Choices
+    from gm.compare.comparators.custom import Metric
+    from gm.compare.comparators.detections import Detections
+    from gm.compare.comparators.sketch import Sketch
+    from gm.compare.comparators.unordered import Unordered
     from gm.errors import GmError, Mismatch
     from gm.pytest_plugin.fixture import GoldenFixture
-    from gm.record import Tolerance
-    from gm.run.case import case
-    from gm.run.seeded import rand, randn, seeded
+    from gm.schema import Tolerance
 
 _HOMES = {
     "gm.api": ("Found", "Report", "assert_close", "diagnose", "lookup"),
-    "gm.compare.choices": ("Choices",),
-    "gm.compare.custom": ("Metric",),
-    "gm.compare.detections": ("Detections",),
-    "gm.compare.sketch": ("Sketch",),
-    "gm.compare.unordered": ("Unordered",),
+    "gm.compare.comparators.choices": ("Choices",),
+    "gm.compare.comparators.custom": ("Metric",),
+    "gm.compare.comparators.detections": ("Detections",),
+    "gm.compare.comparators.sketch": ("Sketch",),
+    "gm.compare.comparators.unordered": ("Unordered",),
     "gm.errors": ("GmError", "Mismatch"),
     "gm.pytest_plugin.fixture": ("GoldenFixture",),
-    "gm.record": ("Tolerance",),
-    "gm.run.case": ("case",),
-    "gm.run.seeded": ("rand", "randn", "seeded"),
+    "gm.schema": ("Tolerance",),
+    "gm.cases.declare": ("case",),
+    "gm.cases.seeded": ("rand", "randn", "seeded"),
 }
 
 __all__ = [

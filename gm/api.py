@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gm.compare.close import not_close
-from gm.compare.tree import Tree, flatten
 from gm.config import Project
 from gm.errors import Mismatch, UsageError
 from gm.key import Key
-from gm.record import Tolerance
 from gm.report.text import evidence, message
-from gm.result import Diagnosis, Difference, Probe, Result
+from gm.result import Diagnosis, Difference, Experiment, Result
+from gm.schema import Tolerance
+from gm.tensors.tree import Tree, flatten
 
 if TYPE_CHECKING:
     import torch
 
     from gm.store.store import Store
-    from gm.workflows.lookup import Chosen
+    from gm.workflows.check.lookup import Chosen
 
 
 def assert_close(
@@ -61,7 +61,7 @@ class Found:
         on_result: Callable[[Result], None] | None = None,
     ) -> None:
         __tracebackhide__ = True
-        from gm.workflows.judge import Subject
+        from gm.workflows.check.verdict import Subject
 
         self._subject = Subject.of(store, name)
         self._device, self._precision, self._exact, self._on_result = device, precision, exact, on_result
@@ -96,9 +96,9 @@ class Found:
 
     def _choose(self, tree: Tree | None) -> Chosen:
         __tracebackhide__ = True
-        from gm.run.environment import resolve_device
-        from gm.workflows.lookup import choose
-        from gm.workflows.values import infer_device, infer_precision
+        from gm.environment.detect import resolve_device
+        from gm.workflows.check.lookup import choose
+        from gm.workflows.check.values import infer_device, infer_precision
 
         device = infer_device(tree, self._device) if tree else resolve_device(self._device)
         chosen = choose(self._subject, device, infer_precision(tree, device, self._precision))
@@ -123,7 +123,7 @@ class Report:
         self.cause: str | None = diagnosis.cause
         self.where: str | None = diagnosis.where
         self.summary: str = diagnosis.summary
-        self.probes: tuple[Probe, ...] = diagnosis.probes
+        self.probes: tuple[Experiment, ...] = diagnosis.probes
 
     def __repr__(self) -> str:
         title = ", ".join(filter(None, [self.cause or "no fault found", self.where]))
@@ -153,10 +153,10 @@ def diagnose(
     """
     from gm.diagnosis.repro import write_repro
     from gm.diagnosis.standalone import diagnose_model
-    from gm.run.case import Options
-    from gm.run.environment import probe_key
-    from gm.run.flags import Flags
-    from gm.workflows.model import runner_for
+    from gm.environment.detect import detect_key
+    from gm.environment.flags import Flags
+    from gm.run.options import Options
+    from gm.workflows.check.given_model import runner_for
 
     options, script = Options.parse(backward, compare, tolerance, (), allow), None
     if repro is not None and Path(repro).is_file():
@@ -164,6 +164,6 @@ def diagnose(
     with runner_for(model, inputs, options, device, copy_parameters=True) as runner, runner.undisturbed():
         diagnosis, differences = diagnose_model(runner)
         if repro is not None and diagnosis.cause == "backend":
-            key = probe_key(runner.device, "fp32")
+            key = detect_key(runner.device, "fp32")
             script = write_repro(Path(repro), runner, Flags.current(runner.device), key, diagnosis.where)
     return Report(diagnosis, differences, script)

@@ -17,7 +17,7 @@ import msgspec
 from gm.errors import UsageError
 from gm.key import BACKENDS, Key
 from gm.names import suggestion
-from gm.selector import Selector
+from gm.requirement import Selector
 
 if sys.version_info >= (3, 11):
     import tomllib

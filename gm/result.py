@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
+from gm.fallback import Match
 from gm.key import Key, Precision
-from gm.record import Cause, Value
-from gm.selection import Match
+from gm.schema import Cause, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
@@ -36,7 +36,7 @@ class Difference(Value, frozen=True, kw_only=True):
         return self.ratio > 1
 
 
-class Probe(Value, frozen=True):
+class Experiment(Value, frozen=True):
     """One experiment of a diagnosis. `pass` means that it agreed with what it was compared to."""
 
     name: str
@@ -61,7 +61,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     cause: Cause | None
     where: str | None = None
     summary: str
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[Experiment, ...] = ()
     layers: tuple[Layer, ...] = ()
     passes: int = 0  # forward passes spent
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import gm
+from gm.cases.build import built
+from gm.cases.discover import discover
 from gm.config import Project
-from gm.run.build import built
-from gm.run.discover import discover
 from gm.store.store import Store
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,7 @@ import typer
 if TYPE_CHECKING:
     from gm.result import Result
     from gm.store.store import Store
-    from gm.workflows.accept import Names
+    from gm.workflows.accept.apply import Names
     from gm.workflows.request import Choice, Decision
 
 
@@ -37,7 +37,7 @@ class Asker:
     def settle(self, results: list[Result]) -> list[Result]:
         """Ask about one case. A new baseline can leave another candidate in need of a choice of its own."""
         from gm.report.terminal import print_result
-        from gm.workflows.accept import settle
+        from gm.workflows.accept.apply import settle
 
         finished: list[Result] = []
         while any(result.needs for result in results) and (decision := self._ask(results)):

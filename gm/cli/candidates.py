@@ -42,8 +42,8 @@ Sources = Annotated[
 def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = False, as_json: Json = False) -> None:
     """Show what candidates would change, and at a terminal accept or reject them. It needs no GPU."""
     from gm.report.advice import accept_command
-    from gm.workflows.candidates import open_candidates
-    from gm.workflows.changes import Changes
+    from gm.workflows.accept.pending import open_candidates
+    from gm.workflows.history.changes import Changes
 
     require_one_format(as_json, markdown)
     store, found = open_store(), Changes((), ())
@@ -51,7 +51,7 @@ def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = Fa
     with _candidates(store, sources) as files:
         by_case, refused = open_candidates(store, files, cases)
         if by_case or refused:
-            from gm.workflows.review import review
+            from gm.workflows.accept.review import review
 
             found = review(store, by_case, refused)
         if found.cases and is_interactive(as_json) and not markdown:
@@ -73,7 +73,7 @@ def accept(
     as_json: Json = False,
 ) -> None:
     """Make candidates goldens. It needs no GPU."""
-    from gm.workflows.accept import accept
+    from gm.workflows.accept.apply import accept
 
     store, decision = open_store(), decision_of(reason, supersede, diverge)
     cases, sources = _sorted_out(cases, sources)
@@ -87,7 +87,7 @@ def accept(
 
 def reject(cases: Cases = None, as_json: Json = False) -> None:
     """Delete pending candidates: those of some cases, or single ones by their file's name."""
-    from gm.workflows.candidates import reject
+    from gm.workflows.accept.pending import reject
 
     store = open_store()
     rejected = reject(store, cases or ())

@@ -10,7 +10,7 @@ from gm.cli.shared import emit
 from gm.errors import UsageError
 
 if TYPE_CHECKING:
-    from gm.workflows.changes import CaseChanges, Changes
+    from gm.workflows.history.changes import CaseChanges, Changes
 
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request or a job summary.")]
 

@@ -13,7 +13,7 @@ from gm.cli.shared import Case, Cases, Json, emit, is_interactive, open_store, q
 def log(case: Case, as_json: Json = False) -> None:
     """Show the commits that changed a case's goldens, with their reasons."""
     from gm.report.history import log_lines
-    from gm.workflows.log import log
+    from gm.workflows.history.log import log
 
     found = log(open_store(), case)
     emit(found, as_json, lambda: log_lines(found))
@@ -42,7 +42,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show in numbers how goldens differ between commits, or between two keys."""
-    from gm.workflows.diff import diff_keys, diff_revisions
+    from gm.workflows.history.diff import diff_keys, diff_revisions
 
     require_one_format(as_json, markdown)
     store, revisions, cases = open_store(), revisions or [], cases or []
@@ -56,7 +56,7 @@ def restore(
     as_json: Json = False,
 ) -> None:
     """Bring back every golden of a case as a commit had them."""
-    from gm.workflows.restore import restore
+    from gm.workflows.history.restore import restore
 
     done = restore(open_store(), case, revision)
     lines = [*(f"restored  {name}" for name in done.restored), *(f"removed   {name}" for name in done.removed)]
@@ -78,7 +78,7 @@ def prune(
 
     store = open_store()
     with quiet_stdout(as_json):
-        from gm.workflows.prune import list_prunable, prune
+        from gm.workflows.project.prune import list_prunable, prune
 
         listing = list_prunable(store, cases or (), redundant=redundant)
     listed = [item for _, item in listing.goldens]

@@ -38,12 +38,12 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make an existing file of expected outputs a case's baseline, marked as of unknown origin."""
-    from gm.workflows.sources import sources
+    from gm.workflows.importing.files import sources
 
     store, files = open_store(), sources(case, file, pattern)
     recorded_at = parse_precision(precision) if precision else None
 
-    from gm.workflows.importing import Importing, import_files
+    from gm.workflows.importing.baselines import Importing, import_files
 
     asked = Importing(decision_of(reason, supersede, False), recorded_at, select, tuple(allow or ()))
     with quiet_stdout(as_json):

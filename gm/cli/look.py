@@ -27,7 +27,7 @@ from gm.cli.shared import (
 from gm.key import PRECISIONS, Key, Precision, parse_precision
 
 if TYPE_CHECKING:
-    from gm.record import Entry
+    from gm.schema import Entry
 
 
 def status(
@@ -37,7 +37,7 @@ def status(
 ) -> None:
     """Show which goldens exist, by case and environment."""
     from gm.report.matrix import overview_lines
-    from gm.workflows.status import overview
+    from gm.workflows.project.status import overview
 
     found = overview(open_store(), cases or (), check=check)
     emit(found, as_json, lambda: overview_lines(found), int(bool(found.problems)))
@@ -54,7 +54,7 @@ def show(
 ) -> None:
     """Show which golden a case is checked against, and why: here, or where --cuda, --sm and --torch say."""
     from gm.report.matrix import shown_lines
-    from gm.workflows.status import recorded_cases, show, stated_key
+    from gm.workflows.project.status import recorded_cases, show, stated_key
 
     store, selector, at = open_store(), selector_of(cuda, sm, torch), parse_precision(precision)
     backend = device and device.partition(":")[0]
@@ -69,10 +69,10 @@ def show(
 
 def env(device: Device = None, as_json: Json = False) -> None:
     """Show this environment's key, and the context that is recorded beside it."""
-    from gm.run.environment import probe_context, probe_key, resolve_device, why_unsupported
+    from gm.environment.detect import detect_context, detect_key, resolve_device, why_unsupported
 
     where = resolve_device(device)
-    key, context = probe_key(where, "fp32"), probe_context(where)
+    key, context = detect_key(where, "fp32"), detect_context(where)
     precisions = [precision for precision in PRECISIONS if why_unsupported(where, precision) is None]
     rows = {"key": key.environment, "device": str(where), "precisions": ", ".join(precisions), **context}
     found = {"key": key, "device": str(where), "precisions": precisions, "context": context}
@@ -92,7 +92,7 @@ def diagnose(
     """Show the full evidence for a case, layer by layer."""
     store = open_store()
     with quiet_stdout(as_json):
-        from gm.workflows.diagnose import diagnose_cases
+        from gm.workflows.check.diagnose import diagnose_cases
         from gm.workflows.request import Request
 
         results = diagnose_cases(
@@ -102,12 +102,12 @@ def diagnose(
 
 
 def _probed_key(entries: list[Entry], device: str | None, precision: Precision) -> Key:
-    from gm.run.environment import probe_key, resolve_device
-    from gm.run.libraries import installed_versions
-    from gm.selection import current
+    from gm.environment.detect import detect_key, resolve_device
+    from gm.environment.libraries import installed_versions
+    from gm.fallback import current
 
     libraries = installed_versions(name for entry in current(entries) for name in entry.key.libraries)
-    return probe_key(resolve_device(device), precision, libraries)
+    return detect_key(resolve_device(device), precision, libraries)
 
 
 COMMANDS = (diagnose, status, show, env)

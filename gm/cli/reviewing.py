@@ -11,9 +11,9 @@ from gm.report.terminal import print_result, say
 from gm.result import Result
 from gm.store.pending import Candidate
 from gm.store.store import Store
-from gm.workflows.accept import Names, accept
-from gm.workflows.candidates import discard
-from gm.workflows.changes import CaseChanges, Changes
+from gm.workflows.accept.apply import Names, accept
+from gm.workflows.accept.pending import discard
+from gm.workflows.history.changes import CaseChanges, Changes
 from gm.workflows.request import Decision
 
 _QUESTION = "[a]ccept, [r]eject, [s]kip, [d]etails, [q]uit"

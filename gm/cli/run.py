@@ -28,7 +28,7 @@ from gm.cli.shared import (
     selector_of,
 )
 from gm.errors import GmError, UsageError
-from gm.selector import Selector
+from gm.requirement import Selector
 
 if TYPE_CHECKING:
     from gm.result import Result
@@ -95,7 +95,7 @@ def regenerate(
     policy = Policy("regenerate failing" if failing else "regenerate", diagnose=not no_diagnose, choice=decision.choice)
     results = _run(store, _request(policy, cases, device, precisions, shard), placement, as_json)
 
-    from gm.workflows.accept import left_pending, settle
+    from gm.workflows.accept.apply import left_pending, settle
 
     if obstacle is None:
         results = settle(store, results, decision)

@@ -10,7 +10,7 @@ import typer
 from gm.cli.shared import Cases, Json, emit, open_store
 
 if TYPE_CHECKING:
-    from gm.workflows.transfer import Transfer
+    from gm.workflows.project.transfer import Transfer
 
 
 def init(
@@ -21,7 +21,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Set up this folder: DVC, ignore rules and an example case."""
-    from gm.workflows.init import init
+    from gm.workflows.project.init import init
 
     done = init(Path.cwd(), remote)
     first = (
@@ -39,14 +39,14 @@ def init(
 
 def push(cases: Cases = None, as_json: Json = False) -> None:
     """Send goldens' data to the DVC remote, with the versions that earlier commits point to."""
-    from gm.workflows.transfer import push
+    from gm.workflows.project.transfer import push
 
     _report(push(open_store(), cases or ()), "pushed", as_json)
 
 
 def pull(cases: Cases = None, as_json: Json = False) -> None:
     """Fetch goldens' data from the DVC remote. Checks fetch what they need by themselves."""
-    from gm.workflows.transfer import pull
+    from gm.workflows.project.transfer import pull
 
     _report(pull(open_store(), cases or ()), "pulled", as_json)
 

@@ -15,7 +15,7 @@ import typer
 
 from gm.errors import GmError, UsageError
 from gm.key import PRECISIONS, Precision, parse_precision
-from gm.selector import Selector
+from gm.requirement import Selector
 
 if TYPE_CHECKING:
     from gm.result import Result

@@ -7,12 +7,13 @@ import math
 import torch
 from torch import Tensor
 
-from gm.compare.comparator import absent_fields, leaf_difference, structural
+from gm.compare.comparators.base import absent_fields, leaf_difference, structural
 from gm.compare.kernel import all_close
-from gm.compare.tree import ROOT, Leaf, dtype_name, flatten
 from gm.errors import UsageError
-from gm.record import Bound
 from gm.result import Difference
+from gm.schema import Bound
+from gm.tensors.kinds import dtype_name
+from gm.tensors.tree import ROOT, Leaf, flatten
 
 # As in torch.testing.assert_close: (rtol, atol) by the width of a real number. Every other dtype is exact.
 _DEFAULTS = {

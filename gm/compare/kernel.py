@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gm.compare.screen import SCREENED, doubtful_pieces, pieces
-from gm.record import Bound, Tolerance
+from gm.compare.fast_path import SCREENED, doubtful_pieces, pieces
 from gm.result import UNBOUNDED
+from gm.schema import Bound, Tolerance
+from gm.tensors.kinds import comparable, widened
 
 _EXACT_PIECE = 1 << 19  # elements: the exact rule takes several temporaries of this size, some in float64
 
@@ -79,18 +80,6 @@ def limits(expected: Tensor, bound: Bound | None) -> Tensor:
 
 def ratios(error: Tensor, limit: Tensor) -> Tensor:
     return torch.where(error == 0, 0.0, error / limit).nan_to_num(math.inf, math.inf)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    held = tensor.cpu() if tensor.device.type == "mps" else tensor  # MPS has no float64
-    return held.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def comparable(tensor: Tensor) -> Tensor:
-    """torch has few kernels for its 8-bit floats and its wide unsigned integers."""
-    if tensor.is_floating_point():
-        return tensor.float() if tensor.element_size() == 1 else tensor
-    return tensor.long() if "uint" in str(tensor.dtype) and tensor.element_size() > 1 else tensor
 
 
 def clipped(ratio: float) -> float:

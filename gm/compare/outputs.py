@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.comparator import Comparator, Part, tensors_of
-from gm.compare.custom import Custom
-from gm.compare.detections import Detections
-from gm.compare.elementwise import Elementwise
+from gm.compare.comparators.base import Comparator, Fields, tensors_of
+from gm.compare.comparators.custom import Custom
+from gm.compare.comparators.detections import Detections
+from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.rules import Rules, comparator_from, patterns_for
-from gm.compare.tree import Leaf, Tree, dense, descend, dtype_name, flatten, is_inexact, rebuild
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.names import output_name, suggestion
-from gm.record import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
+from gm.schema import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
+from gm.tensors.kinds import dense, dtype_name, is_inexact
+from gm.tensors.tree import Leaf, Tree, descend, flatten, rebuild
 
 _DEFAULTS = (Detections(), Elementwise())
 _PATHS_SHOWN = 12
@@ -32,7 +33,7 @@ class MetricNeeded(UsageError):
 class Output:
     path: str
     comparator: Comparator
-    part: Part
+    fields: Fields
     tolerance: Tolerance | None = None
     gradient: bool = False
     limits: Mapping[Precision, Limit] = field(default_factory=dict)
@@ -60,7 +61,7 @@ class Outputs:
         for output in self:
             if not output.gradient:
                 for name, path in output.comparator.claim(nodes[output.path], self.layout).items():
-                    leaves[path] = output.part.get(name, None if name else output.part)
+                    leaves[path] = output.fields.get(name, None if name else output.fields)
         return rebuild(self.layout, leaves.get)
 
 
@@ -87,10 +88,10 @@ def split_tree(tree: Tree, rules: Rules, gradients: Mapping[str, Tensor] | None 
     any_floats, grad_paths, by_path = any(map(is_inexact, leaves.values())), {node.path for node in grads}, {}
     for node, comparator, own, claim in claims:
         if node.path not in borrowed:
-            part = comparator.keep({name: _copy(leaves[path]) for name, path in claim.items()})
-            covered = not any_floats or any(map(is_inexact, part.values()))  # a blanket leaves labels exact
+            fields = comparator.keep({name: _copy(leaves[path]) for name, path in claim.items()})
+            covered = not any_floats or any(map(is_inexact, fields.values()))  # a blanket leaves labels exact
             tolerance = own or (rules.blanket if covered else None)
-            by_path[node.path] = Output(node.path, comparator, part, tolerance, node.path in grad_paths)
+            by_path[node.path] = Output(node.path, comparator, fields, tolerance, node.path in grad_paths)
     return Outputs(tree.layout, by_path)
 
 
@@ -98,10 +99,10 @@ def stored_outputs(golden: Golden, metrics: Mapping[str, Comparator] | None = No
     """A golden's outputs. `metrics` gives the user's own comparators by path, since no code is ever stored."""
     by_path = {}
     for record in golden.record.outputs:
-        part: Part = {name: golden.tensors[tensor_name(record.path, name)] for name in record.dtypes}
+        fields: Fields = {name: golden.tensors[tensor_name(record.path, name)] for name in record.dtypes}
         comparator = _stored_comparator(record, golden.record.layout, metrics or {})
         by_path[record.path] = Output(
-            record.path, comparator, part | record.constants, record.tolerance, record.gradient, record.limits
+            record.path, comparator, fields | record.constants, record.tolerance, record.gradient, record.limits
         )
     return Outputs(golden.record.layout, by_path)
 
@@ -109,14 +110,14 @@ def stored_outputs(golden: Golden, metrics: Mapping[str, Comparator] | None = No
 def to_records(outputs: Outputs) -> tuple[tuple[OutputRecord, ...], dict[str, Tensor]]:
     records, tensors = [], dict[str, Tensor]()
     for output in outputs:
-        own = tensors_of(output.part)
+        own = tensors_of(output.fields)
         tensors |= {tensor_name(output.path, name): tensor for name, tensor in own.items()}
         records.append(
             OutputRecord(
                 path=output.path,
                 gradient=output.gradient,
                 dtypes={name: dtype_name(tensor) for name, tensor in own.items()},
-                constants={name: leaf for name, leaf in output.part.items() if isinstance(leaf, str)},
+                constants={name: leaf for name, leaf in output.fields.items() if isinstance(leaf, str)},
                 comparator=output.comparator.spec,
                 tolerance=output.tolerance,
                 limits=dict(output.limits),

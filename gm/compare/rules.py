@@ -9,16 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gm.compare.choices import Choices
-from gm.compare.comparator import Comparator
-from gm.compare.custom import Custom, Metric
-from gm.compare.detections import Detections
-from gm.compare.elementwise import Elementwise
-from gm.compare.sketch import Sketch
-from gm.compare.tree import ROOT
-from gm.compare.unordered import Unordered
+from gm.compare.comparators.base import Comparator
+from gm.compare.comparators.choices import Choices
+from gm.compare.comparators.custom import Custom, Metric
+from gm.compare.comparators.detections import Detections
+from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.comparators.sketch import Sketch
+from gm.compare.comparators.unordered import Unordered
 from gm.errors import StoreError, UsageError
-from gm.record import ComparatorSpec, Tolerance
+from gm.schema import ComparatorSpec, Tolerance
+from gm.tensors.tree import ROOT
 
 COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch)
 

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gm.compare.verdict import failures
+from gm.compare.differences import failures
 from gm.diagnosis import backend, fingerprints, nondeterministic, precision, random, stateful, structure
-from gm.diagnosis.scene import Finding, Scene
+from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Diagnosis, Difference
 
 _NO_EVIDENCE = Finding("unknown", None, "The probes that would tell the model from the device could not run.")
 
 
-def _too_tight(scene: Scene) -> Finding | None:
+def _too_tight(investigation: Investigation) -> Finding | None:
     """A user's tolerance below the rounding noise fails everywhere, and no re-run can say more than that."""
-    outputs = scene.run.outputs
+    outputs = investigation.run.outputs
     if not any(output.tolerance for output in outputs):
         return None
-    if failures(outputs.without_tolerance(), scene.golden, scene.key.precision):
+    if failures(outputs.without_tolerance(), investigation.golden, investigation.key.precision):
         return None
     summary = "The difference is within the measured rounding noise, and your tolerance is tighter than that."
     return Finding("unknown", None, summary)
 
 
-WITHOUT_RUNS: tuple[Callable[[Scene], Finding | None], ...] = (stateful.probe, random.probe)
-PROBES: tuple[Callable[[Scene], Finding | None], ...] = (
+WITHOUT_RUNS: tuple[Callable[[Investigation], Finding | None], ...] = (stateful.probe, random.probe)
+PROBES: tuple[Callable[[Investigation], Finding | None], ...] = (
     structure.probe,
     fingerprints.weights,
     fingerprints.inputs,
@@ -37,22 +37,24 @@ PROBES: tuple[Callable[[Scene], Finding | None], ...] = (
 )
 
 
-def diagnose(scene: Scene) -> Diagnosis:
+def diagnose(investigation: Investigation) -> Diagnosis:
     """A run whose outputs pass is only asked whether it changed state or drew random numbers."""
-    before = scene.runner.passes
-    found = next(filter(None, (probe(scene) for probe in (PROBES if scene.differences else WITHOUT_RUNS))), None)
-    if found is None and not scene.differences:
-        return conclude(scene, None, scene.runner.passes - before)
-    return conclude(scene, found or _NO_EVIDENCE, scene.runner.passes - before)
+    before = investigation.runner.passes
+    found = next(
+        filter(None, (probe(investigation) for probe in (PROBES if investigation.differences else WITHOUT_RUNS))), None
+    )
+    if found is None and not investigation.differences:
+        return conclude(investigation, None, investigation.runner.passes - before)
+    return conclude(investigation, found or _NO_EVIDENCE, investigation.runner.passes - before)
 
 
-def conclude(scene: Scene, finding: Finding | None, passes: int) -> Diagnosis:
+def conclude(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:
     return Diagnosis(
         cause=finding.cause if finding else None,
         where=finding.where if finding else None,
         summary=finding.summary if finding else "Every output is within its limit.",
-        probes=tuple(scene.probes),
-        layers=tuple(scene.layers),
+        probes=tuple(investigation.probes),
+        layers=tuple(investigation.layers),
         passes=passes,
     )
 

@@ -6,40 +6,44 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from gm.diagnosis.scene import Finding, Scene
-from gm.record import Cause
-from gm.result import Probe
-from gm.run.fingerprint import change, fingerprints, is_noise
-from gm.run.measure import inputs_of, weights_of
+from gm.diagnosis.investigation import Finding, Investigation
+from gm.measure.golden import inputs_of, weights_of
+from gm.result import Experiment
+from gm.schema import Cause
+from gm.tensors.fingerprint import change, fingerprints, is_noise
 
 
-def weights(scene: Scene) -> Finding | None:
-    scene.runner.rewind()
-    lost = {name for name in scene.run.changed if not scene.runner.state.can_restore(name)}
-    return _probe(scene, "weights", weights_of(scene.runner), scene.golden.record.weights, lost)
+def weights(investigation: Investigation) -> Finding | None:
+    investigation.runner.rewind()
+    lost = {name for name in investigation.run.changed if not investigation.runner.state.can_restore(name)}
+    return _probe(investigation, "weights", weights_of(investigation.runner), investigation.golden.record.weights, lost)
 
 
-def inputs(scene: Scene) -> Finding | None:
-    return _probe(scene, "inputs", inputs_of(scene.runner), scene.golden.record.inputs, set())
+def inputs(investigation: Investigation) -> Finding | None:
+    return _probe(investigation, "inputs", inputs_of(investigation.runner), investigation.golden.record.inputs, set())
 
 
 def _probe(
-    scene: Scene, cause: Cause, values: Mapping[str, object], stored: Sequence[str], lost: set[str]
+    investigation: Investigation, cause: Cause, values: Mapping[str, object], stored: Sequence[str], lost: set[str]
 ) -> Finding | None:
     """`lost` names tensors that the forward pass overwrote, so that their first values are unknown."""
-    if cause not in scene.golden.tensors:
-        scene.note(Probe(cause, "unavailable", "the golden holds no fingerprints"))
+    if cause not in investigation.golden.tensors:
+        investigation.note(Experiment(cause, "unavailable", "the golden holds no fingerprints"))
         return None
     now = dict(zip(values, fingerprints(values), strict=True))
-    before = dict(zip(stored, scene.golden.tensors[cause], strict=True))
+    before = dict(zip(stored, investigation.golden.tensors[cause], strict=True))
     changes = {name: text for name, text in _changes(values, now, before).items() if name not in lost}
     if not changes:
-        scene.note(Probe(cause, "pass", f"all {len(now)} match" if len(now) > 1 else ""))
+        investigation.note(Experiment(cause, "pass", f"all {len(now)} match" if len(now) > 1 else ""))
         return None
-    scene.note(Probe(cause, "fail", f"{len(changes)} of {len(now | before)} fingerprints differ"))
+    investigation.note(Experiment(cause, "fail", f"{len(changes)} of {len(now | before)} fingerprints differ"))
     name, text = next(iter(changes.items()))
     others = f", and {len(changes) - 1} more differ" if len(changes) > 1 else ""
-    moved = [text for text in scene.key.changes_since(scene.golden.record.key) if _is_library(text, scene)]
+    moved = [
+        text
+        for text in investigation.key.changes_since(investigation.golden.record.key)
+        if _is_library(text, investigation)
+    ]
     since = f" Since the golden was recorded: {', '.join(moved)}." if moved else ""
     return Finding(cause, name, f"The {cause} are not those of the golden: {name} {text}{others}.{since}")
 
@@ -61,5 +65,5 @@ def _changes(values: Mapping[str, object], now: dict[str, Tensor], before: dict[
     return {name: text for name, text in (changes | added | removed).items() if text}
 
 
-def _is_library(change_text: str, scene: Scene) -> bool:
-    return change_text.split()[0] in ("torch", *scene.key.libraries)
+def _is_library(change_text: str, investigation: Investigation) -> bool:
+    return change_text.split()[0] in ("torch", *investigation.key.libraries)

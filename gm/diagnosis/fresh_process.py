@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from gm.compare.comparator import tensors_of
+from gm.cases.build import built
+from gm.cases.discover import discover
+from gm.compare.comparators.base import tensors_of
 from gm.config import Project
 from gm.diagnosis.nondeterministic import deterministic_algorithms
+from gm.environment.flags import Flags
 from gm.key import Precision, parse_precision
-from gm.run.build import built
-from gm.run.discover import discover
-from gm.run.flags import Flags
 
 _REPEATS, _DIFFERS = 10, 11  # exit codes that neither Python nor a signal gives
 
@@ -35,7 +35,9 @@ def _main(root: str, name: str, device: str, precision: str) -> int:
     case = discover(Project.at(Path(root))).cases[name]
     with built(case, torch.device(device)) as runner, deterministic_algorithms():
         first, second = (runner.run(Flags.of(parse_precision(precision))).outputs for _ in "12")
-    pairs = (zip(*(tensors_of(o.part).values() for o in pair), strict=True) for pair in zip(first, second, strict=True))
+    pairs = (
+        zip(*(tensors_of(o.fields).values() for o in pair), strict=True) for pair in zip(first, second, strict=True)
+    )
     return _REPEATS if all(torch.equal(a, b) for tensors in pairs for a, b in tensors) else _DIFFERS
 
 

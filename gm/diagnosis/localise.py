@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
-from gm.compare.ruler import COARSE_FACTOR, FINE_FACTOR
-from gm.diagnosis.scene import Scene
-from gm.record import Golden
-from gm.result import Layer, Probe
-from gm.run.noise import brief
+from gm.diagnosis.investigation import Investigation
+from gm.measure.noise import brief
+from gm.result import Experiment, Layer
 from gm.run.trace import Trace, distance
+from gm.schema import Golden
 
 _LEAST_NOISE = 2**-25  # of a tensor's norm: rounding each element once to float32
 _REORDERED = 1e-3  # of a tensor's norm: a hundred times the float32 noise of the deepest models
@@ -24,21 +24,21 @@ _LEAST_NORM_NOISE = 1e-6  # two probes can agree on a norm by luck, so it gets t
 _JUMP, _NEAR = 4, 0.2
 
 
-def locate(scene: Scene, device: torch.device, golden: Golden | None) -> str | None:
-    """Trace one pass at strict fp32, and keep its drift by layer in the scene."""
-    stored, runner = Trace.stored_in(golden) if golden else None, scene.runner
+def locate(investigation: Investigation, device: torch.device, golden: Golden | None) -> str | None:
+    """Trace one pass at strict fp32, and keep its drift by layer in the investigation."""
+    stored, runner = Trace.stored_in(golden) if golden else None, investigation.runner
     if golden is None or stored is None:
         return None
     try:
-        now = Trace.take(runner.holdings, lambda hooks: runner.again(device=device, within=hooks))
+        now = Trace.take(runner.parts, lambda hooks: runner.again(device=device, within=hooks))
     except Exception as error:
-        scene.note(Probe("trace", "unavailable", brief(error)))
+        investigation.note(Experiment("trace", "unavailable", brief(error)))
         return None
-    module, scene.layers = first_divergence(now, stored, halves=golden.record.halves)
+    module, investigation.layers = first_divergence(now, stored, rounds_itself=golden.record.rounds_itself)
     return module
 
 
-def first_divergence(now: Trace, stored: Trace, *, halves: bool) -> tuple[str | None, list[Layer]]:
+def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> tuple[str | None, list[Layer]]:
     """The module to blame, and every module call's drift.
 
     A module whose output differs although its input does not is to blame itself. If its input differs already, the
@@ -50,7 +50,7 @@ def first_divergence(now: Trace, stored: Trace, *, halves: bool) -> tuple[str | 
     mine, theirs = torch.tensor(list(pairs)), torch.tensor(list(pairs.values()))
     size = stored.prints[theirs, 0].double()
     moved, limit = _moved_and_limit(
-        distance(now.prints[mine], stored.prints[theirs]), stored.noise[theirs], size, halves
+        distance(now.prints[mine], stored.prints[theirs]), stored.noise[theirs], size, rounds_itself
     )
     ratios = dict(zip(pairs, torch.where(moved == 0, 0.0, moved / limit).tolist(), strict=True))
     drifts = torch.where(moved == 0, 0.0, moved / size).tolist()
@@ -66,10 +66,10 @@ def first_divergence(now: Trace, stored: Trace, *, halves: bool) -> tuple[str | 
     return None if blamed is None else _label(now, blamed), layers
 
 
-def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, halves: bool) -> tuple[Tensor, Tensor]:
+def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: bool) -> tuple[Tensor, Tensor]:
     """Where mere noise reorders rows, as after a detector's sort, only the norm says anything."""
-    factor = 2 * COARSE_FACTOR if halves else FINE_FACTOR
-    reordered = (noise[:, 0] > _REORDERED * size) & (not halves)
+    factor = 2 * COARSE_FACTOR if rounds_itself else FINE_FACTOR
+    reordered = (noise[:, 0] > _REORDERED * size) & (not rounds_itself)
     least = torch.where(reordered, _LEAST_NORM_NOISE, _LEAST_NOISE) * size
     column = reordered.long()[:, None]
     return moved.gather(1, column)[:, 0], factor * torch.maximum(noise.gather(1, column)[:, 0].double(), least)

@@ -9,32 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.compare.differences import distances
 from gm.compare.outputs import Outputs, to_records
-from gm.compare.verdict import distances
+from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
-from gm.diagnosis.scene import Finding, Scene, probe_of
-from gm.record import Golden
-from gm.result import Probe
-from gm.run.holdings import Holdings
+from gm.measure.noise import brief
+from gm.result import Experiment
 from gm.run.hooks import calling_module
+from gm.run.model_parts import ModelParts
 from gm.run.modes import Mode, mapped, operator_name, tensors_in
-from gm.run.noise import brief
 from gm.run.trace import Trace
+from gm.schema import Golden
 
 _REPEATS = 2  # two atomic sums over a thousand elements have never been seen to agree twice by chance
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
-def probe(scene: Scene) -> Finding | None:
-    repeat = _repeat(scene)
+def probe(investigation: Investigation) -> Finding | None:
+    repeat = _repeat(investigation)
     if repeat.outcome != "fail":
         return None
-    operator, module = _culprit(scene)
+    operator, module = _culprit(investigation)
     place = " in ".join(filter(None, [operator, module]))
     by = f" by {repeat.error:.2g}" if repeat.error else ""
-    summary = (
-        f"Two runs from the same state and seed differ{by}{f', first at {place}' if place else ''}. {_cure(scene)}"
-    )
+    first = f", first at {place}" if place else ""
+    summary = f"Two runs from the same state and seed differ{by}{first}. {_cure(investigation)}"
     return Finding("nondeterministic", operator or module, summary.strip())
 
 
@@ -48,69 +47,71 @@ def deterministic_algorithms() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _repeat(scene: Scene) -> Probe:
-    first, found = _as_golden(scene, scene.run.outputs), Probe("repeat", "pass")
+def _repeat(investigation: Investigation) -> Experiment:
+    first, found = _as_golden(investigation, investigation.run.outputs), Experiment("repeat", "pass")
     for _ in range(_REPEATS):
         try:
-            again = scene.runner.again(scene.run.flags, compiled=True)
+            again = investigation.runner.again(investigation.run.flags, compiled=True)
         except Exception as error:
-            return scene.note(Probe("repeat", "unavailable", brief(error)))
-        found = probe_of("repeat", distances(again, first, scene.key.precision, check_dtypes=False))
+            return investigation.note(Experiment("repeat", "unavailable", brief(error)))
+        found = experiment_of("repeat", distances(again, first, investigation.key.precision, check_dtypes=False))
         if found.outcome == "fail":
             break
-    return scene.note(found)
+    return investigation.note(found)
 
 
-def _as_golden(scene: Scene, outputs: Outputs) -> Golden:
+def _as_golden(investigation: Investigation, outputs: Outputs) -> Golden:
     """A run's own values under the golden's limits."""
-    return Golden(scene.golden.record, scene.golden.tensors | to_records(outputs)[1])
+    return Golden(investigation.golden.record, investigation.golden.tensors | to_records(outputs)[1])
 
 
-def _culprit(scene: Scene) -> tuple[str | None, str | None]:
-    runner, twice = scene.runner, _Twice(scene.runner.holdings)
+def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
+    runner, twice = investigation.runner, _Twice(investigation.runner.parts)
     with contextlib.suppress(Exception):  # the cause stands without the place
-        runner.again(scene.run.flags, within=[twice])
+        runner.again(investigation.run.flags, within=[twice])
         if twice.operator is None:
             first, second = (
-                Trace.take(runner.holdings, lambda h: runner.again(scene.run.flags, within=h)) for _ in "12"
+                Trace.take(runner.parts, lambda h: runner.again(investigation.run.flags, within=h)) for _ in "12"
             )
-            return None, first_divergence(first, second.with_noise([second]), halves=False)[0]
+            return None, first_divergence(first, second.with_noise([second]), rounds_itself=False)[0]
     return twice.operator, twice.module
 
 
-def _cure(scene: Scene) -> str:
-    name, runner = "deterministic algorithms", scene.runner
+def _cure(investigation: Investigation) -> str:
+    name, runner = "deterministic algorithms", investigation.runner
     try:
         with deterministic_algorithms():
-            first, second = (runner.again(scene.run.flags) for _ in "12")
+            first, second = (runner.again(investigation.run.flags) for _ in "12")
     except Exception as error:
         if _CUBLAS_VARIABLE in str(error):
-            return _cure_with_cublas(scene, name)
-        scene.note(Probe(name, "unavailable", brief(error)))
+            return _cure_with_cublas(investigation, name)
+        investigation.note(Experiment(name, "unavailable", brief(error)))
         return "torch has no deterministic algorithm for it." if "deterministic" in str(error) else ""
-    found = scene.note(
-        probe_of(name, distances(second, _as_golden(scene, first), scene.key.precision, check_dtypes=False))
+    found = investigation.note(
+        experiment_of(
+            name, distances(second, _as_golden(investigation, first), investigation.key.precision, check_dtypes=False)
+        )
     )
     return f"torch.use_deterministic_algorithms(True) {'cures' if found.outcome == 'pass' else 'does not cure'} it."
 
 
-def _cure_with_cublas(scene: Scene, name: str) -> str:
+def _cure_with_cublas(investigation: Investigation, name: str) -> str:
     """cuBLAS reads its variable when the process starts, so only another process can tell."""
-    cured = scene.in_subprocess() if scene.in_subprocess else None
+    cured = investigation.in_subprocess() if investigation.in_subprocess else None
     setting = f"torch.use_deterministic_algorithms(True) with {_CUBLAS_VARIABLE}=:4096:8"
     if cured is None:
-        scene.note(Probe(name, "unavailable", f"needs {_CUBLAS_VARIABLE}"))
+        investigation.note(Experiment(name, "unavailable", f"needs {_CUBLAS_VARIABLE}"))
         return f"Try {setting}."
-    scene.note(Probe(name, "pass" if cured else "fail", "in a subprocess"))
+    investigation.note(Experiment(name, "pass" if cured else "fail", "in a subprocess"))
     return f"{setting} {'cures' if cured else 'does not cure'} it."
 
 
 class _Twice(Mode):
     """Runs each operator a second time on copies of its arguments, until one gives two results."""
 
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, parts: ModelParts) -> None:
         super().__init__()
-        self._holdings = holdings
+        self._parts = parts
         self.operator: str | None = None
         self.module: str | None = None
 
@@ -125,7 +126,7 @@ class _Twice(Mode):
         compared = None if "backward" in operator_name(operator) else 1  # a forward's other results are workspace
         pairs = list(zip(tensors_in(result), tensors_in(other), strict=True))[:compared]
         if any(a.shape != b.shape or not bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in pairs):
-            self.operator, self.module = str(operator.overloadpacket), calling_module(self._holdings)
+            self.operator, self.module = str(operator.overloadpacket), calling_module(self._parts)
         return result
 
 

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
-from gm.compare.kernel import widened
-from gm.compare.tree import is_inexact
-from gm.run.environment import CPU
-from gm.run.flags import Flags
+from gm.environment.detect import CPU
+from gm.environment.flags import Flags
 from gm.run.hooks import calling_module
 from gm.run.modes import Mode, mapped, tensors_in
 from gm.run.runner import Runner
 from gm.run.state import converted
+from gm.tensors.kinds import is_inexact, widened
 
 _ROUNDING = 32  # machine epsilons of the result's RMS: an operator this near to float64 is not at fault
 _CLEARLY_WORSE = 4  # calls of one faulty kernel are within this factor of each other, and the first is named
@@ -44,7 +43,7 @@ def worst_operator(runner: Runner, flags: Flags) -> Suspect | None:
 
 class _Hunt:
     def __init__(self, runner: Runner) -> None:
-        self._holdings = runner.holdings
+        self._parts = runner.parts
         self.worst: Suspect | None = None
 
     def call(self, function: Any, name: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -60,7 +59,7 @@ class _Hunt:
         compared = None if "backward" in name else 1  # a forward's other results are workspace
         for index, pair in enumerate(list(zip(tensors_in(result), exact, strict=False))[:compared]):
             if (error := _error(*pair)) > (_CLEARLY_WORSE * self.worst.error if self.worst else _ROUNDING):
-                self.worst = Suspect(name, saved[0], saved[1], index, error, calling_module(self._holdings))
+                self.worst = Suspect(name, saved[0], saved[1], index, error, calling_module(self._parts))
         return result
 
 

@@ -10,30 +10,32 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gm.compare.outputs import Outputs
-from gm.diagnosis.scene import Finding, Scene, passes_clearly, probe_of
-from gm.result import Probe
-from gm.run.environment import has_tf32
-from gm.run.flags import STRICT, Flags, autocast, float32_flags
+from gm.diagnosis.investigation import Finding, Investigation, experiment_of, passes_clearly
+from gm.environment.detect import has_tf32
+from gm.environment.flags import STRICT, Flags, autocast, float32_flags
+from gm.result import Experiment
 
 
-def probe(scene: Scene) -> Finding | None:
-    if scene.strict is None:
+def probe(investigation: Investigation) -> Finding | None:
+    if investigation.strict is None:
         return None
-    own = _flags_seen(scene)
-    settings = _one_by_one(own, scene.runner.device)
+    own = _flags_seen(investigation)
+    settings = _one_by_one(own, investigation.runner.device)
     if not settings:
         return None
-    is_self_set = own != scene.run.flags
-    scene.note(probe_of("as run", scene.differences))
-    strict = scene.attempt("strict fp32", functools.partial(_run, scene, STRICT, is_self_set), scene.strict)
-    has_tighter_limit = scene.key.precision != "fp32"
-    if not (strict.outcome == "pass" if has_tighter_limit else passes_clearly(strict, scene.differences)):
+    is_self_set = own != investigation.run.flags
+    investigation.note(experiment_of("as run", investigation.differences))
+    strict = investigation.attempt(
+        "strict fp32", functools.partial(_run, investigation, STRICT, is_self_set), investigation.strict
+    )
+    has_tighter_limit = investigation.key.precision != "fp32"
+    if not (strict.outcome == "pass" if has_tighter_limit else passes_clearly(strict, investigation.differences)):
         return None
-    alone: dict[str, Probe] = {}
+    alone: dict[str, Experiment] = {}
     for name, flags in settings.items() if len(settings) > 1 else ():
-        alone[name] = scene.attempt(f"{name} alone", functools.partial(_run, scene, flags, is_self_set))
+        alone[name] = investigation.attempt(f"{name} alone", functools.partial(_run, investigation, flags, is_self_set))
     culprit = max(settings, key=lambda name: (alone[name].ratio or 0.0) if alone else 0.0)
-    by_model = culprit not in _one_by_one(scene.run.flags, scene.runner.device)
+    by_model = culprit not in _one_by_one(investigation.run.flags, investigation.runner.device)
     who = "which the model switches on for itself" if by_model else "which is on"
     return Finding("precision", culprit, f"It passes at strict fp32. The difference comes from {culprit}, {who}.")
 
@@ -48,18 +50,18 @@ def _one_by_one(flags: Flags, device: torch.device) -> dict[str, Flags]:
     return {name: one for name, one in each.items() if one != STRICT}
 
 
-def _flags_seen(scene: Scene) -> Flags:
-    watch = _FlagWatch(scene.runner.device, scene.run.flags)
+def _flags_seen(investigation: Investigation) -> Flags:
+    watch = _FlagWatch(investigation.runner.device, investigation.run.flags)
     with contextlib.suppress(Exception):  # then gm's own flags are all that is known
-        scene.runner.again(scene.run.flags, within=[watch])
+        investigation.runner.again(investigation.run.flags, within=[watch])
     return watch.seen
 
 
-def _run(scene: Scene, flags: Flags, is_self_set: bool) -> Outputs:
+def _run(investigation: Investigation, flags: Flags, is_self_set: bool) -> Outputs:
     if not is_self_set:
-        return scene.runner.again(flags, compiled=True)
-    outside = flags if flags.autocast == scene.run.flags.autocast else Flags(flags.cudnn_tf32, flags.matmul)
-    return scene.runner.again(outside, within=[_Overrule(scene.runner.device, flags)])
+        return investigation.runner.again(flags, compiled=True)
+    outside = flags if flags.autocast == investigation.run.flags.autocast else Flags(flags.cudnn_tf32, flags.matmul)
+    return investigation.runner.again(outside, within=[_Overrule(investigation.runner.device, flags)])
 
 
 class _FlagWatch(TorchFunctionMode):

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gm.diagnosis.operators import worst_operator
 from gm.diagnosis.switches import SWITCHES
+from gm.environment.flags import Flags
 from gm.errors import UsageError
 from gm.key import Key
-from gm.run.flags import Flags
 from gm.run.runner import Runner
 
 _SCRIPT = '''\

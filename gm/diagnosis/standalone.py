@@ -7,14 +7,14 @@ import dataclasses
 import msgspec
 import torch
 
-from gm.compare.verdict import distances
+from gm.compare.differences import distances
 from gm.diagnosis import nondeterministic, random, stateful
 from gm.diagnosis.causes import conclude, diagnose
-from gm.diagnosis.scene import Finding, Scene, probe_of
+from gm.diagnosis.investigation import Finding, Investigation, experiment_of
+from gm.environment.detect import CPU, detect_key
+from gm.environment.flags import STRICT, Flags
+from gm.measure.golden import Measurement
 from gm.result import Diagnosis, Difference
-from gm.run.environment import CPU, probe_key
-from gm.run.flags import STRICT, Flags
-from gm.run.measure import Measurement
 from gm.run.runner import Run, Runner
 
 _WAIVED = frozenset({"nonfinite", "vacuous", "unstable"})  # they make a bad golden, but this one is not kept
@@ -45,18 +45,18 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
     except Exception:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
     measurement = Measurement(runner, device, "fp32", reference, quick=True)
-    golden = measurement.golden(probe_key(device, "fp32"), reference)
+    golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]
     home = golden if device == CPU else None
-    scene = Scene(runner, run, probe_key(runner.device, "fp32"), golden, failed, golden, home)
+    investigation = Investigation(runner, run, detect_key(runner.device, "fp32"), golden, failed, golden, home)
     if failed:
-        diagnosis = diagnose(scene)
+        diagnosis = diagnose(investigation)
         finding = Finding(diagnosis.cause or "unknown", diagnosis.where, diagnosis.summary)
-        return conclude(scene, finding, runner.passes), failed
-    scene.note(probe_of("as run", found))
-    diagnosis = conclude(scene, nondeterministic.probe(scene), runner.passes)
-    if names := [output.name for output in run.outputs if not output.comparator.is_finite(output.part)]:
+        return conclude(investigation, finding, runner.passes), failed
+    investigation.note(experiment_of("as run", found))
+    diagnosis = conclude(investigation, nondeterministic.probe(investigation), runner.passes)
+    if names := [output.name for output in run.outputs if not output.comparator.is_finite(output.fields)]:
         summary = f"{diagnosis.summary} But {names[0]} holds NaN or infinity, at strict fp32 too."
         diagnosis = msgspec.structs.replace(diagnosis, summary=summary)
     return diagnosis, []

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from gm.diagnosis.scene import Finding, Scene
-from gm.result import Probe
+from gm.diagnosis.investigation import Finding, Investigation
+from gm.result import Experiment
 
 _NAMES_SHOWN = 3
 
 
-def probe(scene: Scene) -> Finding | None:
-    changed = scene.run.changed
-    if not changed or "stateful" in scene.runner.options.allow:
+def probe(investigation: Investigation) -> Finding | None:
+    changed = investigation.run.changed
+    if not changed or "stateful" in investigation.runner.options.allow:
         return None
-    scene.note(Probe("state", "fail", f"{len(changed)} changed during the forward pass"))
+    investigation.note(Experiment("state", "fail", f"{len(changed)} changed during the forward pass"))
     return Finding("stateful", changed[0], describe(changed))
 
 

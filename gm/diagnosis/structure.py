@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gm.diagnosis.scene import Finding, Scene
+from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Difference
 
 
-def probe(scene: Scene) -> Finding | None:
-    return finding_in(scene.differences)
+def probe(investigation: Investigation) -> Finding | None:
+    return finding_in(investigation.differences)
 
 
 def finding_in(differences: Sequence[Difference]) -> Finding | None:

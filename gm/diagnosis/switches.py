@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from gm.diagnosis.scene import Scene
+from gm.diagnosis.investigation import Investigation
 from gm.run.modes import setting, without_fused_transformer
 from gm.run.runner import Context
 
@@ -20,19 +20,21 @@ class Switch:
     name: str
     code: str  # the line that turns it off
     off: Callable[[], Context]
-    applies: Callable[[Scene], bool]
+    applies: Callable[[Investigation], bool]
 
 
-def _is_on(kind: str) -> Callable[[Scene], bool]:
-    return lambda scene: scene.runner.device.type == kind
+def _is_on(kind: str) -> Callable[[Investigation], bool]:
+    return lambda investigation: investigation.runner.device.type == kind
 
 
-def _has_attention_module(scene: Scene) -> bool:
-    return any(isinstance(module, nn.MultiheadAttention) for module in scene.runner.holdings.modules().values())
+def _has_attention_module(investigation: Investigation) -> bool:
+    return any(isinstance(module, nn.MultiheadAttention) for module in investigation.runner.parts.modules().values())
 
 
-def _sums_in_16_bits(scene: Scene) -> bool:
-    return scene.runner.device.type == "cuda" and (scene.run.flags.autocast is not None or scene.golden.record.halves)
+def _sums_in_16_bits(investigation: Investigation) -> bool:
+    return investigation.runner.device.type == "cuda" and (
+        investigation.run.flags.autocast is not None or investigation.golden.record.rounds_itself
+    )
 
 
 def _plain_attention() -> Context:

@@ -11,7 +11,7 @@ from gm.config import Lane
 from gm.errors import UsageError
 from gm.lanes.suggest import lane_to_paste
 from gm.names import suggestion
-from gm.selector import Selector
+from gm.requirement import Selector
 from gm.workflows.request import Placement
 
 

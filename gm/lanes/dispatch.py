@@ -19,7 +19,7 @@ def dispatch(
     """Check what the request names, in the environments that the placement means. Candidates are left pending."""
     device = None if placement.names_lanes else _device_here(request, placement)
     if device is not None and placement.jobs is None and placement.timeout is None:
-        from gm.workflows.batch import check_work, find_work
+        from gm.workflows.check.suite import check_work, find_work
 
         work = find_work(store, request.cases).share(request.shard)
         return check_work(store, work, msgspec.structs.replace(request, device=device), progress)
@@ -34,7 +34,7 @@ def dispatch(
     elif placement.names_lanes:
         targets = named_lanes(lanes, placement, request.device)
     elif not (targets := fitting_lanes(lanes, asked, request.device)):
-        from gm.run.environment import describe_devices
+        from gm.environment.detect import describe_devices
 
         raise UsageError(
             f"You asked for {asked}, and this process has {describe_devices()}. No lane claims it, and nothing was "
@@ -44,7 +44,7 @@ def dispatch(
 
 
 def _device_here(request: Request, placement: Placement) -> str | None:
-    from gm.run.environment import find_device
+    from gm.environment.detect import find_device
 
     try:
         device = find_device(placement.selector, request.device)

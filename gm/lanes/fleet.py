@@ -13,14 +13,14 @@ from pathlib import Path
 
 from gm.config import Project
 from gm.errors import StoreError, UsageError
+from gm.fallback import current
 from gm.lanes.choose import Target
 from gm.lanes.intake import Intake
 from gm.lanes.lane_run import LaneRun
 from gm.lanes.snapshot import snapshot
 from gm.names import matches
-from gm.record import Entry
 from gm.result import Result
-from gm.selection import current
+from gm.schema import Entry
 from gm.store.store import Store
 from gm.workflows.request import Placement, Progress, Request
 

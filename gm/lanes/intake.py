@@ -9,8 +9,8 @@ import msgspec
 from gm.errors import StoreError
 from gm.key import Key
 from gm.lanes.choose import Target
+from gm.requirement import Selector
 from gm.result import Result
-from gm.selector import Selector
 from gm.store.atomic import write_atomically
 from gm.store.pending import Candidate, Pending
 from gm.store.store import Store

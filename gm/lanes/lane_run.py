@@ -26,7 +26,7 @@ from gm.lanes.snapshot import digest
 from gm.names import folder_name
 from gm.result import Result
 from gm.store.store import Store
-from gm.workflows.coverage import remember_key
+from gm.workflows.project.lane_status import remember_key
 from gm.workflows.request import Placement, Progress, Request
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # the bytes depend on them, and launchers drop them

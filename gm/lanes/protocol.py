@@ -10,9 +10,9 @@ import msgspec
 
 from gm.key import Key
 from gm.names import folder_name
-from gm.record import Value
+from gm.requirement import Selector
 from gm.result import Result
-from gm.selector import Selector
+from gm.schema import Value
 from gm.store.atomic import write_atomically
 from gm.workflows.request import Request
 

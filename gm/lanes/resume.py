@@ -15,11 +15,11 @@ import msgspec
 
 from gm.config import Lane, Project
 from gm.errors import StoreError
+from gm.fallback import baseline_of, current, holder_of, select
 from gm.key import Key
 from gm.lanes.protocol import Order, Outcome, RunFolder, receive, send
 from gm.lanes.snapshot import digest
 from gm.result import Result
-from gm.selection import baseline_of, current, holder_of, select
 from gm.store.git import git
 from gm.store.pending import Candidate
 from gm.store.pointer import POINTER_SUFFIX

@@ -6,7 +6,7 @@ import json
 import re
 
 from gm.key import version_order
-from gm.selector import Selector, is_release
+from gm.requirement import Selector, is_release
 
 _INDEX = "https://download.pytorch.org/whl/"
 # CUDA: torch and torchvision of one release that PyTorch published for it. Each has wheels for Python 3.10.

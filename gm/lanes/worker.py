@@ -14,14 +14,14 @@ import msgspec
 import torch
 
 from gm.config import Project
+from gm.environment.detect import describe_devices, detect_key, devices, find_device
 from gm.errors import GmError, UsageError
 from gm.lanes.protocol import Order, Outcome, Part, Plan, RunFolder, receive, send
 from gm.lanes.resume import environment_stamp, standing
 from gm.result import Result
-from gm.run.environment import describe_devices, devices, find_device, probe_key
 from gm.store.store import Store
-from gm.workflows.batch import Work, check_work, find_work
-from gm.workflows.owned import check_owned_apart
+from gm.workflows.check.suite import Work, check_work, find_work
+from gm.workflows.pytest_child.run import check_owned_apart
 from gm.workflows.request import Request, Shard
 
 
@@ -45,7 +45,7 @@ def main(folder: str, shard: int) -> None:
 
 def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.device, work: Work) -> bool:
     """False if the rest needs a new process."""
-    parts, key = work.parts(), probe_key(device, "fp32")
+    parts, key = work.parts(), detect_key(device, "fp32")
     listed = [Part(name, piece.names) for name, piece in parts.items()]
     shares = tuple(tuple(Shard(index + 1, order.shards).of(listed)) for index in range(order.shards))
     send(run.plan(shard), Plan(key=key, shares=shares, errors=tuple(work.errors)))
@@ -88,7 +88,9 @@ def _device(order: Order, shard: int) -> torch.device:
     if first.type != "cuda":
         return first
     alike = (
-        [first] if ":" in (named or "") else [d for d in devices() if probe_key(d, "fp32") == probe_key(first, "fp32")]
+        [first]
+        if ":" in (named or "")
+        else [d for d in devices() if detect_key(d, "fp32") == detect_key(first, "fp32")]
     )
     device = alike[(shard - 1) % len(alike)]
     torch.cuda.set_device(device)

@@ -49,7 +49,7 @@ class Cases(pytest.Collector):
         self.gm = gm
 
     def collect(self) -> Iterator[pytest.Item]:
-        from gm.run.discover import discover
+        from gm.cases.discover import discover
 
         found = discover(self.gm.store.project)
         for name, text in found.errors.items():
@@ -78,9 +78,9 @@ class CaseItem(pytest.Item):
         self._case, self._gm = case, gm
 
     def runtest(self) -> None:
-        from gm.run.environment import resolve_device
+        from gm.environment.detect import resolve_device
         from gm.run.state import RandomState
-        from gm.workflows.cases import check_case
+        from gm.workflows.check.case import check_case
 
         ledger, device = self._gm.ledger, resolve_device()
         random = RandomState.capture(device)

@@ -11,19 +11,19 @@ import torch
 
 from gm.api import Found
 from gm.compare.outputs import split_tree
-from gm.compare.tree import flatten
+from gm.environment.detect import detect_key, why_unsupported
+from gm.environment.flags import Flags
+from gm.environment.libraries import library_versions
 from gm.errors import Mismatch
 from gm.key import parse_precision
 from gm.pytest_plugin.session import Session
 from gm.report.text import message
 from gm.result import Result
-from gm.run.case import Options, Words
-from gm.run.environment import probe_key, why_unsupported
-from gm.run.flags import Flags
-from gm.run.libraries import library_versions
-from gm.workflows.drafts import Checked
-from gm.workflows.judge import Subject
-from gm.workflows.values import check_values, infer_device, infer_precision
+from gm.run.options import Options, Words
+from gm.tensors.tree import flatten
+from gm.workflows.check.candidate import Checked
+from gm.workflows.check.values import check_values, infer_device, infer_precision
+from gm.workflows.check.verdict import Subject
 
 
 class GoldenFixture:
@@ -53,7 +53,7 @@ class GoldenFixture:
         It runs where it is, or on `device`, and at strict fp32, or at `precision`, or in the caller's autocast.
         """
         __tracebackhide__ = True
-        from gm.workflows.model import check_model, runner_for
+        from gm.workflows.check.given_model import check_model, runner_for
 
         options, subject = Options.parse(backward, compare, tolerance, libraries, allow), self._subject(name)
         with runner_for(model, inputs, options, device) as runner:
@@ -90,7 +90,7 @@ class GoldenFixture:
             flatten(output),
         )
         where = infer_device(tree, device)
-        key = probe_key(where, infer_precision(tree, where, precision), library_versions((), options.libraries, None))
+        key = detect_key(where, infer_precision(tree, where, precision), library_versions((), options.libraries, None))
         if self._ledger.wants(subject.case, key.precision):
             outputs, policy = split_tree(tree, options.rules), self._ledger.request.policy
             self._conclude(check_values(subject, key, where, outputs, policy, options.allow, bool(device or precision)))

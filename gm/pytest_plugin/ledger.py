@@ -14,11 +14,11 @@ from gm.report.text import headline, message, tally
 from gm.result import Result, Status
 from gm.store.pending import Pending
 from gm.store.store import Store
-from gm.workflows.owned import Errand
+from gm.workflows.pytest_child.run import Errand
 from gm.workflows.request import Choice, Decision, Policy, Request
 
 if TYPE_CHECKING:
-    from gm.workflows.drafts import Checked
+    from gm.workflows.check.candidate import Checked
 
 _CHECKS = pytest.StashKey[list["Checked"]]()
 _TAKEN = pytest.StashKey[set[str]]()
@@ -92,7 +92,7 @@ class Ledger:
             Path(self._errand.report).write_bytes(msgspec.json.encode(self._results))
         if self._errand or not self.request.policy.records:
             return True
-        from gm.workflows.accept import left_pending, settle
+        from gm.workflows.accept.apply import left_pending, settle
 
         try:
             obstacle = self._store.why_read_only()

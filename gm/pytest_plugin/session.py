@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from gm.cases import streams
 from gm.errors import GmError
-from gm.run import streams
 from gm.workflows import ERRAND_VARIABLE
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 
 from gm.names import output_name
-from gm.record import BASELINE
 from gm.report.text import describe, printable, times
 from gm.result import UNBOUNDED, Difference
-from gm.workflows.changes import CaseChanges, Change, Changes, Gap
+from gm.schema import BASELINE
+from gm.workflows.history.changes import CaseChanges, Change, Changes, Gap
 
 _OUTPUTS_SHOWN = 3  # for each comparison, so that a case with a few lanes fits a screen
 _MARKDOWN_LENGTH = 60_000  # GitHub takes 65,536 characters in a comment

@@ -8,9 +8,9 @@ import struct
 import zlib
 from collections.abc import Mapping, Sequence
 
-from gm.record import Value
 from gm.report.text import times
 from gm.result import Layer
+from gm.schema import Value
 from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, HeatMap
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 354, 16, 140  # the plotting area, within a view of 360 by 160

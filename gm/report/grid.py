@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gm.record import Value
 from gm.result import Result
+from gm.schema import Value
 
 
 class Column(Value, frozen=True, order=True):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gm.report.changes import one_line
 from gm.store.git import SHORT_COMMIT
-from gm.workflows.log import Log, Logged, Step
+from gm.workflows.history.log import Log, Logged, Step
 
 _ACTIONS = {"add": "added", "replace": "replaced", "supersede": "superseded", "remove": "removed"}
 

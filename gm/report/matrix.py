@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gm.key import PRECISIONS, Key
-from gm.workflows.status import Listed, Overview, Shown
+from gm.workflows.project.status import Listed, Overview, Shown
 
 _MAX_NAME_WIDTH = 60  # a longer name, such as a test's, gets a line of its own
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from gm.names import output_name
 from gm.report.advice import next_steps
-from gm.result import UNBOUNDED, Diagnosis, Difference, Layer, Probe, Result
+from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result
 
 _OUTPUTS_SHOWN = 8  # with the cause, the golden and the advice, a failure then fits a screen of 24 lines
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -99,7 +99,7 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if 100 <= ratio < 1e7 else f"{ratio:.3g}x" if ratio >= 1 else f"{ratio:.2g}x"
 
 
-def _is_telling(probe: Probe, diagnosis: Diagnosis) -> bool:
+def _is_telling(probe: Experiment, diagnosis: Diagnosis) -> bool:
     """That the fingerprints match and that repeats agree goes without saying once a later cause is named."""
     if probe.name.startswith("without") and diagnosis.cause != "backend":
         return False
@@ -109,7 +109,7 @@ def _is_telling(probe: Probe, diagnosis: Diagnosis) -> bool:
     )
 
 
-def _probe(probe: Probe) -> str:
+def _probe(probe: Experiment) -> str:
     outcome = {"pass": "passes", "fail": "fails"}.get(probe.outcome, probe.outcome)
     error = f"error {probe.error:.2g}" if probe.error is not None and probe.error < UNBOUNDED else ""
     notes = ", ".join(filter(None, [probe.detail, error]))

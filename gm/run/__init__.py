@@ -1,1 +1,1 @@
-"""Running models: cases, flags, the key, noise, traces and portable seeds."""
+"""Running a model again and again from the same state, and watching its modules and operators."""

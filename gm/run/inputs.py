@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from gm.errors import UsageError
-from gm.record import MAX_DEPTH
+from gm.schema import MAX_DEPTH
 
 Change = Callable[[str, Tensor], Tensor]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gm.run.flags import STRICT, Flags
+from gm.environment.flags import STRICT, Flags
+from gm.tensors.kinds import SIXTEEN_BITS
 
-HALVES = (torch.float16, torch.bfloat16)
 _TRANSFERS = ("_to_copy", "to", "copy_", "detach", "alias")
 _LOOKUPS = ("clone", "embedding", "index", "index_select", "gather", "cat", "stack", "_unsafe_view")
 
@@ -49,7 +49,7 @@ class Watch(Mode):
             self.dtypes.add(tensor.dtype)
             if operator_name(operator) not in _TRANSFERS:
                 self.device_types.add(tensor.device.type)
-            if tensor.dtype in HALVES:
+            if tensor.dtype in SIXTEEN_BITS:
                 self._note_16_bits(operator, args, tensor.dtype)
         if any(word in operator_name(operator) for word in ("conv", "mm", "rnn", "linear")):
             flags = Flags.current(self._device)

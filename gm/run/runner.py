@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare import portable
 from gm.compare.outputs import Outputs, split
-from gm.compare.tree import flatten, is_inexact
+from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
-from gm.run.case import Options
-from gm.run.flags import STRICT, Flags, autocast, float32_flags
-from gm.run.holdings import Holdings
 from gm.run.inputs import Change, Inputs
+from gm.run.model_parts import ModelParts
+from gm.run.options import Options
 from gm.run.state import Attributes, ModelState, RandomState, converted, placed
+from gm.tensors import portable_rng
+from gm.tensors.kinds import is_inexact
+from gm.tensors.tree import flatten
 
 Context = AbstractContextManager[Any]
 
@@ -53,9 +54,9 @@ class Runner:
         if not callable(model):
             raise UsageError(f"The model is a {type(model).__name__}. It must be a module or another callable.")
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
-        self.holdings = Holdings.of(model)
+        self.parts = ModelParts.of(model)
         self.passes = 0
-        self.state = ModelState(self.holdings, copy_parameters=copy_parameters or "stateful" in options.allow)
+        self.state = ModelState(self.parts, copy_parameters=copy_parameters or "stateful" in options.allow)
         self._move_inputs = move_inputs
         self._random = RandomState.capture(device)
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
@@ -89,7 +90,7 @@ class Runner:
         elsewhere = None if device == self.device else device
         with warnings.catch_warnings(), contextlib.nullcontext() if compiled else _eager():
             warnings.simplefilter("ignore")
-            with placed(self.holdings, elsewhere, dtype):
+            with placed(self.parts, elsewhere, dtype):
                 return self._pass(flags, elsewhere, dtype, within, change)[1]
 
     def rewind(self) -> None:
@@ -102,9 +103,9 @@ class Runner:
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Leave the model and the random generators as they are now, whatever passes are made inside."""
-        random, attributes = RandomState.capture(self.device), Attributes(self.holdings)
+        random, attributes = RandomState.capture(self.device), Attributes(self.parts)
         keeps_state = self._is_stateful or self._needs_grad
-        state = ModelState(self.holdings, copy_parameters=self._is_stateful) if keeps_state else None
+        state = ModelState(self.parts, copy_parameters=self._is_stateful) if keeps_state else None
         try:
             yield
         finally:
@@ -141,7 +142,7 @@ class Runner:
                 with autocast(device, flags.autocast):
                     value = self.model(*inputs.args, **inputs.kwargs)
                 if self.options.backward:
-                    gradients = _gradients(value, self.holdings.state() | leaves)
+                    gradients = _gradients(value, self.parts.state() | leaves)
         return value, split(value, self.options.rules, gradients)
 
 
@@ -160,7 +161,7 @@ def _weighting(path: str, output: Tensor) -> Tensor:
     """Multiples of 1/64 in [-1, 1), which every dtype holds exactly. A scalar is a loss, and gets 1."""
     if output.numel() == 1:
         return torch.ones_like(output)
-    steps = (portable.words(f"gradient of {path}", output.numel()) >> 25).astype("int16") - 64
+    steps = (portable_rng.words(f"gradient of {path}", output.numel()) >> 25).astype("int16") - 64
     return torch.from_numpy(steps).to(output.device, output.dtype).view(output.shape) / 64
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gm.run import streams
-from gm.run.holdings import Holdings, is_dense
+from gm.run.model_parts import ModelParts
+from gm.tensors.kinds import is_dense
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -47,18 +47,11 @@ class RandomState:
         return [name for name, state in self.states.items() if not _same(state, now[name])]
 
 
-def seed_everything() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
-    streams.restart()
-
-
 class Attributes:
     """Which objects the modules' attributes, parameters and buffers are, as opposed to what values they hold."""
 
-    def __init__(self, holdings: Holdings, *, plain: bool = True) -> None:
-        modules = [module for module in holdings.modules().values() if not isinstance(module, torch.jit.ScriptModule)]
+    def __init__(self, parts: ModelParts, *, plain: bool = True) -> None:
+        modules = [module for module in parts.modules().values() if not isinstance(module, torch.jit.ScriptModule)]
         tables: list[dict[str, Any]] = [table for module in modules for table in (module._parameters, module._buffers)]
         self._tables = [(table, dict(table)) for table in (*tables, *(map(vars, modules) if plain else ()))]
 
@@ -75,17 +68,17 @@ class ModelState:
     is then seen, and cannot be undone.
     """
 
-    def __init__(self, holdings: Holdings, *, copy_parameters: bool) -> None:
-        self._holdings = holdings
-        self._attributes = Attributes(holdings, plain=False)
-        self._tensors = holdings.state()
+    def __init__(self, parts: ModelParts, *, copy_parameters: bool) -> None:
+        self._parts = parts
+        self._attributes = Attributes(parts, plain=False)
+        self._tensors = parts.state()
         self._sums = _checksums(self._tensors)
         copied = (name for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
         self._copies = {name: self._tensors[name].detach().clone() for name in copied if name in self._sums}
         self._grads = [(t, None if t.grad is None else t.grad.clone()) for t in self._tensors.values() if t.is_leaf]
 
     def changed(self) -> list[str]:
-        now = _checksums(self._holdings.state())
+        now = _checksums(self._parts.state())
         return [name for name in self._sums | now if self._sums.get(name) != now.get(name)]
 
     def can_restore(self, name: str) -> bool:
@@ -102,20 +95,20 @@ class ModelState:
 
 
 @contextlib.contextmanager
-def placed(holdings: Holdings, device: torch.device | None, dtype: torch.dtype | None = None) -> Iterator[None]:
+def placed(parts: ModelParts, device: torch.device | None, dtype: torch.dtype | None = None) -> Iterator[None]:
     """Move a model for a while, then give it its own tensors back. Closures and ties stay intact."""
     if device is None and dtype is None:
         yield
         return
-    attributes = Attributes(holdings)
+    attributes = Attributes(parts)
     moved = []
     try:
-        for tensor in holdings.all_tensors():
+        for tensor in parts.all_tensors():
             data = converted(tensor.data, device, dtype)
             if (data.device, data.dtype) != (tensor.device, tensor.dtype):
                 moved.append((tensor, tensor.data, tensor.grad if tensor.is_leaf else None))
                 _rebind(tensor, data, None)
-        for module in holdings.modules().values() if moved else ():
+        for module in parts.modules().values() if moved else ():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
         yield

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.tree import is_inexact
-from gm.record import FINGERPRINT_SIZE, Golden
-from gm.run.fingerprint import fingerprint
-from gm.run.holdings import Holdings, is_dense
 from gm.run.hooks import listening
+from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
+from gm.schema import FINGERPRINT_SIZE, Golden
+from gm.tensors.fingerprint import fingerprint
+from gm.tensors.kinds import is_dense, is_inexact
 
 _MAX_EVENTS = 4_096  # 120 kB; one pass of a 100-layer transformer takes about 3,000
 _MAX_TENSORS = 8  # of one output: a feature pyramid has five
@@ -35,7 +35,7 @@ class Trace:
     noise: Tensor  # [event, 2]: the largest `distance` that the probes caused; infinite where that is unknown
 
     @classmethod
-    def take(cls, holdings: Holdings, run: Callable[[Sequence[Context]], object]) -> Trace:
+    def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object]) -> Trace:
         """`run` makes one pass within the contexts that it is given."""
         events: list[Event] = []
         prints: list[Tensor] = []
@@ -45,9 +45,9 @@ class Trace:
                 events.append(Event(name, leaving))
                 prints.append(_print_of(value, _MAX_TENSORS if leaving else 1))
 
-        run([listening(holdings, listen)])
+        run([listening(parts, listen)])
         called = {event.module for event in events}
-        modules = {name: type(module).__name__ for name, module in holdings.modules().items() if name in called}
+        modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
         stacked = (
             torch.stack([row.cpu() for row in prints]).float() if prints else torch.zeros(0, FINGERPRINT_SIZE).float()
         )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from gm.record import FINGERPRINT_SIZE, MAX_DEPTH, Golden, Node, OutputRecord, Record, tensor_name
+from gm.schema import FINGERPRINT_SIZE, MAX_DEPTH, Golden, Node, OutputRecord, Record, tensor_name
 
 if TYPE_CHECKING:
     from torch import Tensor

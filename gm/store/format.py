@@ -11,7 +11,7 @@ import hashlib
 import msgspec
 
 from gm.errors import StoreError
-from gm.record import Golden, Record, require_known_format, tensor_name
+from gm.schema import Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
 
 _METADATA_KEY = "gm"

@@ -10,7 +10,7 @@ from pathlib import Path
 from gm.config import GOLDENS, Project
 from gm.errors import StoreError
 from gm.names import folder_name
-from gm.record import Entry
+from gm.schema import Entry
 from gm.store.atomic import write_atomically
 from gm.store.format import md5_of
 from gm.store.git import Commit, commits, files_at, head_commit, read_blobs

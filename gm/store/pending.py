@@ -11,7 +11,7 @@ import msgspec
 from gm.errors import StoreError
 from gm.key import Key
 from gm.names import folder_name
-from gm.record import Golden, Proposal, Record
+from gm.schema import Golden, Proposal, Record
 from gm.store.atomic import write_atomically
 from gm.store.format import decode, decode_record, encode, md5_of
 from gm.store.pointer import DATA_SUFFIX

@@ -11,7 +11,7 @@ import msgspec
 import yaml
 
 from gm.errors import StoreError
-from gm.record import Entry, Meta, require_known_format
+from gm.schema import Entry, Meta, require_known_format
 
 DATA_SUFFIX = ".safetensors"
 POINTER_SUFFIX = f"{DATA_SUFFIX}.dvc"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from gm.config import Project
 from gm.errors import StoreError
+from gm.fallback import current
 from gm.names import folder_name
-from gm.record import Entry, Golden
-from gm.selection import current
+from gm.schema import Entry, Golden
 from gm.store.atomic import write_atomically
 from gm.store.download import download
 from gm.store.dvc import Dvc, dvc_command

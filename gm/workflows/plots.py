@@ -6,7 +6,7 @@ An element's *level* is its error as a multiple of its limit, on a log scale: le
 
 from __future__ import annotations
 
-from gm.record import Value
+from gm.schema import Value
 
 STEPS = 4  # levels per factor of ten
 LOWEST, HIGHEST = -4 * STEPS, 8 * STEPS  # float32 holds 7 digits, so its errors seldom lie outside of these

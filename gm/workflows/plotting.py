@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gm.compare.comparator import Part, field_path, tensors_of
-from gm.compare.custom import Custom
-from gm.compare.detections import Detections, match
+from gm.compare.comparators.base import Fields, field_path, tensors_of
+from gm.compare.comparators.custom import Custom
+from gm.compare.comparators.detections import Detections, match
+from gm.compare.comparators.rows import row_count
+from gm.compare.differences import limit_for
 from gm.compare.kernel import errors, limits, ratios
 from gm.compare.outputs import Output, stored_outputs
-from gm.compare.rows import row_count
-from gm.compare.verdict import limit_for
 from gm.errors import StoreError
 from gm.key import Precision
-from gm.record import Bound, Golden
 from gm.result import Result
+from gm.schema import Bound, Golden
 from gm.store.pending import Candidate
 from gm.store.store import Store
 from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, Group, HeatMap, Plot, Plots
@@ -60,14 +60,14 @@ def _plots(paths: Sequence[str], actual: Golden, expected: Golden, precision: Pr
     owners = {
         name: output.path
         for output in before.values()
-        for field in ("", *output.part)
+        for field in ("", *output.fields)
         for name in _names(output, field)
     }
     for owner in dict.fromkeys(owners[path] for path in paths if owners.get(path) in now):
         output, golden = now[owner], before[owner]
         bounds = limit_for(output, golden, precision).bounds
         if isinstance(golden.comparator, Detections):
-            yield _detections(owner, output.part, golden.part, bounds)
+            yield _detections(owner, output.fields, golden.fields, bounds)
         else:
             yield from _fields(output, golden, bounds)
 
@@ -85,8 +85,8 @@ def _built_in(golden: Golden) -> dict[str, Output]:
 
 
 def _fields(actual: Output, expected: Output, bounds: dict[str, Bound]) -> Iterator[Plot]:
-    before = tensors_of(expected.part)
-    for field, tensor in tensors_of(expected.comparator.lined_up(actual.part, expected.part)).items():
+    before = tensors_of(expected.fields)
+    for field, tensor in tensors_of(expected.comparator.lined_up(actual.fields, expected.fields)).items():
         if field in before and tensor.shape == before[field].shape and tensor.numel():
             pieces = zip(tensor.reshape(-1).split(_CHUNK), before[field].reshape(-1).split(_CHUNK), strict=True)
             levels = torch.cat([_levels(ratios(errors(a, e), limits(e, bounds.get(field)))) for a, e in pieces])
@@ -126,7 +126,7 @@ def _axis(dims: Sequence[int], size: int) -> str:
     return f"dim {dims[0]} ({size:,})" if len(dims) == 1 else f"dims {dims[0]} to {dims[-1]} ({size:,})"
 
 
-def _detections(path: str, actual: Part, expected: Part, bounds: dict[str, Bound]) -> Plot:
+def _detections(path: str, actual: Fields, expected: Fields, bounds: dict[str, Bound]) -> Plot:
     matching = match(actual, expected, bounds)
     kept, found = set(matching.expected.tolist()), set(matching.actual.tolist())
     gone, new = set(range(row_count(expected))) - kept, set(range(row_count(actual))) - found
@@ -139,8 +139,8 @@ def _detections(path: str, actual: Part, expected: Part, bounds: dict[str, Bound
     )
 
 
-def _group(part: Part, rows: set[int]) -> Group:
-    corners, labels, scores = (tensors_of(part)[field].tolist() for field in ("boxes", "labels", "scores"))
+def _group(fields: Fields, rows: set[int]) -> Group:
+    corners, labels, scores = (tensors_of(fields)[field].tolist() for field in ("boxes", "labels", "scores"))
     drawable = [row for row in sorted(rows) if _is_drawable(corners[row])]
     best = sorted(drawable, key=lambda row: -scores[row])[:_BOXES]
     return Group(len(rows), tuple(Box(tuple(corners[row]), str(labels[row]), scores[row]) for row in best))

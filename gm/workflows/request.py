@@ -10,9 +10,9 @@ import msgspec
 
 from gm.errors import UsageError
 from gm.key import Precision
-from gm.record import Value
+from gm.requirement import Selector
 from gm.result import Result
-from gm.selector import Selector
+from gm.schema import Value
 
 Choice = Literal["supersede", "diverge"]
 Mode = Literal["verify", "regenerate", "regenerate failing"]

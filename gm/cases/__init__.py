@@ -1,0 +1,1 @@
+"""Cases: declaring, finding and building them, with portable weights and inputs."""

@@ -1,0 +1,51 @@
+"""Building a case: seeded, on the CPU, then moved to its device for as long as it is in use."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from gm.cases import streams
+from gm.cases.declare import Case
+from gm.environment.flags import STRICT, float32_flags
+from gm.errors import UsageError
+from gm.run.model_parts import ModelParts
+from gm.run.runner import Runner
+from gm.run.state import placed
+
+
+@contextlib.contextmanager
+def built(case: Case, device: torch.device) -> Iterator[Runner]:
+    """Cases may share a model, so it goes back to the CPU, and to the state it had, afterwards."""
+    seed_everything()
+    with float32_flags(STRICT):
+        made = case.build()
+    if not isinstance(made, (tuple, list)) or len(made) != 2 or not callable(made[0]):
+        raise UsageError(
+            f"The case {case.name} returned {_described(made)}. It must return `(model, inputs)`, where `inputs` is "
+            "one value, a tuple of positional arguments or a dict of keywords."
+        )
+    model, inputs = made
+    with placed(ModelParts.of(model), None if device.type == "cpu" else device):
+        runner = Runner(model, inputs, case.options, device)
+        try:
+            yield runner
+        finally:
+            runner.rewind()
+
+
+def seed_everything() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    streams.restart()
+
+
+def _described(value: object) -> str:
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join(type(item).__name__ for item in value)})"
+    return "None" if value is None else f"one {type(value).__name__}"

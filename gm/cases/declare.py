@@ -1,0 +1,118 @@
+"""Cases: what a user declares with `@gm.case`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from gm.errors import UsageError
+from gm.key import BACKENDS, PRECISIONS, Precision, parse_precision
+from gm.run.options import Options, Words, as_words, words_among
+
+CASES_ATTRIBUTE = "__gm_cases__"
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+collecting: list[list[Case]] = []  # while a case file loads, the innermost list gets every case declared
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[], Any]
+    precisions: tuple[Precision, ...]
+    devices: tuple[str, ...]  # backends; empty for any
+    options: Options
+    place: tuple[str, int]  # file and line
+
+    def runs_on(self, backend: str) -> bool:
+        """A ROCm build of torch calls its GPUs `cuda`, and so do its users."""
+        return not self.devices or backend in self.devices or (backend == "rocm" and "cuda" in self.devices)
+
+
+@overload
+def case(function: Builder, /) -> Builder: ...
+@overload
+def case(
+    *,
+    name: str | None = None,
+    params: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] | None = None,
+    precisions: Words = ("fp32",),
+    devices: Words = (),
+    backward: bool = False,
+    compare: object = None,
+    tolerance: object = None,
+    libraries: Words = (),
+    allow: Words = (),
+) -> Callable[[Builder], Builder]: ...
+def case(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    params: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] | None = None,
+    precisions: Words = ("fp32",),
+    devices: Words = (),
+    backward: bool = False,
+    compare: object = None,
+    tolerance: object = None,
+    libraries: Words = (),
+    allow: Words = (),
+) -> Any:
+    """Declare a function that returns `(model, inputs)`, built on the CPU, as a case. See docs/cases.md."""
+    options = Options.parse(backward, compare, tolerance, libraries, allow)
+    asked = {parse_precision(precision) for precision in as_words(precisions)}
+    if not asked:
+        raise UsageError("`precisions` is empty. Leave it out for fp32.")
+    declared = tuple(precision for precision in PRECISIONS if precision in asked)
+    backends = words_among(devices, BACKENDS, "devices")
+
+    def declare(builder: Builder) -> Builder:
+        if not callable(builder):
+            raise UsageError(f"@gm.case takes its options by keyword, as in @gm.case(name={builder!r}).")
+        code = getattr(builder, "__code__", None)
+        place = (code.co_filename, code.co_firstlineno) if code else ("", id(builder))
+        cases = [
+            Case(
+                _name(name or builder.__name__, entry),
+                functools.partial(builder, **entry),
+                declared,
+                backends,
+                options,
+                place,
+            )
+            for entry in _grid(params)
+        ]
+        setattr(builder, CASES_ATTRIBUTE, [*getattr(builder, CASES_ATTRIBUTE, ()), *cases])
+        if collecting:
+            collecting[-1].extend(cases)
+        return builder
+
+    return declare if function is None else declare(function)
+
+
+def _grid(params: object) -> list[Mapping[str, Any]]:
+    if params is None:
+        return [{}]
+    entries: list[Any] = []
+    if isinstance(params, Mapping):
+        if all(isinstance(values, Iterable) and not isinstance(values, str) for values in params.values()):
+            entries = [dict(zip(params, values, strict=True)) for values in itertools.product(*params.values())]
+    elif isinstance(params, Iterable):
+        entries = list(params)
+    if not entries or not all(isinstance(entry, Mapping) for entry in entries):
+        raise UsageError("`params` takes a dict of lists, such as {'depth': [18, 50]}, or a list of dicts.")
+    return entries
+
+
+def _name(name: str, entry: Mapping[str, Any]) -> str:
+    labels = {key: str(getattr(value, "__name__", value)) for key, value in entry.items()}
+    try:
+        full = name.format(**labels) if entry and "{" in name else "-".join([name, *labels.values()])
+    except (KeyError, IndexError, ValueError) as error:
+        raise UsageError(f"The name {name!r} does not fit the params {', '.join(entry)}: {error!r}.") from error
+    if " at 0x" in full:
+        raise UsageError(f"The name {full!r} would change from run to run. Give `params` plain values, or set `name`.")
+    return full

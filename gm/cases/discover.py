@@ -1,0 +1,86 @@
+"""Loading a project's case files. One that fails to import costs only its own cases."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+import types
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gm.cases import streams
+from gm.cases.declare import CASES_ATTRIBUTE, Case, collecting
+from gm.config import Project
+from gm.errors import GmError
+from gm.names import folder_name
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+@dataclass
+class Discovery:
+    cases: dict[str, Case] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)  # by file, or by a name that two cases share
+
+
+def discover(project: Project) -> Discovery:
+    found = Discovery()
+    for path in project.case_files():
+        try:
+            cases = load_cases(project, path)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a user's file may call sys.exit or pytest.skip
+            found.errors[project.show(path)] = user_traceback(error)
+            continue
+        for case in cases:
+            _add(found, case, project)
+    return found
+
+
+def load_cases(project: Project, path: Path) -> list[Case]:
+    """The file is compiled afresh: cached bytecode misses an edit that keeps its size within the same second."""
+    _make_importable(project.root, path.parent)
+    module = types.ModuleType("gm_cases_" + folder_name(project.show(path)).replace("-", "_").replace(".", "_"))
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    streams.restart(path.name)
+    collecting.append([])
+    try:
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+    finally:
+        declared = collecting.pop()
+    functions = [value for value in vars(module).values() if isinstance(value, types.FunctionType)]
+    imported = [case for function in functions for case in getattr(function, CASES_ATTRIBUTE, ())]
+    return list({id(case): case for case in (*declared, *imported)}.values())
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback without gm's own frames, unless they are all that there is."""
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith((_PACKAGE, contextlib.__file__))]
+    if isinstance(error, GmError):
+        return str(error) + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else "")
+    if theirs or isinstance(error, SyntaxError):
+        report.stack = traceback.StackSummary.from_list(theirs)
+    return "".join(report.format()).rstrip()
+
+
+def _add(found: Discovery, case: Case, project: Project) -> None:
+    first = found.cases.setdefault(case.name, case)
+    is_reimport = first.place == case.place and first.options is not case.options
+    if first is not case and not is_reimport:
+        places = " and ".join(f"{project.show(Path(file))}:{line}" for file, line in (first.place, case.place))
+        found.errors[case.name] = f"Two cases are named {case.name!r}, at {places}. Give one another `name`."
+    if case.name in found.errors:
+        del found.cases[case.name]
+
+
+def _make_importable(root: Path, folder: Path) -> None:
+    """The case file's folder comes last, so that goldens/torchvision.py does not hide torchvision."""
+    for first in (root / "src", root):
+        if first.is_dir() and str(first) not in sys.path:
+            sys.path.insert(0, str(first))
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

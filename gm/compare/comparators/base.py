@@ -1,0 +1,163 @@
+"""What every comparator does: keep part of an output, measure its limit, and find how far another is from it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from gm.compare.bounds import Calibration, Error
+from gm.compare.kernel import errors, find_worst
+from gm.result import UNBOUNDED, Difference
+from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
+from gm.tensors.kinds import comparable, is_inexact
+from gm.tensors.tree import Leaf, Tree, fields_under
+
+Fields = dict[str, Leaf]  # an output's leaves by field; a lone tensor's field is ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An output as one noise probe gave it."""
+
+    probe: str
+    coarse: bool
+    fields: Fields
+
+
+class Comparator(ABC):
+    kind: ClassVar[str]
+
+    @property
+    def spec(self) -> ComparatorSpec:
+        """All that is needed to make this comparator again from a record."""
+        return ComparatorSpec(self.kind)
+
+    @abstractmethod
+    def takes(self, node: Node, tree: Tree) -> bool:
+        """Whether this node can be judged as one output. If not, the comparator is offered its children."""
+
+    def claim(self, node: Node, layout: Node) -> dict[str, str]:
+        """The paths of the leaves that the output consists of, by field."""
+        return fields_under(node)
+
+    def keep(self, fields: Fields) -> Fields:
+        """What is stored and compared."""
+        return fields
+
+    @abstractmethod
+    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit: ...
+
+    @abstractmethod
+    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
+        """How far `actual` is from `expected`, whether or not that is over the limit."""
+
+    def agrees(self, actual: Fields, expected: Fields, limit: Limit) -> bool:
+        return not any(difference.failed for difference in self.differences("", actual, expected, limit))
+
+    def lined_up(self, actual: Fields, expected: Fields) -> Fields:
+        """The fields of `actual` whose elements can be set against the expected ones, in their order."""
+        return actual
+
+    def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
+        """The limit under a user's own `rtol` and `atol`."""
+        bounds = {field: Bound(tolerance.rtol, tolerance.atol) for field in measured.bounds}
+        return Limit("user", bounds, measured.shares, measured.dtypes)
+
+    def blank(self, expected: Fields) -> Fields:
+        """The output with all its floating-point values zero, which a limit that means something must fail."""
+        return {field: zeros(leaf) if is_inexact(leaf) else leaf for field, leaf in expected.items()}
+
+    def is_finite(self, fields: Fields) -> bool:
+        return all(bool(comparable(t).isfinite().all()) for t in tensors_of(fields).values() if is_inexact(t))
+
+
+def tensors_of(fields: Fields) -> dict[str, Tensor]:
+    return {field: leaf for field, leaf in fields.items() if isinstance(leaf, Tensor)}
+
+
+def zeros(leaf: Leaf) -> Leaf:
+    return torch.zeros_like(leaf) if isinstance(leaf, Tensor) else leaf
+
+
+def field_path(path: str, field: str) -> str:
+    return path if not field else field if path == "output" else f"{path}.{field}"
+
+
+def limit_of(calibration: Calibration, bounds: dict[str, Bound], shares: dict[str, float] | None = None) -> Limit:
+    return Limit("measured" if calibration.measured else "default", bounds, shares or {})
+
+
+def bounds_of(expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
+    """A bound for each floating-point field, from samples whose elements line up with the expected ones."""
+    bounds = {}
+    for field, tensor in tensors_of(expected).items():
+        if is_inexact(tensor):
+            pairs = [(sample, tensors_of(sample.fields).get(field)) for sample in samples]
+            found = [
+                Error(s.probe, s.coarse, errors(t, tensor))
+                for s, t in pairs
+                if t is not None and t.shape == tensor.shape
+            ]
+            bounds[field] = calibration.bound(tensor, found)
+    return bounds
+
+
+def structural(path: str, detail: str) -> Difference:
+    return Difference(path=path, kind="structure", ratio=UNBOUNDED, detail=detail)
+
+
+def field_differences(path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
+    """Element against element, field by field."""
+    return absent_fields(path, actual, expected) or [
+        leaf_difference(field_path(path, field), actual[field], leaf, limit.bounds.get(field), limit.source)
+        for field, leaf in expected.items()
+    ]
+
+
+def absent_fields(path: str, actual: Fields, expected: Fields) -> list[Difference]:
+    gone = [structural(field_path(path, field), "is gone") for field in expected if field not in actual]
+    return gone + [structural(field_path(path, field), "is new") for field in actual if field not in expected]
+
+
+def leaf_difference(
+    path: str, actual: Leaf, expected: Leaf, bound: Bound | None, source: str, *, equal_nan: bool = True
+) -> Difference:
+    if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+        return _constant_difference(path, actual, expected)
+    if actual.shape != expected.shape:
+        return structural(path, f"has shape {list(actual.shape)}, expected {list(expected.shape)}")
+    if expected.numel() == 0:
+        return Difference(path=path, kind="values", ratio=0.0)
+    worst = find_worst(actual, expected, bound, equal_nan=equal_nan)
+    return Difference(
+        path=path,
+        kind="values",
+        ratio=worst.ratio,
+        count=worst.count,
+        total=expected.numel(),
+        index=worst.index,
+        actual=_shown(actual[worst.index]),
+        expected=_shown(expected[worst.index]),
+        error=worst.error,
+        limit=worst.limit,
+        source=source,
+    )
+
+
+def _constant_difference(path: str, actual: Leaf, expected: Leaf) -> Difference:
+    now, before = (leaf[:200] if isinstance(leaf, str) else "a tensor" for leaf in (actual, expected))
+    if not isinstance(actual, str) or not isinstance(expected, str):
+        return structural(path, f"is {now}, expected {before}")
+    ratio = 0.0 if actual == expected else UNBOUNDED
+    return Difference(path=path, kind="values", ratio=ratio, detail=f"is {now}, expected {before}")
+
+
+def _shown(element: Tensor) -> str:
+    value = element.item()
+    digits = 17 if element.dtype in (torch.float64, torch.complex128) else 8
+    return f"{value:.{digits}g}" if is_inexact(element) else str(value)

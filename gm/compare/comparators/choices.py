@@ -1,0 +1,190 @@
+"""Choices made from scores: an argmax, a top-k, or generated tokens."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gm.compare.bounds import Calibration, Error
+from gm.compare.comparators.base import Comparator, Fields, Sample, leaf_difference, limit_of, structural, tensors_of
+from gm.compare.kernel import errors, limits
+from gm.errors import UsageError
+from gm.names import suggestion
+from gm.result import UNBOUNDED, Difference
+from gm.schema import Bound, ComparatorSpec, Limit, Node
+from gm.tensors.kinds import is_inexact
+from gm.tensors.tree import Tree, descend, fields_under
+
+_ALL_SCORES = 2_048  # classes; of a vocabulary larger than this, one step's scores would take 200 kB
+_TOP_SCORES = 256  # kept of a larger one: far more than rounding can bring into a tie for the first places
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Choices as [row, step, place] beside their scores as [row, step, class]."""
+
+    picks: Tensor
+    scores: Tensor
+    classes: Tensor | None  # of the scores, if only the highest were kept
+    prompt: Tensor
+
+    def score_of(self, picks: Tensor) -> Tensor:
+        """The scores of other picks, and -inf for one that is not among those kept."""
+        scores = self.scores[:, : picks.shape[1]].double()
+        classes = torch.arange(scores.shape[2]) if self.classes is None else self.classes[:, : picks.shape[1], None]
+        return torch.where(picks[..., None] == classes, scores[:, :, None], -math.inf).amax(3)
+
+
+class Choices(Comparator):
+    """Compare integer choices that may differ only where the golden's scores were tied within their limit.
+
+    `scores` is the path of the scores in the same result. If it leads to one tensor per step, as `generate` returns,
+    the choices are a generated sequence, which is compared up to the first such tie. `generated=True` says the same
+    of scores stacked as [batch, step, class].
+    """
+
+    kind = "choices"
+
+    def __init__(self, scores: str, *, generated: bool = False) -> None:
+        self.scores = str(scores)
+        self.generated = generated
+
+    @property
+    def spec(self) -> ComparatorSpec:
+        return ComparatorSpec(self.kind, {"scores": self.scores, "generated": self.generated})
+
+    def takes(self, node: Node, tree: Tree) -> bool:
+        leaf = tree.leaves.get(node.path)
+        return isinstance(leaf, Tensor) and not is_inexact(leaf) and leaf.dtype != torch.bool
+
+    def claim(self, node: Node, layout: Node) -> dict[str, str]:
+        nodes = {found.path: found for found in descend(layout)}
+        if self.scores not in nodes:
+            raise UsageError(
+                f"gm.Choices(scores={self.scores!r}): the output has no such path.{suggestion(self.scores, nodes)} "
+                "Hugging Face's `generate` returns scores with `return_dict_in_generate=True, output_scores=True`."
+            )
+        under = fields_under(nodes[self.scores])
+        return {"": node.path} | {f"scores.{field}" if field else "scores": path for field, path in under.items()}
+
+    def keep(self, fields: Fields) -> Fields:
+        tensors = tensors_of(fields)
+        if len(tensors) != len(fields) or not all(is_inexact(t) and t.ndim for field, t in tensors.items() if field):
+            raise UsageError(f"gm.Choices(scores={self.scores!r}) must lead to floating-point scores.")
+        picks = tensors.pop("")
+        scores = tensors["scores"] if "scores" in tensors else torch.stack(list(tensors.values()), -2)
+        generated = self.generated or "scores" not in tensors
+        if not _fit(picks, scores, generated):
+            raise UsageError(
+                f"gm.Choices: choices of shape {list(picks.shape)} do not fit scores of shape {list(scores.shape)}. "
+                "It takes an argmax or a top-k over the last dimension, or greedy generation without beams."
+            )
+        kept: Fields = {"": picks, "scores": scores, "generated": json.dumps(generated)}
+        if scores.shape[-1] > _ALL_SCORES:
+            places = picks.shape[-1] if picks.ndim == scores.ndim else 1
+            top = scores.float().topk(min(scores.shape[-1], _TOP_SCORES + places))
+            kept |= {"scores": scores.gather(-1, top.indices), "classes": top.indices.int()}
+        return kept
+
+    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+        before, found = _table(expected), []
+        for sample in samples:
+            now = _table(sample.fields)
+            if _are_alike(now, before):
+                found.append(Error(sample.probe, sample.coarse, errors(_in_step(now, before), before.scores)))
+        return limit_of(calibration, {"scores": calibration.bound(before.scores, found)})
+
+    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
+        now, before = _table(actual), _table(expected)
+        if not _are_alike(now, before):
+            shapes = [list(tensors_of(fields)[""].shape) for fields in (actual, expected)]
+            return [structural(path, f"has shape {shapes[0]}, expected {shapes[1]}, or its scores changed shape")]
+        bound, stored = limit.bounds.get("scores"), tensors_of(expected)["scores"]
+        scores = leaf_difference(self.scores, _in_step(now, before).view(stored.shape), stored, bound, limit.source)
+        if not torch.equal(now.prompt, before.prompt):
+            return [leaf_difference(path, now.prompt, before.prompt, None, limit.source), scores]
+        return [_choice_difference(path, now, before, bound), scores]
+
+    def lined_up(self, actual: Fields, expected: Fields) -> Fields:
+        now, before = _table(actual), _table(expected)
+        shape = tensors_of(expected)["scores"].shape
+        return {"scores": _in_step(now, before).view(shape)} if _are_alike(now, before) else {}
+
+    def is_finite(self, fields: Fields) -> bool:
+        """Generation rules out a token by giving it -inf."""
+        return bool((tensors_of(fields)["scores"] < math.inf).all())
+
+
+def _fit(picks: Tensor, scores: Tensor, generated: bool) -> bool:
+    if not generated:
+        return scores.shape[:-1] in (picks.shape, picks.shape[:-1])
+    return (
+        scores.ndim > 1
+        and picks.ndim > 0
+        and picks.shape[:-1] == scores.shape[:-2]
+        and picks.shape[-1] >= scores.shape[-2]
+    )
+
+
+def _table(fields: Fields) -> _Table:
+    tensors = tensors_of(fields)
+    steps = tensors["scores"].shape[-2] if fields["generated"] == "true" else 1
+    scores = tensors["scores"].reshape(-1, steps, tensors["scores"].shape[-1])
+    classes = tensors["classes"].reshape(scores.shape) if "classes" in tensors else None
+    picks = tensors[""].reshape(len(scores), -1).long()
+    if fields["generated"] == "true":
+        return _Table(picks[:, -steps:, None], scores, classes, picks[:, :-steps])
+    return _Table(picks[:, None], scores, classes, picks[:, :0])
+
+
+def _are_alike(now: _Table, before: _Table) -> bool:
+    """All sizes must agree but the number of steps, which a tie can change."""
+    first, second = ((len(t.picks), t.picks.shape[2], t.scores.shape[2], t.prompt.shape) for t in (now, before))
+    return first == second
+
+
+def _shared_steps(now: _Table, before: _Table) -> Tensor:
+    """As [row, step]: whether all earlier picks were the same, so that both runs scored the same sequence."""
+    steps = min(now.picks.shape[1], before.picks.shape[1])
+    differs = (now.picks[:, :steps] != before.picks[:, :steps]).any(2).long()
+    return differs.cumsum(1) - differs == 0
+
+
+def _in_step(now: _Table, before: _Table) -> Tensor:
+    """The actual scores where they can be compared, and the expected ones elsewhere."""
+    shared = _shared_steps(now, before)
+    steps = shared.shape[1]
+    scores = before.scores.to(torch.promote_types(now.scores.dtype, before.scores.dtype), copy=True)
+    scores[:, :steps][shared] = now.scores[:, :steps][shared].to(scores.dtype)
+    return scores
+
+
+def _choice_difference(path: str, now: _Table, before: _Table, bound: Bound | None) -> Difference:
+    shared = _shared_steps(now, before)
+    picks, wanted = now.picks[:, : shared.shape[1]], before.picks[:, : shared.shape[1]]
+    changed = (picks != wanted) & shared[..., None]
+    if not changed.any():
+        short = now.picks.shape[1] != before.picks.shape[1]
+        detail = f"has {now.picks.shape[1]} steps, expected {before.picks.shape[1]}" if short else ""
+        return Difference(path=path, kind="choice", ratio=UNBOUNDED if short else 0.0, detail=detail)
+    theirs, ours = before.score_of(wanted), before.score_of(picks)
+    gap = (theirs - ours).abs().nan_to_num(math.inf, math.inf)
+    room = limits(theirs, bound) + limits(ours, bound)
+    repeated = (picks[..., None] == picks[..., None, :]).sum(3) > 1
+    ratio = torch.where(changed, torch.where(repeated, math.inf, (gap / room).nan_to_num(0.0, math.inf)), -1.0)
+    at = tuple((ratio == ratio.max()).nonzero()[0].tolist())
+    place = f"step {at[1]}" if before.picks.shape[1] > 1 else f"place {at[2]}"
+    return Difference(
+        path=path,
+        kind="choice",
+        ratio=min(float(ratio[at]), UNBOUNDED),
+        detail=f"row {at[0]}, {place}: chose {int(picks[at])}, expected {int(wanted[at])}, "
+        f"whose scores were {float(gap[at]):.3g} apart (a tie is {float(room[at]):.2g})",
+        count=int((ratio > 1).sum()),
+        total=before.picks.numel(),
+    )

@@ -1,0 +1,107 @@
+"""A user's own comparator: one function that says how far apart two outputs are."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+
+from gm.compare.bounds import Calibration
+from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, limit_of, tensors_of
+from gm.compare.kernel import clipped, limits
+from gm.result import Difference
+from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
+from gm.tensors import portable_rng
+from gm.tensors.kinds import is_inexact, widened
+from gm.tensors.tree import Tree, fields_under, rebuild
+
+
+@runtime_checkable
+class Metric(Protocol):
+    """A comparator of your own. gm measures the distance that rounding noise causes, and sets the limit from it."""
+
+    def distance(self, actual: Any, expected: Any) -> float:
+        """0 for outputs that count as equal, and larger the more they differ. Tensors are on the CPU."""
+
+
+class Custom(Comparator):
+    kind = "custom"
+
+    def __init__(self, metric: Metric, node: Node | None = None) -> None:
+        self.metric = metric
+        self._node = node
+
+    @property
+    def spec(self) -> ComparatorSpec:
+        return ComparatorSpec(self.kind, {"name": type(self.metric).__name__})
+
+    def at(self, node: Node) -> Custom:
+        """The metric is given the output in its own nesting, so it needs to know its place."""
+        return Custom(self.metric, node)
+
+    def takes(self, node: Node, tree: Tree) -> bool:
+        return True
+
+    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+        floats = [tensor for tensor in tensors_of(expected).values() if is_inexact(tensor)]
+        dtype = floats[0].dtype if floats else torch.float32
+        limit, noise = self._distance(_shaken(expected, calibration), expected), dict[str, float]()
+        for sample in samples:
+            if sample.fields.keys() == expected.keys():
+                distance = self._distance(sample.fields, expected)
+                noise[sample.probe] = max(noise.get(sample.probe, 0.0), clipped(distance))
+                limit = max(limit, calibration.factor(dtype, sample.coarse, math.inf) * distance)
+        return limit_of(calibration, {"": Bound(0.0, clipped(limit), noise=noise)})
+
+    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
+        if absent := absent_fields(path, actual, expected):
+            return absent
+        distance, most = self._distance(actual, expected), limit.bounds[""].atol
+        ratio = clipped(distance / most if most else 0.0 if distance == 0 else math.inf)
+        detail = f"{type(self.metric).__name__} distance {distance:.3g}, limit {most:.3g}"
+        return [
+            Difference(
+                path=path,
+                kind="distance",
+                ratio=ratio,
+                detail=detail,
+                error=clipped(distance),
+                limit=most,
+                source=limit.source,
+            )
+        ]
+
+    def agrees(self, actual: Fields, expected: Fields, limit: Limit) -> bool:
+        if not any(bool(t.any()) for t in tensors_of(actual).values() if is_inexact(t)):
+            # gm tries all zeros at recording. A metric that cannot take them does not pass them.
+            with contextlib.suppress(Exception):
+                return super().agrees(actual, expected, limit)
+            return False
+        return super().agrees(actual, expected, limit)
+
+    def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
+        size = self._distance(self.blank(expected), expected) if tolerance.rtol else 0.0
+        return Limit("user", {"": Bound(0.0, tolerance.atol + tolerance.rtol * size)}, dtypes=measured.dtypes)
+
+    def _distance(self, actual: Fields, expected: Fields) -> float:
+        before = tensors_of(expected)
+        cast = {f: t.to(before[f].dtype) for f, t in tensors_of(actual).items() if is_inexact(before.get(f))}
+        return abs(float(self.metric.distance(self._nested(actual | cast), self._nested(expected))))
+
+    def _nested(self, fields: Fields) -> Any:
+        assert self._node is not None, "a custom comparator is placed before it is used"
+        copies = fields | {field: tensor.clone() for field, tensor in tensors_of(fields).items()}
+        return rebuild(self._node, {path: copies[field] for field, path in fields_under(self._node).items()}.get)
+
+
+def _shaken(expected: Fields, calibration: Calibration) -> Fields:
+    """The output with every element moved by up to the least limit that it would get elementwise."""
+    shaken = dict(expected)
+    for field, tensor in tensors_of(expected).items():
+        if is_inexact(tensor):
+            spread = torch.from_numpy(portable_rng.uniform("shake", tensor.numel())).view(tensor.shape) * 2 - 1
+            shaken[field] = widened(tensor) + spread * limits(tensor, calibration.bound(tensor, ()))
+    return shaken

@@ -1,0 +1,77 @@
+"""A small stand-in for a tensor that is too large to keep."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gm.compare.bounds import Calibration
+from gm.compare.comparators.base import Comparator, Fields, Sample, bounds_of, field_differences, limit_of, structural
+from gm.result import Difference
+from gm.schema import Bound, Limit, Node, Tolerance
+from gm.tensors import portable_rng
+from gm.tensors.kinds import is_inexact
+from gm.tensors.tree import Tree
+
+_SAMPLE = 2_048  # elements: a change to 0.25% of a tensor shows in the sample 99 times in 100
+_PROJECTIONS = 1_021  # prime, so that no row or channel of a tensor falls into one projection alone
+_ROWS = 1_024  # of `_PROJECTIONS` elements each, summed at a time: 8 MB in float64
+
+
+class Sketch(Comparator):
+    """Keep a fixed sample of each large tensor, and random projections in which every element takes part."""
+
+    kind = "sketch"
+
+    def takes(self, node: Node, tree: Tree) -> bool:
+        return isinstance(tree.leaves.get(node.path), Tensor)
+
+    def keep(self, fields: Fields) -> Fields:
+        tensor = fields[""]
+        if not isinstance(tensor, Tensor) or tensor.numel() <= _SAMPLE + _PROJECTIONS:
+            return fields
+        flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+        spread = torch.from_numpy(portable_rng.uniform("sketch sample", _SAMPLE)).double()
+        sample = flat[((torch.arange(_SAMPLE) + spread) * (len(flat) / _SAMPLE)).long().clamp(max=len(flat) - 1)]
+        kept: Fields = {"shape": json.dumps(list(tensor.shape)), "sample": sample, "projections": _project(flat)}
+        return kept | ({"nonfinite": (~flat.isfinite()).sum()} if is_inexact(flat) else {})
+
+    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+        return limit_of(calibration, bounds_of(expected, samples, calibration))
+
+    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
+        if actual.get("shape") != expected.get("shape"):
+            return [structural(path, f"has shape {_shape(actual)}, expected {_shape(expected)}")]
+        return field_differences(path, actual, expected, limit)
+
+    def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
+        """A projection can cancel, so its limit is that of a typical element."""
+        limit = super().own_limit(expected, measured, tolerance)
+        projections = expected.get("projections")
+        if isinstance(projections, Tensor) and is_inexact(projections):
+            typical = tolerance.atol + tolerance.rtol * float(projections.double().square().mean().sqrt())
+            limit.bounds["projections"] = Bound(0.0, 4 * typical)  # four deviations cover a thousand sums
+        return limit
+
+    def is_finite(self, fields: Fields) -> bool:
+        count = fields.get("nonfinite")
+        return super().is_finite(fields) and not (isinstance(count, Tensor) and bool(count))
+
+
+def _shape(fields: Fields) -> str:
+    leaf = fields.get("shape", fields.get("", ""))
+    return str(list(leaf.shape)) if isinstance(leaf, Tensor) else leaf
+
+
+def _project(flat: Tensor) -> Tensor:
+    """Sums with random signs, scaled to the size of one element. Integers are summed exactly, with random weights."""
+    exact = not is_inexact(flat)
+    total = torch.zeros(_PROJECTIONS, dtype=torch.int64 if exact else torch.float64)
+    for number, chunk in enumerate(flat.split(_ROWS * _PROJECTIONS)):
+        draws = torch.from_numpy(portable_rng.words(f"sketch {number}", len(chunk)).view("int32"))
+        terms = chunk.long() * (draws | 1) if exact else chunk.double().nan_to_num(0.0, 0.0, 0.0) * (draws | 1).sign()
+        total += torch.nn.functional.pad(terms, (0, -len(terms) % _PROJECTIONS)).view(-1, _PROJECTIONS).sum(0)
+    return total if exact else (total * (_PROJECTIONS / len(flat)) ** 0.5).to(flat.dtype)

@@ -1,0 +1,83 @@
+"""A whole result against a golden."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gm.compare.comparators.base import Comparator, field_path, structural, tensors_of
+from gm.compare.comparators.custom import Custom
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.key import Precision
+from gm.result import Difference
+from gm.schema import Golden, Limit
+from gm.tensors.kinds import dtype_name, is_inexact
+
+# Autocast on a GPU and on a CPU differ in what they keep in float32, such as softmax. cuDNN's RNNs run in float16
+# even under bfloat16.
+_AUTOCAST_DTYPES: dict[Precision, set[str]] = {
+    "fp16": {"float32", "float16"},
+    "bf16": {"float32", "float16", "bfloat16"},
+}
+
+
+def failures(actual: Outputs, golden: Golden, precision: Precision, *, check_dtypes: bool = True) -> list[Difference]:
+    """The outputs that are over the golden's limit for this precision, worst first. Empty if all pass."""
+    found = _differences(actual, golden, precision, check_dtypes, thorough=False)
+    return _worst_first([difference for difference in found if difference.failed])
+
+
+def distances(actual: Outputs, golden: Golden, precision: Precision, *, check_dtypes: bool = True) -> list[Difference]:
+    """How far every output is from the golden, worst first, whether it passes or not."""
+    return _worst_first(list(_differences(actual, golden, precision, check_dtypes, thorough=True)))
+
+
+def limit_for(actual: Output, expected: Output, precision: Precision) -> Limit:
+    """The tolerance that the case gives now wins over what was measured."""
+    measured = expected.limits[precision]
+    return expected.comparator.own_limit(expected.fields, measured, actual.tolerance) if actual.tolerance else measured
+
+
+def metrics_of(outputs: Outputs) -> dict[str, Comparator]:
+    return {output.path: output.comparator for output in outputs if isinstance(output.comparator, Custom)}
+
+
+def _differences(
+    actual: Outputs, golden: Golden, precision: Precision, check_dtypes: bool, thorough: bool
+) -> Iterator[Difference]:
+    if changed := list(_other_outputs(actual, golden)):
+        yield from changed
+        return
+    for expected in stored_outputs(golden, metrics_of(actual)):
+        output = actual.by_path[expected.path]
+        limit = limit_for(output, expected, precision)
+        if check_dtypes and (recast := list(_other_dtypes(output, expected, precision, golden))):
+            yield from recast
+        elif thorough or not expected.comparator.agrees(output.fields, expected.fields, limit):
+            yield from expected.comparator.differences(expected.path, output.fields, expected.fields, limit)
+
+
+def _other_outputs(actual: Outputs, golden: Golden) -> Iterator[Difference]:
+    records = {record.path: record for record in golden.record.outputs}
+    for path, record in records.items():
+        if path not in actual.by_path:
+            yield structural(path, "is gone")
+        elif (spec := actual.by_path[path].comparator.spec) != record.comparator:
+            now, before = (" ".join([s.kind, *map(str, s.options.values())]) for s in (spec, record.comparator))
+            yield structural(path, f"is now compared as {now}, and was recorded as {before}")
+    yield from (structural(path, "is new") for path in actual.by_path if path not in records)
+
+
+def _other_dtypes(actual: Output, expected: Output, precision: Precision, golden: Golden) -> Iterator[Difference]:
+    now = tensors_of(actual.fields)
+    for field, tensor in tensors_of(expected.fields).items():
+        allowed = {dtype_name(tensor), expected.limits[precision].dtypes.get(field)}
+        if precision != golden.record.key.precision and precision in _AUTOCAST_DTYPES and is_inexact(tensor):
+            allowed |= _AUTOCAST_DTYPES[precision]
+        if field in now and dtype_name(now[field]) not in allowed:
+            yield structural(
+                field_path(actual.path, field), f"is {dtype_name(now[field])}, expected {dtype_name(tensor)}"
+            )
+
+
+def _worst_first(differences: list[Difference]) -> list[Difference]:
+    return sorted(differences, key=lambda difference: (difference.kind != "structure", -difference.ratio))

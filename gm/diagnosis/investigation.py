@@ -1,0 +1,63 @@
+"""What the probes of a diagnosis share: the failed run, the goldens, and the experiments made so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gm.compare.differences import distances
+from gm.compare.outputs import Outputs
+from gm.key import Key
+from gm.measure.noise import brief
+from gm.result import Difference, Experiment, Layer
+from gm.run.runner import Run, Runner
+from gm.schema import Cause, Golden
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    where: str | None
+    summary: str
+
+
+@dataclass
+class Investigation:
+    runner: Runner
+    run: Run
+    key: Key
+    golden: Golden  # the one that the run was checked against
+    differences: list[Difference]
+    strict: Golden | None  # the one that this device would be checked against at fp32
+    home: Golden | None  # the one that the CPU would be; None if the model cannot run there
+    same_machine: bool = False  # the golden's key and context are those of this run
+    in_subprocess: Callable[[], bool | None] | None = None  # whether it repeats there, with cuBLAS set up for that
+    probes: list[Experiment] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+
+    def attempt(self, name: str, run: Callable[[], Outputs], golden: Golden | None = None) -> Experiment:
+        """Make one more pass and compare it: with another golden at fp32, or else just as the failed run was."""
+        try:
+            precision = "fp32" if golden else self.key.precision
+            found = distances(run(), golden or self.golden, precision, check_dtypes=False)
+        except Exception as error:  # the model may not run under this probe
+            return self.note(Experiment(name, "unavailable", brief(error)))
+        return self.note(experiment_of(name, found))
+
+    def note(self, probe: Experiment) -> Experiment:
+        self.probes.append(probe)
+        return probe
+
+
+def experiment_of(name: str, found: list[Difference]) -> Experiment:
+    """A probe's outcome is that of its worst output."""
+    if not found:
+        return Experiment(name, "pass")
+    worst = found[0]
+    detail = f"{worst.count} of {worst.total} rows unmatched" if worst.kind == "rows" else ""
+    return Experiment(name, "fail" if worst.failed else "pass", detail, worst.error, worst.ratio)
+
+
+def passes_clearly(probe: Experiment, failed: list[Difference]) -> bool:
+    """A run that fails at 1.05 times the limit and passes at 0.95 shows no cure."""
+    return probe.outcome == "pass" and (probe.ratio or 0.0) <= min(1.0, failed[0].ratio / 2)

@@ -1,0 +1,1 @@
+"""This process: its devices, key, libraries, memory and precision flags."""

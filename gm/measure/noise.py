@@ -1,0 +1,139 @@
+"""The noise probes: the same model again, with only its rounding changed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gm.compare.comparators.base import tensors_of
+from gm.compare.outputs import Outputs
+from gm.environment.detect import TORCH_RELEASE, why_unsupported
+from gm.environment.flags import STRICT, Flags
+from gm.key import Precision
+from gm.measure.probes.float64 import Unavailable, in_float64
+from gm.measure.probes.nudge import nudged, nudged_copy
+from gm.measure.probes.rnn import FastRnn
+from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
+from gm.run.modes import Watch
+from gm.run.runner import Context, Runner
+from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
+
+# The largest error of many elements hardly varies between samples. That of a few does, so they get more samples.
+_FEW_ELEMENTS = 64
+_NUDGES = {False: 2, True: 5}
+_ROUNDINGS = {False: 3, True: 12}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A whole result as one probe gave it."""
+
+    probe: str
+    coarse: bool
+    outputs: Outputs
+
+
+class Noise:
+    """The probes of one model on one device, around a reference pass made with `flags`."""
+
+    def __init__(self, runner: Runner, device: torch.device, flags: Flags, reference: Outputs) -> None:
+        self.runner, self.device, self.flags, self.reference = runner, device, flags, reference
+        self.unavailable: dict[str, str] = {}
+        self._again = functools.partial(runner.again, device=device)
+        floats = [t for output in reference for t in tensors_of(output.fields).values() if is_inexact(t)]
+        self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
+        watch = Watch(device)
+        self._watched = self._attempt("repeat", lambda: self._again(flags, within=[watch]))
+        self.watch = watch if self._watched else None
+        own = [tensor.dtype for tensor in (*runner.parts.state().values(), *floats)]
+        self.dtypes = set(own) | (self.watch.dtypes if self.watch else set())
+
+    @property
+    def own_rounding(self) -> Precision | None:
+        """The coarse rounding that the model brings with it, whatever flags gm sets."""
+        rounds_to = self.watch.rounds_to if self.watch else self.dtypes
+        if torch.bfloat16 in rounds_to:
+            return "bf16"
+        return "fp16" if torch.float16 in rounds_to else "tf32" if self.watch and self.watch.sets_tf32 else None
+
+    def fine(self, *, quick: bool = False) -> list[Trial]:
+        """float64, repeats and last-bit nudges.
+
+        `quick` is for a diagnosis. It takes the fewest samples that give a limit, and leaves repeats out of it.
+        """
+        trials = self._attempt("float64", self.float64)
+        if not quick:
+            trials += self._watched + self._attempt("repeat", lambda: self._again(self.flags, compiled=True))
+        count = 1 if quick else _NUDGES[self._few] + ("float64" in self.unavailable)
+        for sample in range(count):
+            trials += self._attempt("nudge", functools.partial(self.nudge, sample))
+        if any(isinstance(module, torch.nn.RNNBase) for module in self.runner.parts.modules().values()):
+            for sample in range(1 + self._few):
+                trials += self._attempt("rnn", functools.partial(self._again, self.flags, within=[FastRnn(sample)]))
+        if self.own_rounding and not quick:
+            bits = MANTISSA_BITS[self.own_rounding]
+            # The float64 run shows what casts cost, so with it the products that stay in float32 are left alone.
+            short = self.own_rounding != "tf32" and "float64" not in self.unavailable
+            short &= not (self.watch and self.watch.sets_tf32)
+            for sample in range(1, 3):
+                run = functools.partial(self._rounded, self.flags, bits, sample, only_16_bits=short)
+                trials += self._attempt("rounding", run, True)
+        return trials
+
+    def coarse(self, precision: Precision) -> list[Trial]:
+        """The real thing where the device has it, else autocast on the CPU with its products emulated."""
+        bits, flags = MANTISSA_BITS[precision], Flags.of(precision)
+        real = self.device.type != "cpu" and why_unsupported(self.device, precision) is None
+        plain = functools.partial(self._rounded, STRICT, bits, factors=True, results=precision != "tf32")
+        ways: list[Callable[[int], Outputs]] = [plain]
+        if real or (precision != "tf32" and self.device.type == "cpu"):
+            ways.insert(0, functools.partial(self._rounded, flags, bits))
+        probe = precision if real else f"emulated {precision}"
+        for way in ways:
+            trials = self._attempt(probe, functools.partial(way, 0), True)
+            if trials and (way is plain or precision == "tf32" or self._had_autocast(flags)):
+                self.unavailable.pop(probe, None)
+                for sample in range(1, _ROUNDINGS[self._few]):
+                    trials += self._attempt(probe, functools.partial(way, sample), True)
+                return trials
+            probe = f"emulated {precision}"
+        return []
+
+    def float64(self, within: Sequence[Context] = ()) -> Outputs:
+        return in_float64(
+            self.runner, self.device, rounds_itself=not self.dtypes.isdisjoint(SIXTEEN_BITS), within=within
+        )
+
+    def nudge(self, sample: int, within: Sequence[Context] = ()) -> Outputs:
+        """16-bit values that the model only widens are the same everywhere, and their last bit is no noise."""
+        exact = SIXTEEN_BITS if self.watch and not self.watch.computes_in_16_bits else ()
+
+        def change(_: str, tensor: Tensor) -> Tensor:
+            return tensor if tensor.dtype in exact else nudged_copy(tensor, sample)
+
+        self.runner.rewind()
+        weights = nudged((t for t in self.runner.parts.state().values() if t.dtype not in exact), sample)
+        return self._again(self.flags, within=[weights, *within], change=change)
+
+    def _rounded(self, flags: Flags, bits: int, sample: int, **options: bool) -> Outputs:
+        return self._again(flags, within=[Rounding(bits, sample, **options).active()])
+
+    def _had_autocast(self, flags: Flags) -> bool:
+        """Older torch only warns when asked for fp16 on a CPU, and runs in float32."""
+        return self.device.type != "cpu" or flags.autocast != torch.float16 or TORCH_RELEASE >= (2, 2)
+
+    def _attempt(self, probe: str, run: Callable[[], Outputs], coarse: bool = False) -> list[Trial]:
+        try:
+            return [Trial(probe, coarse, run())]
+        except Exception as error:  # whatever the model cannot do under this probe, the other probes serve
+            self.unavailable[probe] = brief(error)
+            return []
+
+
+def brief(error: BaseException) -> str:
+    first = str(error).strip().partition("\n")[0][:160]
+    return first if isinstance(error, Unavailable) else f"{type(error).__name__}: {first}"

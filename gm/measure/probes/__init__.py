@@ -1,0 +1,1 @@
+"""The probes: each runs a model again with only its rounding changed."""

@@ -1,0 +1,73 @@
+"""Last-bit changes of weights and inputs: in place and exactly undone, so that a model is never copied."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from gm.tensors import portable_rng
+from gm.tensors.kinds import is_dense, is_inexact
+
+_CHUNK = 1 << 18  # elements: the temporaries stay in the processor's cache
+# Each dtype's integer twin, and its mantissa without the last bit and the first three. A number that has none of
+# those bits is round, as 0, 1, 0.5 and infinity are: it is the same on every machine, and models test for it with ==.
+_LAYOUTS = {
+    torch.float16: (torch.int16, 2**7 - 2),
+    torch.bfloat16: (torch.int16, 2**4 - 2),
+    torch.float32: (torch.int32, 2**20 - 2),
+    torch.float64: (torch.int64, 2**49 - 2),
+}
+
+
+@contextlib.contextmanager
+def nudged(tensors: Iterable[Tensor], sample: int) -> Iterator[None]:
+    """Flip the last bit of half the elements. Flipping the same bits again restores them."""
+    flipped = []
+    try:
+        for number, chunk in enumerate(chunk for tensor in tensors for chunk in _chunks(tensor)):
+            _flip(chunk, sample, number)
+            flipped.append(chunk)
+        yield
+    finally:
+        for number, chunk in enumerate(flipped):
+            _flip(chunk, sample, number)
+
+
+def nudged_copy(tensor: Tensor, sample: int) -> Tensor:
+    """Whole numbers held as floats, such as indices and counts, stay whole."""
+    if (
+        not is_dense(tensor)
+        or not is_inexact(tensor)
+        or (tensor.is_floating_point() and not tensor.float().frac().any())
+    ):
+        return tensor
+    copy = tensor.clone()
+    for number, chunk in enumerate(_chunks(copy)):
+        _flip(chunk, sample, -1 - number)
+    return copy
+
+
+def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    if not is_dense(tensor) or tensor.is_conj():
+        return ()
+    data = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data
+    in_memory_order = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+    usable = data.dtype in _LAYOUTS and in_memory_order.is_contiguous()
+    return in_memory_order.view(-1).split(_CHUNK) if usable else ()
+
+
+def _flip(chunk: Tensor, sample: int, number: int) -> None:
+    word, middle = _LAYOUTS[chunk.dtype]
+    start = (number * 7_919 + sample * 104_729) % _CHUNK  # primes, so that no two chunks get the same bits
+    with torch.inference_mode(chunk.is_inference()):
+        bits = chunk.view(word)
+        bits ^= (bits & middle).clamp_(max=1).bitwise_and_(_coins(chunk.device, word)[start : start + len(chunk)])
+
+
+@functools.cache
+def _coins(device: torch.device, word: torch.dtype) -> Tensor:
+    return torch.from_numpy((portable_rng.words("nudge", 2 * _CHUNK) >> 31).astype("int8")).to(device, word)

@@ -1,0 +1,109 @@
+"""Results that would make bad goldens. Each refusal names a better remedy, and the word that waives it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from gm.compare.comparators.base import tensors_of
+from gm.compare.outputs import Output, Outputs
+from gm.errors import Refusal
+from gm.key import Precision
+from gm.measure.noise import Trial
+from gm.names import output_name
+from gm.schema import Limit
+from gm.tensors.kinds import is_inexact
+
+_REMEDIES = {
+    "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
+    "vacuous": (
+        "Use well-scaled weights (gm.seeded) and inputs, return a part that rounding does not dominate, or drop the "
+        "precision. Else pass"
+    ),
+    "unstable": (
+        "Compare it with gm.Choices, gm.Detections or gm.Unordered, return the scores behind it, or for rounded values "
+        'give tolerance={"rtol": 0, "atol": 1}. Else pass'
+    ),
+    "stateful": "Call .eval(), move the update out of `forward`, or fill a cache by a first call. If it is meant, pass",
+    "random": "Call .eval(), or draw outside `forward`. If it has to draw, and only on this kind of device, pass",
+}
+
+
+def refusal(word: str, where: str, problem: str) -> Refusal:
+    return Refusal(word, where, f'{problem} {_REMEDIES[word]} allow=("{word}",).')
+
+
+def require_finite(outputs: Outputs, allow: Collection[str], when: str = "") -> None:
+    for output in () if "nonfinite" in allow else outputs:
+        if not output.comparator.is_finite(output.fields):
+            raise refusal("nonfinite", output.path, f"{output.name} holds NaN or infinity{when}.")
+
+
+def require_stable(
+    reference: Outputs, limits: Mapping[str, Limit], trials: Sequence[Trial], allow: Collection[str]
+) -> None:
+    """Floating-point noise is inside the limit by construction, so what still differs is an integer or a shape."""
+    for trial in () if "unstable" in allow else trials:
+        for path in {**reference.by_path, **trial.outputs.by_path}:
+            output, other = reference.by_path.get(path), trial.outputs.by_path.get(path)
+            if output is None or other is None or _flipped(output, other, limits[path]):
+                problem = f"{output_name(path)} changes its integers or its shape under the {trial.probe} probe."
+                raise refusal("unstable", path, problem)
+
+
+def require_informative(
+    outputs: Outputs, limits: Mapping[str, Limit], precision: Precision, allow: Collection[str]
+) -> list[str]:
+    """Refuse an output that checks nothing. Returns warnings for those that may stay beside informative ones."""
+    if "vacuous" in allow:
+        return []
+    blind = [output for output in outputs if _is_blind(output, limits[output.path])]
+    seeing = [output for output in outputs if tensors_of(output.fields) and not any(output is b for b in blind)]
+    for output in outputs:
+        if _is_empty(output):
+            raise refusal("vacuous", output.path, f"{output.name} is empty, so it checks nothing.")
+    if not any(tensors_of(output.fields) or output.fields.get("") not in ("null", "[]", "{}") for output in outputs):
+        raise refusal("vacuous", outputs.layout.path, "The result holds no values, so it checks nothing.")
+    for output in blind:
+        # Some gradients are zero in exact arithmetic, as that of a key's bias in attention, and come out as noise.
+        excused = any(other.gradient for other in seeing) if output.gradient else bool(seeing) and _is_zero(output)
+        if not excused:
+            problem = (
+                "is all zeros"
+                if _is_zero(output)
+                else f"is so noisy at {precision} that its limit would pass all zeros"
+            )
+            raise refusal("vacuous", output.path, f"{output.name} {problem}, so it checks nothing.")
+    paths = ", ".join(output.name for output in blind[:3]) + f" and {len(blind) - 3} more" * (len(blind) > 3)
+    return [f"{paths}: zero, or within the limit of zero."] if blind else []
+
+
+def effective(output: Output, measured: Limit) -> Limit:
+    return output.comparator.own_limit(output.fields, measured, output.tolerance) if output.tolerance else measured
+
+
+def _flipped(output: Output, other: Output, limit: Limit) -> bool:
+    comparator = output.comparator
+    if comparator.spec != other.comparator.spec:
+        return True
+    if not comparator.is_finite(output.fields) or not comparator.is_finite(other.fields):
+        return any(
+            found.kind == "structure" for found in comparator.differences("", other.fields, output.fields, limit)
+        )
+    return not any(comparator.agrees(other.fields, output.fields, each) for each in (limit, effective(output, limit)))
+
+
+def _is_blind(output: Output, measured: Limit) -> bool:
+    if not any(map(is_inexact, output.fields.values())):
+        return False
+    return output.comparator.agrees(output.comparator.blank(output.fields), output.fields, effective(output, measured))
+
+
+def _is_empty(output: Output) -> bool:
+    tensors = tensors_of(output.fields).values()
+    return bool(tensors) and all(tensor.numel() == 0 for tensor in tensors)
+
+
+def _is_zero(output: Output) -> bool:
+    return not any(
+        bool((t.float() if t.element_size() == 1 else t).ne(0).any()) for t in tensors_of(output.fields).values()
+    )

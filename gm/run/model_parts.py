@@ -1,0 +1,130 @@
+"""The modules and tensors that a model holds, whether it is a module, a method, a closure or another callable."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from gm.environment.libraries import is_installed
+
+_MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
+_MAX_ITEMS = 1_000  # of one container; a longer one is data, such as a vocabulary
+_LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@dataclass
+class ModelParts:
+    roots: dict[str, nn.Module] = field(default_factory=dict)
+    loose: dict[str, Tensor] = field(default_factory=dict)
+    packages: set[str] = field(default_factory=set)  # top-level, of the functions and objects on the way
+
+    @classmethod
+    def of(cls, model: object) -> ModelParts:
+        found = cls()
+        found._search(model, "", 0, set())
+        if len(found.roots) == 1:
+            found.roots = {"": next(iter(found.roots.values()))}
+        return found
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Each module once, by its first name. `torch.compile`'s wrapper does not count."""
+        named: dict[str, nn.Module] = {}
+        seen: set[nn.Module] = set()
+        for prefix, root in self.roots.items():
+            for name, module in root.named_modules(seen, prefix):
+                named[".".join(part for part in name.split(".") if part != "_orig_mod")] = module
+        return named
+
+    def state(self) -> dict[str, Tensor]:
+        """Parameters, buffers and tensors closed over: each once, by its first name."""
+        named: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self.modules().items():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    named.setdefault(id(tensor), (f"{prefix}.{name}" if prefix else name, tensor))
+        for name, tensor in self.loose.items():
+            named.setdefault(id(tensor), (name, tensor))
+        return {name: tensor for name, tensor in named.values() if _is_plain(tensor)}
+
+    def all_tensors(self) -> list[Tensor]:
+        """The state, and tensors that modules keep as plain attributes, which `Module.to` would leave behind."""
+        tensors = list(self.state().values())
+        for module in self.modules().values():
+            for name in vars(module).keys() - _MODULE_INTERNALS:
+                value = vars(module)[name]
+                held = [item for _, item in _items(value)] or [value]
+                tensors += [item for item in held if isinstance(item, Tensor) and _is_plain(item)]
+        return list({id(tensor): tensor for tensor in tensors}.values())
+
+    def defining_packages(self) -> set[str]:
+        kinds = {base for kind in set(map(type, self.modules().values())) for base in kind.__mro__}
+        return self.packages | {kind.__module__.partition(".")[0] for kind in kinds}
+
+    def _search(self, value: object, name: str, depth: int, seen: set[int]) -> None:
+        if id(value) in seen or depth > _MAX_DEPTH:
+            return
+        seen.add(id(value))
+        if isinstance(value, nn.Module):
+            self.roots[name + "'" * (name in self.roots)] = value
+        elif isinstance(value, Tensor):
+            self.loose[name + "'" * (name in self.loose)] = value
+        elif not isinstance(value, (type, types.ModuleType)):
+            if callable(value) and isinstance(module := getattr(value, "__module__", None), str):
+                self.packages.add(module.partition(".")[0])
+            for label, item in _reachable(value):
+                is_call = isinstance(value, (types.FunctionType, types.MethodType, functools.partial))
+                self._search(item, label if is_call or not name else f"{name}.{label}", depth + 1, seen)
+
+
+def module_label(name: str, module: nn.Module) -> str:
+    """The outermost module has no name, so it goes by its class."""
+    return name or type(module).__name__
+
+
+def _reachable(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, types.MethodType):
+        yield "", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from (("", value.func), *_items(value.args), *_items(value.keywords))
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value)
+    elif isinstance(value, (Mapping, list, tuple)):
+        yield from _items(value)
+    elif not type(value).__module__.startswith(("_pytest", "logging", "gm.")):
+        yield from _items(getattr(value, "__dict__", None))
+
+
+def _used_by(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    defaults = function.__defaults__ or ()
+    yield from zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    if not is_installed(code.co_filename):
+        yield from ((name, function.__globals__[name]) for name in _names(code) if name in function.__globals__)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _items(value: object) -> list[tuple[str, object]]:
+    if not isinstance(value, (dict, list, tuple)) or len(value) > _MAX_ITEMS:
+        return []
+    return [(str(key), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not isinstance(tensor, _LAZY) and not tensor.is_meta and not tensor.is_nested

@@ -1,0 +1,45 @@
+"""The options that `@gm.case` and `golden.run` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from gm.compare.rules import Rules
+from gm.errors import UsageError
+from gm.names import suggestion
+
+ALLOW_WORDS = ("nonfinite", "vacuous", "unstable", "stateful", "random")
+Words = str | Iterable[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    backward: bool = False
+    rules: Rules = field(default_factory=Rules)
+    libraries: tuple[str, ...] = ()
+    allow: frozenset[str] = frozenset()
+
+    @classmethod
+    def parse(
+        cls,
+        backward: bool = False,
+        compare: object = None,
+        tolerance: object = None,
+        libraries: Words = (),
+        allow: Words = (),
+    ) -> Options:
+        waived = frozenset(words_among(allow, ALLOW_WORDS, "allow"))
+        return cls(backward, Rules.parse(compare, tolerance), as_words(libraries), waived)
+
+
+def as_words(words: Words) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(words or ())
+
+
+def words_among(words: Words, known: Sequence[str], option: str) -> tuple[str, ...]:
+    given = as_words(words)
+    for word in given:
+        if word not in known:
+            raise UsageError(f"`{option}` takes {', '.join(known)}, not {word!r}.{suggestion(str(word), known)}")
+    return given

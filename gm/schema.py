@@ -1,0 +1,199 @@
+"""What gm stores: the record inside a golden, and the short one in its pointer. docs/format.md specifies both."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from gm.errors import StoreError
+from gm.key import Key, Precision
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+BASELINE = "baseline"
+FINGERPRINT_SIZE = 5  # a norm and four projections
+MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
+
+Origin = Literal["run", "values", "imported"]
+Cause = Literal[
+    "structure",
+    "weights",
+    "inputs",
+    "stateful",
+    "random",
+    "nondeterministic",
+    "precision",
+    "backend",
+    "model",
+    "unknown",
+]
+NodeKind = Literal["tensor", "array", "number", "constant", "list", "tuple", "dict"]
+
+
+class Value(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The base of gm's frozen values. Defaults are left out of their JSON."""
+
+
+class Tolerance(Value, frozen=True):
+    """An element passes if `|actual - expected| <= atol + rtol * |expected|`."""
+
+    rtol: float
+    atol: float
+
+
+class Bound(Value, frozen=True):
+    """The limit of one floating-point tensor, with the largest error that each probe saw."""
+
+    rtol: float
+    atol: float
+    small: Tolerance | None = None  # a second line, tighter for small elements; the lower of the two applies
+    noise: dict[str, float] = {}
+
+
+class Limit(Value, frozen=True):
+    """The limit of one output at one precision. Tensors without a bound are compared exactly."""
+
+    source: Literal["measured", "default", "user"]
+    bounds: dict[str, Bound] = {}  # by field
+    shares: dict[str, float] = {}  # the share of rows that may differ, by kind of difference
+    dtypes: dict[str, str] = {}  # by field, where this precision gives another dtype than the stored one
+
+
+class ComparatorSpec(Value, frozen=True):
+    kind: str = "elementwise"
+    options: dict[str, str | int | bool | None] = {}
+
+
+class OutputRecord(Value, frozen=True):
+    """One output: what one comparator judges. Its tensors are named by field, and a lone tensor's field is empty."""
+
+    path: str
+    gradient: bool = False
+    dtypes: dict[str, str] = {}
+    constants: dict[str, str] = {}  # as JSON text
+    comparator: ComparatorSpec = ComparatorSpec()
+    tolerance: Tolerance | None = None
+    limits: dict[Precision, Limit] = {}
+
+
+class Node(Value, frozen=True):
+    """The nesting of a result."""
+
+    kind: NodeKind
+    path: str
+    keys: tuple[str | int, ...] = ()
+    children: tuple[Node, ...] = ()
+
+
+class Refused(Value, frozen=True):
+    word: str
+    where: str
+    message: str
+
+
+class Stamp(Value, frozen=True):
+    """A stored golden at one moment: its file's stem and its hash."""
+
+    name: str
+    md5: str
+
+
+class Proposal(Value, frozen=True, kw_only=True):
+    """What a candidate adds to a golden: where it came from and what it was judged against."""
+
+    case: str
+    test: str | None = None
+    md5: str = ""  # of the golden that it would become
+    seal: str = ""  # the hash of the candidate's own file, with zeros in this place
+    commit: str | None = None
+    edits: str = ""  # a hash of the uncommitted changes to Python files, if there were any
+    revision: str | None = None  # the case's, when the candidate was made
+    against: Stamp | None = None
+    replaces: str | None = None  # the hash of the golden that had this key then
+    anchor: bool = False  # it can be the baseline
+    companion: bool = False  # not asked for, and made only in case a baseline is needed
+    opposes: tuple[str, ...] = ()  # hashes of the goldens that it disagreed with
+    cause: Cause | None = None
+    where: str | None = None
+    declared: bool = False
+    context: dict[str, str] = {}
+
+
+class Record(Value, frozen=True, kw_only=True):
+    """The JSON inside a golden. It depends on the result alone, so the same result gives the same bytes."""
+
+    format: int
+    key: Key
+    origin: Origin
+    layout: Node
+    outputs: tuple[OutputRecord, ...]
+    precisions: tuple[Precision, ...]  # those that the outputs hold limits for
+    refused: dict[Precision, Refused] = {}
+    unavailable: dict[str, str] = {}  # probe: why it could not run
+    rounds_itself: bool = msgspec.field(default=False, name="halves")  # to 16 bits or TF32, by the model's own choice
+    weights: tuple[str, ...] = ()  # names of the rows of the `weights` tensor
+    inputs: tuple[str, ...] = ()
+    modules: dict[str, str] = {}  # name: class, in the order that the `trace/events` tensor counts them
+    proposal: Proposal | None = None  # only in a candidate
+
+
+class Meta(Value, frozen=True, kw_only=True):
+    """The `meta` of a pointer: what a reviewer reads, and all that selection needs."""
+
+    format: int
+    case: str
+    test: str | None = None
+    key: Key
+    revision: str
+    divergent: bool = False
+    reason: str | None = None
+    origin: Origin
+    declared: bool = False
+    outputs: tuple[str, ...] = ()
+    context: dict[str, str] = {}
+    md5: str
+
+
+class Entry(Value, frozen=True):
+    """A golden as its pointer describes it."""
+
+    name: str
+    size: int
+    meta: Meta
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.name == BASELINE
+
+    @property
+    def key(self) -> Key:
+        return self.meta.key
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.name, self.meta.md5)
+
+
+@dataclass(frozen=True)
+class Golden:
+    """The contents of a golden's or a candidate's file."""
+
+    record: Record
+    tensors: dict[str, Tensor]
+
+    def with_proposal(self, proposal: Proposal | None) -> Golden:
+        return Golden(msgspec.structs.replace(self.record, proposal=proposal), self.tensors)
+
+
+def require_known_format(version: object, source: str) -> None:
+    if isinstance(version, int) and version > FORMAT:
+        raise StoreError(f"{source} has format {version}, and this gm reads up to {FORMAT}. Upgrade gm-goldens.")
+
+
+def tensor_name(path: str, field: str) -> str:
+    """The name of an output's tensor in the file."""
+    return f"out/{path}#{field}" if field else f"out/{path}"

@@ -1,0 +1,1 @@
+"""Tensors in any nesting: walking them, fingerprinting them, and drawing them portably."""

@@ -1,0 +1,95 @@
+"""Five numbers that stand for a tensor: its norm, and four projections on fixed random directions.
+
+Last-bit noise moves them by about the norm times the machine epsilon. Any other change moves them by about its own
+norm, even if it only swaps two elements. A hash could not tell the two apart.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gm.schema import FINGERPRINT_SIZE
+from gm.tensors import portable_rng
+from gm.tensors.kinds import comparable, dense, is_inexact
+
+_WIDTH = 1_021  # a tensor is read as rows of this many elements; prime, so that they never line up with its own rows
+_ROWS = 256  # at a time: 2 MB in float64
+_LARGEST = 1e30  # masks reach float32's largest value, and their norm must still fit a float32
+# Initialisers that go through `log` or `erfinv` differ by a few last bits between CPU kernels, and statistics that a
+# case computes by a few more. Rounding weights to float16 moves a fingerprint by 2e-4.
+_NOISE = 4e-6
+_NOISE_16_BITS = 2e-4  # a last-bit change in float32 tips a few of the roundings to 16 bits
+
+
+def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
+    """In float64, on the tensor's device if that has it."""
+    data = comparable(dense(tensor.detach()))
+    data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
+    flat = (data.cpu() if data.device.type == "mps" else data).reshape(-1)
+    across, down = _directions(flat.device)
+    squares, projections = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1)
+    for number, chunk in enumerate(flat.split(_ROWS * _WIDTH)):
+        rows = across.new_zeros(-(-len(chunk) // _WIDTH), _WIDTH)
+        values = rows.view(-1)
+        values[: len(chunk)] = chunk
+        values.nan_to_num_(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)  # -inf is a mask, and NaN a fault
+        start = (number * _ROWS + salt * _WIDTH) % (len(down) - _ROWS)
+        squares += values @ values
+        projections += ((rows @ across) * down[start : start + len(rows)]).sum(0)
+    return torch.cat([squares.sqrt()[None], projections])
+
+
+def fingerprints(values: Mapping[str, object]) -> Tensor:
+    """One float32 row for each value. A value that has no last-bit noise gets a hash, marked by a negative norm."""
+    rows = [_row(value) for value in values.values()]
+    return torch.stack(rows) if rows else torch.zeros(0, FINGERPRINT_SIZE, dtype=torch.float32)
+
+
+def change(now: Tensor, before: Tensor) -> float:
+    """How much a tensor changed, as a share of its norm. Infinite for one that has to be exact."""
+    if now[0] < 0 or before[0] < 0:
+        return 0.0 if torch.equal(now, before) else float("inf")
+    moved = float((now.double() - before.double()).square().mean().sqrt())
+    return moved / max(float(before[0]), float(now[0])) if moved else 0.0
+
+
+def is_noise(amount: float, value: object) -> bool:
+    short = isinstance(value, Tensor) and value.is_floating_point() and value.element_size() <= 2
+    return amount <= (_NOISE_16_BITS if short else _NOISE)
+
+
+def _row(value: object) -> Tensor:
+    if isinstance(value, float):
+        value = torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, Tensor) and (is_inexact(value) or value.is_quantized):
+        return fingerprint(value).to("cpu", torch.float32)
+    if isinstance(value, Tensor):
+        data = comparable(dense(value)).long().cpu().contiguous().numpy().astype("<i8").tobytes()
+    else:
+        data = repr(value).encode()
+    digest = hashlib.sha256(data).digest()
+    return torch.tensor(
+        [-1, *(int.from_bytes(digest[3 * i : 3 * i + 3], "little") for i in range(FINGERPRINT_SIZE - 1))]
+    ).float()
+
+
+@functools.cache
+def _directions(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Weights across a row and down the rows: of either sign, never near 0, and of variance 1."""
+
+    def draw(name: str, count: int) -> Tensor:
+        values = (
+            torch.from_numpy(portable_rng.uniform(name, count * (FINGERPRINT_SIZE - 1)))
+            .double()
+            .view(count, FINGERPRINT_SIZE - 1)
+            - 0.5
+        )
+        return ((2 * values + values.sign() / 2) / (13 / 12) ** 0.5).to(device)
+
+    with torch.inference_mode(False):
+        return draw("fingerprint across", _WIDTH), draw("fingerprint down", 65_537)

@@ -1,0 +1,155 @@
+"""Any nesting of tensors and plain values, as leaves named by path, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gm.errors import UsageError
+from gm.schema import MAX_DEPTH, Node, NodeKind
+from gm.tensors.kinds import dense
+
+Leaf = Tensor | str  # a value that is not a tensor is held as its JSON text
+ROOT = "output"
+MAX_LEAVES = 100_000  # the gradients of the largest public models are a few thousand tensors
+
+
+@dataclass(frozen=True)
+class Tree:
+    layout: Node
+    leaves: dict[str, Leaf]
+
+
+def flatten(value: object) -> Tree:
+    """The leaves are views of the value's own tensors, on their own devices."""
+    walk = _Walk()
+    return Tree(walk.visit(value, ROOT, ()), walk.leaves)
+
+
+def rebuild(node: Node, leaf_at: Callable[[str], Any]) -> Any:
+    """A dataclass or a Hugging Face output comes back as a dict."""
+    if node.kind in ("list", "tuple", "dict"):
+        children = [rebuild(child, leaf_at) for child in node.children]
+        if node.kind == "dict":
+            return dict(zip(node.keys, children, strict=True))
+        return children if node.kind == "list" else tuple(children)
+    leaf = leaf_at(node.path)
+    if isinstance(leaf, str):
+        return json.loads(leaf)
+    if not isinstance(leaf, Tensor) or node.kind == "tensor":
+        return leaf
+    return leaf.numpy() if node.kind == "array" else leaf.item()
+
+
+def descend(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from descend(child)
+
+
+def fields_under(node: Node) -> dict[str, str]:
+    """The paths of a node's leaves, by their names within it."""
+    prefix = "" if node.path == ROOT else f"{node.path}."
+    leaves = (leaf.path for leaf in descend(node) if not leaf.children)
+    return {"" if path == node.path else path.removeprefix(prefix): path for path in leaves}
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self._paths = {ROOT}
+
+    def visit(self, value: object, path: str, parents: tuple[int, ...]) -> Node:
+        if len(self._paths) + _length(value) > MAX_LEAVES + 1:  # the root is no part
+            raise UsageError(f"The output has more than {MAX_LEAVES:,} parts. Return long lists as one tensor.")
+        container = _as_container(value)
+        if container is None:
+            kind, self.leaves[path] = _as_leaf(value, path)
+            return Node(kind, path)
+        if id(value) in parents:
+            raise UsageError(f"The output contains itself at {path}. Return only the values to be checked.")
+        if len(parents) >= MAX_DEPTH:
+            raise UsageError(f"The output nests more than {MAX_DEPTH} deep at {path}. Return a flatter one.")
+        kind, items = container
+        children = tuple(self.visit(item, self._child(path, key), (*parents, id(value))) for key, item in items)
+        if not children:
+            self.leaves[path] = "{}" if kind == "dict" else "[]"
+        return Node(kind, path, tuple(key for key, _ in items) if kind == "dict" else (), children)
+
+    def _child(self, parent: str, key: str | int) -> str:
+        path = str(key) if parent == ROOT else f"{parent}.{key}"
+        while path in self._paths:  # as for the keys 1 and "1", or a key that is itself "output"
+            path += "'"
+        self._paths.add(path)
+        return path
+
+
+def _length(value: object) -> int:
+    """Known before a list of millions is taken apart."""
+    if isinstance(value, np.ndarray):
+        return value.size if value.dtype.kind in "OUS" else 0
+    return len(value) if isinstance(value, (list, tuple, dict)) else 0
+
+
+def _as_container(value: object) -> tuple[NodeKind, list[tuple[str | int, object]]] | None:
+    if isinstance(value, Tensor):
+        return ("list", list(enumerate(value.unbind()))) if value.is_nested else None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUS" and value.ndim:
+        return "list", list(enumerate(value.tolist()))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        value = dict(zip(value._fields, value, strict=True))
+    elif type(value).__module__ == "torch.return_types" and isinstance(value, tuple):
+        names = getattr(value, "__match_args__", ())
+        value = dict(zip(names, value, strict=True)) if len(names) == len(value) else value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, (Mapping, type)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return "dict", [(k if type(k) is int else _text(k), v) for k, v in value.items() if not _is_cache(v)]
+    if isinstance(value, (list, tuple)):
+        kept = [(index, item) for index, item in enumerate(value) if not _is_cache(item)]
+        return "list" if isinstance(value, list) else "tuple", list(kept)
+    return None
+
+
+def _text(key: object) -> str:
+    return str(key).encode("utf-8", "backslashreplace").decode()
+
+
+def _is_cache(value: object) -> bool:
+    """A Hugging Face key-value cache is working memory, with a layout that changes between releases."""
+    return any(kind.__name__ == "Cache" and kind.__module__.startswith("transformers.") for kind in type(value).__mro__)
+
+
+def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
+    if isinstance(value, Tensor):
+        if value.is_meta:
+            raise UsageError(f"{path} is a meta tensor, which has no values. Build the model on the CPU.")
+        return "tensor", dense(value)
+    if isinstance(value, enum.Enum):
+        value = f"{type(value).__name__}.{value.name}"
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        return "array", _from_numpy(np.asarray(value), path)
+    if value is None or isinstance(value, str) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
+        return "constant", json.dumps(value)
+    if isinstance(value, (bool, int, float, complex)):
+        return "number", torch.from_numpy(np.array(value))
+    raise UsageError(
+        f"{path} is a {type(value).__module__}.{type(value).__qualname__}, which gm cannot store. Return tensors, "
+        "arrays, numbers, strings or None, nested in lists, tuples, dicts or dataclasses."
+    )
+
+
+def _from_numpy(array: Any, path: str) -> Tensor:
+    plain = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+    try:
+        return torch.from_numpy(plain.copy() if any(stride < 0 for stride in plain.strides) else plain)
+    except TypeError as error:
+        raise UsageError(f"{path} is a {array.dtype} array, which this torch cannot hold. Convert it first.") from error

@@ -1,0 +1,1 @@
+"""Reviewing, accepting and rejecting candidates."""

@@ -1,0 +1,31 @@
+"""A golden's outputs in a few lines, for the pointer that a reviewer reads in a diff."""
+
+from __future__ import annotations
+
+from gm.schema import Golden, OutputRecord, tensor_name
+from gm.tensors.kinds import is_inexact, widened
+
+_OUTPUTS_SHOWN = 6
+
+
+def describe_outputs(golden: Golden) -> tuple[str, ...]:
+    outputs = golden.record.outputs
+    more = [f"and {len(outputs) - _OUTPUTS_SHOWN} more"] if len(outputs) > _OUTPUTS_SHOWN else []
+    return (*(_describe(golden, output) for output in outputs[:_OUTPUTS_SHOWN]), *more)
+
+
+def _describe(golden: Golden, output: OutputRecord) -> str:
+    limit = output.limits[golden.record.key.precision]
+    field = min(output.dtypes, key=lambda name: name not in limit.bounds, default=None)
+    if field is None:
+        return f"{output.path} is {next(iter(output.constants.values()), '')[:60]}"
+    tensor = golden.tensors[tensor_name(output.path, field)]
+    kind = "" if output.comparator.kind == "elementwise" else output.comparator.kind
+    parts = [" ".join(filter(None, [output.path, kind, field, f"{output.dtypes[field]}{list(tensor.shape)}"]))]
+    if is_inexact(tensor) and tensor.numel():
+        parts.append(f"mean size {float(widened(tensor).abs().nan_to_num(0.0, 0.0).mean()):.4g}")
+    if output.tolerance is not None:
+        parts.append(f"your rtol {output.tolerance.rtol:g} and atol {output.tolerance.atol:g}")
+    elif bound := limit.bounds.get(field):
+        parts.append(f"{limit.source} limit {bound.atol:.2g}")
+    return ", ".join(parts)

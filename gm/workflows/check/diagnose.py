@@ -1,0 +1,76 @@
+"""`gm diagnose`: the full evidence for one case, whether it passes or not. It leaves no candidate."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from gm.cases.build import built
+from gm.cases.declare import Case
+from gm.cases.discover import user_traceback
+from gm.compare.differences import distances
+from gm.diagnosis.causes import conclude
+from gm.diagnosis.investigation import experiment_of
+from gm.diagnosis.localise import locate
+from gm.diagnosis.repro import write_repro
+from gm.environment.detect import resolve_device
+from gm.errors import UsageError
+from gm.key import Precision
+from gm.result import Result
+from gm.store.store import Store
+from gm.workflows.check.case import why_not_here
+from gm.workflows.check.model import Check
+from gm.workflows.check.suite import find_work
+from gm.workflows.check.verdict import Subject
+from gm.workflows.pytest_child.run import check_owned
+from gm.workflows.request import Policy, Request
+
+
+def diagnose_cases(store: Store, request: Request, repro: Path | None) -> list[Result]:
+    work = find_work(store, request.cases)
+    if repro is not None and (work.owners or len(work.cases) != 1):
+        raise UsageError(
+            "--repro takes one case from a case file. For a test's model, call gm.diagnose(..., repro=DIR)."
+        )
+    results = [*work.errors, *(result for case in work.cases for result in _diagnose_case(store, case, request, repro))]
+    return results + (check_owned(store.project, request, work.owners) if work.owners else [])
+
+
+def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | None) -> list[Result]:
+    device, results = resolve_device(request.device), list[Result]()
+    for precision in (p for p in case.precisions if p in (request.precisions or case.precisions)):
+        if reason := why_not_here(case, device, precision):
+            results.append(Result(case=case.name, precision=precision, status="unsupported", message=reason))
+            continue
+        try:
+            with built(case, device) as runner:
+                check = Check(Subject.of(store, case.name), runner, Policy(), case.precisions, case.runs_on("cpu"))
+                is_first = not any(result.cause == "backend" for result in results)
+                results.append(_evidence(check, precision, repro if is_first else None))
+        except Exception as error:
+            results.append(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
+    return results
+
+
+def _evidence(check: Check, precision: Precision, repro: Path | None) -> Result:
+    run = check.run(precision)
+    verdict = check.judge(precision)
+    if verdict.golden is not None and verdict.has_limit and not (verdict.diagnosis and verdict.diagnosis.layers):
+        investigation = check.investigation(verdict, verdict.golden, verdict.differences)
+        locate(investigation, check.runner.device, investigation.strict)
+        if verdict.diagnosis is None:
+            investigation.note(experiment_of("as run", distances(run.outputs, verdict.golden, precision)))
+        verdict.diagnosis = msgspec.structs.replace(
+            verdict.diagnosis or conclude(investigation, None, 1), layers=tuple(investigation.layers)
+        )
+    result = check.result(verdict)
+    if repro is None:
+        return result
+    if result.cause != "backend":
+        return result.warned("No script was written: --repro is for a failure whose cause is `backend`.")
+    try:
+        script = write_repro(repro, check.runner, run.flags, verdict.key, result.where)
+    except UsageError as error:
+        return result.warned(str(error))
+    return msgspec.structs.replace(result, message=f"{script} shows the difference without gm.")

@@ -1,0 +1,116 @@
+"""Looking up a case's golden for code that runs the model itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from gm.cases.discover import discover
+from gm.compare.comparators.base import Comparator, field_path
+from gm.compare.comparators.custom import Custom
+from gm.compare.differences import failures, limit_for
+from gm.compare.outputs import Outputs, split_tree, stored_outputs
+from gm.compare.rules import Rules, comparator_from, patterns_for
+from gm.diagnosis.causes import diagnose_values
+from gm.environment.detect import detect_context, detect_key
+from gm.environment.libraries import installed_versions
+from gm.errors import UsageError
+from gm.fallback import Selection, select
+from gm.key import PRECISIONS, Key, Precision, is_coarser
+from gm.names import suggestion
+from gm.result import Result
+from gm.schema import Golden, Node, Tolerance
+from gm.tensors.tree import Tree
+from gm.workflows.check.verdict import Subject, Verdict
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The golden that a device and a precision choose, without its gradients, which only gm's own runs compute."""
+
+    subject: Subject
+    device: torch.device
+    key: Key
+    selection: Selection
+    golden: Golden
+
+    @property
+    def limited_at(self) -> Precision:
+        """The running precision or, if the case never declared it, the nearest finer one: never a looser limit."""
+        held = [p for p in PRECISIONS if p in self.golden.record.precisions and not is_coarser(p, self.key.precision)]
+        return held[-1]
+
+    def expected(self) -> Outputs:
+        return stored_outputs(self.golden, self._comparators())
+
+    def tolerances(self) -> dict[str, Tolerance]:
+        return {
+            field_path(output.path, field): Tolerance(bound.rtol, bound.atol)
+            for output in self.expected()
+            for field, bound in limit_for(output, output, self.limited_at).bounds.items()
+        }
+
+    def check(self, tree: Tree, *, exact: bool) -> Result:
+        outputs = self._split(tree)
+        differences = failures(
+            outputs, self.golden, self.limited_at, check_dtypes=self.limited_at == self.key.precision
+        )
+        golden = Golden(msgspec.structs.replace(self.golden.record, precisions=(self.key.precision,), refused={}), {})
+        verdict = Verdict(self.subject, self.key, outputs, self.selection, golden, differences)
+        advice = f"If `gm verify {shlex.quote(self.subject.case)}` passes, the fault is in the code that made them."
+        verdict.diagnosis = diagnose_values(differences, advice) if differences else None
+        result = verdict.result(exact=exact, context=detect_context(self.device) if differences else {})
+        if not differences or self.limited_at == self.key.precision:
+            return result
+        return result.warned(
+            f"The output was computed at {self.key.precision}, which the case has no limit for, so that of "
+            f"{self.limited_at} applied. Add it to the case's `precisions` and regenerate, or run at {self.limited_at}."
+        )
+
+    def _split(self, tree: Tree) -> Outputs:
+        records = {record.path: record for record in self.golden.record.outputs}
+        try:
+            outputs = split_tree(tree, Rules(self._comparators()))
+        except UsageError:  # the output no longer fits the golden's comparators, which the comparison reports
+            outputs = split_tree(tree, Rules())
+        own = {
+            o.path: dataclasses.replace(o, tolerance=records[o.path].tolerance if o.path in records else None)
+            for o in outputs
+        }
+        return Outputs(outputs.layout, own)
+
+    def _comparators(self) -> dict[str, Comparator]:
+        specs = {record.path: record.comparator for record in self.golden.record.outputs}
+        return {
+            path: self._metric(path) if spec.kind == Custom.kind else comparator_from(spec)
+            for path, spec in specs.items()
+            if spec.kind != "elementwise"
+        }
+
+    def _metric(self, path: str) -> Comparator:
+        case = discover(self.subject.store.project).cases.get(self.subject.case)
+        compare = case.options.rules.compare if case else {}
+        for pattern in patterns_for(path, compare):
+            return compare[pattern]
+        raise UsageError(f"{path} of {self.subject.case} has a comparator of your own, and no case file declares it.")
+
+
+def choose(subject: Subject, device: torch.device, precision: Precision) -> Chosen | Result:
+    """A result, of status `missing`, if there is no golden to choose."""
+    baseline = subject.baseline
+    key = detect_key(device, precision, installed_versions(baseline.key.libraries if baseline else ()))
+    selection = select(subject.entries, key)
+    if selection is None:
+        nothing = Outputs(Node("dict", "output"), {})
+        missing = Verdict(subject, key, nothing, None, None).result(exact=False, context={})
+        hint = "" if subject.entries else suggestion(subject.case, subject.store.scan()[0])
+        return msgspec.structs.replace(missing, message=f"{missing.message}{hint}")
+    whole = subject.store.read(selection.entry)
+    outputs = tuple(output for output in whole.record.outputs if not output.gradient)
+    return Chosen(
+        subject, device, key, selection, Golden(msgspec.structs.replace(whole.record, outputs=outputs), whole.tensors)
+    )

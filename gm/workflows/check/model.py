@@ -1,0 +1,116 @@
+"""The one path of the command line and the plugin, for a model: run, select, compare, diagnose, candidate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from gm.diagnosis.causes import diagnose
+from gm.diagnosis.fresh_process import repeats_in_subprocess
+from gm.diagnosis.investigation import Investigation
+from gm.environment.detect import CPU, detect_context, detect_key
+from gm.environment.flags import Flags
+from gm.environment.libraries import library_versions
+from gm.errors import StoreError
+from gm.key import Key, Precision
+from gm.result import Diagnosis, Difference, Result
+from gm.run.runner import Run, Runner
+from gm.schema import Golden
+from gm.workflows.check.verdict import Subject, Verdict, judge
+from gm.workflows.request import Policy
+
+
+@dataclass
+class Check:
+    """One model on one device, at any number of precisions."""
+
+    subject: Subject
+    runner: Runner
+    policy: Policy
+    declared: Sequence[Precision]
+    has_cpu: bool | None = True  # whether the model runs on the CPU; None if only trying can tell
+    runs: dict[Precision, Run] = field(default_factory=dict)
+
+    def key(self, precision: Precision, device: torch.device | None = None) -> Key:
+        return detect_key(device or self.runner.device, precision, self._libraries)
+
+    def run(self, precision: Precision) -> Run:
+        """A generator that a lazy import or a compilation drew from once is not the model's doing."""
+        run = self.runner.run(Flags.of(precision))
+        if run.drew and "random" not in self.runner.options.allow and not run.changed:
+            run = self.runner.run(run.flags)
+        self.runs[precision] = run
+        return run
+
+    def judge(self, precision: Precision) -> Verdict:
+        """Judge the run that was made at this precision. If it passes, no further pass is made."""
+        run = self.runs[precision]
+        verdict = judge(self.subject, self.key(precision), run.outputs)
+        is_impure = self.impurity(run) is not None
+        if verdict.golden and verdict.has_limit and (is_impure or (verdict.differences and self.policy.diagnose)):
+            differences = verdict.differences if self.policy.diagnose else []
+            verdict.diagnosis = diagnose(self.investigation(verdict, verdict.golden, differences))
+        return verdict
+
+    def result(self, verdict: Verdict) -> Result:
+        return verdict.result(
+            exact=self.policy.exact, context={} if verdict.passed else detect_context(self.runner.device)
+        )
+
+    def impurity(self, run: Run) -> str | None:
+        allow = self.runner.options.allow
+        return (
+            "stateful"
+            if run.changed and "stateful" not in allow
+            else "random"
+            if run.drew and "random" not in allow
+            else None
+        )
+
+    def diagnose_against(
+        self, verdict: Verdict, baseline: Golden, differences: Sequence[Difference]
+    ) -> Diagnosis | None:
+        """Why a result disagrees with a baseline that it was not checked against."""
+        if not self.policy.diagnose or verdict.key.precision not in baseline.record.precisions:
+            return None
+        strict = baseline if "fp32" in baseline.record.precisions else None
+        run, home = self.runs[verdict.key.precision], strict if baseline.record.key.backend == "cpu" else None
+        return diagnose(Investigation(self.runner, run, verdict.key, baseline, list(differences), strict, home))
+
+    def investigation(self, verdict: Verdict, golden: Golden, differences: list[Difference]) -> Investigation:
+        key, device, subject = verdict.key, self.runner.device, self.subject
+        on_cpu = self._golden_or_none(self.key("fp32", CPU)) if self.has_cpu is not False else None
+        elsewhere = functools.partial(
+            repeats_in_subprocess, subject.store.project.root, subject.case, device, key.precision
+        )
+        recorded = verdict.selection.entry.meta if verdict.selection else None
+        return Investigation(
+            self.runner,
+            self.runs[key.precision],
+            key,
+            golden,
+            differences,
+            strict=self._golden_or_none(key.at("fp32")),
+            home=on_cpu if on_cpu and (on_cpu.record.key.backend == "cpu" or device == CPU) else None,
+            same_machine=recorded is not None and _is_same_machine(recorded.key, recorded.context, key, device),
+            in_subprocess=None if subject.test else elsewhere,
+        )
+
+    @functools.cached_property
+    def _libraries(self) -> dict[str, str]:
+        packages = self.runner.parts.defining_packages()
+        return library_versions(packages, self.runner.options.libraries, self.subject.store.project.root)
+
+    def _golden_or_none(self, key: Key) -> Golden | None:
+        try:
+            return self.subject.golden_for(key)
+        except StoreError:  # only a probe needs it, and that one is then unavailable
+            return None
+
+
+def _is_same_machine(old: Key, context: dict[str, str], new: Key, device: torch.device) -> bool:
+    return msgspec.structs.replace(old, precision=new.precision) == new and context == detect_context(device)

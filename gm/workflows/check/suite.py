@@ -1,0 +1,95 @@
+"""Checking every case that a request names, in this process. Candidates are left pending."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gm.cases.declare import Case
+from gm.cases.discover import discover
+from gm.environment.detect import resolve_device
+from gm.errors import UsageError
+from gm.names import folder_name, matches, suggestion
+from gm.result import Result
+from gm.store.pending import Pending
+from gm.store.store import Store
+from gm.workflows.check.case import check_case
+from gm.workflows.pytest_child.run import check_owned
+from gm.workflows.request import Progress, Request, Shard
+
+_NO_CASE = "it has goldens, and no case file here declares it; `gm prune` removes those of cases that are gone"
+
+
+@dataclass(frozen=True)
+class Work:
+    cases: list[Case]
+    owners: dict[str, str]  # goldens that tests own, as case: test
+    errors: list[Result]  # case files that do not import, pointers that cannot be read, goldens without a case
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*(case.name for case in self.cases), *self.owners)
+
+    def parts(self) -> dict[str, Work]:
+        """The pieces that shards share out, in one order everywhere: each case, and each test file."""
+        parts = {case.name: Work([case], {}, []) for case in self.cases}
+        for case, test in self.owners.items():
+            parts.setdefault(test.partition("::")[0] + "::*", Work([], {}, [])).owners[case] = test
+        return dict(sorted(parts.items()))
+
+    def share(self, shard: Shard | None) -> Work:
+        """Every shard reports the errors, as a file that does not import may hold cases of any of them."""
+        if shard is None:
+            return self
+        parts = list(self.parts().values())
+        if not (own := shard.of(parts)) and not any(error.failed for error in self.errors):
+            raise UsageError(f"Shard {shard.number}/{shard.total} is empty. Use no more shards than {len(parts)}.")
+        owners = {case: test for part in own for case, test in part.owners.items()}
+        return Work([case for part in own for case in part.cases], owners, self.errors)
+
+
+def find_work(store: Store, patterns: Sequence[str]) -> Work:
+    found = discover(store.project)
+    errors = [Result(case=name, precision=None, status="error", message=text) for name, text in found.errors.items()]
+    cases = [case for name, case in found.cases.items() if matches(name, patterns)]
+    if patterns and all(pattern in found.cases for pattern in patterns):
+        return Work(cases, {}, [])  # without reading the pointers of every other case
+    stored, broken = store.scan()
+    owners = {case: test for case, entries in stored.items() if (test := entries[0].meta.test)}
+    reported = {folder_name(case.name) for case in cases}
+    errors += [
+        Result(case=folder, precision=None, status="error", message=str(error))
+        for folder, error in broken.items()
+        if folder not in reported and matches(folder, patterns)
+    ]
+    known = [*found.cases, *owners, *broken]
+    for pattern in patterns if not found.errors else ():
+        if not any(matches(name, [pattern]) for name in known):
+            raise UsageError(
+                f"No case matches {pattern!r}.{suggestion(pattern, known)} `gm status` lists the recorded ones."
+            )
+    if not known and not errors:
+        raise UsageError(
+            f"There are no cases in {store.project.root}. Write one in goldens/*.py with @gm.case (`gm init` makes an "
+            "example), or record a test's goldens with `pytest --gm-regenerate`."
+        )
+    if not patterns and not found.errors:
+        errors += [
+            Result(case=case, precision=None, status="unsupported", message=_NO_CASE)
+            for case, entries in stored.items()
+            if case not in found.cases and case not in owners and all(e.meta.origin != "imported" for e in entries)
+        ]
+    return Work(cases, {case: test for case, test in owners.items() if matches(case, patterns)}, errors)
+
+
+def check_work(store: Store, work: Work, request: Request, progress: Progress) -> list[Result]:
+    device, pending = resolve_device(request.device), Pending(store.project.pending)
+    store.expected_cases = [case.name for case in work.cases]
+    results, steps = list(work.errors), len(work.cases) + bool(work.owners)
+    for done, case in enumerate(work.cases):
+        progress(done, steps, case.name)
+        results += [item.save(pending, request.policy) for item in check_case(store, case, device, request)]
+    if work.owners:
+        progress(len(work.cases), steps, f"{len(set(work.owners.values()))} tests")
+        results += check_owned(store.project, request, work.owners)
+    return results

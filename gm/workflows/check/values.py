@@ -1,0 +1,67 @@
+"""Checking values that gm did not compute and cannot compute again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from gm.compare.outputs import Outputs
+from gm.environment.detect import CPU, detect_context, resolve_device
+from gm.environment.flags import AUTOCAST_DTYPES, Flags
+from gm.errors import Refusal
+from gm.key import Key, Precision, parse_precision
+from gm.tensors.tree import Tree
+from gm.workflows.check.candidate import Checked, opposed, propose, wants_candidate
+from gm.workflows.check.verdict import Subject, judge
+from gm.workflows.request import Policy
+
+
+def infer_device(tree: Tree, declared: str | torch.device | None) -> torch.device:
+    if declared is not None:
+        return resolve_device(declared)
+    return next((t.device for t in tree.leaves.values() if isinstance(t, Tensor) and t.device.type != "cpu"), CPU)
+
+
+def infer_precision(tree: Tree | None, device: torch.device, declared: str | None) -> Precision:
+    if declared is not None:
+        return parse_precision(declared)
+    dtypes = {leaf.dtype for leaf in tree.leaves.values() if isinstance(leaf, Tensor)} if tree else set()
+    halves = [precision for precision, dtype in AUTOCAST_DTYPES.items() if dtype in dtypes]
+    return halves[-1] if halves else Flags.current(device).precision
+
+
+def check_values(
+    subject: Subject,
+    key: Key,
+    device: torch.device,
+    outputs: Outputs,
+    policy: Policy,
+    allow: Collection[str],
+    declared: bool,
+) -> Checked:
+    verdict = judge(subject, key, outputs)
+    if not wants_candidate(verdict, policy, "values"):
+        return Checked(verdict.result(exact=policy.exact, context={}))
+
+    from gm.diagnosis.causes import diagnose_values  # a passing run saves 30 imports
+    from gm.measure.golden import values_golden
+
+    if verdict.differences:
+        verdict.diagnosis = diagnose_values(
+            verdict.differences, "Give it the model with `golden.run`, and it can name the cause."
+        )
+    context = detect_context(device)
+    checked = Checked(verdict.result(exact=policy.exact, context=context))
+    try:
+        golden, warnings = values_golden(key, outputs, allow)
+    except Refusal as refusal:
+        checked.refuse(refusal, policy)
+        return checked
+    opposes, _ = opposed(subject, verdict)
+    checked.drafts.append(
+        propose(subject, golden, verdict, opposes, verdict.diagnosis, anchor=True, declared=declared, context=context)
+    )
+    checked.result = checked.result.warned(*warnings)
+    return checked

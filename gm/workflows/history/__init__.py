@@ -1,0 +1,1 @@
+"""Goldens over time: log, diff and restore."""

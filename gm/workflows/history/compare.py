@@ -1,0 +1,88 @@
+"""One golden against the one before it, and each against its baseline: the numbers of `gm review` and `gm diff`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gm.compare.comparators.custom import Custom
+from gm.compare.differences import distances
+from gm.compare.kernel import find_worst
+from gm.compare.outputs import stored_outputs
+from gm.key import changes, is_coarser
+from gm.schema import BASELINE, Entry, Golden, tensor_name
+from gm.store.format import decode
+from gm.store.store import Store
+from gm.workflows.accept.offers import built_in, widenings
+from gm.workflows.accept.summary import describe_outputs
+from gm.workflows.history.changes import Action, Change, Gap
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    golden: Golden
+    context: dict[str, str]
+    baseline: Golden | None  # of its own revision
+
+
+class Reader:
+    """Reads goldens of any commit, each once. One serves one case, so that its memory is freed after."""
+
+    def __init__(self, store: Store, unwritten: Iterable[tuple[Entry, bytes]] = ()) -> None:
+        self._store = store
+        self._read = {entry.meta.md5: decode(data, entry.name) for entry, data in unwritten}
+
+    def golden(self, entry: Entry) -> Golden:
+        if entry.meta.md5 not in self._read:
+            self._read[entry.meta.md5] = decode(self._store.read_version(entry), self._store.show(entry))
+        return self._read[entry.meta.md5]
+
+    def side(self, entry: Entry, baseline: Entry | None) -> Side:
+        is_own = baseline is not None and baseline.meta.revision == entry.meta.revision
+        return Side(
+            entry.name, self.golden(entry), entry.meta.context, self.golden(baseline) if baseline and is_own else None
+        )
+
+
+def contrast(action: Action, new: Side, old: Side | None, **fields: Any) -> Change:
+    key = new.golden.record.key
+    if old is not None:
+        fields |= {
+            "environment": (*key.changes_since(old.golden.record.key), *changes(old.context, new.context)),
+            "new_to_old": gap(new.golden, old.golden, old.name),
+            "widens": tuple(widenings(old.golden, new.golden)),
+        }
+        if old.baseline and old.name != BASELINE:
+            fields["old_to_baseline"] = gap(old.golden, old.baseline, BASELINE)
+    if new.baseline and new.name != BASELINE and (old is None or new.baseline is not old.golden):
+        fields["new_to_baseline"] = gap(new.golden, new.baseline, BASELINE)
+    return Change(name=new.name, key=key, action=action, outputs=describe_outputs(new.golden), **fields)
+
+
+def gap(new: Golden, old: Golden, against: str) -> Gap:
+    """At the coarser of the two precisions, by the limit of whichever has one for it."""
+    mine, theirs = new.record.key.precision, old.record.key.precision
+    precision = theirs if is_coarser(theirs, mine) else mine
+    actual, expected = (new, old) if precision in old.record.precisions else (old, new)
+    found = distances(stored_outputs(built_in(actual)), built_in(expected), precision, check_dtypes=mine == theirs)
+    return Gap(against, tuple(found), tuple(_unjudged(new, old)))
+
+
+def _unjudged(new: Golden, old: Golden) -> Iterator[str]:
+    now, before = _own_tensors(new), _own_tensors(old)
+    for name in sorted(now.keys() | before.keys()):
+        one, other, path = now.get(name), before.get(name), name.removeprefix(tensor_name("", ""))
+        if one is None or other is None or one.shape != other.shape:
+            yield f"{path} has another structure; your own comparator judges it"
+        elif (worst := find_worst(one, other, None)).count:
+            yield f"{path} differs by up to {worst.error:.2g}; your own comparator judges it"
+
+
+def _own_tensors(golden: Golden) -> dict[str, Tensor]:
+    own = (output for output in golden.record.outputs if output.comparator.kind == Custom.kind)
+    names = (tensor_name(output.path, field) for output in own for field in output.dtypes)
+    return {name: golden.tensors[name] for name in names}

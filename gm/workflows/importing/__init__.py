@@ -1,0 +1,1 @@
+"""Making baselines of files that gm did not write."""

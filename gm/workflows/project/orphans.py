@@ -1,0 +1,198 @@
+"""Goldens that nothing checks any more. Whatever this machine cannot see whole is left unjudged, with a note."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from gm.cases.discover import discover
+from gm.config import Config, Project
+from gm.environment.detect import detect_key, resolve_device
+from gm.schema import Entry
+from gm.store.git import git
+from gm.workflows.pytest_child.collect import CENSUS_VARIABLE, Census
+from gm.workflows.pytest_child.run import NOT_MADE, check_owned
+from gm.workflows.request import Policy, Request
+
+Stored = Mapping[str, list[Entry]]
+_LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
+
+
+@dataclass
+class Orphans:
+    goldens: list[tuple[Entry, str]] = field(default_factory=list)  # each with the reason
+    notes: list[str] = field(default_factory=list)
+
+    def add_case(self, entries: list[Entry], why: str) -> None:
+        self.goldens += [(entry, why) for entry in entries]
+
+
+def find_orphans(project: Project, stored: Stored) -> Orphans:
+    found = Orphans()
+    listed = (git(project.root, "ls-files", "-t", "--", "*.py") or b"").splitlines()
+    if any(line.startswith(b"S ") for line in listed):
+        found.notes.append("No golden was judged orphaned, because this is a sparse checkout.")
+        return found
+    looked_up = _looked_up(project)
+    stored = {case: entries for case, entries in stored.items() if case not in looked_up}
+    _among_cases(project, {case: own for case, own in stored.items() if not own[0].meta.test}, found)
+    _among_tests(project, {case: own for case, own in stored.items() if own[0].meta.test}, found)
+    return found
+
+
+def _looked_up(project: Project) -> set[str]:
+    """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
+    printed = git(project.root, "grep", "--untracked", "-h", "-A1", "-F", "lookup(", "--", "*.py") or b""
+    return {found[2] for found in _LOOKUP.finditer(printed.decode(errors="replace"))}
+
+
+def _among_cases(project: Project, stored: Stored, found: Orphans) -> None:
+    if not stored:
+        return
+    if project.config.cases != Config().cases and not project.case_files():
+        found.notes.append("No case was judged gone, because `cases` in [tool.gm] matches no file.")
+        return
+    declared = discover(project)
+    if declared.errors:
+        found.notes.append(
+            f"No case was judged gone, because {', '.join(declared.errors)} did not load. `gm verify` shows why."
+        )
+    written = set() if declared.errors else {_stem(name) for path in project.case_files() for name in _written(path)}
+    for name, entries in stored.items():
+        if case := declared.cases.get(name):
+            dropped = (e for e in entries if not e.is_baseline and e.key.precision not in ("fp32", *case.precisions))
+            found.goldens += [(entry, f"the case no longer declares {entry.key.precision}") for entry in dropped]
+        elif any(entry.meta.origin == "imported" for entry in entries):
+            found.notes.append(
+                f"{name} has no case, and is kept because it was imported. To drop it, delete its folder."
+            )
+        elif declared.errors:
+            continue
+        elif _stem(name) in written and _stem(name) not in map(_stem, declared.cases):
+            found.notes.append(
+                f"{name} is kept, because a case file still has it, under a condition that is false here."
+            )
+        else:
+            found.add_case(entries, "no case has this name")
+
+
+def _written(path: Path) -> Iterator[str]:
+    """The names that a file's decorators give to cases, whether or not they run."""
+    functions = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef))
+    for function in functions:
+        for decorator in (d for d in function.decorator_list if re.match(r"(\w+\.)?case\b", ast.unparse(d))):
+            given = [option.value for option in getattr(decorator, "keywords", ()) if option.arg == "name"]
+            yield str(getattr(given[0], "value", "")) if given else function.name
+
+
+def _stem(case: str) -> str:
+    """What the cases of one grid share."""
+    return re.split(r"[^\w.]", case)[0]
+
+
+def _among_tests(project: Project, stored: Stored, found: Orphans) -> None:
+    tests = {case: entries[0].meta.test or "" for case, entries in stored.items()}
+    files = {case: (project.root / test.partition("::")[0]).resolve() for case, test in tests.items()}
+    census = _take_census(project, sorted({file for file in files.values() if file.is_file()}))
+    functions = {_function(test) for test in census.collected}
+    backends, runnable, unjudged = {"cpu", detect_key(resolve_device(None), "fp32").backend}, {}, 0
+    for case, entries in stored.items():
+        test = f"{files[case]}::{tests[case].partition('::')[2]}"
+        if not files[case].is_file():
+            found.add_case(entries, "its test file is gone")
+        elif str(files[case]) not in census.complete_files:
+            unjudged += 1
+        elif _function(test) not in functions and not _is_written_in(files[case], test):
+            found.add_case(entries, "its test is gone")
+        elif any(entry.key.backend not in backends for entry in entries):
+            unjudged += 1  # a parameter or a check may exist only on the hardware that recorded it
+        elif test in census.selected:
+            runnable[case] = tests[case]
+        elif test not in census.collected and _function(test) in functions:
+            found.add_case(entries, "its test no longer has these parameters")
+        else:
+            unjudged += 1
+    for case, is_made in _checks_made(project, runnable).items():
+        if is_made is False:
+            found.add_case(stored[case], "its test passes, and no longer makes this check")
+        unjudged += is_made is None
+    if unjudged:
+        found.notes.append(
+            f"Cases that are kept because their tests skip, fail or need other hardware here: {unjudged}."
+        )
+
+
+def _checks_made(project: Project, owners: Mapping[str, str]) -> dict[str, bool | None]:
+    """Whether each check was made. None where its test did not run to the end."""
+    if not owners:
+        return {}
+    with _candidates_discarded():
+        results = check_owned(project, Request(Policy(diagnose=False)), owners)
+    stopped = {result.test for result in results if result.failed}
+    is_broken = any(result.status == "error" and result.case not in owners for result in results)
+    made = {result.case for result in results if result.key}
+    gone = {result.case for result in results if result.message == NOT_MADE}
+    return {
+        case: True if case in made else False if case in gone and test not in stopped and not is_broken else None
+        for case, test in owners.items()
+    }
+
+
+def _take_census(project: Project, files: list[Path]) -> Census:
+    if not files:
+        return Census()
+    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
+        report = Path(folder) / "census.json"
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "--collect-only",
+                "--maxfail=0",
+                "-p",
+                Census.__module__,
+                *map(str, files),
+            ],
+            cwd=project.root,
+            env={**os.environ, CENSUS_VARIABLE: str(report)},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        return msgspec.json.decode(report.read_bytes(), type=Census) if report.exists() else Census()
+
+
+def _function(test: str) -> str:
+    file, _, name = test.partition("::")
+    return f"{file}::{name.partition('[')[0]}"
+
+
+def _is_written_in(file: Path, test: str) -> bool:
+    """A test can be defined under a condition, such as `if torch.cuda.is_available()`."""
+    name = _function(test).rpartition("::")[2]
+    return re.search(rf"def\s+{re.escape(name)}\s*\(", file.read_text("utf-8", errors="replace")) is not None
+
+
+@contextlib.contextmanager
+def _candidates_discarded() -> Iterator[None]:
+    """Listing what to prune must neither leave candidates nor withdraw any."""
+    before = os.environ.get("GM_PENDING_DIR")
+    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
+        os.environ["GM_PENDING_DIR"] = folder
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ["GM_PENDING_DIR"]
+            else:
+                os.environ["GM_PENDING_DIR"] = before

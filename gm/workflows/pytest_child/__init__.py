@@ -1,0 +1,1 @@
+"""Running pytest in a child process, for the goldens that tests own."""

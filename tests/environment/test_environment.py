@@ -1,0 +1,106 @@
+"""The key and the precision flags."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gm.environment import detect
+from gm.environment.flags import Flags, float32_flags
+from gm.environment.libraries import library_versions
+from gm.errors import UsageError
+from gm.requirement import Selector
+from gm.run.model_parts import ModelParts
+
+
+@pytest.fixture
+def fresh_platform():
+    detect._platform.cache_clear()
+    yield
+    detect._platform.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("version", "properties", "slug"),
+    [
+        ({"cuda": "11.6", "hip": None}, {"major": 8, "minor": 6}, "cuda11.6-sm_86-cudnn8.3.2-torch"),
+        (
+            {"cuda": None, "hip": "6.2.41133-dd7f"},
+            {"major": 9, "minor": 4, "gcnArchName": "gfx942:sramecc+"},
+            "rocm6.2-gfx942-torch",
+        ),
+    ],
+)
+def test_gpu_keys_from_what_torch_reports(monkeypatch, fresh_platform, version, properties, slug):
+    for name, value in version.items():
+        monkeypatch.setattr(torch.version, name, value)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(**properties))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 8302)
+    key = detect.detect_key(torch.device("cuda", 0), "tf32")
+    assert key.slug.startswith(slug) and key.slug.endswith("-tf32") and "+" not in key.torch
+
+
+def test_mps_and_xpu_keys(monkeypatch, fresh_platform):
+    monkeypatch.setattr(torch, "xpu", SimpleNamespace(get_device_name=lambda _: "Intel(R) Arc(TM) A770"), raising=False)
+    assert detect.detect_key(torch.device("xpu", 0), "fp32").platform == ("xpu", "intel_arc_a770")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    assert detect.detect_key(torch.device("mps"), "fp32").platform == ("mps", "arm64")
+
+
+def test_cudnn_numbering():
+    assert [detect.cudnn_version(number) for number in (8500, 91900, None)] == ["8.5.0", "9.19.0", ""]
+
+
+def test_libraries_are_those_that_define_the_modules(tmp_path):
+    torchvision = pytest.importorskip("torchvision")
+    net = torch.nn.Sequential(torchvision.ops.MLP(2, [2]))
+    for model in (net, lambda x: net(x), net.forward):
+        found = library_versions(ModelParts.of(model).defining_packages(), (), tmp_path)
+        assert found == {"torchvision": torchvision.__version__.partition("+")[0]}
+    with pytest.raises(UsageError, match="not installed"):
+        library_versions((), ("no-such-library",), tmp_path)
+
+
+def test_selector_spellings():
+    assert {Selector.parse(cuda=text).cuda for text in ("11.6", "11.6.2", "cu116")} == {"11.6"}
+    assert {Selector.parse(sm=text).sm for text in ("86", "8.6", "sm_86")} == {"sm_86"}
+    with pytest.raises(UsageError, match="cu116"):
+        Selector.parse(cuda="latest")
+
+
+def test_flags_are_set_and_put_back_even_if_the_model_changes_them():
+    def read():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    before = read()
+    with float32_flags(Flags.of("fp32")):
+        assert read() == (False, False)
+        torch.backends.cuda.matmul.allow_tf32 = True
+    assert read() == before
+    with float32_flags(Flags.of("tf32")):
+        assert read() == (True, True)
+    assert read() == before
+
+
+NEWER_INTERFACE = """
+import torch
+from gm.environment.flags import STRICT, float32_flags
+b = torch.backends
+def read():
+    return [owner.fp32_precision for owner in (b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
+for owner, value in [(b.cudnn.conv, "ieee"), (b.cuda.matmul, "tf32"), (b, "tf32"), (b.mkldnn.matmul, "bf16")]:
+    owner.fp32_precision = value
+    before = read()
+    with float32_flags(STRICT):
+        assert not {"tf32", "bf16"} & set(read()[1:]), read()
+        assert not b.cudnn.allow_tf32
+    assert read() == before, (read(), before)
+"""
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch is older than this interface")
+def test_the_newer_flag_interface():
+    done = subprocess.run([sys.executable, "-c", NEWER_INTERFACE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

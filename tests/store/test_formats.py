@@ -1,0 +1,60 @@
+"""Files that a release wrote stay readable. tests/formats/N holds some of each format, and they are never rewritten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+import torch
+
+import gm
+from gm.store.format import decode, encode
+from gm.store.pointer import dump_pointer, parse_pointer
+
+ONE = Path(__file__).parents[1] / "formats/1"
+
+
+@pytest.fixture
+def released(project):
+    shutil.copytree(ONE, project.root, dirs_exist_ok=True)
+    return project
+
+
+def test_format_1_still_checks_its_cases(released):
+    released.gm("accept", "--from", "candidates").expect(0)
+    results = released.gm("verify", "--precision", "fp32", "--json").expect(0).results
+    assert [result["status"] for result in results] == ["pass"] * 6
+    with released.entered():
+        assert gm.lookup("imported").expected.tolist() == [[1, 2, 3], [4, 5, 6]]
+        assert gm.lookup("nested").expected[7]["text"] == "é"
+
+
+def test_fingerprints_and_traces_of_format_1_still_name_the_cause(released):
+    source = released.root / "goldens/cases.py"
+    source.write_text(source.read_text(encoding="utf-8").replace("nn.Tanh()", "nn.ELU()"), encoding="utf-8")
+    result = released.gm("verify", "gradients", "--json").expect(1).result
+    assert (result["cause"], result["where"]) == ("model", "1")
+
+
+@pytest.mark.parametrize("path", sorted(ONE.glob("goldens/*/*.safetensors")), ids=lambda path: path.parent.name)
+def test_nothing_is_lost_on_the_way_back_to_bytes(path):
+    data, text = path.read_bytes(), path.with_suffix(".safetensors.dvc").read_bytes().replace(b"\r\n", b"\n")
+    assert encode(decode(data, path.name)) == data
+    assert dump_pointer(parse_pointer(text, path.stem, path.name)) == text
+
+
+def test_any_safetensors_reader_opens_a_golden():
+    tensors = safetensors.numpy.load_file(ONE / "goldens/test_v.test_values-a7e9b817f3/baseline.safetensors")
+    assert torch.equal(torch.from_numpy(tensors["out/output"]), gm.randn(4, 4))
+
+
+def test_a_newer_format_says_to_upgrade(released):
+    pointer, (candidate,) = (
+        released.root / "goldens/nested/baseline.safetensors.dvc",
+        released.root.glob("candidates/*"),
+    )
+    pointer.write_bytes(pointer.read_bytes().replace(b"format: 1", b"format: 2").replace(b"origin:", b"source:"))
+    candidate.write_bytes(candidate.read_bytes().replace(rb"format\":1", rb"format\":2").replace(b"origin", b"source"))
+    for command in (["verify", "nested"], ["regenerate", "nested", "-m", "why"], ["accept", "--from", candidate]):
+        assert "has format 2, and this gm reads up to 1. Upgrade" in released.gm(*command).expect(1).out
+    assert b"format: 2" in pointer.read_bytes()
