@@ -52,6 +52,7 @@ class Bound(Value, frozen=True):
     atol: float
     small: Tolerance | None = None  # a second line, tighter for small elements; the lower of the two applies
     noise: dict[str, float] = {}
+    slices: tuple[bytes, ...] = ()  # by axis: how far below `atol` each slice's own limit is, in half octaves
 
 
 class Limit(Value, frozen=True):

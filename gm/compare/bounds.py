@@ -41,6 +41,7 @@ class Error:
     probe: str
     coarse: bool
     values: Tensor
+    scale: float = 1.0  # multiplies what this probe needs of a limit
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Calibration:
     measured: bool = True  # False for values that gm cannot run again
     rounds_itself: bool = False  # the model computes in 16 bits by its own choice
     singles: bool = True  # the model computes in float32 somewhere, so a float64 output is no finer than that
+    exact_rows: bool = False  # no row of a table may differ, tied or not
+    local: bool = False  # each row, column and channel gets a limit of its own
+    least: float = 0.0  # no absolute limit is lower
 
     def bound(self, expected: Tensor, errors: Sequence[Error], *, fit_small: bool = True) -> Bound:
         size = widened(expected).abs().reshape(-1)

@@ -65,12 +65,24 @@ class Outputs:
         return rebuild(self.layout, leaves.get)
 
 
-def split(value: object, rules: Rules, gradients: Mapping[str, Tensor] | None = None) -> Outputs:
-    """Copy a live result to the CPU as outputs."""
-    return split_tree(flatten(value), rules, gradients)
+def split(
+    value: object,
+    rules: Rules,
+    gradients: Mapping[str, Tensor] | None = None,
+    *,
+    inputs: Mapping[str, Tensor] | None = None,
+) -> Outputs:
+    """Copy a live result to the CPU as outputs. `inputs` are the model's, by path, for comparators that use one."""
+    return split_tree(flatten(value), rules, gradients, inputs=inputs)
 
 
-def split_tree(tree: Tree, rules: Rules, gradients: Mapping[str, Tensor] | None = None) -> Outputs:
+def split_tree(
+    tree: Tree,
+    rules: Rules,
+    gradients: Mapping[str, Tensor] | None = None,
+    *,
+    inputs: Mapping[str, Tensor] | None = None,
+) -> Outputs:
     leaves = dict(tree.leaves)
     grads = []
     for name, gradient in (gradients or {}).items():

@@ -143,7 +143,7 @@ class Runner:
                     value = self.model(*inputs.args, **inputs.kwargs)
                 if self.options.backward:
                     gradients = _gradients(value, self.parts.state() | leaves)
-        return value, split(value, self.options.rules, gradients)
+        return value, split(value, self.options.rules, gradients, inputs=self.inputs.tensors())
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

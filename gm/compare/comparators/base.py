@@ -27,6 +27,8 @@ class Sample:
     probe: str
     coarse: bool
     fields: Fields
+    tipped: bool = False  # its decisions were left free, so it says nothing of rounding noise
+    scale: float = 1.0  # multiplies what this sample needs of a limit
 
 
 class Comparator(ABC):
