@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+Waiver = Literal["nonfinite", "vacuous", "unstable", "stateful", "random"]  # the words that `allow` takes
+
 
 class GmError(Exception):
     """gm could not do what was asked. The command line exits with 2."""
@@ -16,9 +20,9 @@ class StoreError(GmError):
 
 
 class Refusal(GmError):
-    """A result would make a bad golden. `word` is the `allow` word that waives the refusal."""
+    """A result would make a bad golden. `word` is the `allow` word that waives the refusal, if one does."""
 
-    def __init__(self, word: str, where: str, message: str) -> None:
+    def __init__(self, word: Waiver | None, where: str, message: str) -> None:
         super().__init__(message)
         self.word = word
         self.where = where

@@ -46,18 +46,18 @@ def select(entries: Sequence[Entry], key: Key) -> Selection | None:
     if exact := holder_of(live, key):
         return Selection(exact, "the exact key")
     usable = [e for e in live if not e.key.newer_in(key) and not is_coarser(e.key.precision, key.precision)]
-    home = [entry for entry in usable if _is_at_home(entry, baseline, key)]
-    divergent = [entry for entry in home if entry.meta.divergent]
+    shared = [entry for entry in usable if _on_baselines_platform(entry, baseline, key)]
+    divergent = [entry for entry in shared if entry.meta.divergent]
     same = [
         entry
         for entry in usable
         if (entry.key.platform, entry.key.precision) == (key.platform, key.precision)
-        and (entry in home or not any(hider.key.newer_in(entry.key) for hider in divergent))
+        and (entry in shared or not any(hider.key.newer_in(entry.key) for hider in divergent))
     ]
     if same:
         return Selection(max(same, key=_age), "the same platform and precision")
-    if home:
-        return Selection(max(home, key=_age), "the baseline's platform")
+    if shared:
+        return Selection(max(shared, key=_age), "the baseline's platform")
     return None if is_coarser(baseline.key.precision, key.precision) else Selection(baseline, "the baseline")
 
 
@@ -74,10 +74,10 @@ def why_not(entry: Entry, entries: Sequence[Entry], key: Key) -> str:
     return "another golden comes first"
 
 
-def _is_at_home(entry: Entry, baseline: Entry, key: Key) -> bool:
+def _on_baselines_platform(entry: Entry, baseline: Entry, key: Key) -> bool:
     """Goldens of the baseline's platform serve every platform, unless that is a GPU: then they serve it alone."""
-    shared = baseline.key.backend == "cpu" or baseline.key.platform == key.platform
-    return shared and (entry.key.platform, entry.key.precision) == (baseline.key.platform, baseline.key.precision)
+    serves = baseline.key.backend == "cpu" or baseline.key.platform == key.platform
+    return serves and (entry.key.platform, entry.key.precision) == (baseline.key.platform, baseline.key.precision)
 
 
 def _age(entry: Entry) -> tuple[object, ...]:

@@ -7,11 +7,13 @@ from typing import Literal
 
 import msgspec
 
+from gm.errors import Waiver
 from gm.fallback import Match
 from gm.key import Key, Precision
 from gm.schema import Cause, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
+Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 
 
@@ -74,7 +76,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     match: Match | None = None
     golden: str | None = None
-    cause: str | None = None
+    cause: Cause | Waiver | Obstacle | None = None
     where: str | None = None
     message: str | None = None
     test: str | None = None

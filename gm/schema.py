@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from gm.errors import StoreError
+from gm.errors import StoreError, Waiver
 from gm.key import Key, Precision
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Node(Value, frozen=True):
 
 
 class Refused(Value, frozen=True):
-    word: str
+    word: Waiver | Literal[""]  # empty if none waives it
     where: str
     message: str
 
@@ -103,7 +103,7 @@ class Stamp(Value, frozen=True):
     md5: str
 
 
-class Proposal(Value, frozen=True, kw_only=True):
+class Provenance(Value, frozen=True, kw_only=True):
     """What a candidate adds to a golden: where it came from and what it was judged against."""
 
     case: str
@@ -115,8 +115,8 @@ class Proposal(Value, frozen=True, kw_only=True):
     revision: str | None = None  # the case's, when the candidate was made
     against: Stamp | None = None
     replaces: str | None = None  # the hash of the golden that had this key then
-    anchor: bool = False  # it can be the baseline
-    companion: bool = False  # not asked for, and made only in case a baseline is needed
+    can_be_baseline: bool = msgspec.field(default=False, name="anchor")
+    baseline_only: bool = msgspec.field(default=False, name="companion")  # made only in case a baseline is needed
     opposes: tuple[str, ...] = ()  # hashes of the goldens that it disagreed with
     cause: Cause | None = None
     where: str | None = None
@@ -139,7 +139,7 @@ class Record(Value, frozen=True, kw_only=True):
     weights: tuple[str, ...] = ()  # names of the rows of the `weights` tensor
     inputs: tuple[str, ...] = ()
     modules: dict[str, str] = {}  # name: class, in the order that the `trace/events` tensor counts them
-    proposal: Proposal | None = None  # only in a candidate
+    provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
 
 
 class Meta(Value, frozen=True, kw_only=True):
@@ -186,8 +186,8 @@ class Golden:
     record: Record
     tensors: dict[str, Tensor]
 
-    def with_proposal(self, proposal: Proposal | None) -> Golden:
-        return Golden(msgspec.structs.replace(self.record, proposal=proposal), self.tensors)
+    def with_provenance(self, provenance: Provenance | None) -> Golden:
+        return Golden(msgspec.structs.replace(self.record, provenance=provenance), self.tensors)
 
 
 def require_known_format(version: object, source: str) -> None:

@@ -9,7 +9,7 @@ from gm.cli.asking import Asker, ask_letter
 from gm.cli.changes import print_case
 from gm.report.terminal import print_result, say
 from gm.result import Result
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.apply import Names, accept
 from gm.workflows.accept.pending import discard
@@ -19,7 +19,7 @@ from gm.workflows.request import Decision
 _QUESTION = "[a]ccept, [r]eject, [s]kip, [d]etails, [q]uit"
 
 
-def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[Candidate]], names: Names) -> int:
+def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[CandidateFile]], names: Names) -> int:
     """Returns the exit code: 1 if a candidate was refused."""
     for problem in found.problems:
         print_result(problem)

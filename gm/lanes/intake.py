@@ -12,7 +12,7 @@ from gm.lanes.choose import Target
 from gm.requirement import Selector
 from gm.result import Result
 from gm.store.atomic import write_atomically
-from gm.store.pending import Candidate, Pending
+from gm.store.pending import CandidateFile, Pending
 from gm.store.store import Store
 from gm.workflows.request import Policy
 
@@ -25,8 +25,8 @@ class Intake:
     def take(self, result: Result, target: Target, source: Path) -> Result:
         result = msgspec.structs.replace(result, lane=target.name)
         try:
-            candidates = [Candidate.open(source / Path(path).name) for path in result.candidates]
-            keys = [result.key, *(c.key for c in candidates if not c.proposal.companion)]
+            candidates = [CandidateFile.open(source / Path(path).name) for path in result.candidates]
+            keys = [result.key, *(c.key for c in candidates if not c.provenance.baseline_only)]
             strays = [key for key in keys if key and not is_as_asked(key, target)]
             strays += [c.key for c in candidates if not Selector(torch=target.selector.torch).matches(c.key)]
             if strays:
@@ -43,17 +43,17 @@ class Intake:
         if self._pending.path(case, key) not in self._taken:  # another lane with this key has just failed
             self._pending.withdraw(case, key, exact=exact)
 
-    def _bring(self, candidate: Candidate) -> Path:
+    def _bring(self, candidate: CandidateFile) -> Path:
         """Two lanes can make the same key. Equal bytes share a file, and accept compares those that differ."""
-        proposal = candidate.proposal
-        first = path = self._pending.path(proposal.case, candidate.key, companion=proposal.companion)
+        provenance = candidate.provenance
+        first = path = self._pending.path(provenance.case, candidate.key, baseline_only=provenance.baseline_only)
         slug, count = candidate.key.slug, 1
-        while self._taken.get(path, proposal.md5) != proposal.md5:
+        while self._taken.get(path, provenance.md5) != provenance.md5:
             count += 1
             path = first.with_name(f"{slug}.{count}".join(first.name.rsplit(slug, 1)))
         if path not in self._taken:
             write_atomically(path, candidate.path.read_bytes())
-            self._taken[path] = proposal.md5
+            self._taken[path] = provenance.md5
         return path
 
     def _stray(self, result: Result, key: Key, target: Target) -> Result:

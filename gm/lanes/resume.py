@@ -21,7 +21,7 @@ from gm.lanes.protocol import Order, Outcome, RunFolder, receive, send
 from gm.lanes.snapshot import digest
 from gm.result import Result
 from gm.store.git import git
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.pointer import POINTER_SUFFIX
 from gm.store.store import Store
 
@@ -85,11 +85,11 @@ def _still_valid(store: Store, old: RunFolder, outcome: Outcome) -> Outcome | No
     results = []
     for result, before in zip(outcome.results, outcome.standings, strict=True):
         try:
-            files = [Candidate.open(old.pending / Path(path).name) for path in result.candidates]
+            files = [CandidateFile.open(old.pending / Path(path).name) for path in result.candidates]
             holder = holder_of(current(store.entries(result.case)), result.key) if result.key else None
         except StoreError:
             return None
-        if files and holder and holder.meta.md5 == files[0].proposal.md5:
+        if files and holder and holder.meta.md5 == files[0].provenance.md5:
             same = {"case": result.case, "test": result.test, "precision": result.precision, "key": result.key}
             accepted = {"golden": store.show(holder), "divergent": holder.meta.divergent}
             results.append(Result(status="pass", match="exact", **same, **accepted))  # type: ignore[arg-type]

@@ -53,7 +53,7 @@ class Measurement:
             try:
                 limits[precision] = self._limits(precision, None)
             except Refusal as refusal:
-                refused[precision] = Refused(refusal.word, refusal.where, str(refusal))
+                refused[precision] = Refused(refusal.word or "", refusal.where, str(refusal))
         if not self._quick:
             self._warn(outputs, limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
@@ -92,7 +92,7 @@ class Measurement:
             coarse = self._noise.coarse(precision) + ([Trial(precision, True, real)] if real else [])
             if not coarse:
                 reason = self._noise.unavailable.get(f"emulated {precision}")
-                raise Refusal("", "output", f"{precision} cannot be emulated for this model ({reason}).")
+                raise Refusal(None, "output", f"{precision} cannot be emulated for this model ({reason}).")
             for trial in coarse:
                 require_finite(trial.outputs, self._allow, f" at {precision}")
             trials += coarse

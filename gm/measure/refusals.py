@@ -6,30 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
-from gm.errors import Refusal
+from gm.errors import Refusal, Waiver
 from gm.key import Precision
 from gm.measure.noise import Trial
 from gm.names import output_name
+from gm.remedies import remedy
 from gm.schema import Limit
 from gm.tensors.kinds import is_inexact
 
-_REMEDIES = {
-    "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
-    "vacuous": (
-        "Use well-scaled weights (gm.seeded) and inputs, return a part that rounding does not dominate, or drop the "
-        "precision. Else pass"
-    ),
-    "unstable": (
-        "Compare it with gm.Choices, gm.Detections or gm.Unordered, return the scores behind it, or for rounded values "
-        'give tolerance={"rtol": 0, "atol": 1}. Else pass'
-    ),
-    "stateful": "Call .eval(), move the update out of `forward`, or fill a cache by a first call. If it is meant, pass",
-    "random": "Call .eval(), or draw outside `forward`. If it has to draw, and only on this kind of device, pass",
-}
 
-
-def refusal(word: str, where: str, problem: str) -> Refusal:
-    return Refusal(word, where, f'{problem} {_REMEDIES[word]} allow=("{word}",).')
+def refusal(word: Waiver, where: str, problem: str) -> Refusal:
+    return Refusal(word, where, f"{problem} {remedy(word, where)}")
 
 
 def require_finite(outputs: Outputs, allow: Collection[str], when: str = "") -> None:

@@ -21,6 +21,7 @@ from gm.report.text import message
 from gm.result import Result
 from gm.run.options import Options, Words
 from gm.tensors.tree import flatten
+from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.values import check_values, infer_device, infer_precision
 from gm.workflows.check.verdict import Subject
@@ -53,7 +54,7 @@ class GoldenFixture:
         It runs where it is, or on `device`, and at strict fp32, or at `precision`, or in the caller's autocast.
         """
         __tracebackhide__ = True
-        from gm.workflows.check.given_model import check_model, runner_for
+        from gm.workflows.check.given_model import check_given_model, runner_for
 
         options, subject = Options.parse(backward, compare, tolerance, libraries, allow), self._subject(name)
         with runner_for(model, inputs, options, device) as runner:
@@ -66,8 +67,8 @@ class GoldenFixture:
                 pytest.skip(f"gm: {reason}")
             if not self._ledger.wants(subject.case, at):
                 return runner.run(Flags.of(at)).value
-            value, checked = check_model(subject, runner, at, self._ledger.request.policy)
-        self._conclude(checked)
+            value, checked = check_given_model(subject, runner, Variant(at), self._ledger.request.policy)
+        self._finish(checked)
         return value
 
     def check(
@@ -93,7 +94,7 @@ class GoldenFixture:
         key = detect_key(where, infer_precision(tree, where, precision), library_versions((), options.libraries, None))
         if self._ledger.wants(subject.case, key.precision):
             outputs, policy = split_tree(tree, options.rules), self._ledger.request.policy
-            self._conclude(check_values(subject, key, where, outputs, policy, options.allow, bool(device or precision)))
+            self._finish(check_values(subject, key, where, outputs, policy, options.allow, bool(device or precision)))
 
     def lookup(self, name: str, *, device: str | torch.device | None = None, precision: str | None = None) -> Found:
         """The golden of a case from a case file, with its measured limit."""
@@ -111,8 +112,8 @@ class GoldenFixture:
     def _note(self, result: Result) -> None:
         self._ledger.add(self._item, Checked(result))
 
-    def _conclude(self, checked: Checked) -> None:
+    def _finish(self, checked: Checked) -> None:
         __tracebackhide__ = True
         self._ledger.add(self._item, checked)
-        if checked.result.failed and not (self._ledger.request.policy.records and checked.drafts):
+        if checked.result.failed and not (self._ledger.request.policy.records and checked.candidates):
             raise Mismatch(message(checked.result))

@@ -125,7 +125,7 @@ class Ledger:
 
     def _saved(self, checked: Checked, setback: pytest.TestReport | None) -> Result:
         policy = self.request.policy
-        if setback is None or not policy.records or not checked.drafts:
+        if setback is None or not policy.records or not checked.candidates:
             return checked.save(self._pending, policy)
         note = f"Not recorded, because the test {'was skipped or expected to fail' if setback.skipped else 'failed'}."
         status: Status = "unsupported" if setback.skipped else "error"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
+from gm.remedies import remedy
 from gm.result import Result
 
 _REASON = '"why"'
@@ -27,13 +28,8 @@ def _failed(result: Result) -> list[str]:
             "If the imported file nests its values otherwise, import it again with --select PATH.",
             f"Else: {supersede}",
         ]
-    if result.cause == "stateful":
-        return [
-            "Call .eval(), move the update out of `forward`, or fill a cache by a first call. If it is meant, pass "
-            'allow=("stateful",).'
-        ]
-    if result.cause == "random":
-        return ['Call .eval(), pass `training=` to F.dropout, or draw outside `forward`. Else pass allow=("random",).']
+    if result.cause == "stateful" or result.cause == "random":
+        return [remedy(result.cause)]
     if result.cause == "nondeterministic":
         own = any(difference.source == "user" for difference in result.differences)
         cover = "remove your `tolerance`, and the measured limit covers it" if own else f"measure the spread: {diverge}"

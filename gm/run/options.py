@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import get_args
 
 from gm.compare.rules import Rules
-from gm.errors import UsageError
+from gm.errors import UsageError, Waiver
 from gm.names import suggestion
 
-ALLOW_WORDS = ("nonfinite", "vacuous", "unstable", "stateful", "random")
+ALLOW_WORDS = get_args(Waiver)
 Words = str | Iterable[str]
 
 

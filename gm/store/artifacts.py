@@ -25,7 +25,7 @@ from gm.errors import StoreError, UsageError
 from gm.store.pointer import DATA_SUFFIX
 
 MAX_BYTES = 1_000_000_000  # a hundred goldens of the largest size that the default remote takes
-MAX_MEMBERS = 50_000  # a thousand cases, at four precisions with a companion, from ten lanes
+MAX_MEMBERS = 50_000  # a thousand cases, at four precisions with a baseline, from ten lanes
 _MAX_DEPTH = 4  # a tar file, in an artifact's zip, in a zip of all artifacts, and one to spare
 _MAX_READ = 1_000_000  # tarfile reads a member's name and attributes in one piece, and gm its data in smaller ones
 _DECOMPRESSORS: dict[bytes, Callable[[Path], io.BufferedIOBase]] = {

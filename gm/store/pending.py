@@ -11,7 +11,7 @@ import msgspec
 from gm.errors import StoreError
 from gm.key import Key
 from gm.names import folder_name
-from gm.schema import Golden, Proposal, Record
+from gm.schema import Golden, Provenance, Record
 from gm.store.atomic import write_atomically
 from gm.store.format import decode, decode_record, encode, md5_of
 from gm.store.pointer import DATA_SUFFIX
@@ -21,20 +21,28 @@ _UNSEALED = "0" * 32
 
 @dataclass(frozen=True)
 class Candidate:
+    """A result that could become a golden, and where it came from."""
+
+    golden: Golden
+    provenance: Provenance
+
+
+@dataclass(frozen=True)
+class CandidateFile:
     """A candidate's file, of which only the record has been read."""
 
     path: Path
     name: str  # for people: its path, or its place in an archive
     record: Record
-    proposal: Proposal
+    provenance: Provenance
 
     @classmethod
-    def open(cls, path: Path, name: str | None = None) -> Candidate:
+    def open(cls, path: Path, name: str | None = None) -> CandidateFile:
         name = name or str(path)
         record = decode_record(_read(path), name)
-        if record.proposal is None:
+        if record.provenance is None:
             raise StoreError(f"{name} is a golden, not a candidate. Candidates are left in goldens/.pending.")
-        return cls(path, name, record, record.proposal)
+        return cls(path, name, record, record.provenance)
 
     @property
     def key(self) -> Key:
@@ -43,34 +51,34 @@ class Candidate:
     def load(self) -> Golden:
         """The golden that this candidate would become."""
         data = _read(self.path)
-        now = decode_record(data, self.name).proposal
+        now = decode_record(data, self.name).provenance
         if now is None or md5_of(_with_seal(data, now.seal, _UNSEALED)) != now.seal:
             raise StoreError(f"{self.name} is damaged: its contents do not match their hash. Make it again.")
-        if now.md5 != self.proposal.md5:
+        if now.md5 != self.provenance.md5:
             raise StoreError(f"{self.name} was replaced by another run meanwhile. Run the command again.")
-        return decode(data, self.name).with_proposal(None)
+        return decode(data, self.name).with_provenance(None)
 
 
 @dataclass(frozen=True)
 class Pending:
     folder: Path
 
-    def path(self, case: str, key: Key, *, companion: bool = False) -> Path:
-        return self.folder / f"{folder_name(case)}.{key.slug}{'.baseline' if companion else ''}{DATA_SUFFIX}"
+    def path(self, case: str, key: Key, *, baseline_only: bool = False) -> Path:
+        return self.folder / f"{folder_name(case)}.{key.slug}{'.baseline' if baseline_only else ''}{DATA_SUFFIX}"
 
-    def home_of(self, candidate: Candidate) -> Path:
+    def place_of(self, candidate: CandidateFile) -> Path:
         """Where a candidate waits here. One from elsewhere has a name of its own, so that it replaces no other."""
         if candidate.path.parent.resolve() == self.folder.resolve():
             return candidate.path
-        proposal = candidate.proposal
-        plain = self.path(proposal.case, candidate.key, companion=proposal.companion)
-        stem, mark = f"{folder_name(proposal.case)}.{candidate.key.slug}", md5_of(msgspec.json.encode(proposal))[:8]
+        provenance = candidate.provenance
+        plain = self.path(provenance.case, candidate.key, baseline_only=provenance.baseline_only)
+        stem, mark = f"{folder_name(provenance.case)}.{candidate.key.slug}", md5_of(msgspec.json.encode(provenance))[:8]
         return plain.with_name(plain.name.replace(stem, f"{stem}.{mark}", 1))
 
-    def add(self, golden: Golden, proposal: Proposal, path: Path | None = None) -> Path:
-        hashed = msgspec.structs.replace(proposal, md5=md5_of(encode(golden)), seal=_UNSEALED)
-        data = encode(golden.with_proposal(hashed))
-        path = path or self.path(proposal.case, golden.record.key, companion=proposal.companion)
+    def add(self, golden: Golden, provenance: Provenance, path: Path | None = None) -> Path:
+        hashed = msgspec.structs.replace(provenance, md5=md5_of(encode(golden)), seal=_UNSEALED)
+        data = encode(golden.with_provenance(hashed))
+        path = path or self.path(provenance.case, golden.record.key, baseline_only=provenance.baseline_only)
         try:
             write_atomically(path, _with_seal(data, _UNSEALED, md5_of(data)))
         except OSError as error:
@@ -86,17 +94,17 @@ class Pending:
         """Drop the candidate that a failure left, once the same check passes again."""
         path = self.path(case, key)
         with contextlib.suppress(OSError, StoreError):
-            if path.exists() and (exact or Candidate.open(path).proposal.opposes):
+            if path.exists() and (exact or CandidateFile.open(path).provenance.opposes):
                 path.unlink()
-                self.drop_lone_companions(case)
+                self.drop_unneeded_baselines(case)
 
-    def drop_lone_companions(self, case: str) -> None:
-        """A companion is of no use without the candidates that it was made for."""
+    def drop_unneeded_baselines(self, case: str) -> None:
+        """A baseline-only candidate is of no use without the candidates that it was made for."""
         own = []
         for path in self.folder.glob(f"{folder_name(case)}.*{DATA_SUFFIX}"):
             with contextlib.suppress(StoreError):
-                own += [found for found in [Candidate.open(path)] if found.proposal.case == case]
-        if all(found.proposal.companion for found in own):
+                own += [found for found in [CandidateFile.open(path)] if found.provenance.case == case]
+        if all(found.provenance.baseline_only for found in own):
             for found in own:
                 found.path.unlink(missing_ok=True)
 

@@ -22,7 +22,7 @@ from gm.errors import StoreError
 from gm.key import Precision
 from gm.result import Result
 from gm.schema import Bound, Golden
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, Group, HeatMap, Plot, Plots
 
@@ -48,9 +48,9 @@ def plots_of(store: Store, result: Result) -> Plots:
 def _goldens(store: Store, result: Result) -> tuple[Golden, Golden]:
     if not result.candidates:
         raise StoreError("The check left no candidate, so its values are not at hand.")
-    candidate = Candidate.open(store.project.root / result.candidates[0])
+    candidate = CandidateFile.open(store.project.root / result.candidates[0])
     for entry in store.entries(result.case):
-        if entry.stamp == candidate.proposal.against:
+        if entry.stamp == candidate.provenance.against:
             return candidate.load(), store.read(entry)
     raise StoreError("The golden has changed since the check.")
 

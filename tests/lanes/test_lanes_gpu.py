@@ -6,7 +6,7 @@ import pytest
 import torch
 from sandbox import Sandbox
 
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 
 pytestmark = pytest.mark.gpu
 POISON = """
@@ -39,7 +39,7 @@ def test_cuda_and_sm_reach_a_lane_from_a_caller_whose_gpu_is_hidden(bare, show_g
     bare.write("pyproject.toml", f"[tool.gm.lanes.gpu]\ncuda = {cuda}\n{show_gpu}")
     result = regenerate_blind(bare, "--cuda", cuda, "--sm", sm).expect(0).result
     assert (result["lane"], result["status"]) == ("gpu", "pending")
-    own, companion = (Candidate.open(bare.root / path).key for path in result["candidates"])
+    own, companion = (CandidateFile.open(bare.root / path).key for path in result["candidates"])
     assert (own.backend, own.runtime, own.arch, companion.backend) == ("cuda", cuda, f"sm_{sm}", "cpu")
 
 

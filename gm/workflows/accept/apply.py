@@ -11,7 +11,7 @@ import msgspec
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.result import Result
-from gm.schema import Proposal
+from gm.schema import Provenance
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.accept.offers import Offer
@@ -76,22 +76,22 @@ def _carry_out(store: Store, plan: Plan, names: Names) -> list[Result]:
     pending = Pending(store.project.pending)
     for candidate in plan.done:
         with contextlib.suppress(OSError):
-            pending.home_of(candidate).unlink()
+            pending.place_of(candidate).unlink()
     for offer in plan.held:
-        home = pending.home_of(offer.candidate)
+        home = pending.place_of(offer.candidate)
         is_kept = home.exists()
         if (is_kept and plan.writes) or (not is_kept and offer.candidate.path in names):
             with contextlib.suppress(StoreError):  # the candidate itself is as it was
-                pending.add(offer.golden, _judged_anew(offer, plan) if plan.writes else offer.proposal, home)
+                pending.add(offer.golden, _judged_anew(offer, plan) if plan.writes else offer.provenance, home)
     return plan.results
 
 
-def _judged_anew(offer: Offer, plan: Plan) -> Proposal:
+def _judged_anew(offer: Offer, plan: Plan) -> Provenance:
     """A candidate that is held has now been judged against what was written, which must not make it stale."""
     baseline, holder = baseline_of(plan.entries), holder_of(plan.entries, offer.key)
-    selection = None if offer.proposal.companion else select(plan.entries, offer.key)
+    selection = None if offer.provenance.baseline_only else select(plan.entries, offer.key)
     return msgspec.structs.replace(
-        offer.proposal,
+        offer.provenance,
         revision=baseline.meta.revision if baseline else None,
         against=selection.entry.stamp if selection else None,
         replaces=holder.meta.md5 if holder else None,

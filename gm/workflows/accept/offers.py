@@ -15,9 +15,9 @@ from gm.fallback import baseline_of, current, holder_of
 from gm.key import Key
 from gm.names import output_name
 from gm.result import UNBOUNDED, Difference
-from gm.schema import Entry, Golden, Limit, Proposal
+from gm.schema import Entry, Golden, Limit, Provenance
 from gm.store.git import SHORT_COMMIT
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.summary import describe_outputs
 from gm.workflows.check.candidate import disputes
@@ -27,11 +27,11 @@ _WIDER = 1.5  # two measurements of the same noise differ by up to about this mu
 
 @dataclass(frozen=True, eq=False)
 class Offer:
-    candidate: Candidate
+    candidate: CandidateFile
     golden: Golden
 
     @classmethod
-    def load(cls, candidate: Candidate) -> Offer:
+    def load(cls, candidate: CandidateFile) -> Offer:
         golden = candidate.load()
         try:
             stored_outputs(built_in(golden))
@@ -43,8 +43,8 @@ class Offer:
         return cls(candidate, golden)
 
     @property
-    def proposal(self) -> Proposal:
-        return self.candidate.proposal
+    def provenance(self) -> Provenance:
+        return self.candidate.provenance
 
     @property
     def key(self) -> Key:
@@ -60,7 +60,7 @@ class Offer:
         if found is None:  # only the candidate has a limit for its precision
             found = disputes(stored_outputs(theirs), "fp32", mine) or []
         own = [output.path for output in self.golden.record.outputs if output.comparator.kind == Custom.kind]
-        if own and not found and md5 in self.proposal.opposes:
+        if own and not found and md5 in self.provenance.opposes:
             return [Difference(path=own[0], kind="distance", ratio=UNBOUNDED, detail="differs by your own comparator")]
         return found
 
@@ -71,34 +71,34 @@ def next_revision(parent: str, baseline_md5: str) -> str:
     return f"{int(count) + 1 if count.isdecimal() else 1}-{digest}"
 
 
-def other_code(proposal: Proposal, store: Store) -> str | None:
+def other_code(provenance: Provenance, store: Store) -> str | None:
     head = store.head
-    if proposal.edits and proposal.commit == head and proposal.edits != store.edits:
+    if provenance.edits and provenance.commit == head and provenance.edits != store.edits:
         return "The candidate was made with uncommitted changes that are no longer here. Make sure that you mean it."
-    if not proposal.commit or not head or proposal.commit == head:
+    if not provenance.commit or not head or provenance.commit == head:
         return None
-    made, here = proposal.commit[:SHORT_COMMIT], head[:SHORT_COMMIT]
+    made, here = provenance.commit[:SHORT_COMMIT], head[:SHORT_COMMIT]
     return f"The candidate was made at commit {made}, and HEAD is {here}. Make sure that the case is the same in both."
 
 
-def why_stale(offer: Offer, entries: Sequence[Entry], batch: Sequence[Candidate]) -> str | None:
+def why_stale(offer: Offer, entries: Sequence[Entry], batch: Sequence[CandidateFile]) -> str | None:
     """A candidate made before the case had any golden was judged against nothing, so nothing can have moved.
 
     Nor is one stale if it came with the candidate that opened the current revision: that accept is being resumed.
     """
-    proposal, baseline, holder = offer.proposal, baseline_of(entries), holder_of(entries, offer.key)
+    provenance, baseline, holder = offer.provenance, baseline_of(entries), holder_of(entries, offer.key)
     revision = baseline.meta.revision if baseline else None
     if holder_of(current(entries), offer.key) is None and any(
-        (other.revision, other.commit) == (proposal.revision, proposal.commit)
+        (other.revision, other.commit) == (provenance.revision, provenance.commit)
         and next_revision(other.revision or "0", other.md5) == revision
-        for other in (candidate.proposal for candidate in batch)
+        for other in (candidate.provenance for candidate in batch)
     ):
         return None
-    if proposal.revision is not None and proposal.revision != revision:
-        return f"it was made under revision {proposal.revision}, and the case is now at {revision or 'no revision'}"
-    if proposal.against is not None and proposal.against not in [entry.stamp for entry in entries]:
-        return f"the golden that it was judged against, {proposal.against.name}, has changed since"
-    if not proposal.companion and holder is not None and holder.meta.md5 != proposal.replaces:
+    if provenance.revision is not None and provenance.revision != revision:
+        return f"it was made under revision {provenance.revision}, and the case is now at {revision or 'no revision'}"
+    if provenance.against is not None and provenance.against not in [entry.stamp for entry in entries]:
+        return f"the golden that it was judged against, {provenance.against.name}, has changed since"
+    if not provenance.baseline_only and holder is not None and holder.meta.md5 != provenance.replaces:
         return "another golden has been accepted for its key since"
     return None
 

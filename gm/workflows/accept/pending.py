@@ -10,20 +10,20 @@ from pathlib import Path
 from gm.errors import StoreError
 from gm.names import folder_name, matches
 from gm.result import Result
-from gm.store.pending import Candidate, Pending
+from gm.store.pending import CandidateFile, Pending
 from gm.store.pointer import DATA_SUFFIX
 from gm.store.store import Store
 
 
 def open_candidates(
     store: Store, files: Mapping[Path, str], patterns: Sequence[str]
-) -> tuple[dict[str, list[Candidate]], list[Result]]:
+) -> tuple[dict[str, list[CandidateFile]], list[Result]]:
     """The candidates by case, and a refusal for each file that is none. `files` gives each one's name."""
     pending, refused = Pending(store.project.pending), []
-    by_case: dict[str, dict[Path, Candidate]] = {}
+    by_case: dict[str, dict[Path, CandidateFile]] = {}
     for path, name in files.items():
         try:
-            candidate = _as_last_judged(Candidate.open(path, name), pending)
+            candidate = _as_last_judged(CandidateFile.open(path, name), pending)
         except StoreError as error:
             # Another process may have accepted or withdrawn it meanwhile.
             if path.exists() and _may_match(file := _file_name(name), patterns):
@@ -31,8 +31,8 @@ def open_candidates(
                     Result(case=file, precision=None, status="refused", message=str(error), candidates=(name,))
                 )
             continue
-        if matches(candidate.proposal.case, patterns):
-            by_case.setdefault(candidate.proposal.case, {}).setdefault(candidate.path, candidate)
+        if matches(candidate.provenance.case, patterns):
+            by_case.setdefault(candidate.provenance.case, {}).setdefault(candidate.path, candidate)
     store.expected_cases = list(by_case)
     return {case: list(by_case[case].values()) for case in sorted(by_case)}, refused
 
@@ -44,7 +44,7 @@ def reject(store: Store, patterns: Sequence[str]) -> list[str]:
     cases = set()
     for path in before:
         try:
-            case = Candidate.open(path).proposal.case
+            case = CandidateFile.open(path).provenance.case
             is_meant = matches(case, patterns)
             cases |= {case} if path.name in named else set()
         except StoreError:
@@ -52,21 +52,21 @@ def reject(store: Store, patterns: Sequence[str]) -> list[str]:
         if is_meant or path.name in named:
             path.unlink(missing_ok=True)
     for case in cases:
-        pending.drop_lone_companions(case)
+        pending.drop_unneeded_baselines(case)
     return [store.project.show(path) for path in before if not path.exists()]
 
 
-def discard(store: Store, candidates: Iterable[Candidate]) -> None:
+def discard(store: Store, candidates: Iterable[CandidateFile]) -> None:
     """Delete these from the pending folder. An artifact is left as it is."""
     for candidate in candidates:
-        Pending(store.project.pending).home_of(candidate).unlink(missing_ok=True)
+        Pending(store.project.pending).place_of(candidate).unlink(missing_ok=True)
 
 
-def _as_last_judged(candidate: Candidate, pending: Pending) -> Candidate:
+def _as_last_judged(candidate: CandidateFile, pending: Pending) -> CandidateFile:
     """An accept that held this candidate left a copy, which knows what that accept wrote."""
-    if (home := pending.home_of(candidate)) != candidate.path:
+    if (home := pending.place_of(candidate)) != candidate.path:
         with contextlib.suppress(StoreError):
-            return Candidate.open(home, candidate.name)
+            return CandidateFile.open(home, candidate.name)
     return candidate
 
 

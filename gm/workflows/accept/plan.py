@@ -10,7 +10,7 @@ import msgspec
 from gm.result import Difference, Result, Status
 from gm.schema import Entry, Golden, Meta
 from gm.store.format import encode, md5_of
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.offers import Offer, other_code, widenings
 from gm.workflows.accept.summary import describe_outputs
@@ -25,7 +25,7 @@ class Plan:
         self.entries = store.entries(case)  # the case's goldens after the writes
         self.writes: list[tuple[Entry, bytes]] = []  # in order: the baseline comes first
         self.results: list[Result] = []
-        self.done: list[Candidate] = []  # no longer needed once the writes are made
+        self.done: list[CandidateFile] = []  # no longer needed once the writes are made
         self.held: list[Offer] = []  # still pending, with their companions
         self.twins: dict[str, list[Offer]] = {}  # by a candidate's name: those that agree with it, and share its fate
 
@@ -66,18 +66,18 @@ class Plan:
         self, offer: Offer, needs: str | None, differences: Sequence[Difference], message: str | None = None
     ) -> None:
         self.held += self.with_twins(offer)
-        found = {"cause": offer.proposal.cause, "where": offer.proposal.where, "differences": tuple(differences)}
+        found = {"cause": offer.provenance.cause, "where": offer.provenance.where, "differences": tuple(differences)}
         self.report(offer.candidate, "pending", needs=needs, message=message, **found)
 
-    def report(self, candidate: Candidate, status: Status, **fields: Any) -> None:
-        key, proposal = candidate.key, candidate.proposal
+    def report(self, candidate: CandidateFile, status: Status, **fields: Any) -> None:
+        key, provenance = candidate.key, candidate.provenance
         known: dict[str, Any] = {
-            "case": proposal.case,
-            "test": proposal.test,
+            "case": provenance.case,
+            "test": provenance.test,
             "precision": key.precision,
             "key": key,
             "candidates": (candidate.name, *(twin.candidate.name for twin in self.twins.get(candidate.name, ()))),
         }
         result = Result(status=status, **(known | fields))
-        note = None if status in ("refused", "unchanged") else other_code(proposal, self._store)
+        note = None if status in ("refused", "unchanged") else other_code(provenance, self._store)
         self.results.append(result.warned(note) if note else result)

@@ -8,7 +8,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.result import Result
 from gm.schema import BASELINE
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.offers import other_code
 from gm.workflows.accept.plan import Plan
@@ -20,7 +20,7 @@ from gm.workflows.request import Decision
 _WITH_A_REASON = Decision("under review")
 
 
-def review(store: Store, by_case: Mapping[str, Sequence[Candidate]], refused: Sequence[Result]) -> Changes:
+def review(store: Store, by_case: Mapping[str, Sequence[CandidateFile]], refused: Sequence[Result]) -> Changes:
     cases, problems = [], list(refused)
     stored = store.scan()[0] if by_case else {}
     store.prefetch([entry for case in by_case for entry in current(stored.get(case, []))])
@@ -40,7 +40,7 @@ class _Reviewer:
         self._before, self._reader = store.entries(case), Reader(store, plan.writes)
         self._old, self._new = baseline_of(self._before), baseline_of(plan.entries)
 
-    def summary(self, candidates: Sequence[Candidate]) -> CaseChanges:
+    def summary(self, candidates: Sequence[CandidateFile]) -> CaseChanges:
         """A companion is shown only if it would become the baseline."""
         by_name = {candidate.name: candidate for candidate in candidates}
         results = [result for result in self._plan.results if result.status != "refused" and result.candidates]
@@ -49,7 +49,7 @@ class _Reviewer:
         needs = {result.needs for result in (*bare.results, *self._plan.results)}
         offered = {candidate.key for candidate, _ in shown}
         live = current(self._plan.entries)
-        notes = (other_code(candidate.proposal, self._store) for candidate, _ in shown)
+        notes = (other_code(candidate.provenance, self._store) for candidate, _ in shown)
         return CaseChanges(
             case=self._case,
             old_revision=self._old.meta.revision if self._old else None,
@@ -69,22 +69,22 @@ class _Reviewer:
             notes=tuple(dict.fromkeys(filter(None, notes))),
         )
 
-    def _change(self, candidate: Candidate, result: Result) -> Change:
-        proposal, selection = candidate.proposal, select(self._before, candidate.key)
+    def _change(self, candidate: CandidateFile, result: Result) -> Change:
+        provenance, selection = candidate.provenance, select(self._before, candidate.key)
         is_baseline = self._new is not None and result.golden == self._store.show(self._new)
         baseline = self._reader.golden(self._new) if self._new else None
         return contrast(
             self._action(candidate, result, is_baseline),
-            Side(BASELINE if is_baseline else candidate.key.slug, candidate.load(), proposal.context, baseline),
+            Side(BASELINE if is_baseline else candidate.key.slug, candidate.load(), provenance.context, baseline),
             self._reader.side(selection.entry, self._old) if selection else None,
             divergent=result.divergent,
-            cause=proposal.cause,
-            where=proposal.where,
+            cause=provenance.cause,
+            where=provenance.where,
             candidate=candidate.name,
-            commit=proposal.commit,
+            commit=provenance.commit,
         )
 
-    def _action(self, candidate: Candidate, result: Result, is_baseline: bool) -> Action:
+    def _action(self, candidate: CandidateFile, result: Result, is_baseline: bool) -> Action:
         if result.status == "unchanged":
             return "keep"
         return "replace" if (self._old if is_baseline else holder_of(self._before, candidate.key)) else "add"

@@ -12,7 +12,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.key import PRECISIONS, Key, version_order
 from gm.schema import BASELINE, FORMAT, Entry, Meta
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.offers import Offer, amended, next_revision, why_stale
 from gm.workflows.accept.plan import Plan
@@ -21,9 +21,9 @@ from gm.workflows.request import Decision
 _CASE_CHANGED = ("structure", "inputs", "weights", "model")
 
 
-def plan_accept(store: Store, candidates: Sequence[Candidate], decision: Decision) -> Plan:
+def plan_accept(store: Store, candidates: Sequence[CandidateFile], decision: Decision) -> Plan:
     """The candidates are those of one case."""
-    return _Planner(store, candidates[0].proposal.case, decision).plan(candidates)
+    return _Planner(store, candidates[0].provenance.case, decision).plan(candidates)
 
 
 class _Planner:
@@ -34,17 +34,19 @@ class _Planner:
         self._witnesses = decision.witnesses.get(case, ())
         self._is_renewed = False
 
-    def plan(self, candidates: Sequence[Candidate]) -> Plan:
+    def plan(self, candidates: Sequence[CandidateFile]) -> Plan:
         offers = self._admit(candidates)
-        asked = [offer for offer in offers if not offer.proposal.companion]
+        asked = [offer for offer in offers if not offer.provenance.baseline_only]
         self._offered = {offer.key for offer in asked}
-        anchors = sorted((offer for offer in offers if offer.proposal.anchor), key=self._fitness, reverse=True)
+        anchors = sorted(
+            (offer for offer in offers if offer.provenance.can_be_baseline), key=self._fitness, reverse=True
+        )
         placed = self._settle_baseline(asked, anchors) if asked else None
         reported = {path for result in self._plan.results for path in result.candidates}
         for offer in asked:
             if offer is not placed and offer.candidate.name not in reported:
                 self._place(offer)
-        self._keep_or_drop([offer for offer in offers if offer.proposal.companion and offer is not placed])
+        self._keep_or_drop([offer for offer in offers if offer.provenance.baseline_only and offer is not placed])
         return self._plan
 
     def _keep_or_drop(self, companions: list[Offer]) -> None:
@@ -59,7 +61,7 @@ class _Planner:
         elif all(result.cause != "conflict" for result in plan.results):
             plan.done += [twin.candidate for offer in companions for twin in plan.with_twins(offer)]
 
-    def _admit(self, candidates: Sequence[Candidate]) -> list[Offer]:
+    def _admit(self, candidates: Sequence[CandidateFile]) -> list[Offer]:
         """CPU results come first, so that a divergent one is in place for the others to inherit from."""
         by_key: dict[object, list[Offer]] = {}
         for candidate in sorted(
@@ -75,8 +77,8 @@ class _Planner:
             stale = why_stale(offer, self._plan.entries, candidates)
             holder = holder_of(current(self._plan.entries), offer.key)
             if stale is None or (holder is None and self._was_overtaken(offer)):
-                by_key.setdefault((offer.key, offer.proposal.companion), []).append(offer)
-            elif offer.proposal.companion:
+                by_key.setdefault((offer.key, offer.provenance.baseline_only), []).append(offer)
+            elif offer.provenance.baseline_only:
                 self._plan.done.append(candidate)
             elif holder is not None and not self._plan.against(offer, holder):
                 self._plan.finish(offer, "unchanged", holder)
@@ -88,12 +90,12 @@ class _Planner:
     def _was_overtaken(self, offer: Offer) -> bool:
         """Whether another process has just recorded the same change, which makes a fresh result no less true."""
         baseline = baseline_of(self._plan.entries)
-        is_own = self._decision.is_fresh and not offer.proposal.companion
+        is_own = self._decision.is_fresh and not offer.provenance.baseline_only
         return is_own and baseline is not None and not self._plan.against(offer, baseline)
 
     def _one_of(self, twins: list[Offer]) -> list[Offer]:
         first, *others = twins
-        if not any(other.against(first.golden, first.proposal.md5) for other in others):
+        if not any(other.against(first.golden, first.provenance.md5) for other in others):
             self._plan.twins[first.candidate.name] = others
             return [first]
         names = " and ".join(offer.candidate.name for offer in twins)
@@ -111,7 +113,7 @@ class _Planner:
             key.backend == "cpu",
             -PRECISIONS.index(key.precision),
             version_order(key.torch),
-            not offer.proposal.companion,
+            not offer.provenance.baseline_only,
         )
 
     def _settle_baseline(self, asked: list[Offer], anchors: list[Offer]) -> Offer | None:
@@ -131,14 +133,14 @@ class _Planner:
                     return self._open_revision(offer, baseline)
         for same in anchors:
             if same.golden.record.origin == baseline.meta.origin and not self._plan.against(same, baseline):
-                baseline = self._amend(baseline, same, report=same.proposal.companion or same.key != baseline.key)
+                baseline = self._amend(baseline, same, report=same.provenance.baseline_only or same.key != baseline.key)
                 break
         forced = self._decision.choice == "supersede"
         apart = [
             offer for offer in asked if self._plan.against(offer, baseline) and (forced or not self._inherits(offer))
         ]
         backed = {
-            anchor: [o for o in apart if o is anchor or not o.against(anchor.golden, anchor.proposal.md5)]
+            anchor: [o for o in apart if o is anchor or not o.against(anchor.golden, anchor.provenance.md5)]
             for anchor in anchors
         }
         anchor = next((anchor for anchor in anchors if backed[anchor] and self._plan.against(anchor, baseline)), None)
@@ -170,10 +172,10 @@ class _Planner:
         judged = [
             e
             for e in self._plan.entries
-            if e.name == getattr(offer.proposal.against, "name", None) and not e.meta.divergent
+            if e.name == getattr(offer.provenance.against, "name", None) and not e.meta.divergent
         ]
         same = any(offer.key.shares_libraries_with(entry.key) for entry in (baseline, *judged))
-        return same and offer.proposal.cause in _CASE_CHANGED
+        return same and offer.provenance.cause in _CASE_CHANGED
 
     def _inherits(self, offer: Offer) -> bool:
         selection = select(self._plan.entries, offer.key)
@@ -183,7 +185,7 @@ class _Planner:
 
     def _open_revision(self, anchor: Offer, old: Entry | None) -> Offer:
         parent = old.meta.revision if old else "0"
-        revision = next_revision(parent, anchor.proposal.md5)
+        revision = next_revision(parent, anchor.provenance.md5)
         outdated = sum(not e.is_baseline and e.key not in self._offered for e in current(self._plan.entries))
         notes = self._plan.widenings(old, anchor)
         entry = self._plan.write(BASELINE, anchor.golden, _meta(anchor, revision, self._decision.reason))
@@ -252,17 +254,17 @@ class _Planner:
 
 
 def _meta(offer: Offer, revision: str, reason: str | None, *, divergent: bool = False) -> Meta:
-    proposal = offer.proposal
+    provenance = offer.provenance
     return Meta(
         format=FORMAT,
-        case=proposal.case,
-        test=proposal.test,
+        case=provenance.case,
+        test=provenance.test,
         key=offer.key,
         revision=revision,
         divergent=divergent,
         reason=reason,
         origin=offer.golden.record.origin,
-        declared=proposal.declared,
-        context=proposal.context,
-        md5=proposal.md5,
+        declared=provenance.declared,
+        context=provenance.context,
+        md5=provenance.md5,
     )

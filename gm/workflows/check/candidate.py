@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -11,44 +11,47 @@ from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
-from gm.key import Precision, is_coarser
+from gm.key import Key, Precision, is_coarser
 from gm.result import Diagnosis, Difference, Result
-from gm.schema import Golden, Origin, Proposal
-from gm.store.pending import Pending
+from gm.schema import Golden, Origin, Provenance
+from gm.store.pending import Candidate, Pending
+from gm.variant import Variant
 from gm.workflows.check.verdict import Subject, Verdict
 from gm.workflows.request import Policy
 
 
 @dataclass(frozen=True)
-class Draft:
-    golden: Golden
-    proposal: Proposal
-
-
-@dataclass
 class Checked:
     """One result, with the candidates that belong to it."""
 
     result: Result
-    drafts: list[Draft] = field(default_factory=list)
+    candidates: Sequence[Candidate] = ()
 
-    def refuse(self, refusal: Refusal, policy: Policy) -> None:
-        """A check that failed stays a failure, and says why it left no candidate."""
-        self.drafts.clear()
-        if self.result.status == "fail" and not policy.records:
-            if self.result.cause != refusal.word:
-                self.result = self.result.warned(f"No candidate was left. {refusal}")
-        else:
-            fields = {"cause": refusal.word or None, "where": refusal.where, "message": str(refusal), "diagnosis": None}
-            self.result = msgspec.structs.replace(self.result, status="refused", **fields)
+    @classmethod
+    def raised(cls, case: str, variant: Variant, error: BaseException) -> Checked:
+        from gm.cases.discover import user_traceback  # a values-only check does without this package
+
+        return cls(Result(case=case, precision=variant.precision, status="error", message=user_traceback(error)))
+
+    @classmethod
+    def refused(cls, result: Result, refusal: Refusal, policy: Policy) -> Checked:
+        """A result that cannot be recorded. A check that failed stays a failure, and says why it left no candidate."""
+        if result.status == "fail" and not policy.records:
+            is_said = refusal.word is not None and result.cause == refusal.word
+            return cls(result if is_said else result.warned(f"No candidate was left. {refusal}"))
+        return cls(
+            msgspec.structs.replace(
+                result, status="refused", cause=refusal.word, where=refusal.where, message=str(refusal), diagnosis=None
+            )
+        )
 
     def save(self, pending: Pending, policy: Policy) -> Result:
         """Write the candidates. Under verify, a failed write never changes the verdict."""
         result = self.result
-        if result.status == "pass" and result.key and not self.drafts:
+        if result.status == "pass" and result.key and not self.candidates:
             pending.withdraw(result.case, result.key, exact=result.match == "exact")
         try:
-            paths = tuple(str(pending.add(draft.golden, draft.proposal)) for draft in self.drafts)
+            paths = tuple(str(pending.add(candidate.golden, candidate.provenance)) for candidate in self.candidates)
         except StoreError as error:
             failed = msgspec.structs.replace(result, status="error", message=str(error))
             return failed if policy.records else result.warned(str(error))
@@ -83,17 +86,20 @@ def disputes(outputs: Outputs, precision: Precision, golden: Golden) -> list[Dif
     return failures(outputs, golden, coarser, check_dtypes=coarser == precision)
 
 
-def propose(
+def provenance_of(
     subject: Subject,
-    golden: Golden,
+    key: Key,
     verdict: Verdict | None,
     opposes: Iterable[str],
-    diagnosis: Diagnosis | None,
-    **fields: object,
-) -> Draft:
-    """`verdict` is None for a companion, which was made as a baseline and never checked."""
-    baseline, holder = subject.baseline, holder_of(subject.entries, golden.record.key)
-    proposal = Proposal(
+    context: dict[str, str],
+    *,
+    can_be_baseline: bool,
+    diagnosis: Diagnosis | None = None,
+    declared: bool = False,
+) -> Provenance:
+    """`verdict` is None for a baseline-only candidate, which was never checked."""
+    baseline, holder = subject.baseline, holder_of(subject.entries, key)
+    return Provenance(
         case=subject.case,
         test=subject.test,
         commit=subject.store.head,
@@ -101,19 +107,30 @@ def propose(
         revision=baseline.meta.revision if baseline else None,
         against=verdict.selection.entry.stamp if verdict and verdict.selection else None,
         replaces=holder.meta.md5 if holder else None,
-        companion=verdict is None,
+        can_be_baseline=can_be_baseline,
+        baseline_only=verdict is None,
         opposes=tuple(sorted(set(opposes))),
         cause=diagnosis.cause if diagnosis else None,
         where=diagnosis.where if diagnosis else None,
+        declared=declared,
+        context=context,
     )
-    return Draft(golden, msgspec.structs.replace(proposal, **fields))
 
 
-def opposed(subject: Subject, verdict: Verdict) -> tuple[list[str], Sequence[Difference]]:
-    """The hashes of the goldens that a result disagrees with, and how it disagrees with the baseline."""
-    selected = [verdict.selection.entry.meta.md5] if verdict.selection and verdict.differences else []
-    baseline = subject.baseline
-    if baseline is None or (verdict.selection and verdict.selection.entry == baseline):
-        return selected, verdict.differences
-    apart = disputes(verdict.outputs, verdict.key.precision, subject.store.read(baseline)) or []
-    return selected + [baseline.meta.md5] * bool(apart), apart
+@dataclass(frozen=True)
+class Opposition:
+    """The goldens that a result disagrees with."""
+
+    hashes: tuple[str, ...]
+    baseline: Golden | None
+    differences: Sequence[Difference]  # from that baseline
+
+
+def opposition_to(verdict: Verdict) -> Opposition:
+    """Compare a result with the stored baseline too, so that small drifts cannot add up unseen."""
+    selected = (verdict.selection.entry.meta.md5,) if verdict.selection and verdict.differences else ()
+    entry, baseline = verdict.subject.baseline, verdict.subject.baseline_golden
+    if entry is None or baseline is None or (verdict.selection and verdict.selection.entry == entry):
+        return Opposition(selected, baseline, verdict.differences)
+    differences = disputes(verdict.outputs, verdict.key.precision, baseline) or []
+    return Opposition((*selected, entry.meta.md5) if differences else selected, baseline, differences)

@@ -8,15 +8,15 @@ import torch
 
 from gm.cases.build import built
 from gm.cases.declare import Case
-from gm.cases.discover import user_traceback
 from gm.environment.detect import detect_key, why_unsupported
 from gm.key import Precision
 from gm.result import Result
 from gm.store.store import Store
+from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
-from gm.workflows.check.model import Check
-from gm.workflows.check.record import conclude
-from gm.workflows.check.verdict import Subject, Verdict
+from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.path import check_model
+from gm.workflows.check.verdict import Subject
 from gm.workflows.request import Request
 
 
@@ -32,30 +32,22 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
         and why_not_here(case, device, "fp32") is None
     ):
         runnable = ["fp32"]  # the baseline, which holds the limits of the precisions that cannot run here
+    variants = [Variant(precision) for precision in runnable]
     try:
-        checked = _check(store, case, device, request, runnable) if runnable else []
+        checked = _check(store, case, device, request, variants) if variants else []
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        checked = [_error(case, precision, error) for precision in runnable[:1]]
+        checked = [Checked.raised(case.name, variants[0], error)]
     skipped = [_unsupported(case, precision, reason, checked) for precision, reason in reasons.items() if reason]
     order = ["fp32", *case.precisions]
     return sorted([*checked, *skipped], key=lambda item: order.index(item.result.precision or "fp32"))
 
 
-def _check(
-    store: Store, case: Case, device: torch.device, request: Request, precisions: list[Precision]
-) -> list[Checked]:
-    subject, verdicts, errors = Subject.of(store, case.name), list[Verdict](), []
+def _check(store: Store, case: Case, device: torch.device, request: Request, variants: list[Variant]) -> list[Checked]:
+    subject = Subject.of(store, case.name)
     with built(case, device) as runner:
-        check = Check(subject, runner, request.policy, case.precisions, has_cpu=case.runs_on("cpu"))
-        for precision in precisions:
-            try:
-                check.run(precision)
-                verdicts.append(check.judge(precision))
-            except Exception as error:
-                errors.append(_error(case, precision, error))
-        return [*conclude(check, verdicts), *errors]
+        return check_model(ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu")), variants)
 
 
 def why_not_here(case: Case, device: torch.device, precision: Precision) -> str | None:
@@ -64,16 +56,12 @@ def why_not_here(case: Case, device: torch.device, precision: Precision) -> str 
     return why_unsupported(device, precision)
 
 
-def _error(case: Case, precision: Precision, error: BaseException) -> Checked:
-    return Checked(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
-
-
 def _unsupported(case: Case, precision: Precision, reason: str, checked: list[Checked]) -> Checked:
     """A precision that cannot run here can still be refused here, from its emulation."""
     result = functools.partial(Result, case=case.name, precision=precision)
     for item in checked:
-        for draft in item.drafts:
-            if refused := draft.golden.record.refused.get(precision):
+        for candidate in item.candidates:
+            if refused := candidate.golden.record.refused.get(precision):
                 return Checked(
                     result(status="refused", cause=refused.word or None, where=refused.where, message=refused.message)
                 )

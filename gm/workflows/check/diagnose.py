@@ -16,11 +16,12 @@ from gm.diagnosis.localise import locate
 from gm.diagnosis.repro import write_repro
 from gm.environment.detect import resolve_device
 from gm.errors import UsageError
-from gm.key import Precision
 from gm.result import Result
 from gm.store.store import Store
+from gm.variant import Variant
 from gm.workflows.check.case import why_not_here
-from gm.workflows.check.model import Check
+from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.path import check_model
 from gm.workflows.check.suite import find_work
 from gm.workflows.check.verdict import Subject
 from gm.workflows.pytest_child.run import check_owned
@@ -45,22 +46,25 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
             continue
         try:
             with built(case, device) as runner:
-                check = Check(Subject.of(store, case.name), runner, Policy(), case.precisions, case.runs_on("cpu"))
+                subject, has_cpu = Subject.of(store, case.name), case.runs_on("cpu")
+                check = ModelCheck(subject, runner, Policy(), case.precisions, has_cpu, leaves_candidates=False)
                 is_first = not any(result.cause == "backend" for result in results)
-                results.append(_evidence(check, precision, repro if is_first else None))
+                results.append(_evidence(check, Variant(precision), repro if is_first else None))
         except Exception as error:
             results.append(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
     return results
 
 
-def _evidence(check: Check, precision: Precision, repro: Path | None) -> Result:
-    run = check.run(precision)
-    verdict = check.judge(precision)
+def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result:
+    (checked,) = check_model(check, [variant])
+    if variant not in check.verdicts:
+        return checked.result
+    run, verdict = check.runs[variant], check.verdicts[variant]
     if verdict.golden is not None and verdict.has_limit and not (verdict.diagnosis and verdict.diagnosis.layers):
-        investigation = check.investigation(verdict, verdict.golden, verdict.differences)
+        investigation = check.investigation(run, verdict, verdict.golden, verdict.differences)
         locate(investigation, check.runner.device, investigation.strict)
         if verdict.diagnosis is None:
-            investigation.note(experiment_of("as run", distances(run.outputs, verdict.golden, precision)))
+            investigation.note(experiment_of("as run", distances(run.outputs, verdict.golden, variant.precision)))
         verdict.diagnosis = msgspec.structs.replace(
             verdict.diagnosis or conclude(investigation, None, 1), layers=tuple(investigation.layers)
         )

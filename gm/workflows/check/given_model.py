@@ -10,15 +10,15 @@ import torch
 
 from gm.environment.detect import CPU, resolve_device
 from gm.environment.memory import fits
-from gm.key import Precision
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.runner import Runner
 from gm.run.state import placed
+from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
-from gm.workflows.check.model import Check
-from gm.workflows.check.record import conclude
+from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.path import check_model
 from gm.workflows.check.verdict import Subject
 from gm.workflows.request import Policy
 
@@ -35,17 +35,16 @@ def runner_for(
     """The model runs where it is, or on `device` for the while."""
     parts = ModelParts.of(model)
     tensors = (*parts.state().values(), *Inputs.of(inputs).tensors().values())
-    home = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), CPU)
-    target = home if device is None else resolve_device(device)
-    with placed(parts, None if target == home else target):
+    own = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), CPU)
+    target = own if device is None else resolve_device(device)
+    with placed(parts, None if target == own else target):
         size = sum(tensor.numel() * tensor.element_size() for tensor in parts.state().values())
         copies = copy_parameters and fits(size, target)
         yield Runner(model, inputs, options, target, move_inputs=device is not None, copy_parameters=copies)
 
 
-def check_model(subject: Subject, runner: Runner, precision: Precision, policy: Policy) -> tuple[Any, Checked]:
+def check_given_model(subject: Subject, runner: Runner, variant: Variant, policy: Policy) -> tuple[Any, Checked]:
     """The model's output and its check. The model and the random state are left as one forward pass leaves them."""
-    check = Check(subject, runner, policy, (precision,), has_cpu=None)
-    run = check.run(precision)
-    with runner.undisturbed():
-        return run.value, conclude(check, [check.judge(precision)])[0]
+    check = ModelCheck(subject, runner, policy, (variant.precision,), has_cpu=None, is_borrowed=True)
+    (checked,) = check_model(check, [variant])
+    return check.runs[variant].value, checked

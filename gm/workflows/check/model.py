@@ -1,7 +1,8 @@
-"""The one path of the command line and the plugin, for a model: run, select, compare, diagnose, candidate."""
+"""A model under check: its runs and verdicts so far, and the steps of `path.check_model` that need the model."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,41 +21,46 @@ from gm.key import Key, Precision
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import Run, Runner
 from gm.schema import Golden
-from gm.workflows.check.verdict import Subject, Verdict, judge
+from gm.variant import Variant
+from gm.workflows.check.verdict import Subject, Verdict
 from gm.workflows.request import Policy
 
 
 @dataclass
-class Check:
-    """One model on one device, at any number of precisions."""
+class ModelCheck:
+    """One model on one device, in any number of variants."""
 
     subject: Subject
     runner: Runner
     policy: Policy
     declared: Sequence[Precision]
     has_cpu: bool | None = True  # whether the model runs on the CPU; None if only trying can tell
-    runs: dict[Precision, Run] = field(default_factory=dict)
+    is_borrowed: bool = False  # the caller goes on using the model, and gets whatever it raises
+    leaves_candidates: bool = True
+    runs: dict[Variant, Run] = field(default_factory=dict)
+    verdicts: dict[Variant, Verdict] = field(default_factory=dict)
 
     def key(self, precision: Precision, device: torch.device | None = None) -> Key:
         return detect_key(device or self.runner.device, precision, self._libraries)
 
-    def run(self, precision: Precision) -> Run:
-        """A generator that a lazy import or a compilation drew from once is not the model's doing."""
-        run = self.runner.run(Flags.of(precision))
+    def run(self, variant: Variant) -> Run:
+        """Make the pass that is checked. A draw that a lazy import or a compilation made once is not the model's."""
+        run = self.runner.run(Flags.of(variant.precision))
         if run.drew and "random" not in self.runner.options.allow and not run.changed:
             run = self.runner.run(run.flags)
-        self.runs[precision] = run
+        self.runs[variant] = run
         return run
 
-    def judge(self, precision: Precision) -> Verdict:
-        """Judge the run that was made at this precision. If it passes, no further pass is made."""
-        run = self.runs[precision]
-        verdict = judge(self.subject, self.key(precision), run.outputs)
-        is_impure = self.impurity(run) is not None
-        if verdict.golden and verdict.has_limit and (is_impure or (verdict.differences and self.policy.diagnose)):
-            differences = verdict.differences if self.policy.diagnose else []
-            verdict.diagnosis = diagnose(self.investigation(verdict, verdict.golden, differences))
-        return verdict
+    def undisturbed(self) -> contextlib.AbstractContextManager[None]:
+        """Leave a borrowed model and the random state as they are now, whatever passes are made inside."""
+        return self.runner.undisturbed() if self.is_borrowed else contextlib.nullcontext()
+
+    def diagnose(self, run: Run, verdict: Verdict) -> Diagnosis | None:
+        """Name the cause of a failure. A pure run that passes costs no further pass."""
+        differences = verdict.differences if self.policy.diagnose else []
+        if verdict.golden and verdict.has_limit and (differences or self.impurity(run) is not None):
+            return diagnose(self.investigation(run, verdict, verdict.golden, differences))
+        return None
 
     def result(self, verdict: Verdict) -> Result:
         return verdict.result(
@@ -72,16 +78,16 @@ class Check:
         )
 
     def diagnose_against(
-        self, verdict: Verdict, baseline: Golden, differences: Sequence[Difference]
+        self, run: Run, key: Key, baseline: Golden, differences: Sequence[Difference]
     ) -> Diagnosis | None:
         """Why a result disagrees with a baseline that it was not checked against."""
-        if not self.policy.diagnose or verdict.key.precision not in baseline.record.precisions:
+        if not self.policy.diagnose or key.precision not in baseline.record.precisions:
             return None
         strict = baseline if "fp32" in baseline.record.precisions else None
-        run, home = self.runs[verdict.key.precision], strict if baseline.record.key.backend == "cpu" else None
-        return diagnose(Investigation(self.runner, run, verdict.key, baseline, list(differences), strict, home))
+        on_cpu = strict if baseline.record.key.backend == "cpu" else None
+        return diagnose(Investigation(self.runner, run, key, baseline, list(differences), strict, on_cpu))
 
-    def investigation(self, verdict: Verdict, golden: Golden, differences: list[Difference]) -> Investigation:
+    def investigation(self, run: Run, verdict: Verdict, golden: Golden, differences: list[Difference]) -> Investigation:
         key, device, subject = verdict.key, self.runner.device, self.subject
         on_cpu = self._golden_or_none(self.key("fp32", CPU)) if self.has_cpu is not False else None
         elsewhere = functools.partial(
@@ -90,7 +96,7 @@ class Check:
         recorded = verdict.selection.entry.meta if verdict.selection else None
         return Investigation(
             self.runner,
-            self.runs[key.precision],
+            run,
             key,
             golden,
             differences,

@@ -11,10 +11,12 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU, detect_context, resolve_device
 from gm.environment.flags import AUTOCAST_DTYPES, Flags
 from gm.errors import Refusal
+from gm.fallback import select
 from gm.key import Key, Precision, parse_precision
+from gm.store.pending import Candidate
 from gm.tensors.tree import Tree
-from gm.workflows.check.candidate import Checked, opposed, propose, wants_candidate
-from gm.workflows.check.verdict import Subject, judge
+from gm.workflows.check.candidate import Checked, opposition_to, provenance_of, wants_candidate
+from gm.workflows.check.verdict import Subject, compare
 from gm.workflows.request import Policy
 
 
@@ -28,8 +30,8 @@ def infer_precision(tree: Tree | None, device: torch.device, declared: str | Non
     if declared is not None:
         return parse_precision(declared)
     dtypes = {leaf.dtype for leaf in tree.leaves.values() if isinstance(leaf, Tensor)} if tree else set()
-    halves = [precision for precision, dtype in AUTOCAST_DTYPES.items() if dtype in dtypes]
-    return halves[-1] if halves else Flags.current(device).precision
+    autocast = [precision for precision, dtype in AUTOCAST_DTYPES.items() if dtype in dtypes]
+    return autocast[-1] if autocast else Flags.current(device).precision
 
 
 def check_values(
@@ -41,7 +43,7 @@ def check_values(
     allow: Collection[str],
     declared: bool,
 ) -> Checked:
-    verdict = judge(subject, key, outputs)
+    verdict = compare(subject, key, select(subject.entries, key), outputs)
     if not wants_candidate(verdict, policy, "values"):
         return Checked(verdict.result(exact=policy.exact, context={}))
 
@@ -53,15 +55,19 @@ def check_values(
             verdict.differences, "Give it the model with `golden.run`, and it can name the cause."
         )
     context = detect_context(device)
-    checked = Checked(verdict.result(exact=policy.exact, context=context))
+    result = verdict.result(exact=policy.exact, context=context)
     try:
         golden, warnings = values_golden(key, outputs, allow)
     except Refusal as refusal:
-        checked.refuse(refusal, policy)
-        return checked
-    opposes, _ = opposed(subject, verdict)
-    checked.drafts.append(
-        propose(subject, golden, verdict, opposes, verdict.diagnosis, anchor=True, declared=declared, context=context)
+        return Checked.refused(result, refusal, policy)
+    provenance = provenance_of(
+        subject,
+        key,
+        verdict,
+        opposition_to(verdict).hashes,
+        context,
+        can_be_baseline=True,
+        diagnosis=verdict.diagnosis,
+        declared=declared,
     )
-    checked.result = checked.result.warned(*warnings)
-    return checked
+    return Checked(result.warned(*warnings), [Candidate(golden, provenance)])

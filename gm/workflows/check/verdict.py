@@ -1,10 +1,10 @@
-"""Select and compare: one result against the golden that its key chooses."""
+"""Comparing one result against the golden that its key chooses."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
@@ -31,6 +31,10 @@ class Subject:
     @property
     def baseline(self) -> Entry | None:
         return baseline_of(self.entries)
+
+    @functools.cached_property
+    def baseline_golden(self) -> Golden | None:
+        return self.store.read(self.baseline) if self.baseline else None
 
     def golden_for(self, key: Key) -> Golden | None:
         """The golden that a key selects, if it holds a limit for the key's precision."""
@@ -63,49 +67,43 @@ class Verdict:
 
     def result(self, *, exact: bool, context: dict[str, str]) -> Result:
         """`context` is this machine's. It is needed only if the check did not pass."""
-        status, fields = self._status(exact)
-        if self.diagnosis is not None:
-            fields |= {"cause": self.diagnosis.cause, "where": self.diagnosis.where, "diagnosis": self.diagnosis}
-        if self.selection is not None:
-            entry = self.selection.entry
-            fields |= {
-                "match": self.selection.match,
-                "golden": self.subject.store.show(entry),
-                "golden_key": entry.key,
-                "divergent": entry.meta.divergent,
-                "environment": (*self.key.changes_since(entry.key), *changes(entry.meta.context, context)),
-            }
-        case, test, differences = self.subject.case, self.subject.test, tuple(self.differences)
+        status, message = self._status(exact)
+        refused = self.golden.record.refused.get(self.key.precision) if self.golden else None
+        diagnosis, entry = self.diagnosis, self.selection.entry if self.selection else None
         return Result(
-            case=case,
-            test=test,
+            case=self.subject.case,
+            test=self.subject.test,
             precision=self.key.precision,
             key=self.key,
             status=status,
-            differences=differences,
-            **fields,
+            message=message,
+            differences=tuple(self.differences),
+            diagnosis=diagnosis,
+            cause=diagnosis.cause if diagnosis else refused.word or None if refused else None,
+            where=diagnosis.where if diagnosis else refused.where if refused else None,
+            match=self.selection.match if self.selection else None,
+            golden=self.subject.store.show(entry) if entry else None,
+            golden_key=entry.key if entry else None,
+            divergent=entry is not None and entry.meta.divergent,
+            environment=(*self.key.changes_since(entry.key), *changes(entry.meta.context, context)) if entry else (),
         )
 
-    def _status(self, exact: bool) -> tuple[Status, dict[str, Any]]:
+    def _status(self, exact: bool) -> tuple[Status, str | None]:
         precision = self.key.precision
         if self.golden is None:
-            coarse = self.subject.baseline is not None
-            return "missing", {
-                "message": "The only goldens are of a coarser precision." if coarse else "There is no golden."
-            }
+            is_coarse = self.subject.baseline is not None
+            return "missing", "The only goldens are of a coarser precision." if is_coarse else "There is no golden."
         if refused := self.golden.record.refused.get(precision):
-            return "refused", {"message": refused.message, "cause": refused.word or None, "where": refused.where}
+            return "refused", refused.message
         if not self.has_limit:
-            return "missing", {
-                "message": f"The golden was recorded before {precision} was declared, and has no limit for it."
-            }
+            return "missing", f"The golden was recorded before {precision} was declared, and has no limit for it."
         if self.passed and exact and not self.is_exact:
-            return "fail", {"message": "It passes against a fallback, but a golden for this exact key was asked for."}
-        return "pass" if self.passed else "fail", {}
+            return "fail", "It passes against a fallback, but a golden for this exact key was asked for."
+        return "pass" if self.passed else "fail", None
 
 
-def judge(subject: Subject, key: Key, outputs: Outputs) -> Verdict:
-    selection = select(subject.entries, key)
+def compare(subject: Subject, key: Key, selection: Selection | None, outputs: Outputs) -> Verdict:
+    """Compare outputs with the selected golden, under its limit for the key's precision."""
     verdict = Verdict(subject, key, outputs, selection, subject.store.read(selection.entry) if selection else None)
     if verdict.golden is not None and verdict.has_limit:
         verdict.differences = failures(outputs, verdict.golden, key.precision)

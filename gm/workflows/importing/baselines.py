@@ -18,7 +18,7 @@ from gm.measure.golden import values_golden
 from gm.names import suggestion
 from gm.result import Result
 from gm.run.options import Options
-from gm.schema import Golden, Proposal
+from gm.schema import Golden, Provenance
 from gm.store.format import encode, md5_of
 from gm.store.git import head_commit
 from gm.store.pending import Pending
@@ -93,7 +93,7 @@ def _import(subject: Subject, owner: _Owner, file: Path, asked: Importing) -> li
         return [kept]
     # A candidate is not left pending: the file is still there, and an accept of something else must not take it along.
     with tempfile.TemporaryDirectory(prefix="gm-") as folder:
-        path = Pending(Path(folder)).add(golden, _proposal(subject, file))
+        path = Pending(Path(folder)).add(golden, _provenance(subject, file))
         results = accept(subject.store, [path], asked.decision)
     return [msgspec.structs.replace(found, candidates=()).warned(*warnings, *owner.warnings) for found in results]
 
@@ -116,16 +116,16 @@ def _baseline_kept(subject: Subject, golden: Golden, decision: Decision) -> Resu
     )
 
 
-def _proposal(subject: Subject, file: Path) -> Proposal:
+def _provenance(subject: Subject, file: Path) -> Provenance:
     baseline = subject.baseline
-    return Proposal(
+    return Provenance(
         case=subject.case,
         test=subject.test,
         commit=head_commit(subject.store.project.root),
         revision=baseline.meta.revision if baseline else None,
         against=baseline.stamp if baseline else None,
         replaces=baseline.meta.md5 if baseline else None,
-        anchor=True,
+        can_be_baseline=True,
         declared=True,
         context={"file": file.name.encode("utf-8", "backslashreplace").decode()},
     )

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from sandbox import another_torch
 
 from gm.store import artifacts
-from gm.store.pending import Candidate, Pending
+from gm.store.pending import CandidateFile, Pending
 from gm.store.store import Store
 
 LANES = """
@@ -288,9 +288,9 @@ def test_reject(project):
 def test_what_a_candidate_says_stays_text(recorded):
     recorded.net(activation="GELU()")
     recorded.gm("verify").expect(1)
-    candidate = Candidate.open(recorded.pending()[0])
+    candidate = CandidateFile.open(recorded.pending()[0])
     where = "a|b` <img src=x> @everyone\n# big\x1b[2J[bold]"
-    Pending(candidate.path.parent).add(candidate.load(), msgspec.structs.replace(candidate.proposal, where=where))
+    Pending(candidate.path.parent).add(candidate.load(), msgspec.structs.replace(candidate.provenance, where=where))
     assert "@everyone\\n# big\\x1b[2J[bold]" in recorded.gm("review").out
     page = MarkdownIt().enable("table").render(recorded.gm("review", "--markdown").out)
     assert "<code>model, a|b` &lt;img src=x&gt; @everyone\\n# big\\x1b[2J[bold]</code>" in page

@@ -1,0 +1,65 @@
+"""Measuring a model for a recording, and refusing a run that no golden may be made of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gm.compare.outputs import Outputs
+from gm.diagnosis import random, stateful
+from gm.environment.detect import CPU
+from gm.environment.flags import STRICT
+from gm.errors import Refusal
+from gm.measure.golden import Measurement
+from gm.measure.refusals import refusal
+from gm.run.runner import Run, Runner
+from gm.variant import Variant
+from gm.workflows.check.model import ModelCheck
+
+
+@dataclass(frozen=True)
+class Measured:
+    measurement: Measurement
+    outputs: Outputs  # of the pass that the noise is measured around
+    is_strict: bool = True  # that pass ran at strict fp32
+
+
+def measure_here(check: ModelCheck) -> Measured:
+    """Measure on the device of the check: at strict fp32, unless the model runs only under autocast."""
+    runner, strict = check.runner, check.runs.get(Variant("fp32"))
+    if strict is not None:
+        return Measured(Measurement(runner, runner.device, "fp32", strict.outputs), strict.outputs)
+    try:
+        outputs = runner.again(STRICT, compiled=True)
+        return Measured(Measurement(runner, runner.device, "fp32", outputs), outputs)
+    except Exception:
+        variant, run = next(iter(check.runs.items()))
+        measurement = Measurement(runner, runner.device, variant.precision, run.outputs)
+        return Measured(measurement, run.outputs, is_strict=False)
+
+
+def measure_on_cpu(runner: Runner) -> Measured:
+    """Measure at strict fp32 on the CPU. It raises whatever the model raises there."""
+    outputs = runner.again(STRICT, device=CPU)
+    measurement = Measurement(runner, CPU, "fp32", outputs)
+    require_ran_on(measurement, "cpu")
+    return Measured(measurement, outputs)
+
+
+def require_pure(check: ModelCheck, run: Run) -> None:
+    impurity = check.impurity(run)
+    if impurity == "stateful":
+        raise refusal("stateful", run.changed[0], stateful.describe(run.changed))
+    if impurity == "random":
+        found = random.finding(check.runner, run)
+        raise refusal("random", found.where or "output", found.summary)
+
+
+def require_ran_on(measurement: Measurement, kind: str) -> None:
+    """Refuse to label a golden with a kind of device that did not produce it."""
+    used = measurement.ran_on()
+    if used is not None and kind != "cpu" and kind not in used:
+        problem = f"Nothing ran on the {kind} device, so this is no golden for it. Use `--device cpu`."
+        raise Refusal(None, "output", problem)
+    if kind == "cpu" and (others := sorted((used or set()) - {"cpu", "meta"})):
+        problem = f"The model moved itself to {others[0]}, so this is no golden for the CPU. Run it on that device."
+        raise Refusal(None, "output", problem)
