@@ -1,3 +1,5 @@
+import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -6,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forks import launch
 from sandbox import Sandbox
 
 collect_ignore = ["formats"]
@@ -14,6 +17,10 @@ collect_ignore = ["formats"]
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # xdist workers would fight over the cores
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that torch has made
 
 
 def pytest_runtest_setup(item):
@@ -41,12 +48,25 @@ def _isolated_tools(tmp_path_factory):
         "AWS_SECRET_ACCESS_KEY": "testing",
         "AWS_EC2_METADATA_DISABLED": "true",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
+        "PYTHONDONTWRITEBYTECODE": "1",  # bytecode misses an edit that keeps a file's size within the same second
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (identity | settings).items():
             patch.setenv(name, value)
         patch.delenv("GM_PENDING_DIR", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_servers(_isolated_tools):
+    with launch.serving():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_processes(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ("fresh_processes", "gpu"))):
+        monkeypatch.delenv(launch.SERVERS)
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +77,11 @@ def _default_device(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _template(tmp_path_factory, _isolated_tools):
+def _template(tmp_path_factory, _fork_servers):
     box = Sandbox(tmp_path_factory.mktemp("template"))
     box.git("init", "--initial-branch=main")
+    for sample in box.root.glob(".git/hooks/*.sample"):  # half of the files that each test would copy
+        sample.unlink()
     if importlib.util.find_spec("dvc"):
         box.gm("init").expect(0)
         (box.root / "goldens/example.py").unlink()
@@ -76,10 +98,23 @@ def project(_template, tmp_path):
     return Sandbox(shutil.copytree(_template, tmp_path / "project"))
 
 
+@pytest.fixture(scope="session")
+def _recorded_template(_template, tmp_path_factory):
+    @functools.cache
+    def template(device, threads):
+        """One for each value of the two settings that tests vary and a pointer holds."""
+        box = Sandbox(shutil.copytree(_template, tmp_path_factory.mktemp("recorded") / "project"))
+        box.net()
+        box.record()
+        box.commit("Record net")
+        return box.root
+
+    return template
+
+
 @pytest.fixture
-def recorded(project):
+def recorded(project, _recorded_template):
     """The same with one small case, `net`, recorded and committed."""
-    project.net()
-    project.record()
-    project.commit("Record net")
+    shutil.rmtree(project.root)
+    shutil.copytree(_recorded_template(os.environ["GM_DEVICE"], torch.get_num_threads()), project.root)
     return project

@@ -15,7 +15,9 @@ from gm.cli import app
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
-RUN_ELSEWHERE = ("migrating.md",)  # by tests/test_migrating.py, which makes the files that they import
+RUN_ELSEWHERE = (
+    "migrating.md",
+)  # by tests/workflows/importing/test_migrating.py, which makes the files that they import
 
 
 def examples(page):

@@ -34,6 +34,7 @@ def test_a_wrong_share_runs_nothing(four, arguments):
     assert built(four) == []
 
 
+@pytest.mark.fresh_processes
 def test_a_crash_costs_only_its_case_and_a_rerun_does_only_that(four):
     for case, how in {"a": "segfault", "b": "exit", "c": "killed"}.items():
         trouble(four, case, how)
@@ -57,6 +58,7 @@ def test_a_case_that_leaves_torch_unusable_gets_the_next_one_a_new_process(four)
     assert log.read_text() == "xx"
 
 
+@pytest.mark.fresh_processes
 def test_a_case_that_hangs_is_stopped_and_shows_where(four):
     trouble(four, "a", "hang")
     hung, other = four.gm("regenerate", "a", "b", "--timeout", 0.2, "--json").expect(1).results
@@ -64,6 +66,7 @@ def test_a_case_that_hangs_is_stopped_and_shows_where(four):
     assert other["status"] == "written"
 
 
+@pytest.mark.fresh_processes
 def test_a_killed_shard_is_reported_and_an_edit_voids_its_finished_work(four):
     trouble(four, "b", "shard killed")
     done = four.gm("regenerate", "--jobs", 1, "--json").expect(1)

@@ -111,6 +111,7 @@ def test_only_passing_tests_record(project):
     assert not project.pending()
 
 
+@pytest.mark.fresh_processes
 def test_a_run_without_goldens_imports_no_torch(recorded):
     recorded.write(
         "test_plain.py",

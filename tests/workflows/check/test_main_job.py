@@ -11,6 +11,7 @@ def statuses(done):
     return {(result["case"], result["precision"]): result["status"] for result in done.results}
 
 
+@pytest.mark.fresh_processes
 def test_new_repository_to_green_clone(tmp_path):
     box = Sandbox(tmp_path / "my project")
     box.root.mkdir()

@@ -1,0 +1,78 @@
+"""Starting the servers, and sending to them the commands that they can run."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+HERE = Path(__file__).parent
+PRELOADS = ("torch", "dvc")  # a server for each, since importing DVC sets up logging
+SERVERS = "GM_TEST_FORK_SERVERS"  # names the folder of their sockets. Without it, every process is a fresh one
+_NOT_PASSED_ON = ("executable", "shell", "preexec_fn", "pass_fds", "user", "group", "extra_groups")
+_start = subprocess.Popen.__init__
+
+
+@contextlib.contextmanager
+def serving():
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="forks-"))  # short enough for sockets
+        for preload in PRELOADS:
+            stack.enter_context(_server(folder, preload))
+        stack.enter_context(mock.patch.dict(os.environ, {SERVERS: folder}))
+        stack.enter_context(mock.patch.object(subprocess.Popen, "__init__", start_as_fork))
+        yield
+
+
+def start_as_fork(process, args, *positional, **options):
+    """In place of `Popen.__init__`, which also reaches the processes that gm starts."""
+    folder = os.environ.get(SERVERS)
+    if folder and isinstance(args, list | tuple) and not positional and not any(map(options.get, _NOT_PASSED_ON)):
+        command = [os.fsdecode(word) for word in args]
+        if preload := preload_for(command):
+            args = [sys.executable, "-I", "-S", HERE / "stand_in.py", Path(folder, preload), *command]
+    _start(process, args, *positional, **options)
+
+
+def preload_for(command):
+    match without_options(command[1:]) if command[:1] == [sys.executable] else ():
+        case ["-m", "gm" | "pytest", *_] | [_, "supervisor" | "worker", _, _]:
+            return "torch"
+        case ["-c", code] if "sys.stdin.readline()" in code:  # a worker of xdist
+            return "torch"
+        case ["-m", "dvc", *_]:
+            return "dvc"
+        case ["-c", code, *_] if "from dvc.cli import main" in code:
+            return "dvc"
+    return None
+
+
+def without_options(words):
+    """Python's arguments after those of its options that a fork can honour."""
+    match words:
+        case ["-u" | "-B", *rest] | ["-X", "faulthandler", *rest]:
+            return without_options(rest)
+    return words
+
+
+@contextlib.contextmanager
+def _server(folder, preload):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(Path(folder, preload)))
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, HERE / "server.py", preload, str(listener.fileno())],
+            cwd=folder,
+            stdin=subprocess.PIPE,  # closes when this process dies, which ends the server
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    with server:
+        try:
+            yield
+        finally:
+            server.kill()
