@@ -1,0 +1,61 @@
+"""Recording and checking a built model in this process. No other file of the sweep uses gm's private modules.
+
+Results are the dicts that `--json` prints.
+"""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from gm.cases.build import built
+from gm.cases.declare import Case
+from gm.config import Project
+from gm.environment.detect import CPU, resolve_device, why_unsupported
+from gm.names import folder_name
+from gm.run.options import Options
+from gm.store.pending import Pending
+from gm.store.store import Store
+from gm.variant import Variant
+from gm.workflows.accept.apply import settle
+from gm.workflows.check.case import check_case
+from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.path import check_model
+from gm.workflows.check.verdict import Subject
+from gm.workflows.request import Decision, Policy, Request
+
+from .architecture import Specimen
+
+
+def set_up(folder: Path) -> None:
+    """gm writes DVC's cache itself, so an empty `.dvc` makes a project even where DVC is not installed."""
+    (folder / ".dvc").mkdir(parents=True, exist_ok=True)
+
+
+def supports(device: str, precision: str) -> bool:
+    return why_unsupported(resolve_device(device), precision) is None
+
+
+def record(folder: Path, name: str, specimen: Specimen, declared: Sequence[str]) -> dict:
+    """`gm regenerate --device cpu --precision fp32`, in place of any goldens that the case had."""
+    store, request = Store(Project.at(folder)), Request(Policy(mode="regenerate"), precisions=("fp32",))
+    shutil.rmtree(store.project.goldens / folder_name(name), ignore_errors=True)
+    checked = check_case(store, _case(name, specimen, declared), CPU, request)
+    results = [item.save(Pending(store.project.pending), request.policy) for item in checked]
+    return msgspec.to_builtins(settle(store, results, Decision())[0])
+
+
+def check(
+    folder: Path, name: str, specimen: Specimen, declared: Sequence[str], device: str, precisions: Sequence[str]
+) -> dict[str, dict]:
+    """`gm verify`, by precision, with its diagnosis and without its candidates."""
+    subject = Subject.of(Store(Project.at(folder)), name)
+    with built(_case(name, specimen, declared), resolve_device(device)) as runner:
+        model_check = ModelCheck(subject, runner, Policy(), declared, leaves_candidates=False)
+        checked = check_model(model_check, [Variant(precision) for precision in precisions])
+    return {item.result.precision: msgspec.to_builtins(item.result) for item in checked}
+
+
+def _case(name: str, specimen: Specimen, declared: Sequence[str]) -> Case:
+    return Case(name, lambda: (specimen.model, specimen.inputs), tuple(declared), (), Options(), (__file__, 0))

@@ -1,0 +1,151 @@
+"""The sweep's scores, as Markdown."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from . import rows
+from .rows import SETTINGS, Row
+
+_LEAST_SIZE = 1e-4  # of the float64 output's RMS: smaller faults are run, but not scored
+_NOT_JUDGED = ("skipped", "cut off", "refused")
+
+
+def report(folder: Path, most_listed: int) -> Iterator[str]:
+    paths = sorted(folder.glob("check-*.jsonl"))
+    sweeps = {path.stem.removeprefix("check-"): rows.read(path) for path in paths}
+    by_setting = {
+        (label, setting): own
+        for label, found in sweeps.items()
+        for setting in SETTINGS
+        if (own := [row for row in found if row.setting == setting])
+    }
+    yield from _table("By setting", ("Sweep", "Setting"), by_setting, _SETTING_COLUMNS)
+    yield from _table("By change", ("Sweep", "Change"), _by_change(sweeps), _CHANGE_COLUMNS)
+    for title, is_listed in _LISTS.items():
+        lines = [line for label, found in sweeps.items() for line in _lines(label, filter(is_listed, found))]
+        if lines:
+            yield from (f"## {title}", "", *lines[:most_listed])
+            yield from (f"- and {len(lines) - most_listed} more", "") if len(lines) > most_listed else ("",)
+
+
+def _is_judged(row: Row) -> bool:
+    return bool(row.setting) and row.status not in _NOT_JUDGED
+
+
+def _should_pass(row: Row) -> bool:
+    return _is_judged(row) and row.kind in ("healthy", "refactor")
+
+
+def _should_fail(row: Row) -> bool:
+    return _is_judged(row) and (row.kind == "kernel" or (row.kind == "fault" and row.size > _LEAST_SIZE))
+
+
+def _is_alarm(row: Row) -> bool:
+    return _should_pass(row) and row.status != "pass"
+
+
+def _is_caught(row: Row) -> bool:
+    return _should_fail(row) and row.status == "fail"
+
+
+def _is_placed(row: Row) -> bool:
+    return row.where == row.planted or (row.kind == "kernel" and bool(row.operator))
+
+
+def _is_tie(row: Row) -> bool:
+    return row.status == "pass" and any(re.search(r"\b(ties?|tied|tipped)\b", text) for text in row.warnings)
+
+
+def _share(among: Callable[[Row], bool], counts: Callable[[Row], bool], kind: str | None = None):
+    def cell(found: Sequence[Row]) -> str:
+        flags = [counts(row) for row in found if among(row) and kind in (None, row.kind)]
+        return f"{sum(flags)} of {len(flags)} ({sum(flags) / len(flags):.1%})" if flags else ""
+
+    return cell
+
+
+def _count(counts: Callable[[Row], bool]):
+    return lambda found: str(len({row.architecture for row in found if counts(row)}))
+
+
+def _median(figure: Callable[[Row], float | None]):
+    def cell(found: Sequence[Row]) -> str:
+        figures = [value for row in found if _is_judged(row) and (value := figure(row))]
+        return f"{statistics.median(figures):.2g}" if figures else ""
+
+    return cell
+
+
+_SETTING_COLUMNS = {
+    "Architectures": _count(lambda row: row.status != "skipped"),
+    "Refused": _count(lambda row: row.status == "refused"),
+    "False alarms": _share(_should_pass, _is_alarm, "healthy"),
+    "On refactors": _share(_should_pass, _is_alarm, "refactor"),
+    "Ties": lambda found: str(sum(_is_tie(row) for row in found if _should_pass(row))),
+    "Faults caught": _share(_should_fail, _is_caught, "fault"),
+    "Right module": _share(_is_caught, _is_placed, "fault"),
+    "Kernels caught": _share(_should_fail, _is_caught, "kernel"),
+    "Module or operator": _share(_is_caught, _is_placed, "kernel"),
+    "Median `sees`": _median(lambda row: row.sees if row.kind == "healthy" else None),
+    "Median seconds": _median(lambda row: row.seconds),
+}
+_CHANGE_COLUMNS = {
+    "False alarms": _share(_should_pass, _is_alarm),
+    "Caught": _share(_should_fail, _is_caught),
+    "Right place": _share(_is_caught, _is_placed),
+    "Median size": _median(lambda row: row.size if row.kind == "fault" else None),
+}
+_LISTS = {
+    "False alarms": _is_alarm,
+    "Misses": lambda row: _should_fail(row) and not _is_caught(row),
+    "Wrong places": lambda row: _is_caught(row) and not _is_placed(row),
+    "Refusals": lambda row: row.status == "refused" and row.kind == "healthy",
+    "Ties": lambda row: _should_pass(row) and _is_tie(row),
+    "Other errors": lambda row: row.status == "error" and not _should_pass(row) and not _should_fail(row),
+    "Skipped": lambda row: row.status == "skipped",
+    "Cut off": lambda row: row.status == "cut off",
+}
+
+
+def _by_change(sweeps: dict[str, list[Row]]) -> dict[tuple[str, str], list[Row]]:
+    groups = defaultdict(list)
+    for label, found in sweeps.items():
+        for row in sorted((row for row in found if row.change), key=lambda row: (row.kind, row.change)):
+            groups[label, row.change].append(row)
+    return groups
+
+
+def _table(title: str, heads: Sequence[str], groups: dict, columns: dict) -> Iterator[str]:
+    yield from (f"## {title}", "", f"| {' | '.join([*heads, *columns])} |", "|---" * (len(heads) + len(columns)) + "|")
+    for key, found in groups.items():
+        yield f"| {' | '.join([*key, *(cell(found) for cell in columns.values())])} |"
+    yield ""
+
+
+def _lines(label: str, found: Iterable[Row]) -> Iterator[str]:
+    """Settings that have the same to say share a line."""
+    settings = defaultdict(list)
+    for row in sorted(found, key=lambda row: (row.architecture, row.change)):
+        settings[" ".join(filter(None, (row.architecture, row.change))), _detail(row)].append(row.setting)
+    for (run, detail), own in settings.items():
+        yield f"- {label} `{run}` {', '.join(own)}".rstrip() + f": {detail}"
+
+
+def _detail(row: Row) -> str:
+    worst = row.worst and f"{row.worst['path']} at {row.worst['ratio']:.3g} times its limit"
+    parts = (
+        " ".join(filter(None, (row.status, row.cause and f"as {row.cause}", row.where and f"in `{row.where}`"))),
+        row.operator and f"operator `{row.operator}`",
+        row.planted and f"planted in `{row.planted}`",
+        row.kind == "fault" and f"size {row.size:.1e}",
+        row.checks and f"checks {'+'.join(row.checks)}",
+        row.sees and f"sees {row.sees:.1e}",
+        worst,
+        row.summary,
+        row.message and row.message.strip().splitlines()[-1],
+        *row.warnings,
+    )
+    return "; ".join(" ".join(part.split()).rstrip(".") for part in parts if part)
