@@ -12,9 +12,10 @@ from gm.compare.close import not_close
 from gm.config import Project
 from gm.errors import Mismatch, UsageError
 from gm.key import Key
+from gm.report.advice import about_own_values
 from gm.report.text import evidence, message
 from gm.result import Diagnosis, Difference, Experiment, Result
-from gm.schema import Tolerance
+from gm.schema import Cause, Tolerance
 from gm.tensors.tree import Tree, flatten
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Found:
         """Check an output against the golden of the device that it is on, and the precision that is in effect."""
         __tracebackhide__ = True
         tree = flatten(output)
-        self._finish(self._choose(tree).check(tree, exact=self._exact))
+        self._finish(self._choose(tree).check(tree, about_own_values(self._subject.case), exact=self._exact))
 
     def _choose(self, tree: Tree | None) -> Chosen:
         __tracebackhide__ = True
@@ -120,7 +121,7 @@ class Report:
 
     def __init__(self, diagnosis: Diagnosis, differences: list[Difference], script: Path | None) -> None:
         self._diagnosis, self._differences, self._script = diagnosis, differences, script
-        self.cause: str | None = diagnosis.cause
+        self.cause: Cause | None = diagnosis.cause
         self.where: str | None = diagnosis.where
         self.summary: str = diagnosis.summary
         self.probes: tuple[Experiment, ...] = diagnosis.probes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import functools
+import glob
 import hashlib
 import re
 import unicodedata
@@ -45,6 +46,14 @@ def matches(case: str, patterns: Sequence[str]) -> bool:
         or fnmatch.fnmatchcase(case, pattern)
         for pattern in patterns
     )
+
+
+def case_argument(case: str) -> str:
+    """A case's name as an argument. One that would read as an option becomes a glob that matches it alone.
+
+    Unlike `--`, that lets a reader add options at the end of the command.
+    """
+    return f"[-]{glob.escape(case[1:])}" if case.startswith("-") else case
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

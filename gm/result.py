@@ -7,12 +7,14 @@ from typing import Literal
 
 import msgspec
 
+from gm.choice import Choice
 from gm.errors import Waiver
 from gm.fallback import Match
 from gm.key import Key, Precision
 from gm.schema import Cause, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
+Needs = Literal["reason", "choice"]
 Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 
@@ -86,7 +88,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     environment: tuple[str, ...] = ()  # how it differs from the golden's
     differences: tuple[Difference, ...] = ()
     diagnosis: Diagnosis | None = None
-    needs: Literal["reason", "choice"] | None = None  # what keeps a candidate pending
+    needs: Needs | None = None  # what keeps a candidate pending
+    open_choice: Choice | None = None  # the one choice left to record it with, if the other is ruled out
+    default_choice: Choice | None = None  # for a failure: what a recording takes if it is given no choice
     candidates: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     lane: str | None = None

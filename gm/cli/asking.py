@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import typer
 
 if TYPE_CHECKING:
+    from gm.choice import Choice
     from gm.result import Result
     from gm.store.store import Store
     from gm.workflows.accept.apply import Names
-    from gm.workflows.request import Choice, Decision
+    from gm.workflows.request import Decision
 
 
 def ask_about_pending(

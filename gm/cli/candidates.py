@@ -41,7 +41,7 @@ Sources = Annotated[
 
 def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = False, as_json: Json = False) -> None:
     """Show what candidates would change, and at a terminal accept or reject them. It needs no GPU."""
-    from gm.report.advice import accept_command
+    from gm.report.advice import after_review
     from gm.workflows.accept.pending import open_candidates
     from gm.workflows.history.changes import Changes
 
@@ -58,9 +58,7 @@ def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = Fa
             from gm.cli.reviewing import decide
 
             raise typer.Exit(decide(store, found, by_case, files))
-    needs = {case.needs for case in found.cases} - {None}
-    then = f"next: {accept_command(cases, list(map(str, sources)))}" + ' -m "why"' * bool(needs)
-    then += ", with --supersede or --diverge where a choice is needed" * ("choice" in needs)
+    then = f"next: {after_review(found, cases, list(map(str, sources)))}"
     emit_changes(found, as_json, markdown, heading="Candidates", nothing=_nothing(store, cases, sources), then=then)
 
 

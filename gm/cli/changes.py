@@ -45,10 +45,8 @@ def emit_changes(
 
 def print_case(case: CaseChanges, *, full: bool = False, prefix: str = "") -> None:
     from gm.report.changes import case_lines, title
-    from gm.report.terminal import say
+    from gm.report.terminal import say, say_line
 
     say(prefix + title(case), style="bold")
     for line in case_lines(case, full=full):
-        is_warning = line.lstrip().startswith(("widens", "left stale", "lanes still missing", "note"))
-        is_golden = not is_warning and not line.startswith(("    ", "  needs"))
-        say(line, style="yellow" if is_warning else "cyan" if is_golden else None)
+        say_line(line)

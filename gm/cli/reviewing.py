@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from gm.cli.asking import Asker, ask_letter
 from gm.cli.changes import print_case
+from gm.report.advice import after_accept
 from gm.report.terminal import print_result, say
 from gm.result import Result
 from gm.store.pending import CandidateFile
@@ -42,7 +43,7 @@ def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[Candidat
     left = len(found.cases) - counts.total()
     say(f"\n{counts['accepted']} accepted, {counts['rejected']} rejected, {left} left", style="bold")
     if any(result.status == "written" for result in results):
-        say(f"next: {_sharing(store)}")
+        say(f"next: {after_accept(in_git=bool(store.require_dvc().git_store))}")
     return int(bool(found.problems) or any(result.status in ("refused", "error") for result in results))
 
 
@@ -52,7 +53,3 @@ def _ask(case: CaseChanges, prefix: str) -> str:
     while (answer := ask_letter(_QUESTION, "arsdq", "s")) == "d":
         print_case(case, full=True, prefix=prefix)
     return answer
-
-
-def _sharing(store: Store) -> str:
-    return "commit goldens/ and .dvc/store" if store.require_dvc().git_store else "run `gm push`, and commit goldens/"

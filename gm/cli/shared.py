@@ -18,9 +18,10 @@ from gm.key import PRECISIONS, Precision, parse_precision
 from gm.requirement import Selector
 
 if TYPE_CHECKING:
+    from gm.choice import Choice
     from gm.result import Result
     from gm.store.store import Store
-    from gm.workflows.request import Choice, Decision
+    from gm.workflows.request import Decision
 
 _CANNOT_RUN = 2
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
@@ -92,17 +93,18 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def guarded(**arguments: Any) -> None:
+        as_json = bool(arguments.get("as_json"))
         try:
             function(**arguments)
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            _stop("Interrupted. Candidates that were finished stay pending.", arguments, _INTERRUPTED)
+            _stop("Interrupted. Candidates that were finished stay pending.", as_json, _INTERRUPTED)
         except (GmError, OSError) as error:
-            _stop(str(error), arguments, _CANNOT_RUN)
+            _stop(str(error), as_json, _CANNOT_RUN)
         except Exception as error:  # Python's own exit code, 1, would read as a failed check
             traceback.print_exc()
-            _stop(f"gm has a bug: {error!r}. Please report it with the traceback above.", arguments, _CANNOT_RUN)
+            _stop(f"gm has a bug: {error!r}. Please report it with the traceback above.", as_json, _CANNOT_RUN)
 
     return guarded
 
@@ -181,10 +183,10 @@ def is_interactive(as_json: bool) -> bool:
     return not as_json and sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def _stop(message: str, arguments: dict[str, Any], code: int) -> NoReturn:
+def _stop(message: str, as_json: bool, code: int) -> NoReturn:
     from gm.report.terminal import say
 
     say(f"error: {message}", style="red", error=True)
-    if arguments.get("as_json"):
+    if as_json:
         print_json({"results": [], "error": message})
     raise typer.Exit(code)

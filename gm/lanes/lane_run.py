@@ -23,7 +23,7 @@ from gm.lanes.protocol import LOG_LINES, Order, Outcome, Part, Plan, RunFolder, 
 from gm.lanes.resume import hold, signature, take_over
 from gm.lanes.slurm import SlurmArray
 from gm.lanes.snapshot import digest
-from gm.names import folder_name
+from gm.names import case_argument, folder_name
 from gm.result import Result
 from gm.store.store import Store
 from gm.workflows.project.lane_status import remember_key
@@ -180,7 +180,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         if self._order.request.policy.records:
             return "The finished work is kept. Run the same command again to do what is left."
         lane = ["--lane", self._target.name] if self._target.name else []
-        return f"To check what is left: {shlex.join(['gm', 'verify', *cases, *lane])}"
+        return f"To check what is left: {shlex.join(['gm', 'verify', *map(case_argument, cases), *lane])}"
 
     def _log(self, shard: int) -> str:
         assert self._shards is not None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import pytest
 
+from gm.choice import Choice
 from gm.errors import GmError
 from gm.names import matches
 from gm.report.text import headline, message, tally
@@ -15,7 +16,7 @@ from gm.result import Result, Status
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.pytest_child.run import Errand
-from gm.workflows.request import Choice, Decision, Policy, Request
+from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
     from gm.workflows.check.candidate import Checked

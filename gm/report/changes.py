@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from gm.names import output_name
-from gm.report.text import describe, printable, times
+from gm.report.text import Line, Role, describe, printable, times
 from gm.result import UNBOUNDED, Difference
 from gm.schema import BASELINE
 from gm.workflows.history.changes import CaseChanges, Change, Changes, Gap
@@ -30,13 +30,15 @@ def title(case: CaseChanges) -> str:
     return one_line(f"{case.case}: {what}")
 
 
-def case_lines(case: CaseChanges, *, full: bool = False) -> list[str]:
+def case_lines(case: CaseChanges, *, full: bool = False) -> list[Line]:
     """The lines below the title. `full` adds every output with its worst element, and each candidate's source."""
     lines = []
     for change in case.changes:
-        lines.append(f"  {_ACTIONS[change.action]:<10}{_label(change)}")
-        lines += [f"    {name:<17}{text}" for name, text in _facts(change, full)]
-    return [one_line(line) for line in (*lines, *(f"  {name}: {text}" for name, text in _remarks(case)))]
+        lines.append(Line(f"  {_ACTIONS[change.action]:<10}{_label(change)}", "golden"))
+        lines += _facts(change, full)
+    lines += [Line(f"  {name}: {text}", "warning") for name, text in _remarks(case)]
+    lines += [Line(f"  needs: {_NEEDS[case.needs]}")] if case.needs else []
+    return [Line(one_line(line.text), line.role) for line in lines]
 
 
 def markdown(found: Changes, heading: str, nothing: str) -> list[str]:
@@ -63,7 +65,8 @@ def _case_markdown(case: CaseChanges) -> Iterator[str]:
         cells.append(_code(change.reason or _cause(change)))
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
     remarks = [("widens", f"{change.name}: {text}") for change in case.changes for text in change.widens]
-    if remarks := [*remarks, *_remarks(case)]:
+    needs = [("needs", _NEEDS[case.needs])] if case.needs else []
+    if remarks := [*remarks, *_remarks(case), *needs]:
         yield from ("", *(f"- **{name}** {_code(text)}" for name, text in remarks))
 
 
@@ -81,7 +84,7 @@ def _cause(change: Change) -> str:
     return ", ".join(filter(None, [change.cause, change.where]))
 
 
-def _facts(change: Change, full: bool) -> Iterator[tuple[str, str]]:
+def _facts(change: Change, full: bool) -> Iterator[Line]:
     old = change.new_to_old
     yield from _titled("reason", [change.reason or ""])
     yield from _titled("cause", [_cause(change)])
@@ -89,7 +92,7 @@ def _facts(change: Change, full: bool) -> Iterator[tuple[str, str]]:
     yield from _titled("new vs old", _gap_lines(old, full))
     yield from _titled("new vs baseline", _gap_lines(change.new_to_baseline, full))
     yield from _titled("old vs baseline", _gap_lines(change.old_to_baseline, full))
-    yield from _titled("widens", _first(list(change.widens), full))
+    yield from _titled("widens", _first(list(change.widens), full), "warning")
     yield from _titled("environment", ["; ".join(change.environment)])
     yield from _titled("holds", list(change.outputs) if full or old is None else [])
     yield from _titled(
@@ -97,8 +100,10 @@ def _facts(change: Change, full: bool) -> Iterator[tuple[str, str]]:
     )
 
 
-def _titled(name: str, texts: list[str]) -> Iterator[tuple[str, str]]:
-    return (("" if index else name, text) for index, text in enumerate(filter(None, texts)))
+def _titled(name: str, texts: list[str], role: Role = "plain") -> Iterator[Line]:
+    """The name stands before the first text alone, and so does the role."""
+    for index, text in enumerate(filter(None, texts)):
+        yield Line(f"    {'':<17}{text}") if index else Line(f"    {name:<17}{text}", role)
 
 
 def _first(lines: list[str], full: bool) -> list[str]:
@@ -138,5 +143,3 @@ def _remarks(case: CaseChanges) -> Iterator[tuple[str, str]]:
     if case.missing_lanes:
         yield "lanes still missing", ", ".join(case.missing_lanes)
     yield from (("note", note) for note in case.notes)
-    if case.needs:
-        yield "needs", _NEEDS[case.needs]

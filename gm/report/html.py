@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -23,8 +22,6 @@ from gm.workflows.plots import Plots
 PLOTTED = 24  # failures with plots, each of up to 70 kB
 DESCRIBED = 1_000  # failures with a section of their own, each of about 1 kB
 _TEXT_LENGTH = 2_000  # characters of any one text: a traceback of about 15 frames
-
-_COMMAND = re.compile(r"(?<=: )(?=gm[ .]|pytest )")
 
 
 def html_page(results: Sequence[Result], plots_of: Callable[[Result], Plots]) -> bytes:
@@ -76,13 +73,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "evidence": evidence, "advice": _advice}
+    environment.globals |= {"charts": charts, "evidence": evidence, "advice": next_steps}
     return environment
-
-
-def _advice(result: Result) -> list[list[str]]:
-    """Each step as its words and, if it ends in one, its command."""
-    return [_COMMAND.split(step, maxsplit=1) for step in next_steps(result)]
 
 
 def _shown(value: object) -> object:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from gm.report.text import details, headline, printable, tally
+from gm.report.text import Line, details, headline, printable, tally
 from gm.result import Result
 
 _COLOURS = {"pass": "green", "written": "green", "unchanged": "dim", "unsupported": "dim", "pending": "yellow"}
+_LINE_STYLES = {"golden": "cyan", "warning": "yellow", "next": "bold"}
 _STATUS_WIDTH = 10
 _UNSUPPORTED_LISTED = 3  # more than this many with one reason become one line
 
@@ -20,6 +21,10 @@ def say(text: str | Text = "", *, style: str | None = None, error: bool = False)
     """Print text as it is: no markup, and no wrapping that would break a command in two."""
     line = Text(printable(text), style=style or "") if isinstance(text, str) else text
     Console(stderr=error, soft_wrap=True, highlight=False).print(line)
+
+
+def say_line(line: Line, indent: str = "") -> None:
+    say(indent + line.text, style=_LINE_STYLES.get(line.role))
 
 
 def print_results(results: Sequence[Result], *, full: bool = False, sources: Sequence[str] = ()) -> None:
@@ -45,9 +50,7 @@ def print_result(result: Result, *, full: bool = False, advice: bool = True, sou
         say()
     say(Text.assemble((f"{word:<{_STATUS_WIDTH}}", _COLOURS.get(result.status, "bold red")), headline(result)))
     for line in details(result, full=full, advice=advice, sources=sources):
-        say(
-            f"  {line}", style="yellow" if line.startswith("warning:") else "bold" if line.startswith("next:") else None
-        )
+        say_line(line, indent="  ")
 
 
 @contextlib.contextmanager

@@ -5,13 +5,24 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from gm.names import output_name
 from gm.report.advice import next_steps
 from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result
 
+Role = Literal["plain", "golden", "warning", "next"]
 _OUTPUTS_SHOWN = 8  # with the cause, the golden and the advice, a failure then fits a screen of 24 lines
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of a report, and the role by which a terminal colours it."""
+
+    text: str
+    role: Role = "plain"
 
 
 def printable(text: str) -> str:
@@ -31,7 +42,7 @@ def headline(result: Result) -> str:
     return printable(f"{title}: {result.message}" if result.status == "unsupported" else title)
 
 
-def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[str]:
+def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[Line]:
     """The lines below the headline. `full` adds every output, every probe and every layer."""
     lines = result.message.splitlines() if result.message and result.status != "unsupported" else []
     if result.status in ("fail", "pending") or full:
@@ -43,13 +54,16 @@ def details(result: Result, *, full: bool = False, advice: bool = True, sources:
             else result.golden
         )
         lines.append(f"since then: {'; '.join(result.environment) or 'the environment is the same'}")
-    lines += [f"warning: {warning}" for warning in result.warnings]
-    return [printable(line) for line in (*lines, *(f"next: {step}" for step in next_steps(result, sources) if advice))]
+    return [
+        *(Line(printable(line)) for line in lines),
+        *(Line(printable(f"warning: {warning}"), "warning") for warning in result.warnings),
+        *(Line(printable(f"next: {step}"), "next") for step in next_steps(result, sources) if advice),
+    ]
 
 
 def message(result: Result, *, advice: bool = True) -> str:
     return "\n".join(
-        [f"{result.status.upper()} {headline(result)}", *(f"  {line}" for line in details(result, advice=advice))]
+        [f"{result.status.upper()} {headline(result)}", *(f"  {line.text}" for line in details(result, advice=advice))]
     )
 
 

@@ -17,6 +17,7 @@ from gm.store.format import decode, decode_record, encode, md5_of
 from gm.store.pointer import DATA_SUFFIX
 
 _UNSEALED = "0" * 32
+_BASELINE_ONLY = ".baseline"  # ends the stem of such a candidate's file
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,12 @@ class CandidateFile:
     def load(self) -> Golden:
         """The golden that this candidate would become."""
         data = _read(self.path)
-        now = decode_record(data, self.name).provenance
-        if now is None or md5_of(_with_seal(data, now.seal, _UNSEALED)) != now.seal:
-            raise StoreError(f"{self.name} is damaged: its contents do not match their hash. Make it again.")
-        if now.md5 != self.provenance.md5:
-            raise StoreError(f"{self.name} was replaced by another run meanwhile. Run the command again.")
+        if not _is_sealed(data, self.provenance):  # it was damaged, or written again since it was opened
+            now = decode_record(data, self.name).provenance
+            if now is None or not _is_sealed(data, now):
+                raise StoreError(f"{self.name} is damaged: its contents do not match their hash. Make it again.")
+            if now.md5 != self.provenance.md5:
+                raise StoreError(f"{self.name} was replaced by another run meanwhile. Run the command again.")
         return decode(data, self.name).with_provenance(None)
 
 
@@ -64,7 +66,7 @@ class Pending:
     folder: Path
 
     def path(self, case: str, key: Key, *, baseline_only: bool = False) -> Path:
-        return self.folder / f"{folder_name(case)}.{key.slug}{'.baseline' if baseline_only else ''}{DATA_SUFFIX}"
+        return self.folder / f"{folder_name(case)}.{key.slug}{_BASELINE_ONLY * baseline_only}{DATA_SUFFIX}"
 
     def place_of(self, candidate: CandidateFile) -> Path:
         """Where a candidate waits here. One from elsewhere has a name of its own, so that it replaces no other."""
@@ -90,6 +92,10 @@ class Pending:
     def files(self) -> list[Path]:
         return sorted(self.folder.glob(f"*{DATA_SUFFIX}"))
 
+    def count(self) -> int:
+        """How many candidates wait for a decision. Baseline-only ones need none, and no file is opened."""
+        return sum(not path.stem.endswith(_BASELINE_ONLY) for path in self.files())
+
     def withdraw(self, case: str, key: Key, *, exact: bool) -> None:
         """Drop the candidate that a failure left, once the same check passes again."""
         path = self.path(case, key)
@@ -107,6 +113,10 @@ class Pending:
         if all(found.provenance.baseline_only for found in own):
             for found in own:
                 found.path.unlink(missing_ok=True)
+
+
+def _is_sealed(data: bytes, provenance: Provenance) -> bool:
+    return md5_of(_with_seal(data, provenance.seal, _UNSEALED)) == provenance.seal
 
 
 def _with_seal(data: bytes, old: str, new: str) -> bytes:

@@ -8,13 +8,12 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from gm.choice import Choice
 from gm.errors import UsageError
-from gm.key import Precision
+from gm.key import Key, Precision
 from gm.requirement import Selector
-from gm.result import Result
 from gm.schema import Value
 
-Choice = Literal["supersede", "diverge"]
 Mode = Literal["verify", "regenerate", "regenerate failing"]
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, and the one that starts
 _Item = TypeVar("_Item")
@@ -71,11 +70,18 @@ class Request(Value, frozen=True):
     shard: Shard | None = None
 
 
+class LanePass(Value, frozen=True):
+    """A check that passed in a lane."""
+
+    lane: str
+    key: Key
+    divergent: bool = False  # against a divergent golden
+
+
 class Decision(Value, frozen=True):
     """What a person says about candidates that contradict a golden."""
 
     reason: str | None = None
     choice: Choice | None = None
     is_fresh: bool = False  # this very command made them, from the code as it is now
-    # By case: the checks that passed in the lanes of this command.
-    witnesses: dict[str, tuple[Result, ...]] = msgspec.field(default_factory=dict)
+    lane_passes: dict[str, tuple[LanePass, ...]] = msgspec.field(default_factory=dict)  # in this command, by case

@@ -12,13 +12,11 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.result import Result
 from gm.schema import Provenance
-from gm.store.pending import Pending
+from gm.store.pending import Candidate, Pending
 from gm.store.store import Store
-from gm.workflows.accept.offers import Offer
 from gm.workflows.accept.pending import open_candidates
-from gm.workflows.accept.plan import Plan
-from gm.workflows.accept.rules import plan_accept
-from gm.workflows.request import Decision
+from gm.workflows.accept.plan import Plan, plan_accept
+from gm.workflows.request import Decision, LanePass
 
 Names = Mapping[Path, str]  # of candidates' files, where a name is not the path itself
 
@@ -49,10 +47,7 @@ def settle(store: Store, results: Sequence[Result], decision: Decision, names: N
     """Accept the candidates that a regenerate left, and give each of its results its final status."""
     files = {name: path for path, name in (names or {}).items()}
     paths = list(dict.fromkeys(files.get(name, Path(name)) for result in results for name in result.candidates))
-    witnesses: dict[str, tuple[Result, ...]] = {}
-    for result in (result for result in results if result.status == "pass" and result.lane):
-        witnesses[result.case] = (*witnesses.get(result.case, ()), result)
-    decision = msgspec.structs.replace(decision, is_fresh=names is None, witnesses=witnesses)
+    decision = msgspec.structs.replace(decision, is_fresh=names is None, lane_passes=_lane_passes(results))
     accepted = accept(store, paths, decision, names=names) if paths else []
     by_path = {path: found for found in accepted for path in found.candidates}
     by_path |= {found.candidates[0]: found for found in accepted if found.candidates}
@@ -70,28 +65,38 @@ def left_pending(results: Sequence[Result]) -> list[Result]:
     ]
 
 
+def _lane_passes(results: Sequence[Result]) -> dict[str, tuple[LanePass, ...]]:
+    passes: dict[str, tuple[LanePass, ...]] = {}
+    for result in results:
+        if result.status == "pass" and result.lane and result.key:
+            passes[result.case] = (*passes.get(result.case, ()), LanePass(result.lane, result.key, result.divergent))
+    return passes
+
+
 def _carry_out(store: Store, plan: Plan, names: Names) -> list[Result]:
     for entry, data in plan.writes:
         store.write(entry, data)
     pending = Pending(store.project.pending)
-    for candidate in plan.done:
+    for file in plan.done:
         with contextlib.suppress(OSError):
-            pending.place_of(candidate).unlink()
-    for offer in plan.held:
-        home = pending.place_of(offer.candidate)
-        is_kept = home.exists()
-        if (is_kept and plan.writes) or (not is_kept and offer.candidate.path in names):
+            pending.place_of(file).unlink()
+    for file, candidate in plan.held:
+        place = pending.place_of(file)
+        is_kept = place.exists()
+        if (is_kept and plan.writes) or (not is_kept and file.path in names):
+            provenance = _judged_anew(candidate, plan) if plan.writes else candidate.provenance
             with contextlib.suppress(StoreError):  # the candidate itself is as it was
-                pending.add(offer.golden, _judged_anew(offer, plan) if plan.writes else offer.provenance, home)
+                pending.add(candidate.golden, provenance, place)
     return plan.results
 
 
-def _judged_anew(offer: Offer, plan: Plan) -> Provenance:
+def _judged_anew(candidate: Candidate, plan: Plan) -> Provenance:
     """A candidate that is held has now been judged against what was written, which must not make it stale."""
-    baseline, holder = baseline_of(plan.entries), holder_of(plan.entries, offer.key)
-    selection = None if offer.provenance.baseline_only else select(plan.entries, offer.key)
+    key = candidate.golden.record.key
+    baseline, holder = baseline_of(plan.entries), holder_of(plan.entries, key)
+    selection = None if candidate.provenance.baseline_only else select(plan.entries, key)
     return msgspec.structs.replace(
-        offer.provenance,
+        candidate.provenance,
         revision=baseline.meta.revision if baseline else None,
         against=selection.entry.stamp if selection else None,
         replaces=holder.meta.md5 if holder else None,
@@ -109,6 +114,8 @@ def _settled(store: Store, result: Result, by_path: dict[str, Result]) -> Result
         golden=found.golden or result.golden,
         divergent=found.divergent,
         needs=found.needs,
+        open_choice=found.open_choice,
+        default_choice=None,
         message=found.message,
         cause=found.cause if found.status == "refused" else result.cause,
         differences=result.differences or found.differences,

@@ -64,9 +64,9 @@ def discard(store: Store, candidates: Iterable[CandidateFile]) -> None:
 
 def _as_last_judged(candidate: CandidateFile, pending: Pending) -> CandidateFile:
     """An accept that held this candidate left a copy, which knows what that accept wrote."""
-    if (home := pending.place_of(candidate)) != candidate.path:
+    if (place := pending.place_of(candidate)) != candidate.path:
         with contextlib.suppress(StoreError):
-            return CandidateFile.open(home, candidate.name)
+            return CandidateFile.open(place, candidate.name)
     return candidate
 
 

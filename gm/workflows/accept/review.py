@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.result import Result
 from gm.schema import BASELINE
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
-from gm.workflows.accept.offers import other_code
-from gm.workflows.accept.plan import Plan
-from gm.workflows.accept.rules import plan_accept
+from gm.workflows.accept.plan import Plan, plan_accept
+from gm.workflows.accept.results import other_code
 from gm.workflows.history.changes import Action, CaseChanges, Change, Changes
 from gm.workflows.history.compare import Reader, Side, contrast
 from gm.workflows.request import Decision
@@ -41,13 +42,13 @@ class _Reviewer:
         self._old, self._new = baseline_of(self._before), baseline_of(plan.entries)
 
     def summary(self, candidates: Sequence[CandidateFile]) -> CaseChanges:
-        """A companion is shown only if it would become the baseline."""
+        """A baseline-only candidate is shown only if it would become the baseline."""
         by_name = {candidate.name: candidate for candidate in candidates}
         results = [result for result in self._plan.results if result.status != "refused" and result.candidates]
         shown = [(by_name[result.candidates[0]], result) for result in results]
         bare = plan_accept(self._store, candidates, Decision())
         needs = {result.needs for result in (*bare.results, *self._plan.results)}
-        offered = {candidate.key for candidate, _ in shown}
+        keys = {candidate.key for candidate, _ in shown}
         live = current(self._plan.entries)
         notes = (other_code(candidate.provenance, self._store) for candidate, _ in shown)
         return CaseChanges(
@@ -59,12 +60,12 @@ class _Reviewer:
             stale=tuple(
                 entry.name
                 for entry in current(self._before)
-                if entry in self._plan.entries and entry not in live and entry.key not in offered
+                if entry in self._plan.entries and entry not in live and entry.key not in keys
             ),
             missing_lanes=tuple(
                 name
                 for name, lane in self._store.project.config.lanes.items()
-                if not any(map(lane.claims, (*offered, *(entry.key for entry in live))))
+                if not any(map(lane.claims, (*keys, *(entry.key for entry in live))))
             ),
             notes=tuple(dict.fromkeys(filter(None, notes))),
         )
@@ -73,10 +74,13 @@ class _Reviewer:
         provenance, selection = candidate.provenance, select(self._before, candidate.key)
         is_baseline = self._new is not None and result.golden == self._store.show(self._new)
         baseline = self._reader.golden(self._new) if self._new else None
-        return contrast(
+        change = contrast(
             self._action(candidate, result, is_baseline),
             Side(BASELINE if is_baseline else candidate.key.slug, candidate.load(), provenance.context, baseline),
             self._reader.side(selection.entry, self._old) if selection else None,
+        )
+        return msgspec.structs.replace(
+            change,
             divergent=result.divergent,
             cause=provenance.cause,
             where=provenance.where,

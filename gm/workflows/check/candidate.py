@@ -58,7 +58,7 @@ class Checked:
         return msgspec.structs.replace(result, candidates=paths) if paths else result
 
 
-def wants_candidate(verdict: Verdict, policy: Policy, origin: Origin, declared: Collection[Precision] = ()) -> bool:
+def wants_candidate(verdict: Verdict, policy: Policy, declared: Collection[Precision] = ()) -> bool:
     if not verdict.passed:
         return True
     if policy.mode != "regenerate":
@@ -66,7 +66,7 @@ def wants_candidate(verdict: Verdict, policy: Policy, origin: Origin, declared: 
     assert verdict.golden and verdict.selection
     is_imported = verdict.subject.baseline is not None and verdict.subject.baseline.meta.origin == "imported"
     rebases = policy.choice == "supersede" and (verdict.selection.entry.meta.divergent or is_imported)
-    return rebases or not verdict.is_exact or is_outdated(verdict.golden, verdict.outputs, origin, declared)
+    return rebases or not verdict.is_exact or is_outdated(verdict.golden, verdict.outputs, verdict.origin, declared)
 
 
 def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Collection[Precision]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import shlex
 from dataclasses import dataclass
 
 import msgspec
@@ -54,14 +53,14 @@ class Chosen:
             for field, bound in limit_for(output, output, self.limited_at).bounds.items()
         }
 
-    def check(self, tree: Tree, *, exact: bool) -> Result:
+    def check(self, tree: Tree, advice: str, *, exact: bool) -> Result:
+        """`advice` ends the summary of a failure."""
         outputs = self._split(tree)
         differences = failures(
             outputs, self.golden, self.limited_at, check_dtypes=self.limited_at == self.key.precision
         )
         golden = Golden(msgspec.structs.replace(self.golden.record, precisions=(self.key.precision,), refused={}), {})
         verdict = Verdict(self.subject, self.key, outputs, self.selection, golden, differences)
-        advice = f"If `gm verify {shlex.quote(self.subject.case)}` passes, the fault is in the code that made them."
         verdict.diagnosis = diagnose_values(differences, advice) if differences else None
         result = verdict.result(exact=exact, context=detect_context(self.device) if differences else {})
         if not differences or self.limited_at == self.key.precision:

@@ -44,7 +44,7 @@ def _to_record(check: ModelCheck) -> list[Variant]:
 
 
 def _is_wanted(check: ModelCheck, verdict: Verdict) -> bool:
-    if wants_candidate(verdict, check.policy, "run", check.declared if is_strict_cpu(verdict.key) else ()):
+    if wants_candidate(verdict, check.policy, check.declared if is_strict_cpu(verdict.key) else ()):
         return True
     return check.policy.mode == "regenerate" and baseline_is_behind(check, verdict.outputs)
 

@@ -44,7 +44,8 @@ def check_values(
     declared: bool,
 ) -> Checked:
     verdict = compare(subject, key, select(subject.entries, key), outputs)
-    if not wants_candidate(verdict, policy, "values"):
+    verdict.origin = "values"
+    if not wants_candidate(verdict, policy):
         return Checked(verdict.result(exact=policy.exact, context={}))
 
     from gm.diagnosis.causes import diagnose_values  # a passing run saves 30 imports

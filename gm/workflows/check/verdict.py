@@ -6,12 +6,13 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gm.choice import Choice, can_diverge, supersedes_by_default
 from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.fallback import Selection, baseline_of, select
 from gm.key import Key, changes
 from gm.result import Diagnosis, Difference, Result, Status
-from gm.schema import Entry, Golden
+from gm.schema import Entry, Golden, Origin
 from gm.store.store import Store
 
 
@@ -52,6 +53,7 @@ class Verdict:
     golden: Golden | None
     differences: list[Difference] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
+    origin: Origin = "run"  # of the golden that it would become
 
     @property
     def has_limit(self) -> bool:
@@ -81,12 +83,27 @@ class Verdict:
             diagnosis=diagnosis,
             cause=diagnosis.cause if diagnosis else refused.word or None if refused else None,
             where=diagnosis.where if diagnosis else refused.where if refused else None,
+            open_choice=self._open_choice,
+            default_choice=self._default_choice,
             match=self.selection.match if self.selection else None,
             golden=self.subject.store.show(entry) if entry else None,
             golden_key=entry.key if entry else None,
             divergent=entry is not None and entry.meta.divergent,
             environment=(*self.key.changes_since(entry.key), *changes(entry.meta.context, context)) if entry else (),
         )
+
+    @property
+    def _open_choice(self) -> Choice | None:
+        baseline = self.subject.baseline
+        return "supersede" if self.differences and baseline and not can_diverge(self.key, baseline) else None
+
+    @property
+    def _default_choice(self) -> Choice | None:
+        baseline, cause = self.subject.baseline, self.diagnosis.cause if self.diagnosis else None
+        if not self.differences or baseline is None or self.selection is None:
+            return None
+        is_default = supersedes_by_default(self.key, self.origin, cause, baseline, self.selection.entry)
+        return "supersede" if is_default else None
 
     def _status(self, exact: bool) -> tuple[Status, str | None]:
         precision = self.key.precision

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from gm.key import Key
-from gm.result import Difference, Result
-from gm.schema import Value
+from gm.result import Difference, Needs, Result
+from gm.schema import Cause, Value
 
 Action = Literal["add", "replace", "remove", "keep", "compare"]
 
@@ -31,7 +31,7 @@ class Change(Value, frozen=True, kw_only=True, omit_defaults=False):
     action: Action
     reason: str | None = None
     divergent: bool = False
-    cause: str | None = None
+    cause: Cause | None = None
     where: str | None = None
     environment: tuple[str, ...] = ()  # how it differs from the old one's
     new_to_old: Gap | None = None
@@ -48,7 +48,7 @@ class CaseChanges(Value, frozen=True, kw_only=True, omit_defaults=False):
     old_revision: str | None = None
     new_revision: str | None = None
     changes: tuple[Change, ...] = ()
-    needs: Literal["reason", "choice"] | None = None
+    needs: Needs | None = None
     stale: tuple[str, ...] = ()  # goldens that the new revision leaves behind
     missing_lanes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+import msgspec
 from torch import Tensor
 
 from gm.compare.comparators.custom import Custom
@@ -16,8 +16,9 @@ from gm.key import changes, is_coarser
 from gm.schema import BASELINE, Entry, Golden, tensor_name
 from gm.store.format import decode
 from gm.store.store import Store
-from gm.workflows.accept.offers import built_in, widenings
+from gm.workflows.accept.contents import built_in
 from gm.workflows.accept.summary import describe_outputs
+from gm.workflows.accept.widening import widenings
 from gm.workflows.history.changes import Action, Change, Gap
 
 
@@ -48,19 +49,29 @@ class Reader:
         )
 
 
-def contrast(action: Action, new: Side, old: Side | None, **fields: Any) -> Change:
+def contrast(action: Action, new: Side, old: Side | None) -> Change:
     key = new.golden.record.key
-    if old is not None:
-        fields |= {
-            "environment": (*key.changes_since(old.golden.record.key), *changes(old.context, new.context)),
-            "new_to_old": gap(new.golden, old.golden, old.name),
-            "widens": tuple(widenings(old.golden, new.golden)),
-        }
-        if old.baseline and old.name != BASELINE:
-            fields["old_to_baseline"] = gap(old.golden, old.baseline, BASELINE)
-    if new.baseline and new.name != BASELINE and (old is None or new.baseline is not old.golden):
-        fields["new_to_baseline"] = gap(new.golden, new.baseline, BASELINE)
-    return Change(name=new.name, key=key, action=action, outputs=describe_outputs(new.golden), **fields)
+    repeats_old = old is not None and new.baseline is old.golden
+    change = Change(
+        name=new.name,
+        key=key,
+        action=action,
+        outputs=describe_outputs(new.golden),
+        new_to_baseline=None if repeats_old else _to_baseline(new),
+    )
+    if old is None:
+        return change
+    return msgspec.structs.replace(
+        change,
+        environment=(*key.changes_since(old.golden.record.key), *changes(old.context, new.context)),
+        new_to_old=gap(new.golden, old.golden, old.name),
+        old_to_baseline=_to_baseline(old),
+        widens=tuple(widening.phrase for widening in widenings(old.golden, new.golden)),
+    )
+
+
+def _to_baseline(side: Side) -> Gap | None:
+    return gap(side.golden, side.baseline, BASELINE) if side.baseline and side.name != BASELINE else None
 
 
 def gap(new: Golden, old: Golden, against: str) -> Gap:

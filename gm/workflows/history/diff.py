@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from gm.errors import StoreError, UsageError
 from gm.fallback import baseline_of, current, select
 from gm.names import matches
@@ -30,6 +32,12 @@ class _Pair:
         """Each golden that is new or other, with the one that its key was checked against before."""
         fresh = (entry for entry in self.new if entry not in self.old)
         return [(entry, self._before(entry)) for entry in fresh]
+
+    @property
+    def left_stale(self) -> list[Entry]:
+        """The goldens that are stale on the new side and were not on the old, where they may not have existed."""
+        was_stale = [entry for entry in self.old if entry not in current(self.old)]
+        return [entry for entry in self.new if entry not in current(self.new) and entry not in was_stale]
 
     @property
     def needed(self) -> list[Entry]:
@@ -88,7 +96,8 @@ def diff_keys(store: Store, revisions: Sequence[str], patterns: Sequence[str], k
     from gm.workflows.history.compare import Reader, contrast
 
     reader = Reader(store)
-    change = contrast("compare", reader.side(new, baseline), reader.side(old, baseline), divergent=new.meta.divergent)
+    change = contrast("compare", reader.side(new, baseline), reader.side(old, baseline))
+    change = msgspec.structs.replace(change, divergent=new.meta.divergent)
     notes = [f"{entry.name} is stale." for entry in (old, new) if entry not in current(entries)]
     return Changes((CaseChanges(case=case, changes=(change,), notes=tuple(notes)),), ())
 
@@ -134,21 +143,19 @@ def _case_changes(store: Store, pair: _Pair) -> CaseChanges:
         old_revision=old.meta.revision if old else None,
         new_revision=new.meta.revision if new else None,
         changes=(*(_contrasts(store, pair) if pair.changed else ()), *removed),
-        stale=tuple(e.name for e in current(pair.old) if e in pair.new and e not in current(pair.new)),
+        stale=tuple(entry.name for entry in pair.left_stale),
     )
 
 
 def _contrasts(store: Store, pair: _Pair) -> list[Change]:
     from gm.workflows.history.compare import Reader, contrast  # it imports torch, which an empty diff does without
 
-    reader = Reader(store)
-    return [
-        contrast(
+    reader, found = Reader(store), []
+    for entry, before in pair.changed:
+        change = contrast(
             "replace" if before and before.name == entry.name else "add",
             reader.side(entry, baseline_of(pair.new)),
             reader.side(before, baseline_of(pair.old)) if before else None,
-            reason=entry.meta.reason,
-            divergent=entry.meta.divergent,
         )
-        for entry, before in pair.changed
-    ]
+        found.append(msgspec.structs.replace(change, reason=entry.meta.reason, divergent=entry.meta.divergent))
+    return found

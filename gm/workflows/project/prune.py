@@ -13,7 +13,7 @@ from gm.names import matches
 from gm.schema import Entry, Value
 from gm.store.history import keep_uncommitted
 from gm.store.store import Store
-from gm.workflows.accept.offers import widenings
+from gm.workflows.accept.widening import widenings
 from gm.workflows.history.compare import Reader, gap
 from gm.workflows.project.orphans import find_orphans
 from gm.workflows.project.transfer import require_known

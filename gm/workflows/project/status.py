@@ -9,7 +9,7 @@ from gm.fallback import Match, Rule, baseline_of, current, select, why_not
 from gm.key import Key, Precision, version_order
 from gm.names import matches, suggestion
 from gm.requirement import Selector
-from gm.schema import Entry, Value
+from gm.schema import Entry, Origin, Value
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.project.lane_status import Column, Coverage
@@ -24,7 +24,7 @@ class Listed(Value, frozen=True, omit_defaults=False):
     stale: bool
     revision: str
     reason: str | None
-    origin: str
+    origin: Origin
     size: int
 
 
@@ -72,10 +72,7 @@ def overview(store: Store, patterns: Sequence[str] = (), *, check: bool = False)
         problems += unshared(store, [entry for entries in cases.values() for entry in entries])
     columns = {name: Column.of(store.project, name) for name in store.project.config.lanes}
     listed = tuple(_case_status(store, entries, columns) for entries in cases.values())
-    waiting = [
-        path for path in Pending(store.project.pending).files() if not path.name.endswith(".baseline.safetensors")
-    ]
-    return Overview(listed, len(waiting), tuple(problems))
+    return Overview(listed, Pending(store.project.pending).count(), tuple(problems))
 
 
 def recorded_cases(store: Store, pattern: str) -> dict[str, list[Entry]]:
