@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gm.compare.comparators.choices import Choices
     from gm.compare.comparators.custom import Metric
     from gm.compare.comparators.detections import Detections
+    from gm.compare.comparators.masked import Masked
     from gm.compare.comparators.sketch import Sketch
     from gm.compare.comparators.unordered import Unordered
     from gm.errors import GmError, Mismatch
@@ -26,6 +27,7 @@ _HOMES = {
     "gm.compare.comparators.choices": ("Choices",),
     "gm.compare.comparators.custom": ("Metric",),
     "gm.compare.comparators.detections": ("Detections",),
+    "gm.compare.comparators.masked": ("Masked",),
     "gm.compare.comparators.sketch": ("Sketch",),
     "gm.compare.comparators.unordered": ("Unordered",),
     "gm.errors": ("GmError", "Mismatch"),
@@ -41,6 +43,7 @@ __all__ = [
     "Found",
     "GmError",
     "GoldenFixture",
+    "Masked",
     "Metric",
     "Mismatch",
     "Report",

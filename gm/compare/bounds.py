@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gm.compare.slices import packed, slice_counts, slice_maxima
 from gm.key import Precision
 from gm.schema import Bound, Tolerance
 from gm.tensors.kinds import widened
@@ -27,7 +28,11 @@ _SMALL_MARGIN = 2  # the line for small elements rests on fewer of them, so it g
 _SMALL_GAIN = 2.0  # octaves that this line must gain on average before it is used
 _SMALL_MAX_RTOL = 0.5  # beyond this a relative limit no longer tells a value from zero
 _GAP = 6  # empty octaves that set apart the values of a mask, such as -1e4, from the rest
-_MASK_SIZE = 1e3  # the smallest masks in use are -1e4; real logits stay below 1e3
+MASK_SIZE = 1e3  # the smallest masks in use are -1e4; real logits stay below 1e3
+
+_SLICE_SAMPLES = 8  # of noise: that all of so many are 32 times below a third one has a chance of about 1e-11
+_MOST_SLICES = 2_048  # of an axis, so that a bound takes a few kB at most
+_LOCAL_FLOOR = 1e-12  # of a tensor's RMS: some thousand float64 roundings, for slices that no probe moved
 
 # For values that gm cannot run again, as multiples of the output's RMS. See "Values only" in docs/tolerance.md.
 DEFAULT_SHARE: dict[Precision, float] = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 3e-2, "bf16": 2e-1}
@@ -57,22 +62,29 @@ class Calibration:
     def bound(self, expected: Tensor, errors: Sequence[Error], *, fit_small: bool = True) -> Bound:
         size = widened(expected).abs().reshape(-1)
         finite = size.isfinite()
+        size = size[finite]
         if not self.measured:
             share = self.default_share(expected)
-            return Bound(share, _rounded(share * _rms(_without_mask(size[finite])) + _tiniest(expected.dtype)))
-        size = size[finite]
+            rtol = max(share, torch.finfo(expected.dtype).eps)  # one step of float8 can be more than the share
+            return Bound(rtol, _rounded(share * _rms(_without_mask(size)) + _tiniest(expected.dtype)))
         need, noise = torch.zeros_like(size), dict[str, float]()
         for error in errors if len(size) else ():
             values = error.values.reshape(-1)[finite].nan_to_num(0.0, 0.0)
             largest = float(values.max())
             factor = self.factor(expected.dtype, error.coarse, largest / (float(size.max()) or 1))
-            need = torch.maximum(need, factor * values)
+            need = torch.maximum(need, factor * error.scale * values)
             noise[error.probe] = max(noise.get(error.probe, 0.0), _rounded(largest))
         rtol = self.floor(expected.dtype)
-        least = rtol / 2 * _small_scale(size) + _tiniest(expected.dtype)
-        atol = max(least, float((need - rtol * size).max()) if len(size) else 0.0)
+        least = _LOCAL_FLOOR * _rms(_without_mask(size)) if self.local else rtol / 2 * _small_scale(size)
+        least = max(self.least, least + _tiniest(expected.dtype))
+        excess = need - rtol * size
+        atol = max(least, float(excess.max()) if len(size) else 0.0)
         small = _fit_small(size, need, Tolerance(rtol, atol), least) if fit_small else None
-        return Bound(_rounded(rtol), _rounded(atol), small, noise)
+        slices: tuple[bytes, ...] = ()
+        if self.local and len(size):
+            spread = excess.new_zeros(len(finite)).masked_scatter_(finite, excess).view(expected.shape)
+            slices = _local_limits(spread, len(errors), least, _rounded(atol))
+        return Bound(_rounded(rtol), _rounded(atol), small, noise, slices)
 
     def factor(self, dtype: torch.dtype, coarse: bool, relative_noise: float) -> int:
         sixteen = _is_short(dtype) or (self.rounds_itself and relative_noise > _SIXTEEN_BIT_NOISE)
@@ -88,6 +100,23 @@ class Calibration:
         if _is_short(expected.dtype):
             return max(share, DEFAULT_SHARE["fp16" if expected.dtype == torch.float16 else "bf16"])
         return _DEFAULT_FLOAT64 if _is_truly_double(expected) and self.precision == "fp32" else share
+
+
+def mask_threshold(size: Tensor) -> float:
+    """The size from which values are those of a mask: huge, all alike and far from the rest. Else infinity."""
+    threshold = math.inf
+    for gap in reversed(_gaps(size[size > 0])):
+        top = size[(size >= gap) & (size < threshold)]
+        if top.min() < MASK_SIZE or top.max() > 2 * top.min():
+            break
+        threshold = gap
+    return threshold
+
+
+def _local_limits(need: Tensor, samples: int, least: float, atol: float) -> tuple[bytes, ...]:
+    counts = slice_counts(need.shape, math.ceil(_SLICE_SAMPLES / max(samples, 1)))
+    maxima = slice_maxima(need.shape, [min(count, _MOST_SLICES) for count in counts], need.__getitem__)
+    return tuple(packed(np.maximum(line, least), atol) for line in maxima)
 
 
 def _fit_small(size: Tensor, need: Tensor, first: Tolerance, least: float) -> Tolerance | None:
@@ -126,18 +155,14 @@ def _small_scale(size: Tensor) -> float:
 
 
 def _without_mask(size: Tensor) -> Tensor:
-    """Drop huge values that are all alike and far from the rest, as those of masked logits are."""
-    for gap in reversed(_gaps(size[size > 0])):
-        top = size[size >= gap]
-        if top.min() < _MASK_SIZE or top.max() > 2 * top.min():
-            break
-        size = size[size < gap]
-    return size
+    return size[size < mask_threshold(size)]
 
 
 def _gaps(nonzero: Tensor) -> list[float]:
     """A magnitude within each run of empty octaves, lowest first."""
-    octaves = torch.frexp(nonzero).exponent.unique().tolist()
+    exponents = torch.frexp(nonzero).exponent
+    lowest = int(exponents.min()) if len(nonzero) else 0
+    octaves = (torch.bincount(exponents - lowest).nonzero()[:, 0] + lowest).tolist()
     return [2.0**low for low, high in zip(octaves, octaves[1:], strict=False) if high - low > _GAP]  # noqa: RUF007
 
 

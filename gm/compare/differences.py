@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
 
 from gm.compare.comparators.base import Comparator, field_path, structural, tensors_of
 from gm.compare.comparators.custom import Custom
+from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.comparators.masked import Masked, fits, is_binary
 from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
-from gm.schema import Golden, Limit
-from gm.tensors.kinds import dtype_name, is_inexact
+from gm.schema import Golden, Limit, tensor_name
+from gm.tensors.kinds import comparable, dtype_name, is_inexact
+from gm.tensors.tree import Leaf
 
 # Autocast on a GPU and on a CPU differ in what they keep in float32, such as softmax. cuDNN's RNNs run in float16
 # even under bfloat16.
@@ -18,6 +24,7 @@ _AUTOCAST_DTYPES: dict[Precision, set[str]] = {
     "fp16": {"float32", "float16"},
     "bf16": {"float32", "float16", "bfloat16"},
 }
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 def failures(actual: Outputs, golden: Golden, precision: Precision, *, check_dtypes: bool = True) -> list[Difference]:
@@ -29,6 +36,37 @@ def failures(actual: Outputs, golden: Golden, precision: Precision, *, check_dty
 def distances(actual: Outputs, golden: Golden, precision: Precision, *, check_dtypes: bool = True) -> list[Difference]:
     """How far every output is from the golden, worst first, whether it passes or not."""
     return _worst_first(list(_differences(actual, golden, precision, check_dtypes, thorough=True)))
+
+
+def is_identical(actual: Outputs, golden: Golden) -> bool:
+    """Whether all that the golden keeps of a result is the same bit for bit. Any NaN equals any other."""
+    if any(_other_outputs(actual, golden)):
+        return False
+    for record in golden.record.outputs:
+        fields = actual.by_path[record.path].fields
+        stored = {field: golden.tensors[tensor_name(record.path, field)] for field in record.dtypes} | record.constants
+        if fields.keys() != stored.keys() or not all(_same_bits(fields[field], stored[field]) for field in stored):
+            return False
+    return True
+
+
+def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Mapping[str, Tensor]) -> str | None:
+    """The path of an input of zeros and ones that has a 0 at every failing element, if some element fails."""
+    masks = {name: comparable(tensor.detach().cpu()) != 0 for name, tensor in inputs.items() if is_binary(tensor)}
+    if not masks or not (found := failures(actual, golden, precision)):
+        return None
+    stored = stored_outputs(golden, metrics_of(actual)).by_path
+    if any(difference.kind == "structure" or difference.path not in stored for difference in found):
+        return None
+
+    def excuses(name: str, expected: Output) -> bool:
+        output, tensor, mask = actual.by_path[expected.path], expected.fields.get(""), {"mask": masks[name]}
+        if expected.comparator.kind != Elementwise.kind or not fits(masks[name], tensor):
+            return False
+        return Masked(name).agrees(output.fields | mask, expected.fields | mask, limit_for(output, expected, precision))
+
+    names = sorted(masks, key=lambda name: "mask" not in name.lower())
+    return next((name for name in names if all(excuses(name, stored[difference.path]) for difference in found)), None)
 
 
 def limit_for(actual: Output, expected: Output, precision: Precision) -> Limit:
@@ -77,6 +115,19 @@ def _other_dtypes(actual: Output, expected: Output, precision: Precision, golden
             yield structural(
                 field_path(actual.path, field), f"is {dtype_name(now[field])}, expected {dtype_name(tensor)}"
             )
+
+
+def _same_bits(actual: Leaf, expected: Leaf) -> bool:
+    if isinstance(actual, str) or isinstance(expected, str):
+        return isinstance(actual, str) and isinstance(expected, str) and actual == expected
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return False
+    now, before = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
+    a, e = (tensor.view(_WORDS[tensor.element_size()]) for tensor in (now, before))
+    if torch.equal(a, e):
+        return True
+    blank = comparable(before).isnan()
+    return bool(blank.any()) and bool(((a == e) | (blank & comparable(now).isnan())).all())
 
 
 def _worst_first(differences: list[Difference]) -> list[Difference]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.fast_path import SCREENED, doubtful_pieces, pieces
+from gm.compare.slices import Block, blocks, is_local, local_atol
 from gm.result import UNBOUNDED
 from gm.schema import Bound, Tolerance
 from gm.tensors.kinds import comparable, widened
@@ -39,24 +40,23 @@ def within(actual: Tensor, expected: Tensor, bound: Bound | None) -> bool:
     """A NaN in a golden was allowed at recording, so it equals a NaN. Without a bound the tensors must be equal."""
     if actual.dtype == expected.dtype and torch.equal(comparable(actual), comparable(expected)):
         return True
-    if bound is None or actual.dtype != expected.dtype or actual.dtype not in SCREENED:
+    if bound is None or bound.slices or actual.dtype != expected.dtype or actual.dtype not in SCREENED:
         return find_worst(actual, expected, bound).count == 0
-    return all(all_close(actual, expected, line.rtol, line.atol, equal_nan=True) for line in _lines(bound))
+    return all(all_close(actual, expected, line.rtol, line.atol, equal_nan=True) for line in lines_of(bound))
 
 
 def find_worst(actual: Tensor, expected: Tensor, bound: Bound | None, *, equal_nan: bool = True) -> Worst:
     count, offset, best = 0, 0, (-1.0, 0.0, 0.0, 0)
-    for a, e in pieces([(actual.detach(), expected.detach())], _exact_piece(actual)):
-        if a.numel() == 0:
-            continue
-        a, e = a.reshape(-1), e.reshape(-1)
-        error, limit = errors(a, e, equal_nan=equal_nan), limits(e, bound)
+    actual, expected = actual.detach(), expected.detach()
+    for block in blocks(expected.shape, _exact_piece(actual)):
+        error = errors(actual[block], expected[block], equal_nan=equal_nan).reshape(-1)
+        limit = limits(expected, bound, block).reshape(-1)
         ratio = ratios(error, limit)
         count += int((ratio > 1).sum())
         at = int(torch.where(ratio == ratio.max(), error, -1.0).argmax())
         found = (float(ratio[at]), float(error[at]), float(limit[at]), offset + at)
         best = found if found[:2] > best[:2] else best
-        offset += a.numel()
+        offset += len(error)
     ratio_at, error_at, limit_at, flat = best
     return Worst(count, _unravel(flat, actual.shape), min(error_at, UNBOUNDED), limit_at, clipped(ratio_at))
 
@@ -71,11 +71,15 @@ def errors(actual: Tensor, expected: Tensor, *, equal_nan: bool = True) -> Tenso
     return torch.where(same, 0.0, (a - e).abs().nan_to_num(math.inf, math.inf))
 
 
-def limits(expected: Tensor, bound: Bound | None) -> Tensor:
-    size = widened(expected).abs().nan_to_num(0.0, 0.0)
+def limits(expected: Tensor, bound: Bound | None, block: Block | None = None) -> Tensor:
+    """The limit of each element, or of those in one block. Limits by slice need `expected` to be the whole tensor."""
+    block = block or tuple(slice(0, extent) for extent in expected.shape)
+    size = widened(expected[block]).abs().nan_to_num(0.0, 0.0)
     if bound is None:
         return torch.zeros_like(size)
-    return torch.stack([line.atol + line.rtol * size for line in _lines(bound)]).amin(0)
+    atol = local_atol(bound, expected.shape, block).to(size.device) if is_local(bound, expected.shape) else bound.atol
+    limit = bound.rtol * size + atol
+    return limit if bound.small is None else torch.minimum(limit, bound.small.atol + bound.small.rtol * size)
 
 
 def ratios(error: Tensor, limit: Tensor) -> Tensor:
@@ -86,7 +90,7 @@ def clipped(ratio: float) -> float:
     return UNBOUNDED if math.isnan(ratio) else min(max(ratio, 0.0), UNBOUNDED)
 
 
-def _lines(bound: Bound) -> list[Bound | Tolerance]:
+def lines_of(bound: Bound) -> list[Bound | Tolerance]:
     return [bound] if bound.small is None else [bound, bound.small]
 
 

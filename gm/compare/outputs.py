@@ -90,6 +90,7 @@ def split_tree(
         leaves[path] = dense(gradient)
         grads.append(Node("tensor", path))
     whole, used = Tree(tree.layout, leaves), set[str]()
+    rules = replace(rules, compare={pattern: each.given(tree, inputs) for pattern, each in rules.compare.items()})
     roots = [tree.layout, *([Node("dict", "grad", children=tuple(grads))] if grads else [])]
     placed = [found for root in roots for found in _place(root, whole, rules, used, None, None)]
     claims = [(node, comparator, own, comparator.claim(node, tree.layout)) for node, comparator, own in placed]
@@ -159,8 +160,7 @@ def _place(
     offers = [*patterns_for(node.path, rules.compare), *filter(None, [offered])]
     if taker := next((pattern for pattern in offers if rules.compare[pattern].takes(node, tree)), None):
         used.add(f"compare {taker}")
-        comparator = rules.compare[taker]
-        yield node, comparator.at(node) if isinstance(comparator, Custom) else comparator, own
+        yield node, rules.compare[taker].at(node), own
     elif default := next((comparator for comparator in _DEFAULTS if comparator.takes(node, tree)), None):
         yield node, default, own
     else:
@@ -176,7 +176,8 @@ def _require_used(rules: Rules, used: set[str], tree: Tree) -> None:
                 listed = ", ".join(paths[:_PATHS_SHOWN]) + ", ..." * (len(paths) > _PATHS_SHOWN)
                 known = any(patterns_for(node.path, {pattern: None}) for node in descend(tree.layout))
                 problem = "does not suit" if known else "names no output with"
-                hint = "" if known else suggestion(pattern, paths)
+                suits = rules.compare[pattern].suits if option == "compare" else ""
+                hint = f" {suits}".rstrip() if known else suggestion(pattern, paths)
                 raise UsageError(f"`{option}` {problem} {pattern!r}.{hint} The result holds: {listed}.")
 
 

@@ -14,13 +14,14 @@ from gm.compare.comparators.choices import Choices
 from gm.compare.comparators.custom import Custom, Metric
 from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.comparators.masked import Masked
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.comparators.unordered import Unordered
 from gm.errors import StoreError, UsageError
 from gm.schema import ComparatorSpec, Tolerance
 from gm.tensors.tree import ROOT
 
-COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch)
+COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch, Masked)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def comparator_from(spec: ComparatorSpec) -> Comparator:
     for kind in COMPARATORS:
         if kind.kind == spec.kind:
             try:
-                return kind(**spec.options)
+                return kind.restored(spec.options)
             except TypeError:
                 break
     raise StoreError(f"This gm has no comparator {spec.kind!r} with the options {spec.options}. Upgrade gm-goldens.")
@@ -66,8 +67,9 @@ def _comparator(value: object) -> Comparator:
         return value
     if isinstance(value, Metric):
         return Custom(value)
+    names = ", ".join(f"gm.{kind.__name__}" for kind in COMPARATORS if kind is not Elementwise)
     raise UsageError(
-        f"`compare` was given {value!r}. It takes gm.Detections(), gm.Unordered(), gm.Choices(...), gm.Sketch(), "
+        f"`compare` was given {value!r}. It takes an instance of {names}, "
         "or an object with a method `distance(actual, expected)`, alone or in a dict by output path."
     )
 

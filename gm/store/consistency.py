@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gm.schema import FINGERPRINT_SIZE, MAX_DEPTH, Golden, Node, OutputRecord, Record, tensor_name
@@ -12,8 +12,9 @@ from gm.schema import FINGERPRINT_SIZE, MAX_DEPTH, Golden, Node, OutputRecord, R
 if TYPE_CHECKING:
     from torch import Tensor
 
-# By comparator: the fields that each of its outputs has, and those that each of its limits bounds.
-_FIELDS = {"elementwise": {""}, "choices": {"", "scores", "generated"}}
+# By comparator: the fields that each of its outputs has, and those that each of its limits bounds. A comparator
+# that reads no field by name needs no entry.
+_FIELDS = {"elementwise": {""}, "choices": {"", "scores", "generated"}, "masked": {"", "mask"}}
 _BOUNDED = {"custom": {""}}
 
 
@@ -65,6 +66,16 @@ def _output_flaws(output: OutputRecord, record: Record, tensors: Mapping[str, Te
     lines = filter(None, (output.tolerance, *bounds, *(bound.small for bound in bounds)))
     if not all(0 <= number < math.inf for line in lines for number in (line.rtol, line.atol)):
         yield f"{output.path} has a limit below 0"
+    for field, bound in (item for limit in output.limits.values() for item in limit.bounds.items()):
+        shape = tensors[tensor_name(output.path, field)].shape if field in output.dtypes else ()
+        if bound.slices and not _fit(bound.slices, shape):
+            yield f"the limits of the slices of {output.path} do not fit its shape"
+
+
+def _fit(slices: Sequence[bytes], shape: Sequence[int]) -> bool:
+    return len(slices) == len(shape) and all(
+        0 < len(line) <= extent for line, extent in zip(slices, shape, strict=True)
+    )
 
 
 def _is_whole_trace(record: Record, tensors: Mapping[str, Tensor]) -> bool:

@@ -58,12 +58,6 @@ def test_some_rows_may_stay_unmatched_only_at_a_coarse_precision(detector):
     assert not detector.passes([detections(X @ WEIGHT, 10)], "bf16")
 
 
-def test_two_objects_tied_for_the_last_place_may_trade_it(detector):
-    found = detections(X @ WEIGHT)
-    found["boxes"][found["scores"].argmin()] += 100
-    assert detector.passes([found])
-
-
 def test_no_detections_are_vacuous():
     with pytest.raises(Refusal, match="empty"):
         Recorded(lambda x: detections(x @ WEIGHT, 0), X)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gm.compare.bounds import Calibration, Error
+from gm.compare.gain import gain_of, is_float8, least_gain
 from gm.compare.kernel import errors, find_worst
+from gm.compare.weakest import least_change
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
 from gm.tensors.kinds import comparable, is_inexact
@@ -30,14 +32,40 @@ class Sample:
     tipped: bool = False  # its decisions were left free, so it says nothing of rounding noise
     scale: float = 1.0  # multiplies what this sample needs of a limit
 
+    def error(self, values: Tensor) -> Error:
+        return Error(self.probe, self.coarse, values, self.scale)
+
 
 class Comparator(ABC):
+    """A subclass needs `kind`, `takes` and an entry in `rules.COMPARATORS`.
+
+    By default the fields that `keep` stores are measured and compared element by element, after `lined_up`.
+    """
+
     kind: ClassVar[str]
+
+    @classmethod
+    def restored(cls, options: Mapping[str, Any]) -> Comparator:
+        """The comparator of a golden, from the options of its `spec`."""
+        return cls(**options)
 
     @property
     def spec(self) -> ComparatorSpec:
         """All that is needed to make this comparator again from a record."""
         return ComparatorSpec(self.kind)
+
+    @property
+    def suits(self) -> str:
+        """A sentence on what it takes, for the error when it took nothing."""
+        return ""
+
+    def given(self, tree: Tree, inputs: Mapping[str, Tensor] | None) -> Comparator:
+        """The comparator for one result and the inputs that it came from, which are None for plain values."""
+        return self
+
+    def at(self, node: Node) -> Comparator:
+        """The comparator for the node that it took."""
+        return self
 
     @abstractmethod
     def takes(self, node: Node, tree: Tree) -> bool:
@@ -51,12 +79,40 @@ class Comparator(ABC):
         """What is stored and compared."""
         return fields
 
-    @abstractmethod
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit: ...
+    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+        """The limit that the samples call for. A tipped decision never widens a bound."""
+        bounds = self.bounds(expected, [sample for sample in samples if not sample.tipped], calibration)
+        shares = {} if calibration.exact_rows else self.shares(expected, samples, bounds, calibration)
+        return Limit("measured" if calibration.measured else "default", bounds, shares)
 
-    @abstractmethod
+    def bounds(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
+        """A bound for each floating-point field."""
+        samples = [replace(sample, fields=self.lined_up(sample.fields, expected)) for sample in samples]
+        bounds = {}
+        for field, tensor in tensors_of(expected).items():
+            if is_inexact(tensor):
+                pairs = [(sample, tensors_of(sample.fields).get(field)) for sample in samples]
+                found = [s.error(errors(t, tensor)) for s, t in pairs if t is not None and t.shape == tensor.shape]
+                bounds[field] = calibration.bound(tensor, found)
+        return bounds
+
+    def shares(
+        self, expected: Fields, samples: Sequence[Sample], bounds: dict[str, Bound], calibration: Calibration
+    ) -> dict[str, float]:
+        """The shares of rows that may differ. These samples include the tipped ones."""
+        return {}
+
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         """How far `actual` is from `expected`, whether or not that is over the limit."""
+        actual = self.lined_up(actual, expected)
+        return absent_fields(path, actual, expected) or [
+            field_difference(field_path(path, field), actual[field], leaf, limit.bounds.get(field), limit.source)
+            for field, leaf in expected.items()
+        ]
+
+    def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
+        """The smallest relative change of a whole row, column or channel that fails, for the worst of them."""
+        return max((field_sees(field, expected, limit, ignore_faint) for field in expected), default=0.0)
 
     def agrees(self, actual: Fields, expected: Fields, limit: Limit) -> bool:
         return not any(difference.failed for difference in self.differences("", actual, expected, limit))
@@ -90,35 +146,39 @@ def field_path(path: str, field: str) -> str:
     return path if not field else field if path == "output" else f"{path}.{field}"
 
 
-def limit_of(calibration: Calibration, bounds: dict[str, Bound], shares: dict[str, float] | None = None) -> Limit:
-    return Limit("measured" if calibration.measured else "default", bounds, shares or {})
-
-
-def bounds_of(expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
-    """A bound for each floating-point field, from samples whose elements line up with the expected ones."""
-    bounds = {}
-    for field, tensor in tensors_of(expected).items():
-        if is_inexact(tensor):
-            pairs = [(sample, tensors_of(sample.fields).get(field)) for sample in samples]
-            found = [
-                Error(s.probe, s.coarse, errors(t, tensor))
-                for s, t in pairs
-                if t is not None and t.shape == tensor.shape
-            ]
-            bounds[field] = calibration.bound(tensor, found)
-    return bounds
-
-
 def structural(path: str, detail: str) -> Difference:
     return Difference(path=path, kind="structure", ratio=UNBOUNDED, detail=detail)
 
 
-def field_differences(path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
-    """Element against element, field by field."""
-    return absent_fields(path, actual, expected) or [
-        leaf_difference(field_path(path, field), actual[field], leaf, limit.bounds.get(field), limit.source)
-        for field, leaf in expected.items()
-    ]
+def field_difference(path: str, actual: Leaf, expected: Leaf, bound: Bound | None, source: str) -> Difference:
+    """Element against element, and for float8 also the overall gain."""
+    found = leaf_difference(path, actual, expected, bound, source)
+    if found.failed or not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+        return found
+    if not _has_gain_test(expected, source) or abs((gain := gain_of(actual, expected)).excess) <= gain.limit:
+        return found
+    return Difference(
+        path=path,
+        kind="distance",
+        ratio=abs(gain.excess) / gain.limit,
+        detail=f"is {abs(gain.excess):.1%} {'larger' if gain.excess > 0 else 'smaller'} overall, "
+        f"and rounding explains {gain.limit:.1%}",
+        error=abs(gain.excess),
+        limit=gain.limit,
+        source=source,
+    )
+
+
+def field_sees(field: str, expected: Fields, limit: Limit, ignore_faint: bool) -> float:
+    tensor, bound = expected[field], limit.bounds.get(field)
+    if bound is None or not isinstance(tensor, Tensor):
+        return 0.0
+    change = least_change(tensor, bound, ignore_faint=ignore_faint)
+    return min(change, least_gain(tensor)) if _has_gain_test(tensor, limit.source) else change
+
+
+def _has_gain_test(expected: Tensor, source: str) -> bool:
+    return is_float8(expected) and source != "user"
 
 
 def absent_fields(path: str, actual: Fields, expected: Fields) -> list[Difference]:

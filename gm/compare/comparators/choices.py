@@ -5,14 +5,22 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import Calibration, Error
-from gm.compare.comparators.base import Comparator, Fields, Sample, leaf_difference, limit_of, structural, tensors_of
-from gm.compare.kernel import errors, limits
+from gm.compare.bounds import Calibration
+from gm.compare.comparators.base import (
+    Comparator,
+    Fields,
+    Sample,
+    field_difference,
+    leaf_difference,
+    structural,
+    tensors_of,
+)
+from gm.compare.kernel import clipped, errors, limits, ratios
 from gm.errors import UsageError
 from gm.names import suggestion
 from gm.result import UNBOUNDED, Difference
@@ -22,6 +30,7 @@ from gm.tensors.tree import Tree, descend, fields_under
 
 _ALL_SCORES = 2_048  # classes; of a vocabulary larger than this, one step's scores would take 200 kB
 _TOP_SCORES = 256  # kept of a larger one: far more than rounding can bring into a tie for the first places
+_TIE = 2  # limits: two scores are tied if each can move by its own and meet the other
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,14 @@ class Choices(Comparator):
             kept |= {"scores": scores.gather(-1, top.indices), "classes": top.indices.int()}
         return kept
 
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
-        before, found = _table(expected), []
+    def bounds(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
+        before, stored, found = _table(expected), tensors_of(expected)["scores"], []
         for sample in samples:
             now = _table(sample.fields)
             if _are_alike(now, before):
-                found.append(Error(sample.probe, sample.coarse, errors(_in_step(now, before), before.scores)))
-        return limit_of(calibration, {"scores": calibration.bound(before.scores, found)})
+                error = torch.maximum(errors(_in_step(now, before), before.scores), _by_class(now, before)[0] / _TIE)
+                found.append(sample.error(error.view(stored.shape)))
+        return {"scores": calibration.bound(stored, found)}
 
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         now, before = _table(actual), _table(expected)
@@ -105,10 +115,15 @@ class Choices(Comparator):
             shapes = [list(tensors_of(fields)[""].shape) for fields in (actual, expected)]
             return [structural(path, f"has shape {shapes[0]}, expected {shapes[1]}, or its scores changed shape")]
         bound, stored = limit.bounds.get("scores"), tensors_of(expected)["scores"]
-        scores = leaf_difference(self.scores, _in_step(now, before).view(stored.shape), stored, bound, limit.source)
+        scores = field_difference(self.scores, _in_step(now, before).view(stored.shape), stored, bound, limit.source)
+        room = limits(stored, bound).reshape(before.scores.shape)
+        if before.classes is not None and not scores.failed:
+            scores = max(
+                scores, _class_difference(self.scores, now, before, room, limit.source), key=lambda found: found.ratio
+            )
         if not torch.equal(now.prompt, before.prompt):
             return [leaf_difference(path, now.prompt, before.prompt, None, limit.source), scores]
-        return [_choice_difference(path, now, before, bound), scores]
+        return [_choice_difference(path, now, before, room), scores]
 
     def lined_up(self, actual: Fields, expected: Fields) -> Fields:
         now, before = _table(actual), _table(expected)
@@ -144,7 +159,9 @@ def _table(fields: Fields) -> _Table:
 
 def _are_alike(now: _Table, before: _Table) -> bool:
     """All sizes must agree but the number of steps, which a tie can change."""
-    first, second = ((len(t.picks), t.picks.shape[2], t.scores.shape[2], t.prompt.shape) for t in (now, before))
+    first, second = (
+        (len(t.picks), t.picks.shape[2], t.scores.shape[2], t.prompt.shape, t.classes is None) for t in (now, before)
+    )
     return first == second
 
 
@@ -164,7 +181,56 @@ def _in_step(now: _Table, before: _Table) -> Tensor:
     return scores
 
 
-def _choice_difference(path: str, now: _Table, before: _Table, bound: Bound | None) -> Difference:
+def _by_class(now: _Table, before: _Table) -> tuple[Tensor, Tensor]:
+    """In the golden's order: how far each kept class's own score has moved at least, and that class.
+
+    A class that is no longer among the highest has fallen to the cut-off at least. Another has then risen from the
+    golden's cut-off at least, and is counted in its place if it moved further.
+    """
+    moved = torch.zeros(before.scores.shape, dtype=torch.float64)
+    if now.classes is None or before.classes is None:
+        return moved, torch.zeros(0)
+    shared = _shared_steps(now, before)
+    steps = shared.shape[1]
+    a, e = (table.scores[:, :steps].double()[shared] for table in (now, before))
+    ours, theirs = (classes[:, :steps][shared].long() for classes in (now.classes, before.classes))
+    (place, stayed), (_, known) = _find(theirs, ours), _find(ours, theirs)
+    error = errors(torch.where(stayed, a.gather(1, place), torch.minimum(e, a[:, -1:])), e)
+    risen = torch.zeros_like(error).masked_scatter_(~stayed, errors(a, torch.minimum(a, e[:, -1:]))[~known])
+    classes = before.classes.to(torch.long, copy=True)
+    classes[:, :steps][shared] = torch.where(risen > error, theirs.masked_scatter(~stayed, ours[~known]), theirs)
+    moved[:, :steps][shared] = torch.maximum(error, risen)
+    return moved, classes
+
+
+def _find(wanted: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+    """Row by row: where each wanted class is, and whether it is there at all."""
+    ordered, order = among.sort(1)
+    at = torch.searchsorted(ordered, wanted).clamp(max=among.shape[1] - 1)
+    return order.gather(1, at), ordered.gather(1, at) == wanted
+
+
+def _class_difference(path: str, now: _Table, before: _Table, room: Tensor, source: str) -> Difference:
+    """The highest scores are kept in order, so they can all agree while other classes hold them."""
+    moved, classes = _by_class(now, before)
+    ratio = ratios(moved, _TIE * room)
+    if not ratio.any():
+        return Difference(path=path, kind="choice", ratio=0.0)
+    at = tuple((ratio == ratio.max()).nonzero()[0].tolist())
+    step = f", step {at[1]}" if ratio.shape[1] > 1 else ""
+    return Difference(
+        path=path,
+        kind="choice",
+        ratio=clipped(float(ratio[at])),
+        detail=f"row {at[0]}{step}: the score of class {int(classes[at])} moved by at least {float(moved[at]):.3g} "
+        f"(a tie is {_TIE * float(room[at]):.2g})",
+        count=int((ratio > 1).sum()),
+        total=ratio.numel(),
+        source=source,
+    )
+
+
+def _choice_difference(path: str, now: _Table, before: _Table, limit: Tensor) -> Difference:
     shared = _shared_steps(now, before)
     picks, wanted = now.picks[:, : shared.shape[1]], before.picks[:, : shared.shape[1]]
     changed = (picks != wanted) & shared[..., None]
@@ -174,7 +240,8 @@ def _choice_difference(path: str, now: _Table, before: _Table, bound: Bound | No
         return Difference(path=path, kind="choice", ratio=UNBOUNDED if short else 0.0, detail=detail)
     theirs, ours = before.score_of(wanted), before.score_of(picks)
     gap = (theirs - ours).abs().nan_to_num(math.inf, math.inf)
-    room = limits(theirs, bound) + limits(ours, bound)
+    limit_of = replace(before, scores=limit).score_of
+    room = limit_of(wanted).clamp(min=0) + limit_of(picks).clamp(min=0)
     repeated = (picks[..., None] == picks[..., None, :]).sum(3) > 1
     ratio = torch.where(changed, torch.where(repeated, math.inf, (gap / room).nan_to_num(0.0, math.inf)), -1.0)
     at = tuple((ratio == ratio.max()).nonzero()[0].tolist())

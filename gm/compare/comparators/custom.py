@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -10,13 +12,18 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, limit_of, tensors_of
+from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, tensors_of
 from gm.compare.kernel import clipped, limits
-from gm.result import Difference
+from gm.compare.slices import Block
+from gm.compare.weakest import weakest_slices
+from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
 from gm.tensors import portable_rng
 from gm.tensors.kinds import is_inexact, widened
 from gm.tensors.tree import Tree, fields_under, rebuild
+
+# The relative changes that a metric is tried on: from float32's last bit to a doubling.
+_CHANGES = (*(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 2, 5)), 1.0)
 
 
 @runtime_checkable
@@ -45,7 +52,7 @@ class Custom(Comparator):
     def takes(self, node: Node, tree: Tree) -> bool:
         return True
 
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+    def bounds(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
         floats = [tensor for tensor in tensors_of(expected).values() if is_inexact(tensor)]
         dtype = floats[0].dtype if floats else torch.float32
         limit, noise = self._distance(_shaken(expected, calibration), expected), dict[str, float]()
@@ -53,8 +60,8 @@ class Custom(Comparator):
             if sample.fields.keys() == expected.keys():
                 distance = self._distance(sample.fields, expected)
                 noise[sample.probe] = max(noise.get(sample.probe, 0.0), clipped(distance))
-                limit = max(limit, calibration.factor(dtype, sample.coarse, math.inf) * distance)
-        return limit_of(calibration, {"": Bound(0.0, clipped(limit), noise=noise)})
+                limit = max(limit, calibration.factor(dtype, sample.coarse, math.inf) * sample.scale * distance)
+        return {"": Bound(0.0, clipped(limit), noise=noise)}
 
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         if absent := absent_fields(path, actual, expected):
@@ -82,9 +89,30 @@ class Custom(Comparator):
             return False
         return super().agrees(actual, expected, limit)
 
+    def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
+        """Try the metric on copies in which the weakest slice of an axis is scaled."""
+        floats = {field: tensor for field, tensor in tensors_of(expected).items() if is_inexact(tensor)}
+        worst = -1
+        for field, tensor in floats.items():
+            for block in weakest_slices(tensor, ignore_faint=ignore_faint):
+                fails = functools.partial(self._fails_scaled, expected, limit, field, block)
+                if worst < 0 or not fails(_CHANGES[worst]):
+                    worst = bisect.bisect_left(_CHANGES, True, worst + 1, key=fails)
+                if worst == len(_CHANGES):
+                    return UNBOUNDED
+        return _CHANGES[worst] if worst >= 0 else 0.0
+
     def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
         size = self._distance(self.blank(expected), expected) if tolerance.rtol else 0.0
         return Limit("user", {"": Bound(0.0, tolerance.atol + tolerance.rtol * size)}, dtypes=measured.dtypes)
+
+    def _fails_scaled(self, expected: Fields, limit: Limit, field: str, block: Block, change: float) -> bool:
+        """A metric that cannot take the copy has not shown that it sees the change."""
+        scaled = widened(tensors_of(expected)[field]).clone()
+        scaled[block] *= 1 + change
+        with contextlib.suppress(Exception):
+            return not self._distance(expected | {field: scaled}, expected) <= limit.bounds[""].atol
+        return False
 
     def _distance(self, actual: Fields, expected: Fields) -> float:
         before = tensors_of(expected)

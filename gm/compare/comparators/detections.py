@@ -6,13 +6,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import Calibration, Error
-from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, field_path, limit_of, tensors_of
+from gm.compare.bounds import FINE_FACTOR, Calibration, Error
+from gm.compare.comparators.base import (
+    Comparator,
+    Fields,
+    Sample,
+    absent_fields,
+    field_difference,
+    field_path,
+    tensors_of,
+)
+from gm.compare.comparators.pasted import crossed, is_pasted, looks_shifted, without_shift
 from gm.compare.comparators.rows import assign, is_table, other_row_shapes, row_count, row_maxima, take_rows
-from gm.compare.kernel import clipped, errors, limits, ratios
+from gm.compare.kernel import errors, limits, ratios
 from gm.key import Precision
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, Limit, Node
@@ -22,6 +32,9 @@ from gm.tensors.tree import Tree, fields_under
 _CORE = ("boxes", "scores", "labels")
 _SAME_BOX = 0.1  # of a box's longer side: about an IoU of 0.7, beyond which two rows are different objects
 _OUTLIER = 10  # times the upper quartile of a probe's errors: such a pair is two proposals, not one with noise
+_FLOAT32_NOISE = 2**-15  # of the largest coordinate: twice the worst float32 drift in docs/tolerance.md's table
+_TIED = 100  # a box that moved this many times more than the scores did is another one with the same score
+_MOST_FREE = 0.75  # of the rows, unless a probe lost more: a fault in every row must fail. bf16's default is 0.7
 _SHARE_FACTOR = 2  # emulated TF32 left 11 of Faster R-CNN's rows unmatched, and an H200 left 14, or 18 at fp16
 _SPARE_ROWS = 3  # under coarse rounding, a swap that none of the probes happened to show
 # For values that gm cannot run again: about twice what Faster R-CNN loses on an H200.
@@ -50,15 +63,29 @@ class Detections(Comparator):
             return False
         return [tensors_of(fields)[field].ndim for field in _CORE] == [2, 1, 1]
 
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
+    def bounds(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
         samples = [sample for sample in samples if not _misfits("", sample.fields, expected)]
-        pairs = [(sample, _match_loosely(sample.fields, expected)) for sample in samples]
-        bounds = {
-            field: calibration.bound(tensor, [_row_errors(field, *pair, tensor) for pair in pairs], fit_small=False)
-            for field, tensor in tensors_of(expected).items()
-            if is_inexact(tensor)
-        }
-        return limit_of(calibration, bounds, _shares(expected, samples, bounds, calibration))
+        floats = {field: tensor for field, tensor in tensors_of(expected).items() if is_inexact(tensor)}
+
+        def bound(field: str, matchings: list[Matching]) -> Bound:
+            found = [_row_errors(field, *pair, expected, calibration) for pair in zip(samples, matchings, strict=True)]
+            return calibration.bound(floats[field], found, fit_small=field not in _CORE)
+
+        same = [_same_objects(sample, expected, calibration) for sample in samples]
+        core = {field: bound(field, same) for field in floats if field in _CORE}
+        matched = [match(sample.fields, expected, core) for sample in samples]
+        return {field: core.get(field) or bound(field, matched) for field in floats}
+
+    def shares(
+        self, expected: Fields, samples: Sequence[Sample], bounds: dict[str, Bound], calibration: Calibration
+    ) -> dict[str, float]:
+        if not calibration.measured:
+            return {"rows": _DEFAULT_UNMATCHED[calibration.precision]}
+        rows = max(row_count(expected), 1)
+        spare = min(_SPARE_ROWS, rows // 4) if calibration.rounds_itself or calibration.precision != "fp32" else 0
+        tables = [sample.fields for sample in samples if not _misfits("", sample.fields, expected)]
+        lost = max((_unmatched(t, expected, match(t, expected, bounds), bounds, ties=True) for t in tables), default=0)
+        return {"rows": min(_SHARE_FACTOR * lost + spare, max(lost, math.floor(_MOST_FREE * rows))) / rows}
 
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         if misfits := _misfits(path, actual, expected):
@@ -69,6 +96,11 @@ class Detections(Comparator):
             _row_difference(path, actual, expected, matching, limit),
             *(_attached_difference(path, field, actual, expected, matching, limit) for field in attached),
         ]
+
+    def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
+        if _allowed(limit, expected) or (_excuses_ties(limit) and _tied_for_last(expected, limit.bounds).any()):
+            return UNBOUNDED
+        return super().sees(expected, limit, ignore_faint=ignore_faint)
 
     def blank(self, expected: Fields) -> Fields:
         return take_rows(expected, torch.zeros(0, dtype=torch.long))
@@ -105,53 +137,77 @@ def _best_pairs(ratio: Tensor, actual: Fields, expected: Fields) -> Matching:
     return Matching(rows[kept], columns[kept], ratio[rows, columns][kept])
 
 
-def _row_errors(field: str, sample: Sample, matching: Matching, expected: Tensor) -> Error:
-    found = torch.zeros(expected.shape, dtype=torch.float64)
-    paired = errors(tensors_of(sample.fields)[field][matching.actual], expected[matching.expected])
-    worst = row_maxima(paired).nan_to_num(0.0, 0.0)
-    if (worst > 0).any():
-        typical = worst <= _OUTLIER * worst[worst > 0].quantile(0.75, interpolation="lower")
-        found[matching.expected[typical]] = paired[typical]
-    return Error(sample.probe, sample.coarse, found)
+def _same_objects(sample: Sample, expected: Fields, calibration: Calibration) -> Matching:
+    """The pairs that differ by noise alone, and not because a tie gave the row to an overlapping object."""
+    loose = _match_loosely(sample.fields, expected)
+    if not len(loose.actual):
+        return loose
+    box, score = (_relative_errors(field, sample.fields, expected, loose) for field in _CORE[:2])
+    same = torch.ones_like(box, dtype=torch.bool)
+    if _is_fine(sample, tensors_of(expected)["boxes"], calibration):
+        same = box <= max(_FLOAT32_NOISE, _TIED * float(score.median()))
+    for error in (box, score):
+        if len(moved := error[same & (error > 0)]):
+            same &= error <= _OUTLIER * moved.quantile(0.75, interpolation="lower")
+    return Matching(loose.actual[same], loose.expected[same], loose.ratios[same])
 
 
-def _shares(
-    expected: Fields, samples: Sequence[Sample], bounds: dict[str, Bound], calibration: Calibration
-) -> dict[str, float]:
-    rows = max(row_count(expected), 1)
-    spare = _SPARE_ROWS if calibration.rounds_itself or calibration.precision != "fp32" else 0
-    spare = min(spare, rows // 4)
-    matchings = [(sample.fields, match(sample.fields, expected, bounds)) for sample in samples]
-    lost = max((_unmatched(fields, expected, matching, bounds) for fields, matching in matchings), default=0)
-    shares = {
-        "rows": (_SHARE_FACTOR * lost + spare) / rows
-        if calibration.measured
-        else _DEFAULT_UNMATCHED[calibration.precision]
-    }
-    # A mask is pasted at whole pixels, so it moves by one whenever noise takes an edge of its box across an integer.
-    crossing = (
-        min(0.5, 4 * max(bounds["boxes"].noise.values(), default=bounds["boxes"].atol)) if "boxes" in bounds else 0
-    )
-    for field in sorted(bounds.keys() - set(_CORE)):
-        off = [int((_attached_ratios(field, fields, expected, m, bounds) > 1).sum()) for fields, m in matchings]
-        shares[field] = min(0.5, (_SHARE_FACTOR * max(off, default=0) + math.ceil(rows * crossing)) / rows)
-    return shares
+def _relative_errors(field: str, actual: Fields, expected: Fields, matching: Matching) -> Tensor:
+    """The largest error of each pair, as a share of the field's largest value."""
+    now, before = tensors_of(actual)[field], tensors_of(expected)[field]
+    worst = row_maxima(errors(now[matching.actual], before[matching.expected])).nan_to_num(0.0, 0.0)
+    return worst / (float(widened(before).abs().nan_to_num(0.0, 0.0).max()) or 1)
 
 
-def _unmatched(actual: Fields, expected: Fields, matching: Matching, bounds: dict[str, Bound]) -> int:
+def _is_fine(sample: Sample, tensor: Tensor, calibration: Calibration) -> bool:
+    return is_inexact(tensor) and calibration.factor(tensor.dtype, sample.coarse, math.inf) == FINE_FACTOR
+
+
+def _row_errors(field: str, sample: Sample, matching: Matching, expected: Fields, calibration: Calibration) -> Error:
+    now, before = tensors_of(sample.fields)[field], tensors_of(expected)[field]
+    found, seen = torch.zeros(before.shape, dtype=torch.float64), torch.zeros(len(before), dtype=torch.bool)
+    shifted = _shifted_rows(field, sample.fields, expected, matching)
+    for i, j in zip(matching.actual.tolist(), matching.expected.tolist(), strict=True):
+        if j not in shifted or not (_is_fine(sample, before, calibration) or looks_shifted(now[i], before[j])):
+            found[j], seen[j] = errors(now[i], before[j]), True
+    if calibration.local and found.numel():  # a row that this sample says nothing of may be as noisy as any
+        found[~seen] = float(found.nan_to_num(0.0, 0.0).max())
+    return sample.error(found)
+
+
+def _shifted_rows(field: str, actual: Fields, expected: Fields, matching: Matching) -> set[int]:
+    """The expected rows in which this field is a pasted mask, and its box has crossed a whole pixel."""
+    now, before = tensors_of(actual)["boxes"], tensors_of(expected)["boxes"]
+    if not len(matching.actual) or tensors_of(expected)[field].ndim < 3 or before.shape[1] != 4:
+        return set()
+    rows = matching.expected[crossed(now[matching.actual], before[matching.expected])]
+    return set(rows.tolist()) if len(rows) and is_pasted(tensors_of(expected)[field], before) else set()
+
+
+def _unmatched(actual: Fields, expected: Fields, matching: Matching, bounds: dict[str, Bound], *, ties: bool) -> int:
     lost = max(row_count(actual), row_count(expected)) - len(matching.actual)
-    return 0 if lost == 1 and _swapped_at_cut_off(actual, expected, matching, bounds) else lost
+    return 0 if lost == 1 and ties and _swapped_at_cut_off(actual, expected, matching, bounds) else lost
+
+
+def _tied_for_last(expected: Fields, bounds: dict[str, Bound]) -> Tensor:
+    """Which rows share the lowest score with another row, within its limit."""
+    scores = tensors_of(expected)["scores"]
+    if len(scores) < 2:
+        return torch.zeros(len(scores), dtype=torch.bool)
+    tied = errors(scores, widened(scores).min()) <= limits(scores, bounds.get("scores"))
+    return tied & (tied.sum() > 1)
 
 
 def _swapped_at_cut_off(actual: Fields, expected: Fields, matching: Matching, bounds: dict[str, Bound]) -> bool:
-    """A detector keeps its best N rows. Two objects tied for the last place can trade it."""
-    if row_count(actual) != row_count(expected) or row_count(expected) < 2:
+    """A detector keeps its best N rows. Where the golden's last ones are tied, a third object may be tied too."""
+    if row_count(actual) != row_count(expected):
         return False
     now, before = _leftover(actual, matching.actual), _leftover(expected, matching.expected)
-    is_last = bool(tensors_of(before)["scores"][0] == tensors_of(expected)["scores"].min())
-    tied = bool(_pairwise_ratio("scores", now, before, bounds.get("scores")) <= 1)
-    relabelled = {"labels": before["labels"]}
-    return is_last and tied and not len(_match_loosely(now | relabelled, before).actual)
+    lost = _tied_for_last(expected, bounds).index_fill(0, matching.expected, False)
+    if not lost.any() or float(_pairwise_ratio("scores", now, expected, bounds.get("scores"))[0, lost]) > 1:
+        return False
+    is_repeat = len(match(now, expected, bounds).actual) > 0
+    return not is_repeat and not len(_match_loosely(now | {"labels": before["labels"]}, before).actual)
 
 
 def _leftover(fields: Fields, taken: Tensor) -> Fields:
@@ -161,15 +217,15 @@ def _leftover(fields: Fields, taken: Tensor) -> Fields:
 
 
 def _row_difference(path: str, actual: Fields, expected: Fields, matching: Matching, limit: Limit) -> Difference:
-    lost = _unmatched(actual, expected, matching, limit.bounds)
-    total, allowed = max(row_count(actual), row_count(expected)), _allowed(limit, "rows", expected)
+    lost = _unmatched(actual, expected, matching, limit.bounds, ties=_excuses_ties(limit))
+    total, allowed = max(row_count(actual), row_count(expected)), _allowed(limit, expected)
     notes = [f"{lost} of {total} rows unmatched ({allowed} allowed)"]
     if row_count(actual) != row_count(expected):
         notes.append(f"{row_count(actual)} rows, expected {row_count(expected)}")
     if swapped := _swapped_rows(actual, expected):
         notes.append(f"{swapped} rows swapped places")
     if lost:
-        notes.append(_first_loss(actual, expected, matching, limit))
+        notes += [_first_loss(actual, expected, matching, limit), _twins(actual, expected, matching, limit)]
     nearness = float(matching.ratios.median()) if len(matching.ratios) else 0.0
     ratio = lost / allowed if allowed else UNBOUNDED if lost else 0.0
     return Difference(
@@ -200,43 +256,56 @@ def _first_loss(actual: Fields, expected: Fields, matching: Matching, limit: Lim
     if spare["labels"][at] != row["labels"]:
         return f"the box nearest to row {lost[0]} has label {spare['labels'][at].item()}, not {row['labels'].item()}"
     score = float(errors(spare["scores"][at], row["scores"]))
-    box_limit, score_limit = (float(limits(row[field], limit.bounds.get(field)).max()) for field in _CORE[:2])
+    box_limit, score_limit = (
+        float(limits(tensors_of(expected)[field], limit.bounds.get(field))[lost[0]].max()) for field in _CORE[:2]
+    )
     return (
         f"row {lost[0]} is off by {float(distance[at]):.3g} in its box (limit {box_limit:.2g}) "
         f"and {score:.2g} in its score (limit {score_limit:.2g})"
     )
 
 
-def _attached_ratios(
-    field: str, actual: Fields, expected: Fields, matching: Matching, bounds: dict[str, Bound]
-) -> Tensor:
-    now, before = tensors_of(actual)[field], tensors_of(expected)[field]
-    rows = zip(matching.actual.tolist(), matching.expected.tolist(), strict=True)
-    found = [ratios(errors(now[i], before[j]), limits(before[j], bounds.get(field))) for i, j in rows]
-    return torch.tensor([float(ratio.max()) if ratio.numel() else 0.0 for ratio in found], dtype=torch.float64)
+def _twins(actual: Fields, expected: Fields, matching: Matching, limit: Limit) -> str:
+    """Say so if the lost rows look like the other side of a tie. One shift of them all does not."""
+    now = _leftover(actual, matching.actual)
+    twins = _match_loosely(now, expected)
+    tied = _pairwise_ratio("scores", now, expected, limit.bounds.get("scores"))[twins.actual, twins.expected] <= 1
+    if not 0 < int(tied.sum()) == row_count(now) == row_count(expected) - len(matching.expected):
+        return ""
+    before = tensors_of(expected)["boxes"]
+    moves = widened(tensors_of(now)["boxes"][twins.actual]) - widened(before[twins.expected])
+    room = 2 * float(limits(before, limit.bounds.get("boxes")).max())
+    if len(moves) > 1 and float((moves - moves[0]).abs().max()) <= room:
+        return "all of them moved by the same amount"
+    return "only the boxes differ, and they overlap, as also when NMS breaks a tie of scores the other way"
 
 
 def _attached_difference(
     path: str, field: str, actual: Fields, expected: Fields, matching: Matching, limit: Limit
 ) -> Difference:
-    ratio = _attached_ratios(field, actual, expected, matching, limit.bounds)
-    now, before = tensors_of(actual)["boxes"][matching.actual], tensors_of(expected)["boxes"][matching.expected]
-    off, allowed = ratio > 1, _allowed(limit, field, expected)
-    excused = int(off.sum()) <= allowed and not (off & (now == before).all(1)).any()
-    counted = ratio[~off] if excused else ratio
-    return Difference(
-        path=field_path(path, field),
-        kind="rows",
-        ratio=clipped(float(counted.max())) if len(counted) else 0.0,
-        detail=f"differs in {int(off.sum())} of {len(off)} matched rows",
-        count=int(off.sum()),
-        total=len(off),
-        source=limit.source,
-    )
+    """Another field of the matched rows, element by element."""
+    now, before = tensors_of(actual)[field], tensors_of(expected)[field]
+    lined_up = before.to(before.dtype if now.dtype == before.dtype else widened(now[:0]).dtype, copy=True)
+    shifted = _shifted_rows(field, actual, expected, matching)
+    for i, j in zip(matching.actual.tolist(), matching.expected.tolist(), strict=True):
+        lined_up[j] = without_shift(now[i], before[j]) if j in shifted else now[i]
+    bound, total = limit.bounds.get(field), len(matching.expected)
+    found = field_difference(field_path(path, field), lined_up, before, bound, limit.source)
+    if found.index is None:
+        return found
+    off = int((row_maxima(ratios(errors(lined_up, before), limits(before, bound))) > 1).sum()) if found.failed else 0
+    worst = f"; worst at {list(found.index)}: {found.actual}, expected {found.expected}" if off else ""
+    detail = f"differs in {off} of {total} matched rows{worst}"
+    return msgspec.structs.replace(found, kind="rows", detail=detail, count=off, total=total)
 
 
-def _allowed(limit: Limit, name: str, expected: Fields) -> int:
-    return math.floor(limit.shares.get(name, 0.0) * row_count(expected) + 1e-9)  # a share is rows over rows
+def _excuses_ties(limit: Limit) -> bool:
+    """A limit that was measured for exact rows has no share, not even one of 0."""
+    return "rows" in limit.shares
+
+
+def _allowed(limit: Limit, expected: Fields) -> int:
+    return math.floor(limit.shares.get("rows", 0.0) * row_count(expected) + 1e-9)  # a share is rows over rows
 
 
 def _misfits(path: str, actual: Fields, expected: Fields) -> list[Difference]:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
-from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Comparator, Fields, Sample, bounds_of, field_differences, limit_of
+from gm.compare.comparators.base import Comparator, Fields
+from gm.compare.gain import is_float8
 from gm.compare.kernel import within
-from gm.result import Difference
 from gm.schema import Bound, Limit, Node, Tolerance
 from gm.tensors.tree import Tree
 
@@ -20,15 +17,14 @@ class Elementwise(Comparator):
     def takes(self, node: Node, tree: Tree) -> bool:
         return not node.children
 
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
-        return limit_of(calibration, bounds_of(expected, samples, calibration))
-
-    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
-        return field_differences(path, actual, expected, limit)
-
     def agrees(self, actual: Fields, expected: Fields, limit: Limit) -> bool:
         now, before = actual[""], expected[""]
-        if isinstance(now, Tensor) and isinstance(before, Tensor) and now.shape == before.shape:
+        if (
+            isinstance(now, Tensor)
+            and isinstance(before, Tensor)
+            and now.shape == before.shape
+            and not is_float8(before)
+        ):
             return within(now, before, limit.bounds.get(""))
         return super().agrees(actual, expected, limit)
 

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Comparator, Fields, Sample, bounds_of, field_differences, limit_of, structural
+from gm.compare.comparators.base import (
+    Comparator,
+    Fields,
+    field_sees,
+    structural,
+)
+from gm.compare.kernel import clipped
+from gm.compare.slices import slice_counts
+from gm.compare.weakest import SLICE_ELEMENTS
 from gm.result import Difference
 from gm.schema import Bound, Limit, Node, Tolerance
 from gm.tensors import portable_rng
@@ -39,13 +46,20 @@ class Sketch(Comparator):
         kept: Fields = {"shape": json.dumps(list(tensor.shape)), "sample": sample, "projections": _project(flat)}
         return kept | ({"nonfinite": (~flat.isfinite()).sum()} if is_inexact(flat) else {})
 
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
-        return limit_of(calibration, bounds_of(expected, samples, calibration))
-
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         if actual.get("shape") != expected.get("shape"):
             return [structural(path, f"has shape {_shape(actual)}, expected {_shape(expected)}")]
-        return field_differences(path, actual, expected, limit)
+        return super().differences(path, actual, expected, limit)
+
+    def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
+        """The sample sees slices that it has enough of. A projection sees any, by the root of its share in the sum."""
+        if "shape" not in expected:
+            return super().sees(expected, limit, ignore_faint=ignore_faint)
+        shape = json.loads(str(expected["shape"]))
+        share = 1 / max(slice_counts(shape, SLICE_ELEMENTS))
+        sampled, projected = (field_sees(field, expected, limit, ignore_faint) for field in ("sample", "projections"))
+        projected /= math.sqrt(min(1, max(share, _PROJECTIONS / math.prod(shape))))
+        return clipped(min(projected, sampled if share * _SAMPLE >= SLICE_ELEMENTS else math.inf))
 
     def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
         """A projection can cancel, so its limit is that of a typical element."""

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Comparator, Fields, Sample, bounds_of, field_differences, limit_of, tensors_of
+from gm.compare.comparators.base import Comparator, Fields, tensors_of
 from gm.compare.comparators.rows import assign, flat_rows, is_table, take_rows
-from gm.result import Difference
-from gm.schema import Limit, Node
+from gm.schema import Node
 from gm.tensors.kinds import is_inexact, widened
 from gm.tensors.tree import Tree, fields_under
 
@@ -26,13 +22,6 @@ class Unordered(Comparator):
 
     def takes(self, node: Node, tree: Tree) -> bool:
         return is_table({field: tree.leaves[path] for field, path in fields_under(node).items()})
-
-    def measure(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> Limit:
-        aligned = [Sample(sample.probe, sample.coarse, _aligned(sample.fields, expected)) for sample in samples]
-        return limit_of(calibration, bounds_of(expected, aligned, calibration))
-
-    def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
-        return field_differences(path, _aligned(actual, expected), expected, limit)
 
     def lined_up(self, actual: Fields, expected: Fields) -> Fields:
         return _aligned(actual, expected)

@@ -1,0 +1,75 @@
+"""The slice of a tensor in which a relative change is hardest to see."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gm.compare.bounds import MASK_SIZE, mask_threshold
+from gm.compare.kernel import clipped, limits, lines_of
+from gm.compare.slices import Block, Line, is_local, slice_counts, slice_maxima, slice_range
+from gm.schema import Bound
+from gm.tensors.kinds import widened
+
+SLICE_ELEMENTS = 16  # one of so many normal values is above 0.7 of their deviation, in all but 1 slice of 35,000
+_FAINT = 0.01  # of the median slice's largest value: far below what chance gives a slice of that many elements
+
+
+def least_change(expected: Tensor, bound: Bound, *, ignore_faint: bool) -> float:
+    """The smallest relative change of a whole slice that takes one of its elements over the bound, at worst."""
+    if expected.numel() == 0:
+        return 0.0
+    tensor = torch.atleast_1d(expected)
+    sizes, ceiling = _largest_sizes(tensor)
+    counted = [_counted(line, ignore_faint) for line in sizes]
+    if not counted[0].any():
+        return 0.0
+    if not is_local(bound, tensor.shape):
+        size = min(float(line[kept].min()) for line, kept in zip(sizes, counted, strict=True))
+        return clipped(min(line.atol / size + line.rtol for line in lines_of(bound)))
+
+    def sharpness(block: Block) -> Tensor:
+        return (_sizes(tensor[block], ceiling) / limits(tensor, bound, block)).nan_to_num(0.0)
+
+    best = slice_maxima(tensor.shape, [len(line) for line in sizes], sharpness)
+    worst = min(float(line[kept].min()) for line, kept in zip(best, counted, strict=True))
+    return clipped(1 / worst if worst else math.inf)
+
+
+def weakest_slices(tensor: Tensor, *, ignore_faint: bool) -> Iterator[Block]:
+    """For each axis that has several slices, the one with the smallest values. Else the whole tensor."""
+    sizes = _largest_sizes(torch.atleast_1d(tensor))[0] if tensor.numel() else []
+    if not sizes or not sizes[0].any():
+        return
+    if all(len(line) == 1 for line in sizes):
+        yield ()
+    for axis, line in enumerate(sizes):
+        if len(line) > 1:
+            weakest = int(np.where(_counted(line, ignore_faint), line, math.inf).argmin())
+            yield (*[slice(None)] * axis, slice_range(weakest, len(line), tensor.shape[axis]))
+
+
+def _largest_sizes(tensor: Tensor) -> tuple[list[Line], float | None]:
+    """The largest size in each slice, and from where values are left out, if the tensor may hold masks or NaN."""
+    counts = slice_counts(tensor.shape, SLICE_ELEMENTS)
+    with np.errstate(invalid="ignore"):
+        sizes = slice_maxima(tensor.shape, counts, lambda block: _sizes(tensor[block], None))
+    if sizes[0].max() < MASK_SIZE:
+        return sizes, None
+    ceiling = mask_threshold(_sizes(tensor, math.inf).reshape(-1))
+    return slice_maxima(tensor.shape, counts, lambda block: _sizes(tensor[block], ceiling)), ceiling
+
+
+def _sizes(values: Tensor, ceiling: float | None) -> Tensor:
+    size = (values.float() if values.element_size() < 4 else widened(values) if values.is_complex() else values).abs()
+    return size if ceiling is None else size.masked_fill_(~(size < ceiling), 0)
+
+
+def _counted(sizes: Line, ignore_faint: bool) -> NDArray[np.bool_]:
+    nonzero = sizes > 0
+    return sizes >= _FAINT * np.median(sizes[nonzero]) if ignore_faint and nonzero.any() else nonzero
