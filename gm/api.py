@@ -166,5 +166,5 @@ def diagnose(
         diagnosis, differences = diagnose_model(runner)
         if repro is not None and diagnosis.cause == "backend":
             key = detect_key(runner.device, "fp32")
-            script = write_repro(Path(repro), runner, Flags.current(runner.device), key, diagnosis.where)
+            script = write_repro(Path(repro), runner, Flags.current(runner.device), key, diagnosis)
     return Report(diagnosis, differences, script)

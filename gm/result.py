@@ -68,6 +68,9 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     probes: tuple[Experiment, ...] = ()
     layers: tuple[Layer, ...] = ()
     passes: int = 0  # forward passes spent
+    module: str | None = None  # the parts of `where`, and the operator at fault
+    switch: str | None = None
+    operator: str | None = None
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):

@@ -90,6 +90,30 @@ class Node(Value, frozen=True):
     children: tuple[Node, ...] = ()
 
 
+class RelativeError(Value, frozen=True):
+    """How far a tensor is from float64: the RMS of the error over its own, and the most of `|error| / (|x| + RMS)`."""
+
+    rms: float
+    worst: float
+
+    def over(self, limit: RelativeError) -> float:
+        return max(self.rms / limit.rms, self.worst / limit.worst)
+
+    def times(self, factor: float) -> RelativeError:
+        return RelativeError(self.rms * factor, self.worst * factor)
+
+
+class Accuracy(Value, frozen=True):
+    """How exactly the parts of a model were computed at one precision."""
+
+    unit: float = (
+        0.0  # of the coarsest rounding, or 0 for float32. It sets the limit of the modules that are not listed
+    )
+    modules: dict[str, RelativeError] = {}  # the limit of a module's own rounding error
+    operators: dict[str, RelativeError] = {}  # the error of each operator that was unsound, and was accepted so
+    tipped: str | None = None  # the first decision that fell otherwise than in float64
+
+
 class Refused(Value, frozen=True):
     word: Waiver | Literal[""]  # empty if none waives it
     where: str

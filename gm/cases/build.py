@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from gm.cases import streams
 from gm.cases.declare import Case
+from gm.cases.discover import discover
+from gm.config import Project
 from gm.environment.flags import STRICT, float32_flags
 from gm.errors import UsageError
 from gm.run.model_parts import ModelParts
+from gm.run.placement import placed
 from gm.run.runner import Runner
-from gm.run.state import placed
 
 
 @contextlib.contextmanager
@@ -36,6 +39,20 @@ def built(case: Case, device: torch.device) -> Iterator[Runner]:
             yield runner
         finally:
             runner.rewind()
+
+
+def modules_of(root: str, name: str) -> Callable[[str, torch.dtype | None], dict[str, torch.nn.Module]]:
+    """For the scripts of `--repro`: loads a case, and gives a function that builds its modules on a device."""
+    case = discover(Project.at(Path(root))).cases[name]
+
+    def modules(device: str, dtype: torch.dtype | None) -> dict[str, torch.nn.Module]:
+        with built(case, torch.device("cpu")) as runner:
+            for module in runner.parts.roots.values():
+                module.to(device, dtype)
+            return runner.parts.modules()
+
+    modules("cpu", None)  # building it may register kernels
+    return modules
 
 
 def seed_everything() -> None:

@@ -6,21 +6,21 @@ import contextlib
 import functools
 import sys
 
+from gm.deep.operators import unsound_operators
 from gm.diagnosis.investigation import Finding, Investigation, passes_clearly
 from gm.diagnosis.localise import locate
-from gm.diagnosis.operators import worst_operator
 from gm.diagnosis.switches import SWITCHES, Switch
 from gm.environment.detect import CPU
-from gm.measure.probes.float64 import in_float64
 from gm.result import Experiment
+from gm.run.float64 import Float64
 
 
-def probe(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Finding | None:
     on_cpu = investigation.runner.device.type == "cpu"
     references = _references(investigation)
     is_sound = any(passes_clearly(reference, investigation.differences) for reference in references)
     # Where the CPU is the device, or cannot run the model, only a switch can show a faulty path.
-    cure = _cure(investigation) if is_sound or on_cpu or investigation.home is None else None
+    cure = _cure(investigation) if is_sound or on_cpu or investigation.on_cpu is None else None
     if cure is not None:
         return _backend(investigation, cure)
     if _only_compiled(investigation):
@@ -33,15 +33,13 @@ def probe(investigation: Investigation) -> Finding | None:
 
 
 def _references(investigation: Investigation) -> list[Experiment]:
-    runner, home = investigation.runner, investigation.home
-    if home is None:
+    runner, on_cpu = investigation.runner, investigation.on_cpu
+    if on_cpu is None:
         return [investigation.note(Experiment("CPU", "unavailable", "the model runs only on a GPU"))]
-    exact = investigation.attempt(
-        "CPU float64", lambda: in_float64(runner, CPU, rounds_itself=home.record.rounds_itself), home
-    )
+    exact = investigation.attempt("CPU float64", lambda: Float64(runner, CPU).run().outputs, on_cpu)
     if exact.outcome == "pass" or (runner.device.type == "cpu" and exact.outcome == "fail"):
         return [exact]
-    return [exact, investigation.attempt("CPU fp32", lambda: runner.again(device=CPU), home)]
+    return [exact, investigation.attempt("CPU fp32", lambda: runner.again(device=CPU), on_cpu)]
 
 
 def _cure(investigation: Investigation) -> Switch | None:
@@ -65,25 +63,28 @@ def _only_compiled(investigation: Investigation) -> bool:
 
 
 def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
-    module = locate(investigation, investigation.runner.device, investigation.strict)
-    if module is None:  # a hook takes torch off the fused path, and a backward pass has no modules
+    runner, operator = investigation.runner, None
+    module = locate(investigation, runner.device, investigation.strict)
+    if module is None:  # a trace takes torch off the fused path
         with contextlib.suppress(Exception):
-            suspect = worst_operator(investigation.runner, investigation.run.flags)
-            module = suspect.module if suspect else None
-    fault = f"The fault is on this {investigation.key.backend} device's path" + (
-        f", first in module {module}" if module else ""
+            for fault in unsound_operators(runner, investigation.run.flags, exact_on_cpu=True)[:1]:
+                module, operator = runner.parts.label(fault.call.module), fault.operator
+    text = f"The fault is on this {investigation.key.backend} device's path" + f", first in module {module}" * bool(
+        module
     )
     if cure is None:
-        return Finding("backend", module, f"{fault}: a reference run on the CPU passes. No switch cures it.")
-    return Finding("backend", " in ".join(filter(None, [cure.name, module])), f"{fault}. It passes with `{cure.code}`.")
+        summary = f"{text}: a reference run on the CPU passes. No switch cures it."
+        return Finding("backend", module, summary, module, None, operator)
+    where = " in ".join(filter(None, [cure.name, module]))
+    return Finding("backend", where, f"{text}. It passes with `{cure.code}`.", module, cure.name, operator)
 
 
 def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
     if investigation.golden.record.origin == "imported":
         summary = "The golden was imported, so gm cannot tell whether the code, the weights or the inputs differ."
         return Finding("unknown", None, f"{summary} If it was made under TF32 or autocast, import it with --precision.")
-    golden = investigation.home or investigation.strict
-    module = locate(investigation, CPU if investigation.home else investigation.runner.device, golden)
+    golden = investigation.on_cpu or investigation.strict
+    module = locate(investigation, CPU if investigation.on_cpu else investigation.runner.device, golden)
     kind = next((layer.type for layer in investigation.layers if layer.module == module), None)
     named = module if kind in (None, module) else f"{module} ({kind})"
     first = f"The first module that differs is {named}" if module else "No module's output differs"
@@ -91,7 +92,7 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
         return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}.")
     shown = (
         "it fails on the CPU too"
-        if investigation.home and investigation.runner.device.type != "cpu"
+        if investigation.on_cpu and investigation.runner.device.type != "cpu"
         else "the code computes something else"
     )
     return Finding(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from gm.compare.differences import failures
-from gm.diagnosis import backend, fingerprints, nondeterministic, precision, random, stateful, structure
+from gm.diagnosis import backend, fingerprints, impurity, nondeterministic, precision, structure
 from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Diagnosis, Difference
 
@@ -23,32 +23,29 @@ def _too_tight(investigation: Investigation) -> Finding | None:
     return Finding("unknown", None, summary)
 
 
-WITHOUT_RUNS: tuple[Callable[[Investigation], Finding | None], ...] = (stateful.probe, random.probe)
-PROBES: tuple[Callable[[Investigation], Finding | None], ...] = (
-    structure.probe,
+CAUSES: tuple[Callable[[Investigation], Finding | None], ...] = (
+    structure.find,
     fingerprints.weights,
     fingerprints.inputs,
-    stateful.probe,
-    random.probe,
-    nondeterministic.probe,
+    impurity.find,
+    nondeterministic.find,
     _too_tight,
-    precision.probe,
-    backend.probe,
+    precision.find,
+    backend.find,
 )
 
 
 def diagnose(investigation: Investigation) -> Diagnosis:
     """A run whose outputs pass is only asked whether it changed state or drew random numbers."""
     before = investigation.runner.passes
-    found = next(
-        filter(None, (probe(investigation) for probe in (PROBES if investigation.differences else WITHOUT_RUNS))), None
-    )
+    causes = CAUSES if investigation.differences else (impurity.find,)
+    found = next(filter(None, (find(investigation) for find in causes)), None)
     if found is None and not investigation.differences:
-        return conclude(investigation, None, investigation.runner.passes - before)
-    return conclude(investigation, found or _NO_EVIDENCE, investigation.runner.passes - before)
+        return diagnosis_of(investigation, None, investigation.runner.passes - before)
+    return diagnosis_of(investigation, found or _NO_EVIDENCE, investigation.runner.passes - before)
 
 
-def conclude(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:
+def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:
     return Diagnosis(
         cause=finding.cause if finding else None,
         where=finding.where if finding else None,
@@ -56,6 +53,9 @@ def conclude(investigation: Investigation, finding: Finding | None, passes: int)
         probes=tuple(investigation.probes),
         layers=tuple(investigation.layers),
         passes=passes,
+        module=finding.module if finding else None,
+        switch=finding.switch if finding else None,
+        operator=finding.operator if finding else None,
     )
 
 

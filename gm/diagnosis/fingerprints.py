@@ -15,7 +15,7 @@ from gm.tensors.fingerprint import change, fingerprints, is_noise
 
 def weights(investigation: Investigation) -> Finding | None:
     investigation.runner.rewind()
-    lost = {name for name in investigation.run.changed if not investigation.runner.state.can_restore(name)}
+    lost = investigation.runner.tensors.lost()
     return _probe(investigation, "weights", weights_of(investigation.runner), investigation.golden.record.weights, lost)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from gm.compare.differences import distances
 from gm.compare.outputs import Outputs
 from gm.key import Key
-from gm.measure.noise import brief
 from gm.result import Difference, Experiment, Layer
+from gm.run.float64 import brief
 from gm.run.runner import Run, Runner
 from gm.schema import Cause, Golden
 
@@ -19,6 +19,9 @@ class Finding:
     cause: Cause
     where: str | None
     summary: str
+    module: str | None = None
+    switch: str | None = None
+    operator: str | None = None
 
 
 @dataclass
@@ -29,7 +32,7 @@ class Investigation:
     golden: Golden  # the one that the run was checked against
     differences: list[Difference]
     strict: Golden | None  # the one that this device would be checked against at fp32
-    home: Golden | None  # the one that the CPU would be; None if the model cannot run there
+    on_cpu: Golden | None  # the one that the CPU would be; None if the model cannot run there
     same_machine: bool = False  # the golden's key and context are those of this run
     in_subprocess: Callable[[], bool | None] | None = None  # whether it repeats there, with cuBLAS set up for that
     probes: list[Experiment] = field(default_factory=list)

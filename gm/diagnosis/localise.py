@@ -11,8 +11,8 @@ from torch import Tensor
 from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
 from gm.diagnosis.investigation import Investigation
-from gm.measure.noise import brief
 from gm.result import Experiment, Layer
+from gm.run.float64 import brief
 from gm.run.trace import Trace, distance
 from gm.schema import Golden
 
@@ -103,8 +103,11 @@ def _blamed(trace: Trace, start: int, known: set[int]) -> str | None:
 
 def _aligned(now: Trace, stored: Trace) -> Iterator[tuple[int, int]]:
     """Events that stand for the same call: by module name, or, if modules were renamed, by class and order."""
-    by_name = [[(event.module, event.leaving) for event in trace.events] for trace in (now, stored)]
-    by_class = [[(trace.modules[event.module], event.leaving) for event in trace.events] for trace in (now, stored)]
+    by_name = [[(event.module, event.leaving, event.backward) for event in trace.events] for trace in (now, stored)]
+    by_class = [
+        [(trace.modules[event.module], event.leaving, event.backward) for event in trace.events]
+        for trace in (now, stored)
+    ]
     by_both = [list(zip(names, classes, strict=True)) for names, classes in zip(by_name, by_class, strict=True)]
     if sorted(by_both[0]) == sorted(by_both[1]):  # the same calls, perhaps in another order
         orders = (sorted(range(len(calls)), key=calls.__getitem__) for calls in by_both)

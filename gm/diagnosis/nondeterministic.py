@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -13,11 +14,10 @@ from gm.compare.differences import distances
 from gm.compare.outputs import Outputs, to_records
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
-from gm.measure.noise import brief
 from gm.result import Experiment
-from gm.run.hooks import calling_module
-from gm.run.model_parts import ModelParts
-from gm.run.modes import Mode, mapped, operator_name, tensors_in
+from gm.run.float64 import brief
+from gm.run.operators import Call
+from gm.run.stream import Interceptor, Proceed
 from gm.run.trace import Trace
 from gm.schema import Golden
 
@@ -25,7 +25,7 @@ _REPEATS = 2  # two atomic sums over a thousand elements have never been seen to
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
-def probe(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Finding | None:
     repeat = _repeat(investigation)
     if repeat.outcome != "fail":
         return None
@@ -62,19 +62,22 @@ def _repeat(investigation: Investigation) -> Experiment:
 
 def _as_golden(investigation: Investigation, outputs: Outputs) -> Golden:
     """A run's own values under the golden's limits."""
-    return Golden(investigation.golden.record, investigation.golden.tensors | to_records(outputs)[1])
+    golden, (records, tensors) = investigation.golden, to_records(outputs)
+    constants = {record.path: record.constants for record in records}
+    own = tuple(msgspec.structs.replace(o, constants=constants.get(o.path, {})) for o in golden.record.outputs)
+    return Golden(msgspec.structs.replace(golden.record, outputs=own), golden.tensors | tensors)
 
 
 def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
-    runner, twice = investigation.runner, _Twice(investigation.runner.parts)
+    runner, twice = investigation.runner, _Twice()
     with contextlib.suppress(Exception):  # the cause stands without the place
         runner.again(investigation.run.flags, within=[twice])
-        if twice.operator is None:
+        if twice.culprit is None:
             first, second = (
                 Trace.take(runner.parts, lambda h: runner.again(investigation.run.flags, within=h)) for _ in "12"
             )
             return None, first_divergence(first, second.with_noise([second]), rounds_itself=False)[0]
-    return twice.operator, twice.module
+    return (twice.culprit[0], runner.parts.label(twice.culprit[1])) if twice.culprit else (None, None)
 
 
 def _cure(investigation: Investigation) -> str:
@@ -106,27 +109,20 @@ def _cure_with_cublas(investigation: Investigation, name: str) -> str:
     return f"{setting} {'cures' if cured else 'does not cure'} it."
 
 
-class _Twice(Mode):
+class _Twice(Interceptor):
     """Runs each operator a second time on copies of its arguments, until one gives two results."""
 
-    def __init__(self, parts: ModelParts) -> None:
-        super().__init__()
-        self._parts = parts
-        self.operator: str | None = None
-        self.module: str | None = None
+    def __init__(self) -> None:
+        self.culprit: tuple[str, str | None] | None = None  # the operator and its module
 
-    def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_view = not operator._schema.is_mutable and any(r.alias_info for r in operator._schema.returns)
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator_name(operator)
-        if self.operator or is_view or is_random or "empty" in operator_name(operator):
-            return operator(*args, **kwargs)
-        copies = mapped(_cloned, (args, kwargs)) if operator._schema.is_mutable else (args, kwargs)
-        other = operator(*copies[0], **copies[1])
-        result = operator(*args, **kwargs)
-        compared = None if "backward" in operator_name(operator) else 1  # a forward's other results are workspace
-        pairs = list(zip(tensors_in(result), tensors_in(other), strict=True))[:compared]
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        if self.culprit or call.operator.kind in ("view", "random", "blank"):
+            return proceed(call)
+        copy = call.map(_cloned) if call.operator.writes else call
+        other, result = copy.run(), proceed(call)
+        pairs = zip(call.results_of(result), copy.results_of(other), strict=True)
         if any(a.shape != b.shape or not bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in pairs):
-            self.operator, self.module = str(operator.overloadpacket), calling_module(self._parts)
+            self.culprit = call.operator.label, call.module
         return result
 
 

@@ -16,7 +16,7 @@ from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.result import Experiment
 
 
-def probe(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Finding | None:
     if investigation.strict is None:
         return None
     own = _flags_seen(investigation)

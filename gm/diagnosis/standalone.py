@@ -8,9 +8,9 @@ import msgspec
 import torch
 
 from gm.compare.differences import distances
-from gm.diagnosis import nondeterministic, random, stateful
-from gm.diagnosis.causes import conclude, diagnose
-from gm.diagnosis.investigation import Finding, Investigation, experiment_of
+from gm.diagnosis import impurity, nondeterministic
+from gm.diagnosis.causes import diagnose, diagnosis_of
+from gm.diagnosis.investigation import Investigation, experiment_of
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
 from gm.measure.golden import Measurement
@@ -25,17 +25,11 @@ def diagnose_model(runner: Runner) -> tuple[Diagnosis, list[Difference]]:
     runner.options = dataclasses.replace(runner.options, allow=runner.options.allow | _WAIVED)
     try:
         run = runner.run(Flags.current(runner.device))
-        if impure := _impurity(runner, run):
+        if impure := impurity.finding_in(runner, run):
             return Diagnosis(cause=impure.cause, where=impure.where, summary=impure.summary, passes=runner.passes), []
         return _against_the_cpu(runner, run)
     finally:
         runner.rewind()
-
-
-def _impurity(runner: Runner, run: Run) -> Finding | None:
-    if run.changed and "stateful" not in runner.options.allow:
-        return Finding("stateful", run.changed[0], stateful.describe(run.changed))
-    return random.finding(runner, run) if run.drew and "random" not in runner.options.allow else None
 
 
 def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Difference]]:
@@ -48,14 +42,12 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
     golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]
-    home = golden if device == CPU else None
-    investigation = Investigation(runner, run, detect_key(runner.device, "fp32"), golden, failed, golden, home)
+    on_cpu = golden if device == CPU else None
+    investigation = Investigation(runner, run, detect_key(runner.device, "fp32"), golden, failed, golden, on_cpu)
     if failed:
-        diagnosis = diagnose(investigation)
-        finding = Finding(diagnosis.cause or "unknown", diagnosis.where, diagnosis.summary)
-        return conclude(investigation, finding, runner.passes), failed
+        return msgspec.structs.replace(diagnose(investigation), passes=runner.passes), failed
     investigation.note(experiment_of("as run", found))
-    diagnosis = conclude(investigation, nondeterministic.probe(investigation), runner.passes)
+    diagnosis = diagnosis_of(investigation, nondeterministic.find(investigation), runner.passes)
     if names := [output.name for output in run.outputs if not output.comparator.is_finite(output.fields)]:
         summary = f"{diagnosis.summary} But {names[0]} holds NaN or infinity, at strict fp32 too."
         diagnosis = msgspec.structs.replace(diagnosis, summary=summary)

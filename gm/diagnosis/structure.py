@@ -8,7 +8,7 @@ from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Difference
 
 
-def probe(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Finding | None:
     return finding_in(investigation.differences)
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from gm.diagnosis.investigation import Investigation
-from gm.run.modes import setting, without_fused_transformer
 from gm.run.runner import Context
+from gm.run.settings import setting, without_fused_transformer
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Switch:
     code: str  # the line that turns it off
     off: Callable[[], Context]
     applies: Callable[[Investigation], bool]
+    is_one_operator: bool = False  # the path is an operator of its own, which the switch does not change
 
 
 def _is_on(kind: str) -> Callable[[Investigation], bool]:
@@ -58,6 +59,7 @@ SWITCHES = (
         "torch.backends.mha.set_fastpath_enabled(False)",
         without_fused_transformer,
         _has_attention_module,
+        is_one_operator=True,
     ),
     Switch(
         "cuDNN",

@@ -45,7 +45,7 @@ class Flags:
     @classmethod
     def current(cls, device: torch.device) -> Flags:
         """The flags as they are now, less those that mean nothing on this device."""
-        autocast = _autocast_dtype(device.type)
+        autocast = autocast_dtype(device.type)
         if has_tf32(device):
             return cls(_cudnn_tf32(), _matmul(), autocast)
         return cls(False, "medium" if device.type == "cpu" and _matmul() == "medium" else "highest", autocast)
@@ -101,7 +101,7 @@ def flags_restored() -> Iterator[None]:
 @contextlib.contextmanager
 def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
     """Without a dtype, switch off an autocast that the caller is in. No cast is cached: probes change weights."""
-    if dtype is None and _autocast_dtype(device.type) is None:
+    if dtype is None and autocast_dtype(device.type) is None:
         yield
         return
     with torch.autocast(device.type, dtype=dtype, enabled=dtype is not None, cache_enabled=False):
@@ -140,7 +140,7 @@ def _matmul() -> str:
     return "high" if owners["cuda.matmul"].fp32_precision == "tf32" else "highest"
 
 
-def _autocast_dtype(kind: str) -> torch.dtype | None:
+def autocast_dtype(kind: str) -> torch.dtype | None:
     if hasattr(torch, "get_autocast_dtype"):
         with contextlib.suppress(RuntimeError):  # raised for a device that has no autocast
             return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -17,8 +17,9 @@ from gm.compare.outputs import Outputs, to_records
 from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.key import PRECISIONS, Key, Precision
-from gm.measure.noise import Noise, Trial, brief
+from gm.measure.noise import Noise, Trial
 from gm.measure.refusals import effective, require_finite, require_informative, require_stable
+from gm.run.float64 import brief
 from gm.run.runner import Runner
 from gm.run.trace import Trace
 from gm.schema import FORMAT, Golden, Limit, Origin, Record, Refused

@@ -14,11 +14,11 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
 from gm.key import Precision
-from gm.measure.probes.float64 import Unavailable, in_float64
 from gm.measure.probes.nudge import nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
-from gm.run.modes import Watch
+from gm.measure.watch import Watch
+from gm.run.float64 import Float64, brief
 from gm.run.runner import Context, Runner
 from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
@@ -42,6 +42,7 @@ class Noise:
 
     def __init__(self, runner: Runner, device: torch.device, flags: Flags, reference: Outputs) -> None:
         self.runner, self.device, self.flags, self.reference = runner, device, flags, reference
+        self._float64 = Float64(runner, device)
         self.unavailable: dict[str, str] = {}
         self._again = functools.partial(runner.again, device=device)
         floats = [t for output in reference for t in tensors_of(output.fields).values() if is_inexact(t)]
@@ -104,9 +105,7 @@ class Noise:
         return []
 
     def float64(self, within: Sequence[Context] = ()) -> Outputs:
-        return in_float64(
-            self.runner, self.device, rounds_itself=not self.dtypes.isdisjoint(SIXTEEN_BITS), within=within
-        )
+        return self._float64.again(within) if within else self._float64.run().outputs
 
     def nudge(self, sample: int, within: Sequence[Context] = ()) -> Outputs:
         """16-bit values that the model only widens are the same everywhere, and their last bit is no noise."""
@@ -120,7 +119,7 @@ class Noise:
         return self._again(self.flags, within=[weights, *within], change=change)
 
     def _rounded(self, flags: Flags, bits: int, sample: int, **options: bool) -> Outputs:
-        return self._again(flags, within=[Rounding(bits, sample, **options).active()])
+        return self._again(flags, within=[Rounding(bits, sample, **options)])
 
     def _had_autocast(self, flags: Flags) -> bool:
         """Older torch only warns when asked for fp16 on a CPU, and runs in float32."""
@@ -132,8 +131,3 @@ class Noise:
         except Exception as error:  # whatever the model cannot do under this probe, the other probes serve
             self.unavailable[probe] = brief(error)
             return []
-
-
-def brief(error: BaseException) -> str:
-    first = str(error).strip().partition("\n")[0][:160]
-    return first if isinstance(error, Unavailable) else f"{type(error).__name__}: {first}"

@@ -79,11 +79,11 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         from gm.environment.detect import resolve_device
-        from gm.run.state import RandomState
+        from gm.run.state import GlobalRandom
         from gm.workflows.check.case import check_case
 
         ledger, device = self._gm.ledger, resolve_device()
-        random = RandomState.capture(device)
+        random = GlobalRandom(device)
         try:
             checks = check_case(self._gm.store, self._case, device, ledger.request)
         finally:

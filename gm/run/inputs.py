@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gm.errors import UsageError
 from gm.schema import MAX_DEPTH
+from gm.tensors.tree import items_of, with_items
 
 Change = Callable[[str, Tensor], Tensor]
 
@@ -78,22 +78,12 @@ class _Walk:
         if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
             data = self.visit(value.data, path, depth)
             return value.to(data.device)._replace(data=data)
-        if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
-            items = [self.visit(item, f"{path}.{index}", depth) for index, item in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        if isinstance(value, dict):
-            twin = copy.copy(value)
-            for key, item in value.items():
-                twin[key] = self.visit(item, f"{path}.{key}", depth)
-            return twin
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            instance = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(
-                    instance, field.name, self.visit(getattr(value, field.name), f"{path}.{field.name}", depth)
-                )
-            return instance
-        return self._copy_other(value) if self._copies else value
+        items = items_of(value)
+        if items is None or (isinstance(value, Mapping) and not isinstance(value, dict)):  # it may know how to move
+            return self._copy_other(value) if self._copies else value
+        if isinstance(value, torch.Size):
+            return value
+        return with_items(value, [(key, self.visit(item, f"{path}.{key}", depth)) for key, item in items])
 
     def _copy_other(self, value: Any) -> Any:
         """Such as a batch of graphs or a key-value cache: copied if it can be, and moved if it knows how."""

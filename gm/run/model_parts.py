@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from gm.environment.libraries import is_installed
+from gm.tensors.tree import items_of
 
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
 _MAX_ITEMS = 1_000  # of one container; a longer one is data, such as a vocabulary
@@ -40,16 +41,26 @@ class ModelParts:
                 named[".".join(part for part in name.split(".") if part != "_orig_mod")] = module
         return named
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Parameters, buffers and tensors closed over, under every name that they have."""
+        named = {
+            f"{prefix}.{name}" if prefix else name: tensor
+            for prefix, module in self.modules().items()
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        }
+        loose = {name + "'" * (name in named): tensor for name, tensor in self.loose.items()}
+        return {name: tensor for name, tensor in (named | loose).items() if tensor is not None and _is_plain(tensor)}
+
     def state(self) -> dict[str, Tensor]:
-        """Parameters, buffers and tensors closed over: each once, by its first name."""
-        named: dict[int, tuple[str, Tensor]] = {}
-        for prefix, module in self.modules().items():
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None:
-                    named.setdefault(id(tensor), (f"{prefix}.{name}" if prefix else name, tensor))
-        for name, tensor in self.loose.items():
-            named.setdefault(id(tensor), (name, tensor))
-        return {name: tensor for name, tensor in named.values() if _is_plain(tensor)}
+        """The same, each once by its first name."""
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in self.named_tensors().items():
+            first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
+
+    def label(self, name: str | None) -> str | None:
+        """What messages call a module. The outermost has no name, so it goes by its class."""
+        return type(self.roots[""]).__name__ if name == "" else name
 
     def all_tensors(self) -> list[Tensor]:
         """The state, and tensors that modules keep as plain attributes, which `Module.to` would leave behind."""
@@ -79,11 +90,6 @@ class ModelParts:
             for label, item in _reachable(value):
                 is_call = isinstance(value, (types.FunctionType, types.MethodType, functools.partial))
                 self._search(item, label if is_call or not name else f"{name}.{label}", depth + 1, seen)
-
-
-def module_label(name: str, module: nn.Module) -> str:
-    """The outermost module has no name, so it goes by its class."""
-    return name or type(module).__name__
 
 
 def _reachable(value: object) -> Iterator[tuple[str, object]]:
@@ -123,7 +129,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 def _items(value: object) -> list[tuple[str, object]]:
     if not isinstance(value, (dict, list, tuple)) or len(value) > _MAX_ITEMS:
         return []
-    return [(str(key), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
+    return [(str(key), item) for key, item in items_of(value) or ()]
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -19,12 +19,14 @@ from gm.errors import UsageError
 from gm.run.inputs import Change, Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.state import Attributes, ModelState, RandomState, converted, placed
+from gm.run.placement import placed
+from gm.run.state import Impurity, State, Tensors
+from gm.run.stream import Interceptor, Stream
 from gm.tensors import portable_rng
 from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import flatten
 
-Context = AbstractContextManager[Any]
+Context = AbstractContextManager[Any] | Interceptor
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ class Run:
     flags: Flags
     value: Any
     outputs: Outputs
-    changed: list[str]  # parameters and buffers
-    drew: list[str]  # random generators
+    impurity: Impurity | None  # the first change that the case does not allow
 
 
 class Runner:
@@ -56,31 +57,27 @@ class Runner:
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
         self.parts = ModelParts.of(model)
         self.passes = 0
-        self.state = ModelState(self.parts, copy_parameters=copy_parameters or "stateful" in options.allow)
+        self.tensors = Tensors(self.parts, copy_parameters=copy_parameters or "stateful" in options.allow)
+        self._state = State.capture(self.parts, device, self.tensors)
         self._move_inputs = move_inputs
-        self._random = RandomState.capture(device)
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
 
+    @property
+    def writes_tensors(self) -> bool:
+        """Whether a pass changes the model's tensors or computes their gradients."""
+        return self._is_stateful or self._needs_grad
+
     def run(self, flags: Flags) -> Run:
-        self.rewind()
-        try:
-            value, outputs = self._pass(flags)
-        except RuntimeError as error:
-            if self._needs_grad or "does not require grad" not in str(error):
-                raise
-            self._needs_grad = self._is_stateful = True  # the model calls autograd itself
-            return self.run(flags)
-        changed, drew = self.state.changed(), self._random.advanced()
-        self._is_stateful |= bool(changed)
-        return Run(flags, value, outputs, changed, drew)
+        """A generator that a lazy import or a compilation drew from once is not the model's doing."""
+        run = self._run(flags)
+        return self._run(flags) if run.impurity and run.impurity.word == "random" else run
 
     def again(
         self,
         flags: Flags = STRICT,
         *,
         device: torch.device | None = None,
-        dtype: torch.dtype | None = None,
         within: Sequence[Context] = (),
         change: Change | None = None,
         compiled: bool = False,
@@ -90,35 +87,41 @@ class Runner:
         elsewhere = None if device == self.device else device
         with warnings.catch_warnings(), contextlib.nullcontext() if compiled else _eager():
             warnings.simplefilter("ignore")
-            with placed(self.parts, elsewhere, dtype):
-                return self._pass(flags, elsewhere, dtype, within, change)[1]
+            with placed(self.parts, elsewhere):
+                return self._pass(flags, elsewhere, within, change)[1]
 
     def rewind(self) -> None:
         """Put the model and the random generators back to where they were before the first pass."""
         if self.passes:
-            self._random.restore()
-            if self._is_stateful or self._needs_grad:
-                self.state.restore()
+            self._state.restore(tensors=self.writes_tensors)
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Leave the model and the random generators as they are now, whatever passes are made inside."""
-        random, attributes = RandomState.capture(self.device), Attributes(self.parts)
-        keeps_state = self._is_stateful or self._needs_grad
-        state = ModelState(self.parts, copy_parameters=self._is_stateful) if keeps_state else None
+        tensors = Tensors(self.parts, copy_parameters=self._is_stateful) if self.writes_tensors else None
+        state = State.capture(self.parts, self.device, tensors)
         try:
             yield
         finally:
-            attributes.restore()
-            if state is not None:
-                state.restore()
-            random.restore()
+            state.restore()
+
+    def _run(self, flags: Flags) -> Run:
+        self.rewind()
+        try:
+            value, outputs = self._pass(flags)
+        except RuntimeError as error:
+            if self._needs_grad or "does not require grad" not in str(error):
+                raise
+            self._needs_grad = self._is_stateful = True  # the model calls autograd itself
+            return self._run(flags)
+        impurities = self._state.impurities()
+        self._is_stateful |= any(found.word == "stateful" for found in impurities)
+        return Run(flags, value, outputs, next((i for i in impurities if i.word not in self.options.allow), None))
 
     def _pass(
         self,
         flags: Flags,
         elsewhere: torch.device | None = None,
-        dtype: torch.dtype | None = None,
         within: Sequence[Context] = (),
         change: Change | None = None,
     ) -> tuple[Any, Outputs]:
@@ -126,7 +129,7 @@ class Runner:
         target = elsewhere or (self.device if self._move_inputs else None)
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
-            copy = converted(tensor.detach(), target, dtype, copy=True)
+            copy = tensor.detach().to(target or tensor.device, copy=True)
             wants_grad = tensor.requires_grad or (self.options.backward and is_inexact(tensor))
             return (change(path, copy) if change else copy).requires_grad_(wants_grad)
 
@@ -136,11 +139,13 @@ class Runner:
             leaves = {f"input.{path}": tensor for path, tensor in inputs.tensors().items() if tensor.requires_grad}
             if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
                 inputs = inputs.map(lambda _, tensor: tensor.clone())
+            stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
             with contextlib.ExitStack() as stack:
-                for context in within:
+                for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 with autocast(device, flags.autocast):
                     value = self.model(*inputs.args, **inputs.kwargs)
+                stream.finish(value)
                 if self.options.backward:
                     gradients = _gradients(value, self.parts.state() | leaves)
         return value, split(value, self.options.rules, gradients, inputs=self.inputs.tensors())
@@ -165,12 +170,12 @@ def _weighting(path: str, output: Tensor) -> Tensor:
     return torch.from_numpy(steps).to(output.device, output.dtype).view(output.shape) / 64
 
 
-def _current(device: torch.device) -> Context:
+def _current(device: torch.device) -> AbstractContextManager[Any]:
     """A model that makes tensors on plain `cuda` then makes them on this GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _eager() -> Context:
+def _eager() -> AbstractContextManager[Any]:
     """Probes look inside the model, and each would cost a compilation."""
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo is None:

@@ -1,12 +1,10 @@
-"""What a forward pass can change: the model's tensors and attributes, and the random generators."""
+"""What a pass can change, and putting it back. A new kind of state is one class, and one entry in `State.capture`."""
 
 from __future__ import annotations
 
-import contextlib
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -19,41 +17,81 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
-class RandomState:
-    device: torch.device
-    states: dict[str, Any]
+class Impurity:
+    """A change that a pass made, and that a case has to allow."""
+
+    word: Literal["stateful", "random"]
+    names: list[str]  # of parameters and buffers, or of random generators
+
+
+class Saved(Protocol):
+    """One kind of state at one moment."""
+
+    def impurity(self) -> Impurity | None:
+        """What has changed since, if a change of this kind needs a waiver."""
+
+    def restore(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class State:
+    kinds: tuple[Saved, ...]
+    tensors: Tensors | None
 
     @classmethod
-    def capture(cls, device: torch.device) -> RandomState:
-        states: dict[str, Any] = {
-            "torch": torch.get_rng_state(),
-            "Python": random.getstate(),
-            "NumPy": np.random.get_state(),
-        }
-        if device.type != "cpu":
-            states[f"torch's {device.type}"] = getattr(torch, device.type).get_rng_state(device)
-        return cls(device, states)
+    def capture(cls, parts: ModelParts, device: torch.device, tensors: Tensors | None) -> State:
+        return cls((Attributes(parts), *filter(None, [tensors]), GlobalRandom(device)), tensors)
+
+    def impurities(self) -> list[Impurity]:
+        return [found for kind in self.kinds if (found := kind.impurity())]
+
+    def restore(self, *, tensors: bool = True) -> None:
+        """Finding the tensors that changed reads all weights, so it is left out for a model that changes none."""
+        for kind in self.kinds:
+            if tensors or kind is not self.tensors:
+                kind.restore()
+
+
+class GlobalRandom:
+    """The generators that torch, NumPy and Python draw from unless they are given another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._states = self._read()
+
+    def impurity(self) -> Impurity | None:
+        now = self._read()
+        advanced = [name for name, state in self._states.items() if not _same(state, now[name])]
+        return Impurity("random", advanced) if advanced else None
 
     def restore(self) -> None:
-        torch.set_rng_state(self.states["torch"])
-        random.setstate(self.states["Python"])
-        np.random.set_state(self.states["NumPy"])
-        if self.device.type != "cpu":
-            getattr(torch, self.device.type).set_rng_state(self.states[f"torch's {self.device.type}"], self.device)
+        torch.set_rng_state(self._states["torch"])
+        random.setstate(self._states["Python"])
+        np.random.set_state(self._states["NumPy"])
+        if (kind := self._device.type) != "cpu":
+            getattr(torch, kind).set_rng_state(self._states[f"torch's {kind}"], self._device)
 
-    def advanced(self) -> list[str]:
-        """The generators that have been drawn from since."""
-        now = self.capture(self.device).states
-        return [name for name, state in self.states.items() if not _same(state, now[name])]
+    def _read(self) -> dict[str, Any]:
+        states = {"torch": torch.get_rng_state(), "Python": random.getstate(), "NumPy": np.random.get_state()}
+        if (kind := self._device.type) != "cpu":
+            states[f"torch's {kind}"] = getattr(torch, kind).get_rng_state(self._device)
+        return states
 
 
 class Attributes:
-    """Which objects the modules' attributes, parameters and buffers are, as opposed to what values they hold."""
+    """Which objects the modules' attributes, parameters and buffers are, as opposed to what values they hold.
 
-    def __init__(self, parts: ModelParts, *, plain: bool = True) -> None:
+    A table that a module caches on its first call is thus made anew by each pass, in that pass's own dtype.
+    """
+
+    def __init__(self, parts: ModelParts) -> None:
         modules = [module for module in parts.modules().values() if not isinstance(module, torch.jit.ScriptModule)]
+        built = [module for module in modules if not isinstance(module, nn.modules.lazy.LazyModuleMixin)]
         tables: list[dict[str, Any]] = [table for module in modules for table in (module._parameters, module._buffers)]
-        self._tables = [(table, dict(table)) for table in (*tables, *(map(vars, modules) if plain else ()))]
+        self._tables = [(table, dict(table)) for table in (*tables, *map(vars, built))]
+
+    def impurity(self) -> None:
+        return None
 
     def restore(self) -> None:
         for table, saved in self._tables:
@@ -61,8 +99,8 @@ class Attributes:
             table.update(saved)
 
 
-class ModelState:
-    """The model's parameters and buffers at one moment.
+class Tensors:
+    """The values of the model's parameters and buffers, and their gradients.
 
     Parameters are large and rarely change, so unless `copy_parameters` is set they are only summed: a change to them
     is then seen, and cannot be undone.
@@ -70,67 +108,31 @@ class ModelState:
 
     def __init__(self, parts: ModelParts, *, copy_parameters: bool) -> None:
         self._parts = parts
-        self._attributes = Attributes(parts, plain=False)
-        self._tensors = parts.state()
+        self._tensors = parts.named_tensors()
         self._sums = _checksums(self._tensors)
         copied = (name for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
         self._copies = {name: self._tensors[name].detach().clone() for name in copied if name in self._sums}
         self._grads = [(t, None if t.grad is None else t.grad.clone()) for t in self._tensors.values() if t.is_leaf]
 
-    def changed(self) -> list[str]:
-        now = _checksums(self._parts.state())
-        return [name for name in self._sums | now if self._sums.get(name) != now.get(name)]
+    def impurity(self) -> Impurity | None:
+        changed = self._changed()
+        return Impurity("stateful", changed) if changed else None
 
-    def can_restore(self, name: str) -> bool:
-        return name in self._copies or name not in self._sums
+    def lost(self) -> set[str]:
+        """The tensors whose first values a pass has overwritten for good."""
+        return {name for name in self._changed() if name in self._sums and name not in self._copies}
 
     def restore(self) -> None:
-        self._attributes.restore()
-        for name in self.changed():
+        for name in self._changed():
             if name in self._copies:
                 _overwrite(self._tensors[name], self._copies[name])
         for tensor, grad in self._grads:
             if tensor.grad is not None or grad is not None:
                 tensor.grad = None if grad is None else grad.clone()
 
-
-@contextlib.contextmanager
-def placed(parts: ModelParts, device: torch.device | None, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Move a model for a while, then give it its own tensors back. Closures and ties stay intact."""
-    if device is None and dtype is None:
-        yield
-        return
-    attributes = Attributes(parts)
-    moved = []
-    try:
-        for tensor in parts.all_tensors():
-            data = converted(tensor.data, device, dtype)
-            if (data.device, data.dtype) != (tensor.device, tensor.dtype):
-                moved.append((tensor, tensor.data, tensor.grad if tensor.is_leaf else None))
-                _rebind(tensor, data, None)
-        for module in parts.modules().values() if moved else ():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
-        yield
-    finally:
-        for tensor, data, grad in moved:
-            _rebind(tensor, data, grad)
-        attributes.restore()
-
-
-def converted(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None, *, copy: bool = False) -> Tensor:
-    """`dtype` applies to floating-point tensors, and float64 means complex128 for complex ones."""
-    if dtype is not None and tensor.is_complex():
-        dtype = torch.promote_types(dtype, torch.complex64)
-    elif not tensor.is_floating_point():
-        dtype = None
-    return tensor.to(device or tensor.device, dtype or tensor.dtype, copy=copy)
-
-
-def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
-    tensor.data = data
-    if tensor.is_leaf and (grad is not None or tensor.grad is not None):
-        tensor.grad = grad
+    def _changed(self) -> list[str]:
+        now = _checksums(self._parts.named_tensors())
+        return [name for name in self._sums | now if self._sums.get(name) != now.get(name)]
 
 
 def _overwrite(tensor: Tensor, values: Tensor) -> None:

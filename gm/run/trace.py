@@ -1,23 +1,31 @@
-"""The trace: a fingerprint of what enters and leaves each module, in the order of the calls."""
+"""The trace: a fingerprint of what enters and leaves each module, in the order of the calls.
+
+In a backward pass a module's output gradient enters it, and its input gradient leaves it.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.run.hooks import listening
 from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
+from gm.run.settings import without_fused_transformer
+from gm.run.stream import Crossing, Interceptor
 from gm.schema import FINGERPRINT_SIZE, Golden
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.tree import mapped, tensors_in
 
 _MAX_EVENTS = 4_096  # 120 kB; one pass of a 100-layer transformer takes about 3,000
+_DEPTH = 4  # of the containers that are looked into: a list of detections in a keyword argument needs all four
 _MAX_TENSORS = 8  # of one output: a feature pyramid has five
 
 
@@ -25,6 +33,7 @@ _MAX_TENSORS = 8  # of one output: a feature pyramid has five
 class Event:
     module: str
     leaving: bool
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,17 +44,12 @@ class Trace:
     noise: Tensor  # [event, 2]: the largest `distance` that the probes caused; infinite where that is unknown
 
     @classmethod
-    def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object]) -> Trace:
+    def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object], *, backward: bool = False) -> Trace:
         """`run` makes one pass within the contexts that it is given."""
-        events: list[Event] = []
-        prints: list[Tensor] = []
-
-        def listen(name: str, leaving: bool, value: Any) -> None:
-            if len(events) < _MAX_EVENTS:
-                events.append(Event(name, leaving))
-                prints.append(_print_of(value, _MAX_TENSORS if leaving else 1))
-
-        run([listening(parts, listen)])
+        tracer = _Tracer(backward)
+        run([tracer])
+        events = [event for event, _ in (*tracer.forward, *tracer.gradients)]
+        prints = [*(row for _, row in tracer.forward), *(fingerprint(gradient) for _, gradient in tracer.gradients)]
         called = {event.module for event in events}
         modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
         stacked = (
@@ -58,12 +62,16 @@ class Trace:
         if "trace/events" not in golden.tensors:
             return None
         names = list(golden.record.modules)
-        events = [Event(names[code // 2], bool(code % 2)) for code in golden.tensors["trace/events"].tolist()]
+        events = [_event(code, names) for code in golden.tensors["trace/events"].tolist()]
         return cls(golden.record.modules, events, golden.tensors["trace/prints"], golden.tensors["trace/noise"])
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self.events) >= _MAX_EVENTS
 
     def tensors(self) -> dict[str, Tensor]:
         index = {name: number for number, name in enumerate(self.modules)}
-        codes = torch.tensor([2 * index[event.module] + event.leaving for event in self.events], dtype=torch.int16)
+        codes = torch.tensor([_code(event, index) for event in self.events], dtype=torch.int16)
         return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise}
 
     def with_noise(self, others: Sequence[Trace]) -> Trace:
@@ -76,25 +84,51 @@ class Trace:
         return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise))
 
 
+class _Tracer(Interceptor):
+    def __init__(self, backward: bool) -> None:
+        self._backward = backward
+        self.forward: list[tuple[Event, Tensor]] = []
+        self.gradients: list[tuple[Event, Tensor]] = []
+
+    def settings(self) -> AbstractContextManager[Any]:
+        return without_fused_transformer()  # it calls none of the modules that it stands for
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        if len(self.forward) >= _MAX_EVENTS:
+            return value
+        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(value, crossing.leaving)))
+        first = next((tensor for tensor in _floats(value) if tensor.requires_grad), None)
+        if first is None or not self._backward or not torch.is_grad_enabled():
+            return value
+        own, event = first.clone(), Event(crossing.name, not crossing.leaving, backward=True)
+        own.register_hook(lambda gradient: None if gradient is None else self.gradients.append((event, gradient)))
+        return mapped(lambda item: own if item is first else item, value)  # its gradient is then this module's alone
+
+
 def distance(first: Tensor, second: Tensor) -> Tensor:
     """For each pair of fingerprints: about the norm of the tensors' difference, and the difference of their norms."""
     moved = first.double() - second.double()
     return torch.stack([moved.square().mean(1).sqrt(), moved[:, 0].abs()], 1)
 
 
-def _print_of(value: Any, most: int) -> Tensor:
+def _print_of(value: Any, leaving: bool) -> Tensor:
     """Of a module's inputs only the first counts: the others are mostly masks, which would drown it."""
     total = torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64)
-    for salt, tensor in zip(range(most), _floats(value, 0), strict=False):
+    for salt, tensor in enumerate(itertools.islice(_floats(value), _MAX_TENSORS if leaving else 1)):
         row = fingerprint(tensor, salt)
         total = total.to(row.device) + row
     return total
 
 
-def _floats(value: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if is_inexact(value) and not value.is_nested and is_dense(value):
-            yield value
-    elif isinstance(value, (list, tuple, Mapping)) and depth < 4:
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _floats(item, depth + 1)
+def _floats(value: Any) -> Iterator[Tensor]:
+    return (tensor for tensor in tensors_in(value, _DEPTH) if is_inexact(tensor) and is_dense(tensor))
+
+
+def _code(event: Event, index: dict[str, int]) -> int:
+    code = 2 * index[event.module] + event.leaving
+    return ~code if event.backward else code
+
+
+def _event(code: int, names: list[str]) -> Event:
+    index, leaving = divmod(~code if code < 0 else code, 2)
+    return Event(names[index], bool(leaving), code < 0)

@@ -23,7 +23,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_quantized
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -36,3 +36,19 @@ def comparable(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return tensor.float() if tensor.element_size() == 1 else tensor
     return tensor.long() if "uint" in str(tensor.dtype) and tensor.element_size() > 1 else tensor
+
+
+def chunks_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Flat, real views of a tensor's memory, for changing it in place. There are none if that has gaps or overlaps."""
+    if not is_dense(tensor) or tensor.is_conj():
+        return ()
+    data = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data
+    in_memory_order = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+    return in_memory_order.view(-1).split(size) if in_memory_order.is_contiguous() else ()
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """The elements that an expanded tensor really holds."""
+    if not is_dense(tensor) or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -1,11 +1,15 @@
-"""Any nesting of tensors and plain values, as leaves named by path, and back."""
+"""Any nesting of tensors and plain values: walking it, changing its leaves, and naming them by path.
+
+`items_of` and `with_items` alone know what a container is. Every walk over inputs, outputs or arguments uses them.
+"""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +23,7 @@ from gm.tensors.kinds import dense
 
 Leaf = Tensor | str  # a value that is not a tensor is held as its JSON text
 ROOT = "output"
+_PLAIN = (Tensor, int, float, str, type(None), torch.dtype)  # most arguments of operators, told from containers fast
 MAX_LEAVES = 100_000  # the gradients of the largest public models are a few thousand tensors
 
 
@@ -26,6 +31,53 @@ MAX_LEAVES = 100_000  # the gradients of the largest public models are a few tho
 class Tree:
     layout: Node
     leaves: dict[str, Leaf]
+
+
+def items_of(value: Any) -> list[tuple[Any, Any]] | None:
+    """What a list, tuple, mapping or dataclass holds, by index, key or field. None for anything else."""
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value))
+    if isinstance(value, _PLAIN):
+        return None
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None
+
+
+def with_items(container: Any, items: Sequence[tuple[Any, Any]]) -> Any:
+    """A container of the same type that holds other values."""
+    if isinstance(container, (list, tuple)):
+        values = [item for _, item in items]
+        return type(container)(*values) if hasattr(container, "_fields") else type(container)(values)
+    if isinstance(container, Mapping) and not hasattr(container, "__setitem__"):
+        return dict(items)
+    twin = copy.copy(container)
+    for key, item in items:
+        if isinstance(container, Mapping):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)
+    return twin
+
+
+def mapped(change: Callable[[Any], Any], value: Any, depth: int = MAX_DEPTH) -> Any:
+    """The value with each leaf changed. A container in which nothing changes is not copied."""
+    items = items_of(value) if depth else None
+    if items is None:
+        return change(value)
+    changed = [(key, mapped(change, item, depth - 1)) for key, item in items]
+    is_same = all(new is old for (_, new), (_, old) in zip(changed, items, strict=True))
+    return value if is_same else with_items(value, changed)
+
+
+def tensors_in(value: Any, depth: int = MAX_DEPTH) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth:
+        for _, item in items_of(value) or ():
+            yield from tensors_in(item, depth - 1)
 
 
 def flatten(value: object) -> Tree:
@@ -104,19 +156,22 @@ def _as_container(value: object) -> tuple[NodeKind, list[tuple[str | int, object
         return ("list", list(enumerate(value.unbind()))) if value.is_nested else None
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUS" and value.ndim:
         return "list", list(enumerate(value.tolist()))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        value = dict(zip(value._fields, value, strict=True))
-    elif type(value).__module__ == "torch.return_types" and isinstance(value, tuple):
-        names = getattr(value, "__match_args__", ())
-        value = dict(zip(names, value, strict=True)) if len(names) == len(value) else value
-    elif dataclasses.is_dataclass(value) and not isinstance(value, (Mapping, type)):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return "dict", [(k if type(k) is int else _text(k), v) for k, v in value.items() if not _is_cache(v)]
-    if isinstance(value, (list, tuple)):
-        kept = [(index, item) for index, item in enumerate(value) if not _is_cache(item)]
-        return "list" if isinstance(value, list) else "tuple", list(kept)
-    return None
+    items = items_of(value)
+    if items is None:
+        return None
+    names = _field_names(value)
+    kept = [(names[key] if names else key, item) for key, item in items if not _is_cache(item)]
+    if isinstance(value, (list, tuple)) and not names:
+        return "list" if isinstance(value, list) else "tuple", kept
+    return "dict", [(key if type(key) is int else _text(key), item) for key, item in kept]
+
+
+def _field_names(value: object) -> Sequence[str]:
+    """Those of a named tuple, or of a result such as `torch.topk`'s."""
+    if not isinstance(value, tuple):
+        return ()
+    names = getattr(value, "__match_args__" if type(value).__module__ == "torch.return_types" else "_fields", ())
+    return names if len(names) == len(value) else ()
 
 
 def _text(key: object) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 
 import gm
 from gm.errors import Refusal
-from gm.measure.probes import float64
+from gm.run import float64
 
 WEIGHT, X, DRIFTED = linear()
 MASK = torch.arange(64) % 16 > 0
@@ -194,14 +194,18 @@ def test_a_compiled_model_is_compiled_once():
     assert not golden.passes(golden.value * 1.001)
 
 
-def test_a_model_too_large_to_copy_is_measured_by_nudges(monkeypatch):
+def test_a_model_too_large_to_copy_still_runs_in_float64(monkeypatch):
     monkeypatch.setattr(float64, "fits", lambda *_: False)
     layer = nn.Linear(256, 64, bias=False)
     layer.weight.data = WEIGHT.T.clone()
     golden = Recorded(layer, X)
-    assert "memory" in golden.record.unavailable["float64"]
+    assert not golden.record.unavailable
     assert golden.passes(DRIFTED) and not golden.passes(DRIFTED * 1.001)
     assert torch.equal(layer.weight.data, WEIGHT.T)
+
+    golden = Recorded(layer, X, backward=True)
+    assert "memory" in golden.record.unavailable["float64"], "gradients need the copy, so nudges serve"
+    assert golden.record.outputs[0].limits["fp32"].bounds[""].noise["nudge"] > 0
 
 
 def test_gradients_are_recorded_and_the_models_own_are_left_alone():

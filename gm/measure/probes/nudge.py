@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gm.tensors import portable_rng
-from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.kinds import chunks_of, is_dense, is_inexact
 
 _CHUNK = 1 << 18  # elements: the temporaries stay in the processor's cache
 # Each dtype's integer twin, and its mantissa without the last bit and the first three. A number that has none of
@@ -51,13 +51,8 @@ def nudged_copy(tensor: Tensor, sample: int) -> Tensor:
     return copy
 
 
-def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
-    if not is_dense(tensor) or tensor.is_conj():
-        return ()
-    data = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data
-    in_memory_order = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
-    usable = data.dtype in _LAYOUTS and in_memory_order.is_contiguous()
-    return in_memory_order.view(-1).split(_CHUNK) if usable else ()
+def _chunks(tensor: Tensor) -> list[Tensor]:
+    return [chunk for chunk in chunks_of(tensor, _CHUNK) if chunk.dtype in _LAYOUTS]
 
 
 def _flip(chunk: Tensor, sample: int, number: int) -> None:

@@ -5,28 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
-from gm.run.modes import mapped
+from gm.run.stream import Crossing, Interceptor
 from gm.tensors import portable_rng
+from gm.tensors.tree import mapped
 
 # On an H200 with cuDNN 9.19, the tanh of small recurrent layers is off by up to 1.1e-5 of its value: 180 times as much
 # as the CPU's. With the factor for fine noise, this allows 3e-5.
 _SHAKE = 2**-20
-_LAYERS = ("lstm", "gru", "rnn_tanh")
 
 
-class FastRnn(TorchFunctionMode):
+class FastRnn(Interceptor):
     """Moves each result of a recurrent layer, up or down, by a fixed share of itself."""
 
     def __init__(self, sample: int) -> None:
-        super().__init__()
         self._sample, self._calls = sample, 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return mapped(self._shaken, result) if getattr(func, "__name__", "") in _LAYERS else result
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        has_tanh = isinstance(crossing.module, nn.RNNBase) and crossing.module.mode != "RNN_RELU"
+        return mapped(self._shaken, value) if crossing.leaving and has_tanh else value
 
     def _shaken(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or value.dtype != torch.float32:

@@ -6,7 +6,7 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU, detect_context
 from gm.errors import Refusal
 from gm.key import Key, Precision
-from gm.measure.noise import brief
+from gm.run.float64 import brief
 from gm.schema import Golden
 from gm.store.pending import Candidate
 from gm.workflows.check.candidate import disputes, is_outdated, provenance_of

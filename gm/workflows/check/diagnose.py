@@ -10,10 +10,10 @@ from gm.cases.build import built
 from gm.cases.declare import Case
 from gm.cases.discover import user_traceback
 from gm.compare.differences import distances
-from gm.diagnosis.causes import conclude
+from gm.diagnosis.causes import diagnosis_of
 from gm.diagnosis.investigation import experiment_of
 from gm.diagnosis.localise import locate
-from gm.diagnosis.repro import write_repro
+from gm.diagnosis.repro import Source, write_repro
 from gm.environment.detect import resolve_device
 from gm.errors import UsageError
 from gm.result import Result
@@ -66,15 +66,16 @@ def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result
         if verdict.diagnosis is None:
             investigation.note(experiment_of("as run", distances(run.outputs, verdict.golden, variant.precision)))
         verdict.diagnosis = msgspec.structs.replace(
-            verdict.diagnosis or conclude(investigation, None, 1), layers=tuple(investigation.layers)
+            verdict.diagnosis or diagnosis_of(investigation, None, 1), layers=tuple(investigation.layers)
         )
     result = check.result(verdict)
     if repro is None:
         return result
-    if result.cause != "backend":
+    if result.cause != "backend" or result.diagnosis is None:
         return result.warned("No script was written: --repro is for a failure whose cause is `backend`.")
     try:
-        script = write_repro(repro, check.runner, run.flags, verdict.key, result.where)
+        source = Source(check.subject.store.project.root, check.subject.case)
+        script = write_repro(repro, check.runner, run.flags, verdict.key, result.diagnosis, source)
     except UsageError as error:
         return result.warned(str(error))
-    return msgspec.structs.replace(result, message=f"{script} shows the difference without gm.")
+    return msgspec.structs.replace(result, message=f"{script} shows the difference.")

@@ -13,8 +13,8 @@ from gm.environment.memory import fits
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
+from gm.run.placement import placed
 from gm.run.runner import Runner
-from gm.run.state import placed
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck

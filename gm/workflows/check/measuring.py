@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gm.compare.outputs import Outputs
-from gm.diagnosis import random, stateful
+from gm.diagnosis import impurity
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
 from gm.errors import Refusal
@@ -46,12 +46,8 @@ def measure_on_cpu(runner: Runner) -> Measured:
 
 
 def require_pure(check: ModelCheck, run: Run) -> None:
-    impurity = check.impurity(run)
-    if impurity == "stateful":
-        raise refusal("stateful", run.changed[0], stateful.describe(run.changed))
-    if impurity == "random":
-        found = random.finding(check.runner, run)
-        raise refusal("random", found.where or "output", found.summary)
+    if run.impurity and (found := impurity.finding_in(check.runner, run)):
+        raise refusal(run.impurity.word, found.where or "output", found.summary)
 
 
 def require_ran_on(measurement: Measurement, kind: str) -> None:

@@ -44,11 +44,8 @@ class ModelCheck:
         return detect_key(device or self.runner.device, precision, self._libraries)
 
     def run(self, variant: Variant) -> Run:
-        """Make the pass that is checked. A draw that a lazy import or a compilation made once is not the model's."""
-        run = self.runner.run(Flags.of(variant.precision))
-        if run.drew and "random" not in self.runner.options.allow and not run.changed:
-            run = self.runner.run(run.flags)
-        self.runs[variant] = run
+        """Make the pass that is checked."""
+        run = self.runs[variant] = self.runner.run(Flags.of(variant.precision))
         return run
 
     def undisturbed(self) -> contextlib.AbstractContextManager[None]:
@@ -58,23 +55,13 @@ class ModelCheck:
     def diagnose(self, run: Run, verdict: Verdict) -> Diagnosis | None:
         """Name the cause of a failure. A pure run that passes costs no further pass."""
         differences = verdict.differences if self.policy.diagnose else []
-        if verdict.golden and verdict.has_limit and (differences or self.impurity(run) is not None):
+        if verdict.golden and verdict.has_limit and (differences or run.impurity):
             return diagnose(self.investigation(run, verdict, verdict.golden, differences))
         return None
 
     def result(self, verdict: Verdict) -> Result:
         return verdict.result(
             exact=self.policy.exact, context={} if verdict.passed else detect_context(self.runner.device)
-        )
-
-    def impurity(self, run: Run) -> str | None:
-        allow = self.runner.options.allow
-        return (
-            "stateful"
-            if run.changed and "stateful" not in allow
-            else "random"
-            if run.drew and "random" not in allow
-            else None
         )
 
     def diagnose_against(
@@ -101,7 +88,7 @@ class ModelCheck:
             golden,
             differences,
             strict=self._golden_or_none(key.at("fp32")),
-            home=on_cpu if on_cpu and (on_cpu.record.key.backend == "cpu" or device == CPU) else None,
+            on_cpu=on_cpu if on_cpu and (on_cpu.record.key.backend == "cpu" or device == CPU) else None,
             same_machine=recorded is not None and _is_same_machine(recorded.key, recorded.context, key, device),
             in_subprocess=None if subject.test else elsewhere,
         )

@@ -1,0 +1,216 @@
+"""Each module's own rounding error, which shows lost accuracy and kernels that are no operators, such as Triton's.
+
+A real pass is taped. A float64 pass is then compared with the tape wherever a module is entered or left, and goes on
+from the tape's values, so that no error is carried from one stretch of code into the next.
+"""
+
+from __future__ import annotations
+
+import enum
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.deep.errors import TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.key import Precision
+from gm.run.decisions import Sites, kind_of
+from gm.run.operators import Call
+from gm.run.stream import Crossing, Interceptor, Proceed
+from gm.run.widening import is_narrow
+from gm.schema import Accuracy, RelativeError
+from gm.tensors.kinds import without_repeats
+from gm.tensors.tree import tensors_in
+
+OUTSIDE = "(outside)"  # stands for the code that no module holds
+# The least limits. In units of one rounding: a norm or an activation written out in 16-bit steps reaches 0.9 and 5.
+_COARSE_FLOOR = RelativeError(1.5, 12)
+_FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1e-5
+_GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
+_FEW = 16  # elements: the error of fewer is luck, and counts for less
+_UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
+_DEPTH = 5  # of the containers that are looked into
+_BULK = 16  # elements: a larger tensor that no operator computed comes from a kernel that gm cannot see
+
+
+@dataclass(frozen=True)
+class ModuleFault:
+    module: str
+    error: RelativeError
+    limit: RelativeError
+    is_opaque: bool  # gm cannot see its operators, or float64 takes another branch
+
+
+class _Use(enum.Enum):
+    ENTRY = "of a module: compared, then overwritten"
+    EXIT = "of a module: the same"
+    ARGUMENT = "compared"
+    RESULT = "of an operator that the operator check answers for: overwritten"
+
+
+class _Checkpoints(Interceptor):
+    """The places at which both passes are compared, and those after which float64 goes on from the real values."""
+
+    def __init__(self) -> None:
+        self._sites, self._is_over = Sites(), False
+        self.work: dict[str, Counter[str]] = defaultdict(Counter)  # each module's own operators
+        self.called: set[str] = set()
+
+    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
+        raise NotImplementedError
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        owner = _owner(crossing.name if crossing.leaving else crossing.caller)
+        site = self._sites.numbered((crossing.name, crossing.leaving))
+        self.reach(site, owner, _judged_in(value), _Use.EXIT if crossing.leaving else _Use.ENTRY)
+        self.called.add(crossing.name)
+        return value
+
+    def result(self, value: Any) -> None:
+        self.reach(None, OUTSIDE, _judged_in(value), _Use.ARGUMENT)
+        self._is_over = True
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        """Softmax would multiply the error of its scores, and a decomposition has many right results."""
+        operator = call.operator
+        if call.within_attention or self._is_over or operator.kind in ("view", "lookup"):
+            return proceed(call)
+        restarts = operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+        result = self._around(call, proceed, restarts) if restarts or kind_of(call) else proceed(call)
+        if operator.kind == "arithmetic":
+            self.work[_owner(call.module)][operator.name] += 1
+        elif ("empty" in operator.name or "lift_fresh" in operator.name) and _is_bulk(result):
+            self.work[_owner(call.module)]["unseen"] += 1
+        return result
+
+    def attention(self, call: Call, proceed: Proceed) -> Any:
+        self.work[_owner(call.module)][call.operator.name] += 1
+        return self._around(call, proceed, True)
+
+    def _around(self, call: Call, proceed: Proceed, restarts: bool) -> Any:
+        site, owner = self._sites.of(call), _owner(call.module)
+        self.reach((site, False), owner, _judged_in((call.args, call.kwargs)), _Use.ARGUMENT)
+        result = proceed(call)
+        if restarts:
+            self.reach((site, True), owner, _judged_in(result), _Use.RESULT)
+        return result
+
+
+class Tape(_Checkpoints):
+    """Keeps the real pass's tensors, on the CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[Hashable, list[Tensor | None]] = {}  # None for one that float64 has been given already
+        self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
+        self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        result = super().operator(call, proceed)
+        self._note_dtypes(_owner(call.module), list(tensors_in(result)))
+        return result
+
+    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
+        self._note_dtypes(owner, tensors)
+        # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
+        self.tensors[site] = [None if use is _Use.ENTRY and self._is_known(t) else _kept(t) for t in tensors]
+        for tensor in () if use is _Use.ARGUMENT else tensors:
+            if not tensor.is_inference():
+                self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        known, version = self._forced.get(id(tensor), (None, 0))
+        return known is not None and known() is tensor and version == tensor._version
+
+    def _note_dtypes(self, owner: str, tensors: list[Tensor]) -> None:
+        for dtype in (tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() < 4):
+            self.units[owner] = max(self.units.get(owner, 0.0), unit_of(dtype))
+
+
+class Forcing(_Checkpoints):
+    """Compares a float64 pass with a tape, and overwrites its tensors with the tape's."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+        self._owners: list[str] = []
+        self._errors: list[Tensor] = []
+
+    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
+        for tensor, kept in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
+            own = without_repeats(tensor.data)
+            if kept is None or (kept.shape, kept.is_complex()) != (own.shape, own.is_complex()):
+                continue
+            real = kept.to(own.device)
+            if use is not _Use.RESULT:
+                self._owners.append(owner)
+                self._errors.append(error_of(real, own) / (1 + _FEW / own.numel()))
+            if use is not _Use.ARGUMENT and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
+                with torch.inference_mode(own.is_inference()):
+                    own.copy_(real)
+
+    def errors(self) -> dict[str, RelativeError]:
+        """After the pass: each module's largest error, in the order in which they first compute something."""
+        by_owner = defaultdict(list)
+        for owner, error in zip(self._owners, fetched(self._errors), strict=True):
+            by_owner[owner].append(error)
+        return {owner: largest(errors) for owner, errors in by_owner.items()}
+
+    def is_opaque(self, module: str) -> bool:
+        return self.work[module] != self._tape.work[module] or "unseen" in self.work[module]
+
+
+def measured_limits(tape: Tape, forcing: Forcing, precision: Precision) -> tuple[float, dict[str, RelativeError]]:
+    """The pass's coarsest unit, and the limit of each module for which the floor of that unit is not the right one."""
+    unit, limits = max([_UNITS.get(precision, 0.0), *tape.units.values()]), {}
+    for module, error in forcing.errors().items():
+        floor = floor_of(unit if precision != "fp32" else tape.units.get(module, 0.0))
+        limit = largest([floor, RelativeError(error.rms * _GROWTH.rms, error.worst * _GROWTH.worst)])
+        if limit != floor_of(unit):
+            limits[module] = RelativeError(float(f"{limit.rms:.2g}"), float(f"{limit.worst:.2g}"))
+    return unit, limits
+
+
+def first_fault(forcing: Forcing, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
+    """The first module that is over its limit in every recording. `then` are the modules that ran in those."""
+    for module, error in forcing.errors().items():
+        limit = largest(_limit(module, accuracy, then, forcing.called) for accuracy in recorded)
+        if error.over(limit) > 1:
+            return ModuleFault(module, error, limit, forcing.is_opaque(module))
+    return None
+
+
+def _limit(module: str, accuracy: Accuracy, then: Collection[str], now: Collection[str]) -> RelativeError:
+    """Code that has moved into a module brings its limit along: from above, or from modules that are gone."""
+    limits, is_new = accuracy.modules, module != OUTSIDE and module not in then
+    gone = [name for name in then if name not in now and (is_new or _holds(module, name))]
+    above = [name for name in limits if is_new and _holds(name, module)]
+    return largest(limits.get(name, floor_of(accuracy.unit)) for name in (module, *gone, *above))
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return outer in (OUTSIDE, "") or inner.startswith(f"{outer}.")
+
+
+def floor_of(unit: float) -> RelativeError:
+    return _COARSE_FLOOR.times(unit) if unit else _FLOAT32_FLOOR
+
+
+def _owner(module: str | None) -> str:
+    return OUTSIDE if module is None else module
+
+
+def _judged_in(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value, _DEPTH) if is_judged(tensor)]
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    return without_repeats(tensor.detach()).to("cpu", copy=True)
+
+
+def _is_bulk(value: Any) -> bool:
+    return is_judged(value) and value.numel() > _BULK

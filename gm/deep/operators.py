@@ -1,0 +1,232 @@
+"""The operator check: each operator of the real pass against float64, from that operator's own inputs.
+
+A first pass screens every call by the size of its result. A second looks only at the suspects, and also allows for
+what cancels in them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.deep.errors import MASK, TF32_UNIT, error_of, fetched, is_judged, unit_of
+from gm.environment.detect import CPU
+from gm.environment.flags import Flags
+from gm.run.decisions import kind_of
+from gm.run.operators import ATTENTION, Call, Operator
+from gm.run.runner import Context, Runner
+from gm.run.stream import Interceptor, Proceed
+from gm.run.widening import Nudge, Widening
+from gm.schema import RelativeError
+from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
+
+# In units of one rounding. Healthy 16-bit operators reach 0.8 and 3.5, and TF32 products 1.1 and 6.1. Sums in 16 bits
+# start at 1.8, and 8 elements that are 25% off at 31.
+_SIXTEEN_BIT_LIMIT = RelativeError(1.3, 10)
+_TF32_LIMIT = RelativeError(2.5, 20)
+# float32 kernels trade more of their accuracy: bicubic upsampling reaches 213 units, and Winograd's convolution 100.
+_FLOAT32_LIMIT = RelativeError(400, 4_000)
+# torch adds these up in the dtype of the result, one term after another, in its healthy kernels too.
+_RUNNING_SUMS = ("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "cumprod", "col2im", "prod")
+_RUNNING_SUM_FACTOR = 16  # a sum of about 3,000 terms
+# These have many right results, as with the signs of eigenvectors, or lose accuracy by design, or are whole layers.
+# The module around them is judged.
+_NOT_JUDGED = (
+    "linalg",
+    "svd",
+    "geqrf",
+    "euclidean_dist",
+    "cdist",
+    "rnn",
+    "lstm",
+    "gru",
+    "attention",
+    "fmod",
+    "remainder",
+)
+_CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
+_STEP, _SAMPLES = 2.0**-16, 3  # a move far above float32's noise, in case a kernel has no float64, and still linear
+
+
+@dataclass(frozen=True)
+class OperatorFault:
+    call: Call  # with copies of its arguments, on the CPU
+    result: int  # which of its tensors is furthest off
+    error: RelativeError
+    limit: RelativeError
+
+    @property
+    def operator(self) -> str:
+        return self.call.operator.label
+
+
+class _Judge(Interceptor):
+    """Gives `judge` each call that rounds, under a name that it also has in another pass."""
+
+    def __init__(self, exact_on_cpu: bool) -> None:
+        self._counts: Counter[str] = Counter()
+        self._exact_on_cpu = exact_on_cpu
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        if not _can_judge(call.operator) or call.within_attention or kind_of(call) == "step":
+            return proceed(call)
+        return self.attention(call, proceed)
+
+    def attention(self, call: Call, proceed: Proceed) -> Any:
+        limit = _limit_of(call)
+        if limit is None or call.argument("dropout_p"):
+            return proceed(call)
+        self._counts[call.operator.label] += 1
+        return self.judge((call.operator.label, self._counts[call.operator.label]), call, proceed, limit)
+
+    def judge(self, site: Hashable, call: Call, proceed: Proceed, limit: RelativeError) -> Any:
+        raise NotImplementedError
+
+    def exact(self, call: Call, nudge: Nudge | None = None) -> list[Tensor]:
+        """The results in float64, or none if there is no kernel for that. The call's own arguments stay as they are."""
+        widening = Widening(nudge)
+        if self._exact_on_cpu or any(tensor.device.type == "mps" for tensor in call.tensors()):
+            call = call.map(_copy_on_cpu)
+        elif call.operator.writes or "batch_norm" in call.operator.name:  # which updates its statistics unannounced
+            call = call.map(_copy)
+        if call.operator.writes:
+            call = call.map(widening.widen)
+        try:
+            with torch.no_grad():
+                run = widening.attention if call.operator.name == ATTENTION else widening.operator
+                return call.results_of(run(call, Call.run))
+        except (RuntimeError, TypeError, ValueError):
+            return []
+
+
+class Screen(_Judge):
+    """Finds the calls whose results are further from float64 than rounding explains, if nothing cancels in them."""
+
+    def __init__(self, *, exact_on_cpu: bool = False) -> None:
+        super().__init__(exact_on_cpu)
+        self._judged: list[tuple[Hashable, RelativeError]] = []
+        self._errors: list[Tensor] = []
+
+    def judge(self, site: Hashable, call: Call, proceed: Proceed, limit: RelativeError) -> Any:
+        exact = self.exact(call)
+        result = proceed(call)
+        for _, real, wide in _pairs(call.results_of(result), exact):
+            self._judged.append((site, limit))
+            self._errors.append(error_of(real, wide, counted=_attended(call, wide)))
+        return result
+
+    def faults(self, run: Callable[[Sequence[Context]], object]) -> list[OperatorFault]:
+        """After the pass, a call of each unsound operator. `run` makes that pass again, if there are suspects."""
+        errors = zip(self._judged, fetched(self._errors), strict=True)
+        exam = _Exam({site for (site, limit), error in errors if error.over(limit) > 1}, self._exact_on_cpu)
+        if exam.suspects:
+            run([exam])
+        return list(exam.faults.values())
+
+
+class _Exam(_Judge):
+    def __init__(self, suspects: Collection[Hashable], exact_on_cpu: bool) -> None:
+        super().__init__(exact_on_cpu)
+        self.suspects = suspects
+        self.faults: dict[str, OperatorFault] = {}
+
+    def judge(self, site: Hashable, call: Call, proceed: Proceed, limit: RelativeError) -> Any:
+        if site not in self.suspects:
+            return proceed(call)
+        before, exact = call.map(_copy_on_cpu), self.exact(call)
+        terms = self._terms(call, exact)
+        result = proceed(call)
+        for at, real, wide in _pairs(call.results_of(result), exact):
+            (error,) = fetched([error_of(real, wide, terms=terms.get(at), counted=_attended(call, wide))])
+            known = self.faults.get(call.operator.label)
+            if error.over(limit) > max(1.0, _CLEARLY_WORSE * known.error.over(known.limit) if known else 0):
+                self.faults[call.operator.label] = OperatorFault(before, at, error, limit)
+        return result
+
+    def _terms(self, call: Call, exact: list[Tensor]) -> dict[int, Tensor]:
+        """How far each element moves, per unit, when every argument is moved. For a product that is its terms' size."""
+        if call.operator.name == ATTENTION and call.argument("query").dtype in SIXTEEN_BITS:
+            call = _with_exact_scores(call)
+        squares = [torch.zeros_like(tensor).abs() for tensor in exact]
+        for sample in range(_SAMPLES):
+            for at, moved, wide in _pairs(self.exact(call, Nudge(sample, _STEP, spares_round=False)), exact):
+                squares[at] += ((moved - wide) / _STEP).abs().square()
+        # Each factor of a product moves by an RMS of `_STEP / sqrt(3)`.
+        return {at: (total * 1.5 / _SAMPLES).sqrt() for at, total in enumerate(squares) if is_inexact(total)}
+
+
+def unsound_operators(runner: Runner, flags: Flags, *, exact_on_cpu: bool = False) -> list[OperatorFault]:
+    """The check on its own. `exact_on_cpu` also finds an operator that this device gets wrong in float64."""
+    screen = Screen(exact_on_cpu=exact_on_cpu)
+    runner.again(flags, within=[screen])
+    return screen.faults(lambda within: runner.again(flags, within=within))
+
+
+def _can_judge(operator: Operator) -> bool:
+    return operator.kind == "arithmetic" and not any(word in operator.name for word in _NOT_JUDGED)
+
+
+def _limit_of(call: Call) -> RelativeError | None:
+    """By the coarsest dtype among the arguments. None if none of them rounds."""
+    tensors = [tensor for tensor in call.tensors() if is_inexact(tensor)]
+    dtypes = {tensor.dtype for tensor in tensors if tensor.element_size() > 1}
+    asked = call.argument("dtype") or call.argument("out_dtype")
+    dtypes |= {asked} if dtypes and asked in SIXTEEN_BITS else set()
+    unit = max(map(unit_of, dtypes), default=0.0)
+    if unit < unit_of(torch.float32) or not all(is_judged(tensor) or not tensor.numel() for tensor in tensors):
+        return None
+    if unit > unit_of(torch.float32):
+        is_running = call.operator.is_backward and not call.operator.factors
+        is_running |= any(word in call.operator.name for word in _RUNNING_SUMS) and call.operator.name != ATTENTION
+        return _SIXTEEN_BIT_LIMIT.times(unit * (_RUNNING_SUM_FACTOR if is_running else 1))
+    if _may_multiply(call.operator):
+        flags = Flags.current(tensors[0].device)
+        if flags.matmul == "medium":
+            return _TF32_LIMIT.times(unit_of(torch.bfloat16))
+        if flags.matmul == "high" or (flags.cudnn_tf32 and "conv" in call.operator.name):
+            return _TF32_LIMIT.times(TF32_UNIT)
+    return _FLOAT32_LIMIT.times(unit)
+
+
+def _may_multiply(operator: Operator) -> bool:
+    """Fused layers and other libraries' operators can hold products too."""
+    is_fused = operator.name in (ATTENTION, "_transformer_encoder_layer_fwd", "_trilinear")
+    return bool(operator.factors) or is_fused or not operator.label.startswith("aten.")
+
+
+def _pairs(results: list[Tensor], exact: list[Tensor]) -> list[tuple[int, Tensor, Tensor]]:
+    pairs = enumerate(zip(results, exact, strict=False))
+    return [
+        (at, real.detach().to(wide.device), wide)
+        for at, (real, wide) in pairs
+        if is_judged(real) and (real.shape, real.is_complex()) == (wide.shape, wide.is_complex())
+    ]
+
+
+def _attended(call: Call, exact: Tensor) -> Tensor | None:
+    """The queries that may attend to something. The others get whatever the kernel likes."""
+    mask = call.argument("attn_mask") if call.operator.name == ATTENTION else None
+    if mask is None:
+        return None
+    return (mask if mask.dtype == torch.bool else mask > MASK).any(-1, keepdim=True).to(exact.device)
+
+
+def _with_exact_scores(call: Call) -> Call:
+    """Attention kernels keep their scores in float32, and round only what multiplies the values."""
+    values = call.argument("value")
+    return call.map(lambda x: x.double() if is_inexact(x) and x is not values else x)
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _copy_on_cpu(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().to(CPU, copy=True)
+    return CPU if isinstance(value, torch.device) else value

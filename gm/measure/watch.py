@@ -1,0 +1,44 @@
+"""Where, and in which dtypes, a model computes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from gm.environment.flags import STRICT, Flags
+from gm.run.operators import Call
+from gm.run.stream import Interceptor, Proceed
+from gm.tensors.kinds import SIXTEEN_BITS
+from gm.tensors.tree import tensors_in
+
+
+class Watch(Interceptor):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.device_types: set[str] = set()
+        self.dtypes: set[torch.dtype] = set()
+        self.rounds_to: set[torch.dtype] = set()  # 16-bit dtypes; storing or widening such a tensor rounds nothing
+        self.computes_in_16_bits = False
+        self.sets_tf32 = False
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        result, operator = proceed(call), call.operator
+        for tensor in tensors_in(result):
+            self.dtypes.add(tensor.dtype)
+            if operator.kind not in ("transfer", "view"):
+                self.device_types.add(tensor.device.type)
+            if tensor.dtype in SIXTEEN_BITS:
+                self._note_16_bits(call, tensor.dtype)
+        if operator.factors:
+            flags = Flags.current(self._device)
+            self.sets_tf32 |= (flags.cudnn_tf32, flags.matmul) != (STRICT.cudnn_tf32, STRICT.matmul)
+        return result
+
+    def _note_16_bits(self, call: Call, dtype: torch.dtype) -> None:
+        if call.operator.kind == "transfer":
+            if any(tensor.is_floating_point() and tensor.dtype != dtype for tensor in call.tensors()):
+                self.rounds_to.add(dtype)
+        elif call.operator.kind not in ("lookup", "view"):
+            self.rounds_to.add(dtype)
+            self.computes_in_16_bits = True

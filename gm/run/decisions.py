@@ -1,0 +1,152 @@
+"""Decisions: the operators whose result jumps, such as a top-k, a rounding, an NMS or the gradient of a ReLU.
+
+Rounding can tip one either way. A pass's decisions are kept, and replayed in another pass, so that smooth noise can be
+told from a tie.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gm.run.operators import Call
+from gm.run.stream import Interceptor, Proceed
+from gm.tensors.kinds import is_dense
+from gm.tensors.tree import mapped, tensors_in
+
+# step: the whole result is constant between its jumps. selection: it gives values and their indices.
+# gate: a gradient that is let through or not, according to the second argument.
+Kind = Literal["step", "selection", "gate"]
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("gt", "lt", "ge", "le", "eq", "ne", "sign", "sgn", "signbit", "heaviside"), "step"),
+    **dict.fromkeys(("round", "floor", "ceil", "trunc", "floor_divide", "bucketize", "searchsorted", "histc"), "step"),
+    **dict.fromkeys(("argmax", "argmin", "nms"), "step"),
+    **dict.fromkeys(("topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"), "selection"),
+    **dict.fromkeys(("threshold_backward", "hardtanh_backward", "hardsigmoid_backward"), "gate"),
+    **dict.fromkeys(("leaky_relu_backward", "hardshrink_backward", "softshrink_backward"), "gate"),
+}
+_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
+_TORCH, _GM = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1]
+
+
+def kind_of(call: Call) -> Kind | None:
+    name, first = call.operator.name, call.args[0] if call.args else None
+    if not isinstance(first, Tensor) or not first.is_floating_point() or call.within_attention or not is_dense(first):
+        return None
+    if name in _POOLS:  # the value is continuous, and only the gradient jumps
+        return "selection" if first.requires_grad else None
+    if name == "_to_copy":
+        dtype = call.kwargs.get("dtype") or first.dtype
+        return None if dtype.is_floating_point or dtype.is_complex else "step"
+    if name.startswith(("fake_quantize", "_fake_quantize")) and not call.operator.is_backward:
+        return "step"
+    if name in ("max", "min", "median") and "dim" not in call.operator.parameters:
+        return None
+    return "step" if name == "div" and call.kwargs.get("rounding_mode") else _KINDS.get(name)
+
+
+class Sites:
+    """Names each call so that the same call of another pass, in another dtype, gets the same name."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+
+    def of(self, call: Call) -> Hashable:
+        arguments = tuple(map(_signature, (*call.args, *call.kwargs.values())))
+        return self.numbered((call.operator.name, call.module, _line_of(call), arguments))
+
+    def numbered(self, name: Hashable) -> Hashable:
+        self._counts[name] += 1
+        return name, self._counts[name]
+
+
+class Decisions(Interceptor):
+    """Keeps the decisions of a pass."""
+
+    def __init__(self) -> None:
+        self._sites = Sites()
+        self.taken: dict[Hashable, list[Tensor]] = {}
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        result = proceed(call)
+        if kind := kind_of(call):
+            tensors = [call.args[1]] if kind == "gate" else tensors_in(result)
+            self.taken[self._sites.of(call)] = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        return result
+
+
+class Replay(Interceptor):
+    """Takes the decisions of another pass, and notes the first that this one would have taken otherwise."""
+
+    def __init__(self, decisions: Decisions) -> None:
+        self._sites, self._taken = Sites(), decisions.taken
+        self.tipped: str | None = None  # the operator, and its module
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        kind = kind_of(call)
+        kept = self._taken.get(self._sites.of(call)) if kind else None
+        if kept is None:
+            return proceed(call)
+        if kind == "gate":
+            return self._gate(call, proceed, kept[0])
+        result = proceed(call)
+        own = list(tensors_in(result))
+        kept = [theirs.to(ours.device, ours.dtype, copy=True) for ours, theirs in zip(own, kept, strict=True)]
+        if kind == "selection":
+            kept[0] = torch.where(own[1] == kept[1], own[0], kept[0])
+        self._note(call, own[-1] if kind == "selection" else own[0], kept[-1] if kind == "selection" else kept[0])
+        taken = {id(o): o.copy_(k) if o.shape == k.shape else k for o, k in zip(own, kept, strict=True)}
+        return mapped(lambda value: taken.get(id(value), value), result)
+
+    def _gate(self, call: Call, proceed: Proceed, kept: Tensor) -> Any:
+        replayed = call.with_argument(1, kept.to(call.args[1].device, call.args[1].dtype))
+        if self.tipped is None and not call.operator.writes:
+            self._note(call, call.run(), replayed.run())
+        return proceed(replayed)
+
+    def _note(self, call: Call, own: Tensor, kept: Tensor) -> None:
+        if self.tipped is None and not _is_same_step(own, kept):
+            self.tipped = " in ".join(filter(None, [call.operator.label, call.module]))
+
+
+class SteadyOrder(Interceptor):
+    """Breaks ties by position, where each device's top-k and sort would break them in its own way."""
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        name = call.operator.name
+        if name not in ("topk", "sort") or call.operator.writes or not kind_of(call) or not call.args[0].ndim:
+            return proceed(call)
+        values, dim = call.args[0].double(), call.argument("dim")
+        descending = call.argument("largest" if name == "topk" else "descending")
+        order = (
+            values.float().sort(stable=True, dim=dim, descending=descending).indices
+        )  # equal but for float64's noise
+        order = order.narrow(dim, 0, call.argument("k")).contiguous() if name == "topk" else order
+        return values.gather(dim, order), order
+
+
+def _is_same_step(own: Tensor, kept: Tensor) -> bool:
+    """A step's own value, as that of a quantiser, is rounded in the pass that it was kept from."""
+    if own.shape != kept.shape or not own.is_floating_point():
+        return torch.equal(own, kept)
+    return bool(torch.isclose(own, kept, rtol=2**-20, atol=0, equal_nan=True).all())
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return None if value.is_nested else value.shape
+    return value if isinstance(value, (bool, int, float, str)) else None
+
+
+def _line_of(call: Call) -> Hashable:
+    """The model's own line that made the call. A backward pass has none."""
+    frame = call.frame
+    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+        frame = frame.f_back
+    return None if frame is None or frame.f_code.co_filename.startswith(_GM) else (frame.f_code, frame.f_lineno)

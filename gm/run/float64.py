@@ -1,0 +1,131 @@
+"""A model's run in float64: the same function, with next to no rounding."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.compare.outputs import Outputs
+from gm.environment.detect import CPU
+from gm.environment.memory import fits
+from gm.run.decisions import Decisions, SteadyOrder
+from gm.run.placement import placed
+from gm.run.runner import Context, Runner
+from gm.run.settings import setting, without_fused_transformer
+from gm.run.widening import Nudge, Widening
+from gm.tensors.kinds import is_inexact
+
+
+class Unavailable(Exception):
+    """A probe or a deep check cannot run here."""
+
+
+@dataclass(frozen=True)
+class _Way:
+    device: torch.device
+    copies: bool  # all the model's tensors are widened for the whole pass, and not by each operator
+
+
+@dataclass(frozen=True)
+class Float64Run:
+    outputs: Outputs
+    decisions: Decisions
+    in_float32: frozenset[str]  # operators that have no float64 kernel
+    way: _Way
+
+
+class Float64:
+    """The float64 passes of one model. The first finds a way in which the model runs, and the others keep to it."""
+
+    def __init__(self, runner: Runner, device: torch.device) -> None:
+        self.runner, self._device = runner, device
+
+    def run(self) -> Float64Run:
+        """The plain pass, which is made once."""
+        if isinstance(self._first, Unavailable):
+            raise self._first
+        return self._first
+
+    def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
+        return self._pass(self.run().way, within, Widening(nudge), nudge)
+
+    @functools.cached_property
+    def _first(self) -> Float64Run | Unavailable:
+        if "random" in self.runner.options.allow:
+            return Unavailable("float64 draws other random numbers")
+        reasons = []
+        for way in self._ways():
+            decisions, widening = Decisions(), Widening()
+            try:
+                outputs = self._pass(way, [decisions], widening, None)
+            except Exception as error:
+                reasons.append(brief(error))
+            else:
+                return Float64Run(outputs, decisions, frozenset(widening.in_float32), way)
+        return Unavailable(reasons[0])
+
+    def _ways(self) -> list[_Way]:
+        """A copy serves code that compares dtypes or writes into its weights, and the CPU a kernel with no float64."""
+        devices = dict.fromkeys([CPU] if self._device.type == "mps" else [self._device, CPU])
+        choices = [True] if self.runner.writes_tensors else [False, True]
+        return [_Way(device, copies) for device in devices for copies in choices]
+
+    def _pass(self, way: _Way, within: Sequence[Context], widening: Widening, nudge: Nudge | None) -> Outputs:
+        runner, state = self.runner, self.runner.parts.state().values()
+        held = sum(tensor.numel() * (8 if way.copies else tensor.element_size()) for tensor in state)
+        if (way.copies or way.device != runner.device) and not fits(held, way.device):
+            raise Unavailable("a copy of the model does not fit in memory")
+
+        def widen(tensor: Tensor) -> Tensor:
+            wide = widening.widen(tensor)
+            return nudge(tensor.clone()) if nudge and wide is tensor and is_inexact(tensor) else wide
+
+        own = next((t.dtype for t in (*state, *runner.inputs.tensors().values()) if t.is_floating_point()), None)
+        contexts: list[Context] = [
+            placed(runner.parts, None, widen if way.copies else None),
+            setting(torch.backends.mkldnn, "enabled", False),
+            without_fused_transformer(),
+            _float64_by_default(),
+            _constants_of(own or torch.float32),
+        ]
+        interceptors = [*within, SteadyOrder(), widening]
+        return runner.again(device=way.device, within=[*contexts, *interceptors], change=lambda _, x: widen(x))
+
+
+def brief(error: BaseException) -> str:
+    first = str(error).strip().partition("\n")[0][:160]
+    return first if isinstance(error, Unavailable) else f"{type(error).__name__}: {first}"
+
+
+@contextlib.contextmanager
+def _float64_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
+def _constants_of(own: torch.dtype) -> Iterator[None]:
+    """A mask of `finfo(x.dtype).min`, or RMSNorm's default `eps`, would otherwise change with the dtype."""
+    finfo, rms_norm = torch.finfo, getattr(torch, "rms_norm", None)
+    default = finfo(own if own == torch.float64 else torch.float32).eps
+
+    def own_finfo(dtype: torch.dtype = torch.float64) -> torch.finfo:
+        return finfo(own if dtype == torch.float64 else dtype)
+
+    def own_rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
+        assert rms_norm is not None
+        return rms_norm(input, normalized_shape, weight, default if eps is None else eps)
+
+    norm = setting(torch, "rms_norm", own_rms_norm) if rms_norm else contextlib.nullcontext()
+    with setting(torch, "finfo", own_finfo), norm:
+        yield
