@@ -1,11 +1,8 @@
 """Eight processes in one checkout lose nothing."""
 
-import os
-
 import mishaps
 import pytest
-import torch
-from sandbox import Sandbox, another_torch
+from sandbox import another_torch
 
 PROCESSES = 8
 
@@ -13,26 +10,19 @@ PROCESSES = 8
 def at_once(box, scripts):
     """Each script is a torch version to pass for, and commands. Returns what each command gave."""
     barrier, finished = mishaps.PROCESSES.Barrier(len(scripts)), mishaps.PROCESSES.SimpleQueue()
-    children = [
-        mishaps.PROCESSES.Process(target=play, args=(box.root, dict(os.environ), script, barrier, finished))
-        for script in scripts
-    ]
-    for child in children:
-        child.start()
+    children = [mishaps.start(box, play, script, barrier, finished) for script in scripts]
     done = [one for _ in children for one in finished.get()]
     for child in children:
         child.join()
     return done
 
 
-def play(root, environment, script, barrier, finished):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+def play(box, script, barrier, finished):
     (version, *commands), done = script, []
     try:
         barrier.wait()
         with another_torch(version):
-            done += (Sandbox(root).gm(*command.split(), "--json") for command in commands)
+            done += (box.gm(*command.split(), "--json") for command in commands)
     finally:
         finished.put(done)
 

@@ -73,6 +73,7 @@ class Trial:
         self.old, finished = goldens(self.start), self.copy()
         outcome = mishaps.run(finished, self.arguments)
         assert outcome.code == 0, outcome.text
+        assert outcome.writers and not outcome.missed, "mishaps.py does not see every write"
         self.new, self.points = goldens(finished), outcome.points
 
     def copy(self):
@@ -110,6 +111,16 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(before)
+
+
+def test_each_package_that_is_watched_changes_files(recorded):
+    writers = mishaps.run(recorded, before_accept(recorded)).writers
+    assert [start for start in mishaps.WRITERS if not any(name.startswith(start) for name in writers)] == []
+
+
+def test_a_write_that_is_not_watched_is_noticed(recorded):
+    recorded.write("goldens/writes.py", "open(__file__ + '.txt', 'w').close()")
+    assert mishaps.run(recorded, ["verify"]).missed == [f"open {recorded.root}/goldens/writes.py.txt"]
 
 
 def test_a_kill(trial):

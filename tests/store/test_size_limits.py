@@ -9,8 +9,6 @@ import zipfile
 import mishaps
 import psutil
 import pytest
-import torch
-from sandbox import Sandbox
 
 from gm.schema import MAX_DEPTH
 from gm.tensors.tree import MAX_LEAVES, flatten
@@ -21,20 +19,17 @@ POINTER = "goldens/net/baseline.safetensors.dvc"
 
 def capped(box, *arguments):
     ours, theirs = mishaps.PROCESSES.Pipe(duplex=False)
-    child = mishaps.PROCESSES.Process(target=_capped, args=(box.root, arguments, dict(os.environ), theirs))
-    child.start()
+    child = mishaps.start(box, _capped, arguments, theirs)
     theirs.close()
     done = ours.recv()  # EOFError if a cap killed it
     child.join()
     return done
 
 
-def _capped(root, arguments, environment, pipe):
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+def _capped(box, arguments, pipe):
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + SPARE_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
-    pipe.send(Sandbox(root).gm(*arguments))
+    pipe.send(box.gm(*arguments))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A real project in a temporary folder, driven as a user would drive it."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import msgspec
+import typer
 from typer.testing import CliRunner
 
 from gm.cli import app
@@ -22,6 +24,12 @@ def {name}():
     layers = OrderedDict(first=nn.Linear(8, 16), act=nn.{activation}, last=nn.Linear(16, 4))
     return gm.seeded(nn.Sequential(layers), seed={seed}).eval(), gm.randn(32, 8)
 """
+
+
+@functools.cache
+def command_line():
+    """Typer would build it for each call, which takes longer than most of gm's commands."""
+    return typer.main.get_command(app)
 
 
 @dataclass
@@ -72,7 +80,7 @@ class Sandbox:
 
     def gm(self, *arguments):
         """Run gm in this process, which saves importing torch each time."""
-        with self.entered():
+        with self.entered(), mock.patch("typer.testing._get_command", lambda _: command_line()):
             done = CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
         return Done(done.exit_code, done.stdout, done.stderr)
 
