@@ -12,9 +12,19 @@ from forks import launch
 from sandbox import Sandbox
 
 collect_ignore = ["formats"]
+MEMORY = Path("/dev/shm")
+ROOM_NEEDED = 8e9  # bytes: twice a lane with the oldest torch, which is the largest thing that a test makes
+
+
+def has_room_in_memory():
+    if sys.platform != "linux" or not os.access(MEMORY, os.W_OK) or os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+        return False
+    return shutil.disk_usage(MEMORY).free > ROOM_NEEDED
 
 
 def pytest_configure(config):
+    if "TMPDIR" not in os.environ and has_room_in_memory():  # tests make and remove thousands of small repositories
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
     if hasattr(config, "workerinput"):  # xdist workers would fight over the cores
         torch.set_num_threads(1)
 

@@ -76,16 +76,16 @@ def test_checks_in_a_fresh_clone_pass_while_others_record(recorded):
 
 @pytest.mark.parametrize("step", ["open", "load"])
 def test_a_candidate_that_is_withdrawn_during_an_accept(recorded, monkeypatch, step):
-    from gm.store.pending import Candidate
+    from gm.store.pending import CandidateFile
 
     recorded.net(activation="GELU()")
     recorded.gm("verify").expect(1)
-    real, (path,) = getattr(Candidate, step), recorded.pending()
+    real, (path,) = getattr(CandidateFile, step), recorded.pending()
 
     def then_withdrawn(*arguments):
         found = real(*arguments)
         path.unlink()
         return found
 
-    monkeypatch.setattr(Candidate, step, then_withdrawn)
+    monkeypatch.setattr(CandidateFile, step, then_withdrawn)
     assert "There are no candidates" in recorded.gm("accept", "-m", "GELU").expect(2).err

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gm.errors import StoreError
-from gm.store.pending import Candidate
+from gm.store.pending import CandidateFile
 
 DAMAGES = {
     "flipped bit": lambda data: data[:-3] + bytes([data[-3] ^ 1]) + data[-2:],
@@ -72,4 +72,4 @@ def test_a_flipped_bit_in_any_byte_of_a_candidate_is_noticed(project):
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
         with pytest.raises(StoreError):
-            Candidate.open(path).load()
+            CandidateFile.open(path).load()

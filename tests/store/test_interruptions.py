@@ -1,5 +1,6 @@
 """A kill or a full disk at any moment leaves every golden old or new, and the same command then finishes the job."""
 
+import functools
 import hashlib
 import shutil
 import signal
@@ -54,12 +55,17 @@ def before_pull(box):
     return ("pull",)
 
 
+@functools.cache
+def named_md5(pointer):
+    return yaml.safe_load(pointer)["outs"][0]["md5"]
+
+
 def goldens(box):
     """Each pointer's text, once the bytes that it names were found whole on the remote."""
     found = {}
     for path in box.root.glob("goldens/*/*.dvc"):
         text = found[path.relative_to(box.root)] = path.read_text()
-        md5 = yaml.safe_load(text)["outs"][0]["md5"]
+        md5 = named_md5(text)
         assert hashlib.md5((box.root / ".dvc/store/files/md5" / md5[:2] / md5[2:]).read_bytes()).hexdigest() == md5
     return found
 
