@@ -26,6 +26,7 @@ def dispatch(
 
     from gm.lanes.choose import Target, describe_lanes, fitting_lanes, named_lanes
     from gm.lanes.fleet import run_lanes
+    from gm.lanes.intake import Intake
     from gm.lanes.suggest import lane_to_paste
 
     lanes, asked = store.project.config.lanes, placement.selector
@@ -40,7 +41,7 @@ def dispatch(
             f"You asked for {asked}, and this process has {describe_devices()}. No lane claims it, and nothing was "
             f"written. {describe_lanes(lanes)}{lane_to_paste(asked)}"
         )
-    return run_lanes(store, targets, request, placement, progress, tell)
+    return run_lanes(store, targets, request, placement, progress, tell, Intake(store, request.policy).take_all)
 
 
 def _device_here(request: Request, placement: Placement) -> str | None:

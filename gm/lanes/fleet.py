@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import tempfile
@@ -15,7 +16,7 @@ from gm.config import Project
 from gm.errors import StoreError, UsageError
 from gm.fallback import current
 from gm.lanes.choose import Target
-from gm.lanes.intake import Intake
+from gm.lanes.intake import LaneResults, results_only
 from gm.lanes.lane_run import LaneRun
 from gm.lanes.snapshot import snapshot
 from gm.names import matches
@@ -34,20 +35,25 @@ def run_lanes(
     placement: Placement,
     progress: Progress,
     tell: Callable[[str], None],
+    take: Callable[[LaneResults], list[Result]] | None = None,
 ) -> list[Result]:
+    """Run a request in each lane and return the results. The pending folder and remembered keys are not touched.
+
+    A caller that wants more passes `take`, which gets each lane's results while their candidates still exist.
+    """
     if os.name != "posix":
         raise UsageError("Lanes, --jobs and --timeout need Linux or macOS. On Windows, use WSL or --shard.")
     _fetch(store, targets, request, tell)
-    intake = Intake(store, request.policy)
+    take = take or functools.partial(results_only, policy=request.policy)
     with _scratch(store.project) as scratch, _signals_interrupt(), contextlib.ExitStack() as stack:
         code = snapshot(scratch)
         runs = [stack.enter_context(LaneRun(store, target, request, placement, code, tell)) for target in targets]
         try:
             _drive(runs, progress)
-        finally:  # after Ctrl-C too, what is finished becomes pending
+        finally:  # after Ctrl-C too, what is finished is taken
             for run in runs:
                 run.cancel()
-            results = [result for run in runs for result in run.results(intake)]
+            results = [result for run in runs for result in take(run.results())]
         if all(run.refusal for run in runs):
             raise UsageError("\n".join(dict.fromkeys(str(run.refusal) for run in runs)) + "\nNothing was written.")
     return results

@@ -17,16 +17,15 @@ import msgspec
 from gm.errors import GmError
 from gm.lanes.build import built_python
 from gm.lanes.choose import Target
-from gm.lanes.intake import Intake, is_as_asked
+from gm.lanes.intake import LaneResults, is_as_asked
 from gm.lanes.processes import Processes
-from gm.lanes.protocol import LOG_LINES, Order, Outcome, Part, Plan, RunFolder, receive, send
+from gm.lanes.protocol import LOG_LINES, CaseGroup, Order, Outcome, RunFolder, WorkList, receive, send
 from gm.lanes.resume import hold, signature, take_over
 from gm.lanes.slurm import SlurmArray
 from gm.lanes.snapshot import digest
 from gm.names import case_argument, folder_name
 from gm.result import Result
 from gm.store.store import Store
-from gm.workflows.project.lane_status import remember_key
 from gm.workflows.request import Placement, Progress, Request
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")  # the bytes depend on them, and launchers drop them
@@ -60,7 +59,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._numbers = range(1, self._order.shards + 1)
         self._shards: Shards | None = None
         self._endings: dict[int, str] = {}
-        self._plans: dict[int, Plan] = {}
+        self._work_lists: dict[int, WorkList] = {}
         self._announced: set[Path] = set()
         self._is_needed = False  # for its logs, or for a rerun
         self.refusal: str | None = None  # why the lane ran nothing
@@ -99,13 +98,13 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         for shard in self._numbers:
             if shard not in self._endings and (ending := self._shards.ending(shard)):
                 self._endings[shard] = ending
-        self._read_plans()
+        self._read_work_lists()
         total = sum(map(len, self._shares()))
-        for part in filter(None, (receive(self._run.current(shard), Part) for shard in self._numbers)):
-            if total and (outcome := self._run.outcome(part.name)) not in self._announced:
+        for group in filter(None, (receive(self._run.current(shard), CaseGroup) for shard in self._numbers)):
+            if total and (outcome := self._run.outcome(group.name)) not in self._announced:
                 self._announced.add(outcome)
                 lane = f" (lane {self._target.name})" if self._target.name else ""
-                progress(len(self._announced.union(self._run.outcomes())) - 1, total, part.name + lane)
+                progress(len(self._announced.union(self._run.outcomes())) - 1, total, group.name + lane)
         if self.refusal:
             self.cancel()
         return not self.refusal and len(self._endings) < len(self._numbers)
@@ -117,31 +116,30 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
             self._shards.cancel()
             self._endings = dict.fromkeys(self._numbers, "was interrupted") | self._endings
 
-    def results(self, intake: Intake) -> list[Result]:
+    def results(self) -> LaneResults:
         """One result at least for every case, in the order of a run in one process."""
-        self._read_plans()
-        if self._shards is not None and not self._plans:
+        self._read_work_lists()
+        if self._shards is not None and not self._work_lists:
             self._is_needed = True
             self._refuse(f"It {self._endings[1]} before it ran a case.\n{self._log_text(1)}")
         if self.refusal or self._shards is None:
             self._is_needed |= bool(self._run.outcomes(kept=True))
-            return [self._error(f"lane {self._target.name}", self.refusal)] if self.refusal else []
-        plan = next(iter(self._plans.values()))
-        if plan.key and self._target.name:
-            remember_key(self._store.project, self._target.name, plan.key)
+            errors = [self._error(f"lane {self._target.name}", self.refusal)] if self.refusal else []
+            return LaneResults(self._target, None, errors, self._run.pending)
+        work_list = next(iter(self._work_lists.values()))
         found = [result for shard, share in enumerate(self._shares(), 1) for result in self._of_shard(shard, share)]
         if kept := sum(bool(o and o.kept) for o in (receive(path, Outcome) for path in self._run.outcomes())):
             self._note(f"kept {kept} finished before. To run them again, delete {self._show(self._run.path.parent)}")
         found.sort(key=lambda result: result.case)
-        return [intake.take(result, self._target, self._run.pending) for result in (*plan.errors, *found)]
+        return LaneResults(self._target, work_list.key, [*work_list.errors, *found], self._run.pending)
 
-    def _of_shard(self, shard: int, share: Sequence[Part]) -> list[Result]:
+    def _of_shard(self, shard: int, share: Sequence[CaseGroup]) -> list[Result]:
         results, lost = list[Result](), list[str]()
-        for part in share:
-            outcome = receive(self._run.outcome(part.name), Outcome)
+        for group in share:
+            outcome = receive(self._run.outcome(group.name), Outcome)
             self._is_needed |= outcome is None or outcome.cut
             if outcome is None:
-                lost += part.cases
+                lost += group.cases
             elif outcome.cut:
                 results += [self._error(r.case, f"{r.message}\nlog: {self._log(shard)}") for r in outcome.results]
             else:
@@ -152,19 +150,19 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
             results.append(self._error(case, told))
         return results + [self._error(case, f"{ending}.\nlog: {self._log(shard)}") for case in lost[1:]]
 
-    def _read_plans(self) -> None:
+    def _read_work_lists(self) -> None:
         for shard in self._numbers:
-            if shard not in self._plans and (plan := receive(self._run.plan(shard), Plan)):
-                self._plans[shard] = plan
-                if plan.refusal:
-                    self._refuse(plan.refusal)
-                elif plan.key and not is_as_asked(plan.key, self._target):
-                    self._refuse(f"It is not what it claims: it has {plan.key.environment}.")
+            if shard not in self._work_lists and (work_list := receive(self._run.work_list(shard), WorkList)):
+                self._work_lists[shard] = work_list
+                if work_list.refusal:
+                    self._refuse(work_list.refusal)
+                elif work_list.key and not is_as_asked(work_list.key, self._target):
+                    self._refuse(f"It is not what it claims: it has {work_list.key.environment}.")
 
-    def _shares(self) -> list[tuple[Part, ...]]:
-        plans = {shard: plan for shard, plan in self._plans.items() if plan.shares}
-        any_plan = next(iter(plans.values()), None)
-        return [plans.get(shard, any_plan).shares[shard - 1] for shard in self._numbers] if any_plan else []
+    def _shares(self) -> list[tuple[CaseGroup, ...]]:
+        known = {shard: found for shard, found in self._work_lists.items() if found.shares}
+        first = next(iter(known.values()), None)
+        return [known.get(shard, first).shares[shard - 1] for shard in self._numbers] if first else []
 
     def _python(self) -> str:
         """A link is not followed, since that would leave its virtual environment."""

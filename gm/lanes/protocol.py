@@ -17,6 +17,7 @@ from gm.store.atomic import write_atomically
 from gm.workflows.request import Request
 
 LOG_LINES = 20  # enough for a short traceback
+GROUP_HEADING = "gm: running "  # starts the part of a worker's log that belongs to one group
 _Message = TypeVar("_Message", bound=Value)
 
 
@@ -26,28 +27,28 @@ class Order(Value, frozen=True, kw_only=True):
     selector: Selector  # what was asked, together with what the lane claims
     shards: int
     env: dict[str, str]
-    timeout: float | None = None  # minutes for one part
+    timeout: float | None = None  # minutes for one group
     signature: str = ""  # equal for runs that may take over each other's finished work
 
 
-class Part(Value, frozen=True):
+class CaseGroup(Value, frozen=True):
     """What is handed back in one piece: a case, or the goldens that one test file owns."""
 
     name: str
     cases: tuple[str, ...]
 
 
-class Plan(Value, frozen=True, kw_only=True):
+class WorkList(Value, frozen=True, kw_only=True):
     """What a worker found, before it ran anything."""
 
     refusal: str | None = None
     key: Key | None = None
-    shares: tuple[tuple[Part, ...], ...] = ()  # of every shard, so that one that never starts can be reported too
+    shares: tuple[tuple[CaseGroup, ...], ...] = ()  # of every shard, so that one that never starts can be reported too
     errors: tuple[Result, ...] = ()
 
 
 class Outcome(Value, frozen=True, kw_only=True):
-    part: str
+    group: str
     results: tuple[Result, ...]
     cut: bool = False  # its process died or was stopped
     kept: bool = False  # taken over from an unfinished run
@@ -75,18 +76,18 @@ class RunFolder:
         """Asks workers to end, where a signal does not get through their launcher."""
         return self.path / "stop"
 
-    def plan(self, shard: int) -> Path:
+    def work_list(self, shard: int) -> Path:
         return self.path / f"shard-{shard}.json"
 
     def current(self, shard: int) -> Path:
-        """Holds the part that the shard is working on."""
+        """Holds the group that the shard is working on."""
         return self.path / f"shard-{shard}.now"
 
     def ended(self, shard: int) -> Path:
         return self.path / f"shard-{shard}.end"
 
-    def outcome(self, part: str, *, kept: bool = False) -> Path:
-        return self.path / ("kept" if kept else "done") / f"{folder_name(part)}.json"
+    def outcome(self, group: str, *, kept: bool = False) -> Path:
+        return self.path / ("kept" if kept else "done") / f"{folder_name(group)}.json"
 
     def outcomes(self, *, kept: bool = False) -> list[Path]:
         return sorted(self.outcome("any", kept=kept).parent.glob("*.json"))

@@ -66,7 +66,7 @@ def take_over(store: Store, run: RunFolder, order: Order) -> None:
                 outcome = receive(path, Outcome)
                 if outcome and (valid := _still_valid(store, old, outcome)):
                     _move_candidates(valid, old, run)
-                    send(run.outcome(valid.part, kept=True), valid)
+                    send(run.outcome(valid.group, kept=True), valid)
         elif time.time() - old.order.stat().st_mtime < _KEPT_SECONDS:
             continue
         shutil.rmtree(old.path, ignore_errors=True)
@@ -90,9 +90,18 @@ def _still_valid(store: Store, old: RunFolder, outcome: Outcome) -> Outcome | No
         except StoreError:
             return None
         if files and holder and holder.meta.md5 == files[0].provenance.md5:
-            same = {"case": result.case, "test": result.test, "precision": result.precision, "key": result.key}
-            accepted = {"golden": store.show(holder), "divergent": holder.meta.divergent}
-            results.append(Result(status="pass", match="exact", **same, **accepted))  # type: ignore[arg-type]
+            results.append(
+                Result(
+                    case=result.case,
+                    test=result.test,
+                    precision=result.precision,
+                    key=result.key,
+                    status="pass",
+                    match="exact",
+                    golden=store.show(holder),
+                    divergent=holder.meta.divergent,
+                )
+            )
         elif (files or not result.failed) and standing(store, result) == before:
             results.append(result)
         else:

@@ -14,8 +14,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gm.lanes.processes import describe_exit, signal_group
-from gm.lanes.protocol import LOG_LINES, Order, Outcome, Part, RunFolder, receive, send
+from gm.lanes.protocol import GROUP_HEADING, LOG_LINES, CaseGroup, Order, Outcome, RunFolder, receive, send
 from gm.result import Result
+from gm.workflows.crashes import is_plumbing
 
 _POLL_SECONDS = 0.1  # small beside the two seconds that importing torch takes
 _STARTUP_MINUTES = 10  # importing torch from a cold network disk can take minutes, whatever a case may take
@@ -32,13 +33,13 @@ def main(folder: str, shard: int) -> None:
     while not run.ended(shard).exists():
         run.current(shard).unlink(missing_ok=True)
         ending, printed = _run_worker(run, order, shard)
-        part = receive(run.current(shard), Part)
-        if part is None and not run.ended(shard).exists():
+        group = receive(run.current(shard), CaseGroup)
+        if group is None and not run.ended(shard).exists():
             sys.exit(f"The worker {ending} while it was starting and loading the cases.")
-        if part is not None and not run.outcome(part.name).exists():
+        if group is not None and not run.outcome(group.name).exists():
             message = "\n".join([f"Its process {ending}.", *printed])
-            results = tuple(Result(case=case, precision=None, status="error", message=message) for case in part.cases)
-            send(run.outcome(part.name), Outcome(part=part.name, results=results, cut=True))
+            results = tuple(Result(case=case, precision=None, status="error", message=message) for case in group.cases)
+            send(run.outcome(group.name), Outcome(group=group.name, results=results, cut=True))
 
 
 def _run_worker(run: RunFolder, order: Order, shard: int) -> tuple[str, list[str]]:
@@ -73,13 +74,13 @@ def _environment(run: RunFolder, order: Order) -> dict[str, str]:
 
 
 def _watch(worker: subprocess.Popen[bytes], run: RunFolder, order: Order, shard: int) -> str:
-    part, since = None, time.monotonic()
+    group, since = None, time.monotonic()
     while worker.poll() is None:
         if run.stop.exists() or not run.order.exists():
             sys.exit("The caller stopped this shard.")
-        if (now := receive(run.current(shard), Part)) != part:
-            part, since = now, time.monotonic()
-        limit = order.timeout and (order.timeout if part else max(order.timeout, _STARTUP_MINUTES))
+        if (now := receive(run.current(shard), CaseGroup)) != group:
+            group, since = now, time.monotonic()
+        limit = order.timeout and (order.timeout if group else max(order.timeout, _STARTUP_MINUTES))
         if limit and time.monotonic() - since > limit * 60:
             worker.send_signal(signal.SIGUSR1)  # it prints where it hangs
             time.sleep(_LAST_WORDS_SECONDS)
@@ -91,9 +92,9 @@ def _watch(worker: subprocess.Popen[bytes], run: RunFolder, order: Order, shard:
 def _relay(lines: Iterable[bytes], printed: collections.deque[str]) -> None:
     for line in lines:
         text = line.decode(errors="replace").rstrip()
-        if text.startswith("gm: running "):
+        if text.startswith(GROUP_HEADING):
             printed.clear()
-        elif text and not text.startswith(("Extension modules:", f'  File "{sys.argv[0]}/', '  File "<frozen ')):
+        elif text and not is_plumbing(text, own_code=sys.argv[0]):
             printed.append(text)
         with contextlib.suppress(OSError):
             os.write(1, line)

@@ -16,7 +16,7 @@ import torch
 from gm.config import Project
 from gm.environment.detect import describe_devices, detect_key, devices, find_device
 from gm.errors import GmError, UsageError
-from gm.lanes.protocol import Order, Outcome, Part, Plan, RunFolder, receive, send
+from gm.lanes.protocol import GROUP_HEADING, CaseGroup, Order, Outcome, RunFolder, WorkList, receive, send
 from gm.lanes.resume import environment_stamp, standing
 from gm.result import Result
 from gm.store.store import Store
@@ -35,7 +35,7 @@ def main(folder: str, shard: int) -> None:
         store, device = Store(Project.at(Path(order.root))), _device(order, shard)
         work = find_work(store, order.request.cases).share(order.request.shard)
     except GmError as error:
-        send(run.plan(shard), Plan(refusal=str(error)))
+        send(run.work_list(shard), WorkList(refusal=str(error)))
     else:
         if not _work(run, order, shard, store, device, work):
             os._exit(1)
@@ -45,27 +45,27 @@ def main(folder: str, shard: int) -> None:
 
 def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.device, work: Work) -> bool:
     """False if the rest needs a new process."""
-    parts, key = work.parts(), detect_key(device, "fp32")
-    listed = [Part(name, piece.names) for name, piece in parts.items()]
+    groups, key = work.groups(), detect_key(device, "fp32")
+    listed = [CaseGroup(name, piece.names) for name, piece in groups.items()]
     shares = tuple(tuple(Shard(index + 1, order.shards).of(listed)) for index in range(order.shards))
-    send(run.plan(shard), Plan(key=key, shares=shares, errors=tuple(work.errors)))
+    send(run.work_list(shard), WorkList(key=key, shares=shares, errors=tuple(work.errors)))
     request, environment = msgspec.structs.replace(order.request, device=str(device)), environment_stamp(key)
-    for part in shares[shard - 1]:
-        kept = receive(run.outcome(part.name, kept=True), Outcome)
+    for group in shares[shard - 1]:
+        kept = receive(run.outcome(group.name, kept=True), Outcome)
         if kept is not None and kept.environment == environment:
-            send(run.outcome(part.name), kept)
-        if run.outcome(part.name).exists():
+            send(run.outcome(group.name), kept)
+        if run.outcome(group.name).exists():
             continue
-        send(run.current(shard), part)
-        print(f"\ngm: running {part.name}", file=sys.stderr)
-        results, damage = _check(store, parts[part.name], request), _damage(device)
+        send(run.current(shard), group)
+        print(f"\n{GROUP_HEADING}{group.name}", file=sys.stderr)
+        results, damage = _check(store, groups[group.name], request), _damage(device)
         if damage and not any(result.status == "error" for result in results):
-            results = [Result(case=case, precision=None, status="error", message=damage) for case in part.cases]
+            results = [Result(case=case, precision=None, status="error", message=damage) for case in group.cases]
         standings = tuple(standing(store, result) for result in results)
         send(
-            run.outcome(part.name),
+            run.outcome(group.name),
             Outcome(
-                part=part.name, results=tuple(results), time=time.time(), environment=environment, standings=standings
+                group=group.name, results=tuple(results), time=time.time(), environment=environment, standings=standings
             ),
         )
         if damage:

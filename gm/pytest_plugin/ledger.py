@@ -15,7 +15,7 @@ from gm.report.text import headline, message, tally
 from gm.result import Result, Status
 from gm.store.pending import Pending
 from gm.store.store import Store
-from gm.workflows.pytest_child.run import Errand
+from gm.workflows.pytest_child.run import ChildRequest
 from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _SETBACK = pytest.StashKey[pytest.TestReport | None]()  # the first phase of a t
 
 
 class Ledger:
-    def __init__(self, config: pytest.Config, store: Store, errand_file: Path | None) -> None:
+    def __init__(self, config: pytest.Config, store: Store, request_file: Path | None) -> None:
         option = config.getoption
         choice: Choice | None = "supersede" if option("gm_supersede") else "diverge" if option("gm_diverge") else None
         policy = Policy(
@@ -37,13 +37,13 @@ class Ledger:
             choice,
         )
         self._store, self._decision = store, Decision(option("gm_reason"), choice)
-        self._errand = msgspec.json.decode(errand_file.read_bytes(), type=Errand) if errand_file else None
-        self._tests = set(self._errand.owners.values()) if self._errand else set()
+        self._from_parent = msgspec.json.decode(request_file.read_bytes(), type=ChildRequest) if request_file else None
+        self._tests = set(self._from_parent.owners.values()) if self._from_parent else set()
         self._pending = Pending(store.project.pending)
         self._results: list[Result] = []
         self._notes: list[str] = []
         self._files: dict[Path, str] = {}
-        self.request = self._errand.request if self._errand else Request(policy)
+        self.request = self._from_parent.request if self._from_parent else Request(policy)
 
     def test_id(self, item: pytest.Item) -> str:
         """The node id from the project's root, whatever pytest's rootdir is, and without an xdist group."""
@@ -77,7 +77,7 @@ class Ledger:
         # This frees the tensors, and lets a rerun start afresh.
         item.stash[_CHECKS], item.stash[_TAKEN], item.stash[_SETBACK] = [], set(), None
         results = [self._saved(checked, setback) for checked in checks]
-        if self._errand and setback and not any(result.failed for result in results):
+        if self._from_parent and setback and not any(result.failed for result in results):
             results += self._stopped(item, setback, {result.case for result in results})
         return msgspec.json.encode(results).decode() if results else None
 
@@ -89,9 +89,9 @@ class Ledger:
 
     def finish(self) -> bool:
         """Accept what was recorded. False if something is left that makes the run fail."""
-        if self._errand:
-            Path(self._errand.report).write_bytes(msgspec.json.encode(self._results))
-        if self._errand or not self.request.policy.records:
+        if self._from_parent:
+            Path(self._from_parent.report).write_bytes(msgspec.json.encode(self._results))
+        if self._from_parent or not self.request.policy.records:
             return True
         from gm.workflows.accept.apply import left_pending, settle
 
@@ -140,9 +140,9 @@ class Ledger:
 
     def _stopped(self, item: pytest.Item, setback: pytest.TestReport, seen: set[str]) -> list[Result]:
         """For the command line: a test that fails by itself is an error, and a skipped one checks nothing."""
-        assert self._errand is not None
+        assert self._from_parent is not None
         test = self.test_id(item)
-        unreached = [case for case, owner in self._errand.owners.items() if owner == test and case not in seen]
+        unreached = [case for case, owner in self._from_parent.owners.items() if owner == test and case not in seen]
         if setback.skipped:
             return [
                 Result(case=case, test=test, precision=None, status="unsupported", message="its test was skipped")

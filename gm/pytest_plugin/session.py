@@ -12,7 +12,7 @@ import pytest
 
 from gm.cases import streams
 from gm.errors import GmError
-from gm.workflows import ERRAND_VARIABLE
+from gm.workflows import CHILD_REQUEST_VARIABLE
 
 if TYPE_CHECKING:
     from gm.config import Project
@@ -31,7 +31,7 @@ class Session:
         if not option("gm_regenerate") and (option("gm_reason") or option("gm_supersede") or option("gm_diverge")):
             raise pytest.UsageError("--gm-reason, --gm-supersede and --gm-diverge go with --gm-regenerate.")
         self.config = config
-        self.errand_file = os.environ.get(ERRAND_VARIABLE)
+        self.request_file = os.environ.get(CHILD_REQUEST_VARIABLE)
         self._is_worker = hasattr(config, "workerinput")
 
     @functools.cached_property
@@ -55,7 +55,7 @@ class Session:
     def ledger(self) -> Ledger:
         from gm.pytest_plugin.ledger import Ledger
 
-        return Ledger(self.config, self.store, Path(self.errand_file) if self.errand_file else None)
+        return Ledger(self.config, self.store, Path(self.request_file) if self.request_file else None)
 
     def pytest_report_header(self) -> str | None:
         from gm.pytest_plugin.header import header
@@ -66,14 +66,14 @@ class Session:
             return f"gm: {error}"
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        if self.errand_file:
+        if self.request_file:
             items[:] = [item for item in items if self.ledger.is_asked_for(item)]
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         streams.restart(collector.path.name)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if self.errand_file and report.failed:
+        if self.request_file and report.failed:
             self.ledger.note_error(report.nodeid, report.longreprtext)
 
     @pytest.hookimpl(wrapper=True)
@@ -109,4 +109,4 @@ class Session:
 
     @property
     def _is_in_use(self) -> bool:
-        return bool(self.errand_file) or "ledger" in vars(self)
+        return bool(self.request_file) or "ledger" in vars(self)

@@ -49,7 +49,7 @@ class Pointer:
             return None
 
 
-Snapshot = dict[str, dict[str, Pointer]]  # by folder, then by name
+Pointers = dict[str, dict[str, Pointer]]  # by folder, then by name
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Version:
     commit: str
 
 
-def snapshot(project: Project, commit: str | None) -> Snapshot:
+def pointers_at(project: Project, commit: str | None) -> Pointers:
     """The pointers of a commit, or of the working tree."""
     if commit is None:
         paths = project.goldens.glob(f"*/*{POINTER_SUFFIX}")
@@ -67,7 +67,7 @@ def snapshot(project: Project, commit: str | None) -> Snapshot:
         blobs = {path: blob for path, blob in files_at(project.root, commit, GOLDENS).items() if _is_pointer(path)}
         contents = read_blobs(project.root, blobs.values())
         texts = {path: contents.get(blob, b"") for path, blob in blobs.items()}
-    found: Snapshot = {}
+    found: Pointers = {}
     for pointer in (Pointer.at(path, texts[path]) for path in sorted(texts) if _is_pointer(path)):
         found.setdefault(pointer.folder, {})[pointer.name] = pointer
     return found
@@ -108,7 +108,7 @@ def every_version(project: Project) -> list[Version]:
 def keep_uncommitted(store: Store, paths: Iterable[Path]) -> list[str]:
     """Copy aside the pointers that git could not bring back. Returns the copies."""
     head, kept = head_commit(store.project.root), []
-    committed = snapshot(store.project, head) if head else {}
+    committed = pointers_at(store.project, head) if head else {}
     for path in filter(Path.exists, paths):
         pointer = Pointer.at(path.as_posix(), path.read_bytes())
         if committed.get(pointer.folder, {}).get(pointer.name) != pointer:

@@ -30,22 +30,22 @@ class Work:
     def names(self) -> tuple[str, ...]:
         return (*(case.name for case in self.cases), *self.owners)
 
-    def parts(self) -> dict[str, Work]:
+    def groups(self) -> dict[str, Work]:
         """The pieces that shards share out, in one order everywhere: each case, and each test file."""
-        parts = {case.name: Work([case], {}, []) for case in self.cases}
+        groups = {case.name: Work([case], {}, []) for case in self.cases}
         for case, test in self.owners.items():
-            parts.setdefault(test.partition("::")[0] + "::*", Work([], {}, [])).owners[case] = test
-        return dict(sorted(parts.items()))
+            groups.setdefault(test.partition("::")[0] + "::*", Work([], {}, [])).owners[case] = test
+        return dict(sorted(groups.items()))
 
     def share(self, shard: Shard | None) -> Work:
         """Every shard reports the errors, as a file that does not import may hold cases of any of them."""
         if shard is None:
             return self
-        parts = list(self.parts().values())
-        if not (own := shard.of(parts)) and not any(error.failed for error in self.errors):
-            raise UsageError(f"Shard {shard.number}/{shard.total} is empty. Use no more shards than {len(parts)}.")
-        owners = {case: test for part in own for case, test in part.owners.items()}
-        return Work([case for part in own for case in part.cases], owners, self.errors)
+        groups = list(self.groups().values())
+        if not (own := shard.of(groups)) and not any(error.failed for error in self.errors):
+            raise UsageError(f"Shard {shard.number}/{shard.total} is empty. Use no more shards than {len(groups)}.")
+        owners = {case: test for group in own for case, test in group.owners.items()}
+        return Work([case for group in own for case in group.cases], owners, self.errors)
 
 
 def find_work(store: Store, patterns: Sequence[str]) -> Work:

@@ -13,7 +13,7 @@ from gm.names import matches
 from gm.result import Result
 from gm.schema import BASELINE, Entry
 from gm.store.git import SHORT_COMMIT, merge_base, resolve
-from gm.store.history import Pointer, case_in, snapshot
+from gm.store.history import Pointer, case_in, pointers_at
 from gm.store.store import Store
 from gm.workflows.history.changes import CaseChanges, Change, Changes
 from gm.workflows.project.transfer import require_known
@@ -52,7 +52,7 @@ class _Pair:
 def diff_revisions(store: Store, revisions: Sequence[str], patterns: Sequence[str]) -> Changes:
     """As in git: with no revision it is HEAD, and with fewer than two the new side is the working tree."""
     commits = _sides(store, revisions)
-    old, new = (snapshot(store.project, commit) for commit in commits)
+    old, new = (pointers_at(store.project, commit) for commit in commits)
     cases = {
         folder: case_in([*new.get(folder, {}).values(), *old.get(folder, {}).values()])
         for folder in sorted(old.keys() | new.keys())
@@ -83,7 +83,7 @@ def diff_keys(store: Store, revisions: Sequence[str], patterns: Sequence[str], k
     if len(patterns) != 1 or len(keys) > 2 or len(revisions) > 1:
         raise UsageError("--key compares two goldens of one case: gm diff [REV] --case CASE --key OLD --key NEW.")
     commit = resolve(store.project.root, revisions[0]) if revisions else None
-    stored = {case_in(own.values()): own for own in snapshot(store.project, commit).values()}
+    stored = {case_in(own.values()): own for own in pointers_at(store.project, commit).values()}
     require_known(patterns, stored)
     case, *others = [patterns[0]] if patterns[0] in stored else [name for name in stored if matches(name, patterns)]
     if others:

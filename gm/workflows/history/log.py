@@ -11,7 +11,7 @@ from gm.key import Key
 from gm.names import folder_name, matches
 from gm.schema import Value
 from gm.store.git import is_shallow, resolve
-from gm.store.history import Pointer, case_in, revisions, snapshot
+from gm.store.history import Pointer, case_in, pointers_at, revisions
 from gm.store.store import Store
 from gm.workflows.project.transfer import require_known
 
@@ -43,7 +43,7 @@ class Log(Value, frozen=True, omit_defaults=False):
 
 def log(store: Store, pattern: str) -> Log:
     project = store.project
-    head, here = snapshot(project, resolve(project.root, "HEAD")), snapshot(project, None)
+    head, here = pointers_at(project, resolve(project.root, "HEAD")), pointers_at(project, None)
     edits = [
         (head.get(folder, {}).get(name), here.get(folder, {}).get(name))
         for folder in sorted(head.keys() | here.keys())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gm.names import matches
 from gm.schema import Value
 from gm.store.git import SHORT_COMMIT, resolve
-from gm.store.history import case_in, keep_uncommitted, snapshot
+from gm.store.history import case_in, keep_uncommitted, pointers_at
 from gm.store.store import Store
 from gm.workflows.project.transfer import require_known
 
@@ -23,7 +23,7 @@ def restore(store: Store, pattern: str, revision: str) -> Restored:
     A kill leaves each pointer old or new. A case's baseline comes after its other goldens, which are stale until then.
     """
     project, commit = store.project, resolve(store.project.root, revision)
-    then = {case_in(own.values()): own for own in snapshot(project, commit).values()}
+    then = {case_in(own.values()): own for own in pointers_at(project, commit).values()}
     require_known([pattern], then, f" at {revision}")
     pointers = [pointer for case, own in then.items() if matches(case, [pattern]) for pointer in own.values()]
     wanted = [(pointer, pointer.parse(f" at {commit[:SHORT_COMMIT]}")) for pointer in pointers]
@@ -31,7 +31,7 @@ def restore(store: Store, pattern: str, revision: str) -> Restored:
     for _, entry in wanted:
         store.read_version(entry)
     with store.lock():
-        now = snapshot(project, None)
+        now = pointers_at(project, None)
         changed = [
             (pointer, entry) for pointer, entry in wanted if now.get(pointer.folder, {}).get(pointer.name) != pointer
         ]

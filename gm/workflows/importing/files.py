@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from gm.config import Project
 from gm.errors import UsageError
 from gm.names import matches
+from gm.workflows.pytest_child.run import run_pytest
 
 NAME = "{case}"
 _SUFFIXES = r"\.(?:pt|pth|pkl|bin|npy|npz|safetensors)"
@@ -57,15 +56,7 @@ def collected_tests(project: Project, cases: Collection[str]) -> list[str]:
     for file in files:
         if not (project.root / file).is_file():
             raise UsageError(f"There is no test file {file}. A test's id starts with its path from {project.root}.")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *_LIST_ALL, *(f"./{file}" for file in files)],
-        cwd=project.root,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
+    done = run_pytest(project, [*_LIST_ALL, *(f"./{file}" for file in files)], {})
     lines = done.stdout.strip().splitlines()
     if done.returncode != 0:
         raise UsageError("\n".join([f"pytest found no tests to run in {', '.join(files)}:", *lines[-_LINES_SHOWN:]]))

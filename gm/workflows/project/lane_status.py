@@ -64,9 +64,9 @@ class Column:
             return self.lane.claims(key)
         return msgspec.structs.replace(key, libraries={}).at(self.probed.precision) == self.probed
 
-    def _claimed_key(self, home: Key) -> Key:
-        claimed, backend = self.lane.selector, self.lane.backend or home.backend
-        arch = claimed.sm or (home.arch if backend == home.backend else "any")
+    def _claimed_key(self, baseline: Key) -> Key:
+        claimed, backend = self.lane.selector, self.lane.backend or baseline.backend
+        arch = claimed.sm or (baseline.arch if backend == baseline.backend else "any")
         return Key(backend=backend, arch=arch, torch=claimed.torch, runtime=claimed.cuda, precision="fp32")
 
 

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import ast
-import contextlib
-import os
 import re
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import msgspec
 
 from gm.cases.discover import discover
 from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
 from gm.store.git import git
-from gm.workflows.pytest_child.collect import CENSUS_VARIABLE, Census
-from gm.workflows.pytest_child.run import NOT_MADE, check_owned
+from gm.workflows.pytest_child.collect import collect_tests
+from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
 
 Stored = Mapping[str, list[Entry]]
@@ -103,22 +96,22 @@ def _stem(case: str) -> str:
 def _among_tests(project: Project, stored: Stored, found: Orphans) -> None:
     tests = {case: entries[0].meta.test or "" for case, entries in stored.items()}
     files = {case: (project.root / test.partition("::")[0]).resolve() for case, test in tests.items()}
-    census = _take_census(project, sorted({file for file in files.values() if file.is_file()}))
-    functions = {_function(test) for test in census.collected}
+    listed = collect_tests(project, sorted({file for file in files.values() if file.is_file()}))
+    functions = {_function(test) for test in listed.collected}
     backends, runnable, unjudged = {"cpu", detect_key(resolve_device(None), "fp32").backend}, {}, 0
     for case, entries in stored.items():
         test = f"{files[case]}::{tests[case].partition('::')[2]}"
         if not files[case].is_file():
             found.add_case(entries, "its test file is gone")
-        elif str(files[case]) not in census.complete_files:
+        elif str(files[case]) not in listed.complete_files:
             unjudged += 1
         elif _function(test) not in functions and not _is_written_in(files[case], test):
             found.add_case(entries, "its test is gone")
         elif any(entry.key.backend not in backends for entry in entries):
             unjudged += 1  # a parameter or a check may exist only on the hardware that recorded it
-        elif test in census.selected:
+        elif test in listed.selected:
             runnable[case] = tests[case]
-        elif test not in census.collected and _function(test) in functions:
+        elif test not in listed.collected and _function(test) in functions:
             found.add_case(entries, "its test no longer has these parameters")
         else:
             unjudged += 1
@@ -136,40 +129,11 @@ def _checks_made(project: Project, owners: Mapping[str, str]) -> dict[str, bool 
     """Whether each check was made. None where its test did not run to the end."""
     if not owners:
         return {}
-    with _candidates_discarded():
-        results = check_owned(project, Request(Policy(diagnose=False)), owners)
-    stopped = {result.test for result in results if result.failed}
-    is_broken = any(result.status == "error" and result.case not in owners for result in results)
-    made = {result.case for result in results if result.key}
-    gone = {result.case for result in results if result.message == NOT_MADE}
-    return {
-        case: True if case in made else False if case in gone and test not in stopped and not is_broken else None
-        for case, test in owners.items()
-    }
-
-
-def _take_census(project: Project, files: list[Path]) -> Census:
-    if not files:
-        return Census()
-    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
-        report = Path(folder) / "census.json"
-        subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "pytest",
-                "--collect-only",
-                "--maxfail=0",
-                "-p",
-                Census.__module__,
-                *map(str, files),
-            ],
-            cwd=project.root,
-            env={**os.environ, CENSUS_VARIABLE: str(report)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        return msgspec.json.decode(report.read_bytes(), type=Census) if report.exists() else Census()
+    run = run_tests(project, Request(Policy(diagnose=False)), owners, use_pending=False)
+    stopped = {result.test for result in run.reported if result.failed}
+    made = {result.case for result in run.reported if result.key}
+    gone = {case for case in run.not_made if owners[case] not in stopped}
+    return {case: True if case in made else False if case in gone else None for case in owners}
 
 
 def _function(test: str) -> str:
@@ -181,18 +145,3 @@ def _is_written_in(file: Path, test: str) -> bool:
     """A test can be defined under a condition, such as `if torch.cuda.is_available()`."""
     name = _function(test).rpartition("::")[2]
     return re.search(rf"def\s+{re.escape(name)}\s*\(", file.read_text("utf-8", errors="replace")) is not None
-
-
-@contextlib.contextmanager
-def _candidates_discarded() -> Iterator[None]:
-    """Listing what to prune must neither leave candidates nor withdraw any."""
-    before = os.environ.get("GM_PENDING_DIR")
-    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
-        os.environ["GM_PENDING_DIR"] = folder
-        try:
-            yield
-        finally:
-            if before is None:
-                del os.environ["GM_PENDING_DIR"]
-            else:
-                os.environ["GM_PENDING_DIR"] = before

@@ -1,20 +1,25 @@
-"""A pytest plugin for `gm prune`: it writes down which tests exist, and which of them would run."""
+"""Asking pytest which tests exist, and which of them would run. This module is also the plugin that answers."""
 
 from __future__ import annotations
 
 import os
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from gm.config import Project
+from gm.workflows.pytest_child.run import run_pytest
+
 if TYPE_CHECKING:
     import pytest
 
-CENSUS_VARIABLE = "GM_CENSUS"
+_REPORT_VARIABLE = "GM_COLLECTED_TESTS"
 
 
-class Census(msgspec.Struct):
+class CollectedTests(msgspec.Struct):
     """Tests as their file's resolved path, then their classes and their name, joined by `::`."""
 
     collected: set[str] = set()
@@ -22,9 +27,20 @@ class Census(msgspec.Struct):
     complete_files: set[str] = set()  # collected with nothing in them skipped or broken
 
 
-class _Taker:
+def collect_tests(project: Project, files: Sequence[Path]) -> CollectedTests:
+    """Nothing counts as collected if pytest does not get that far."""
+    if not files:
+        return CollectedTests()
+    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
+        report = Path(folder) / "tests.json"
+        arguments = ["--collect-only", "--maxfail=0", "-p", __name__, *map(str, files)]
+        run_pytest(project, arguments, {_REPORT_VARIABLE: str(report)})
+        return msgspec.json.decode(report.read_bytes(), type=CollectedTests) if report.exists() else CollectedTests()
+
+
+class _Listener:
     def __init__(self, report: Path) -> None:
-        self._report, self._census = report, Census()
+        self._report, self._tests = report, CollectedTests()
         self._files: dict[str, str] = {}  # by node id
         self._incomplete: set[str] = set()
 
@@ -33,19 +49,19 @@ class _Taker:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if file := self._files.get(report.nodeid):
-            (self._census.complete_files if report.passed else self._incomplete).add(file)
+            (self._tests.complete_files if report.passed else self._incomplete).add(file)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._census.collected.add(_id_of(item))
+        self._tests.collected.add(_id_of(item))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._census.selected = set(map(_id_of, session.items))
-        self._census.complete_files -= self._incomplete
-        self._report.write_bytes(msgspec.json.encode(self._census))
+        self._tests.selected = set(map(_id_of, session.items))
+        self._tests.complete_files -= self._incomplete
+        self._report.write_bytes(msgspec.json.encode(self._tests))
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Taker(Path(os.environ[CENSUS_VARIABLE])))
+    config.pluginmanager.register(_Listener(Path(os.environ[_REPORT_VARIABLE])))
 
 
 def _id_of(item: pytest.Item) -> str:
