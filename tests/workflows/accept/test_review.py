@@ -108,7 +108,7 @@ def test_review_names_what_a_new_revision_leaves_behind_and_limits_that_widen(re
     assert "and HEAD is" in recorded.gm("accept", "-m", "why").expect(0).out
 
 
-def test_a_companion_travels_with_its_case_and_is_shown_as_the_baseline(project):
+def test_a_baseline_only_candidate_travels_with_its_case_and_is_shown_as_the_baseline(project):
     project.net(options='precisions=("bf16",)')
     project.gm("verify").expect(1)
     source = artifact(project, "lane")
@@ -117,7 +117,7 @@ def test_a_companion_travels_with_its_case_and_is_shown_as_the_baseline(project)
     assert statuses(project.gm("accept", "net", "--from", source, "--json").expect(0)) == ["written"] * 2
 
 
-def test_the_prompt_after_accept_still_has_the_companion(project):
+def test_the_prompt_after_accept_still_has_the_baseline(project):
     project.net(options='precisions=("bf16",)')
     project.gm("regenerate").expect(0)
     project.net(activation="Tanh()", options='precisions=("bf16",)')
@@ -280,7 +280,7 @@ def test_reject(project):
     project.write("goldens/.pending/junk.safetensors", "junk")
     assert len(project.gm("reject", "b", "--json").expect(0).json["rejected"]) == 1
     assert "no such candidates" in project.gm("reject", "b").expect(2).err
-    assert len(project.gm("reject", project.pending()[0].name, "--json").json["rejected"]) == 2  # with its companion
+    assert len(project.gm("reject", project.pending()[0].name, "--json").json["rejected"]) == 2  # with its baseline
     project.gm("reject").expect(0)
     assert not project.pending()
 

@@ -129,6 +129,11 @@ def test_diff_and_restore_in_a_fresh_clone(storied):
         clone.gm("verify", "--exact").expect(0)
 
 
+def test_diff_marks_a_golden_that_was_added_and_left_stale(storied):
+    assert "left stale: cpu-" in storied.gm("diff", "HEAD~3", "HEAD").expect(0).out
+    assert "left stale" not in storied.gm("diff", "HEAD~1", "HEAD").expect(0).out
+
+
 def test_diff_of_two_keys(project):
     project.net(options='precisions=("fp32", "bf16")')
     project.gm("regenerate").expect(0)
