@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gm.compare.slices import packed, slice_counts, slice_maxima
+from gm.compare.slices import largest_below, packed, slice_counts, slice_maxima
 from gm.key import Precision
 from gm.schema import Bound, Tolerance
 from gm.tensors.kinds import widened
@@ -30,7 +30,7 @@ _SMALL_MAX_RTOL = 0.5  # beyond this a relative limit no longer tells a value fr
 _GAP = 6  # empty octaves that set apart the values of a mask, such as -1e4, from the rest
 MASK_SIZE = 1e3  # the smallest masks in use are -1e4; real logits stay below 1e3
 
-_SLICE_SAMPLES = 8  # of noise: that all of so many are 32 times below a third one has a chance of about 1e-11
+_SLICE_SAMPLES = 8  # of noise: one more draw exceeds 32 times the largest of so many once in 1e11
 _MOST_SLICES = 2_048  # of an axis, so that a bound takes a few kB at most
 _LOCAL_FLOOR = 1e-12  # of a tensor's RMS: some thousand float64 roundings, for slices that no probe moved
 
@@ -102,14 +102,11 @@ class Calibration:
         return _DEFAULT_FLOAT64 if _is_truly_double(expected) and self.precision == "fp32" else share
 
 
-def mask_threshold(size: Tensor) -> float:
+def mask_threshold(tensor: Tensor) -> float:
     """The size from which values are those of a mask: huge, all alike and far from the rest. Else infinity."""
-    threshold = math.inf
-    for gap in reversed(_gaps(size[size > 0])):
-        top = size[(size >= gap) & (size < threshold)]
-        if top.min() < MASK_SIZE or top.max() > 2 * top.min():
-            break
-        threshold = gap
+    threshold, top = math.inf, largest_below(tensor, math.inf)
+    while top >= MASK_SIZE and 0 < (rest := largest_below(tensor, top / 2)) < top / 2**_GAP:
+        threshold, top = top / 2, rest
     return threshold
 
 

@@ -54,13 +54,13 @@ def least_gain(expected: Tensor) -> float:
     if not len(counts):
         return 0.0
     total = float((counts * (before.abs() / _median(before.abs(), counts)).clamp(max=1)).sum())
-    spread = _DEVIATIONS * math.sqrt(torch.finfo(expected.dtype).eps / total)
-    by_chance = ((spread + math.sqrt(spread**2 + 4 * _SHARED)) / 2) ** 2  # solves g = _SHARED + spread * sqrt(g)
+    spread = _DEVIATIONS**2 * torch.finfo(expected.dtype).eps / total
+    by_chance = (spread + math.hypot(spread, 2 * _SHARED)) / 2  # solves g**2 = _SHARED**2 + spread * g
     return max(by_chance, _limit(0.0, total, expected.dtype))
 
 
 def _limit(error: float, elements: float, dtype: torch.dtype) -> float:
-    return _SHARED + max(_DEVIATIONS * error, _FLIPS * torch.finfo(dtype).eps / elements)
+    return math.hypot(_SHARED, max(_DEVIATIONS * error, _FLIPS * torch.finfo(dtype).eps / elements))
 
 
 def _pairs(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,7 +72,7 @@ def _pairs(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     values, found = torch.arange(_CODES, dtype=torch.uint8).view(expected.dtype).double(), counts.nonzero()[:, 0]
     now, before = values[found // _CODES], values[found % _CODES]
     size = before.abs()
-    ceiling = min(mask_threshold(size[size.isfinite()]), torch.finfo(expected.dtype).max)
+    ceiling = min(mask_threshold(size), torch.finfo(expected.dtype).max)
     kept = now.isfinite() & (size > 0) & (size < ceiling)
     return now[kept], before[kept], counts[found][kept].double()
 

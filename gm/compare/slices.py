@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gm.schema import Bound
+from gm.tensors.kinds import comparable, widened
 
 Block = tuple[slice, ...]
 Line = NDArray[np.float64]  # one number for each slice of an axis
@@ -58,6 +59,21 @@ def slice_maxima(shape: Sequence[int], counts: Sequence[int], values_in: Callabl
             starts = np.maximum(-(-np.arange(first, last + 1) * extent // len(top)) - part.start, 0)
             top[first : last + 1] = np.maximum(top[first : last + 1], np.maximum.reduceat(line.numpy(), starts))
     return maxima
+
+
+def sizes_below(values: Tensor, ceiling: float | None) -> Tensor:
+    """Absolute values. With a ceiling, those that reach it are 0, and so is NaN."""
+    size = (
+        values.float() if values.element_size() < 4 else widened(values) if values.is_complex() else comparable(values)
+    ).abs()
+    if ceiling is None:
+        return size
+    return size.nan_to_num_(0.0, 0.0) if ceiling == math.inf else size.nan_to_num_(0.0, 0.0).mul_(size < ceiling)
+
+
+def largest_below(tensor: Tensor, ceiling: float) -> float:
+    parts = (sizes_below(tensor[block], ceiling) for block in blocks(tensor.shape, _BLOCK))
+    return max((float(part.max()) for part in parts), default=0.0)
 
 
 def packed(needs: Line, atol: float) -> bytes:

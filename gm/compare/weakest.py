@@ -12,11 +12,10 @@ from torch import Tensor
 
 from gm.compare.bounds import MASK_SIZE, mask_threshold
 from gm.compare.kernel import clipped, limits, lines_of
-from gm.compare.slices import Block, Line, is_local, slice_counts, slice_maxima, slice_range
+from gm.compare.slices import Block, Line, is_local, sizes_below, slice_counts, slice_maxima, slice_range
 from gm.schema import Bound
-from gm.tensors.kinds import widened
 
-SLICE_ELEMENTS = 16  # one of so many normal values is above 0.7 of their deviation, in all but 1 slice of 35,000
+SLICE_ELEMENTS = 16  # one of so many normal values is above 0.7 of their deviation, in all but 1 slice of 40,000
 _FAINT = 0.01  # of the median slice's largest value: far below what chance gives a slice of that many elements
 
 
@@ -34,7 +33,7 @@ def least_change(expected: Tensor, bound: Bound, *, ignore_faint: bool) -> float
         return clipped(min(line.atol / size + line.rtol for line in lines_of(bound)))
 
     def sharpness(block: Block) -> Tensor:
-        return (_sizes(tensor[block], ceiling) / limits(tensor, bound, block)).nan_to_num(0.0)
+        return (sizes_below(tensor[block], ceiling) / limits(tensor, bound, block)).nan_to_num(0.0)
 
     best = slice_maxima(tensor.shape, [len(line) for line in sizes], sharpness)
     worst = min(float(line[kept].min()) for line, kept in zip(best, counted, strict=True))
@@ -58,18 +57,17 @@ def _largest_sizes(tensor: Tensor) -> tuple[list[Line], float | None]:
     """The largest size in each slice, and from where values are left out, if the tensor may hold masks or NaN."""
     counts = slice_counts(tensor.shape, SLICE_ELEMENTS)
     with np.errstate(invalid="ignore"):
-        sizes = slice_maxima(tensor.shape, counts, lambda block: _sizes(tensor[block], None))
+        sizes = slice_maxima(tensor.shape, counts, lambda block: sizes_below(tensor[block], None))
     if sizes[0].max() < MASK_SIZE:
         return sizes, None
-    ceiling = mask_threshold(_sizes(tensor, math.inf).reshape(-1))
-    return slice_maxima(tensor.shape, counts, lambda block: _sizes(tensor[block], ceiling)), ceiling
-
-
-def _sizes(values: Tensor, ceiling: float | None) -> Tensor:
-    size = (values.float() if values.element_size() < 4 else widened(values) if values.is_complex() else values).abs()
-    return size if ceiling is None else size.masked_fill_(~(size < ceiling), 0)
+    ceiling = mask_threshold(tensor)
+    if sizes[0].max() < ceiling:
+        return sizes, None
+    return slice_maxima(tensor.shape, counts, lambda block: sizes_below(tensor[block], ceiling)), ceiling
 
 
 def _counted(sizes: Line, ignore_faint: bool) -> NDArray[np.bool_]:
     nonzero = sizes > 0
-    return sizes >= _FAINT * np.median(sizes[nonzero]) if ignore_faint and nonzero.any() else nonzero
+    if not ignore_faint or sizes.min() >= _FAINT * sizes.max():
+        return nonzero
+    return sizes >= _FAINT * np.median(sizes[nonzero])

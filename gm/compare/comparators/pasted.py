@@ -5,18 +5,22 @@ When rounding takes an edge of a box across a whole pixel, its mask is resampled
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
 from gm.tensors.kinds import widened
 
-# torchvision pads a mask of side M by one pixel, and widens its box to match. M is 28 unless the head is customised.
-_WIDENINGS = tuple((side + 2) / side for side in (14, 28, 56))
+_SIDE = 28  # pixels, of the masks that Mask R-CNN predicts. A customised head halves or doubles it
+# torchvision pads a mask by one pixel, and widens its box to match.
+_WIDENINGS = tuple((side + 2) / side for side in (_SIDE / 2, _SIDE, 2 * _SIDE))
 _ROUNDINGS = 4  # that the widening of an edge takes, in the dtype of the box
 _MARGIN = 2  # pixels that a mask may reach beyond its widened box: one from truncation, one from an inclusive end
 _WINDOW = 5  # pixels: a shift of one, and the neighbours that interpolation then draws on
 _ALIASED = 6  # pixels: along a shorter side, a shift samples the mask at places that its neighbours say nothing of
+_SKIPPED = 0.02  # of a shrunken mask's pixels may land on a detail that it had skipped: enough for 3,000 random ones
 
 
 def is_pasted(masks: Tensor, boxes: Tensor) -> bool:
@@ -62,13 +66,19 @@ def without_shift(actual: Tensor, expected: Tensor) -> Tensor:
     """
     now, before = _images(actual, expected)
     high, low = (sign * max_pool2d(pad(sign * before[None], [_WINDOW // 2] * 4), _WINDOW, 1)[0] for sign in (1, -1))
-    if 0 < min(int(before.any(axis).sum()) for axis in (0, 1)) < _ALIASED:
-        low, high = torch.zeros_like(low), (high > 0).double()
-    elif not (now - before).abs().sum() <= sum(step.sum() for step in _steps(before)):
+    anywhere = now - now.clamp(torch.zeros_like(high), (high > 0).double())
+    side = min(int(before.any(axis).sum()) for axis in (0, 1))
+    if 0 < side < _ALIASED:
+        return (before + anywhere).view(expected.shape)
+    if not (now - before).abs().sum() <= sum(step.sum() for step in _steps(before)):
         return actual
-    else:
-        low, high = (2 * low - high).clamp(min=0), torch.maximum((2 * high - low).clamp(max=1), high)
-    return (before + (now - now.clamp(low, high))).view(expected.shape)
+    rest = (
+        now - now.clamp((2 * low - high).clamp(min=0), torch.maximum((2 * high - low).clamp(max=1), high))
+    ).flatten()
+    if side < _SIDE:
+        skipped = rest.abs().topk(math.ceil(_SKIPPED * int(before.count_nonzero()))).indices
+        rest[skipped] = anywhere.flatten()[skipped]
+    return before.view(expected.shape) + rest.view(expected.shape)
 
 
 def _images(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:

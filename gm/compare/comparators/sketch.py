@@ -20,7 +20,7 @@ from gm.compare.weakest import SLICE_ELEMENTS
 from gm.result import Difference
 from gm.schema import Bound, Limit, Node, Tolerance
 from gm.tensors import portable_rng
-from gm.tensors.kinds import is_inexact
+from gm.tensors.kinds import comparable, is_inexact
 from gm.tensors.tree import Tree
 
 _SAMPLE = 2_048  # elements: a change to 0.25% of a tensor shows in the sample 99 times in 100
@@ -44,7 +44,7 @@ class Sketch(Comparator):
         spread = torch.from_numpy(portable_rng.uniform("sketch sample", _SAMPLE)).double()
         sample = flat[((torch.arange(_SAMPLE) + spread) * (len(flat) / _SAMPLE)).long().clamp(max=len(flat) - 1)]
         kept: Fields = {"shape": json.dumps(list(tensor.shape)), "sample": sample, "projections": _project(flat)}
-        return kept | ({"nonfinite": (~flat.isfinite()).sum()} if is_inexact(flat) else {})
+        return kept | ({"nonfinite": (~comparable(flat).isfinite()).sum()} if is_inexact(flat) else {})
 
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         if actual.get("shape") != expected.get("shape"):
