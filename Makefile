@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each worker gets neighbouring tests, which share fixtures, and takes from the other when it runs out.
+WORKERS := -n 2 --dist worksteal
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: verify test test-oldest lint
+.PHONY: verify quick test test-oldest lint
 
 verify: .venv/.verify
 	$(BIN)/gm verify
 
+# The tests that start no Python process and are not marked `slow`.
+quick: .venv/.test
+	$(BIN)/python -m pytest $(WORKERS) -p quick -q -rfE
+
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest $(WORKERS)
 
 # The core tests on the oldest Python and torch that gm supports. OLDEST_PYTHON names a Python 3.10.
 test-oldest: .venv-oldest/.test
-	.venv-oldest/bin/python -m pytest -n 2 -m "not extras"
+	.venv-oldest/bin/python -m pytest $(WORKERS) -m "not extras"
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from forks import launch
 from sandbox import Sandbox
 
+# xdist's controller loads this file before any worker starts, so torch is imported only where it is used.
 collect_ignore = ["formats"]
 MEMORY = Path("/dev/shm")
 ROOM_NEEDED = 8e9  # bytes: twice a lane with the oldest torch, which is the largest thing that a test makes
@@ -26,14 +26,20 @@ def pytest_configure(config):
     if "TMPDIR" not in os.environ and has_room_in_memory():  # tests make and remove thousands of small repositories
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(MEMORY))
     if hasattr(config, "workerinput"):  # xdist workers would fight over the cores
+        gc.disable()  # until all is imported
+        import torch
+
         torch.set_num_threads(1)
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that torch has made
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
 
@@ -41,6 +47,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_tools(tmp_path_factory):
     """Keep git and DVC away from the user's own settings, and off the network."""
+    import torch
+
     home = tmp_path_factory.mktemp("tools")
     identity = {
         f"GIT_{role}_{part}": value
@@ -125,6 +133,8 @@ def _recorded_template(_template, tmp_path_factory):
 @pytest.fixture
 def recorded(project, _recorded_template):
     """The same with one small case, `net`, recorded and committed."""
+    import torch
+
     shutil.rmtree(project.root)
     shutil.copytree(_recorded_template(os.environ["GM_DEVICE"], torch.get_num_threads()), project.root)
     return project

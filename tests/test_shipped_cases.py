@@ -29,6 +29,7 @@ def fails(name, output):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @torch.no_grad()
 def test_a_case_sees_its_input_and_a_middle_layer(name):
@@ -41,6 +42,7 @@ def test_a_case_sees_its_input_and_a_middle_layer(name):
         assert fails(name, model(*inputs.args))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_small_changes_of_faster_rcnn_fail_at_fp32():
     with built(CASES[DETECTOR], torch.device("cpu")) as runner:

@@ -61,7 +61,7 @@ def test_a_case_that_leaves_torch_unusable_gets_the_next_one_a_new_process(four)
 @pytest.mark.fresh_processes
 def test_a_case_that_hangs_is_stopped_and_shows_where(four):
     trouble(four, "a", "hang")
-    hung, other = four.gm("regenerate", "a", "b", "--timeout", 0.2, "--json").expect(1).results
+    hung, other = four.gm("regenerate", "a", "b", "--timeout", 0.1, "--json").expect(1).results
     assert "time limit" in hung["message"] and "in misbehave" in hung["message"]
     assert other["status"] == "written"
 

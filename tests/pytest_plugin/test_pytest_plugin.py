@@ -43,6 +43,28 @@ def test_missing_then_recorded_then_changed(project):
     assert not project.pending()
 
 
+def test_recording_failing_and_a_test_that_is_gone_in_this_process(project, capsys, monkeypatch):
+    def run(*flags):
+        with project.entered():
+            code = pytest.main(["-p", "gm", *flags])
+        del sys.modules["test_it"]
+        return code, capsys.readouterr().out
+
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    body = "def test_head(golden):\n    golden.run(model({}), gm.randn(8, 8))"
+    write_tests(project, body.format(""))
+    code, out = run("--gm-regenerate")
+    assert code == 0 and "1 written" in out
+    code, out = run()
+    assert code == 0 and "gm: 1 exact, 0 fallback, 0 failed" in out
+    write_tests(project, body.format("nn.Tanh"))
+    code, out = run()
+    assert code == 1 and "model, 1" in out
+    (project.root / "tests/test_it.py").unlink()
+    assert "gm prune" in project.gm("verify").expect(2).text
+
+
 AWKWARD = """
 IDS = ["a/b", "a::b", "a b", "a-b", "A-B", "ü", "名前", "x" * 500, "x" * 501, "..", "con", "a\\\\b", "*"]
 

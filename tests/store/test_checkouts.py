@@ -4,8 +4,10 @@ import codecs
 import os
 import shutil
 import sys
+from dataclasses import dataclass
 
 import pytest
+from forks import launch
 from sandbox import Sandbox
 
 OWNED = "def test_head(golden):\n    golden.run(gm.seeded(nn.Linear(8, 4)), gm.randn(16, 8))"
@@ -320,28 +322,40 @@ def test_a_repository_that_git_refuses_to_read(recorded, monkeypatch):
     assert not (recorded.root / ".dvc").exists()
 
 
+POWERLESS = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] if os.geteuid() == 0 else []
+
+
+@dataclass
 class ReadOnly(Sandbox):
     """Its commands run in a process that file permissions bind, even if it is root's."""
 
+    servers: str
+
     def run(self, *command, **variables):
-        powerless = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
-        return super().run(*(powerless if os.geteuid() == 0 else []), *command, **variables)
+        forked = launch.as_fork([str(word) for word in command], self.servers)
+        return super().run(*POWERLESS, *forked, **variables, **{launch.SERVERS: self.servers})
 
     def gm(self, *arguments, **variables):
         return self.gm_process(*arguments, **variables)
 
 
+@pytest.fixture(scope="module")
+def powerless_servers():
+    if os.name != "posix" or (POWERLESS and not shutil.which("setpriv")):
+        pytest.skip("needs POSIX permissions, and for root also setpriv")
+    with launch.servers(*POWERLESS) as folder:
+        yield folder
+
+
 @pytest.fixture
-def read_only():
+def read_only(powerless_servers):
     """Make a checkout read-only, and afterwards see that nothing in it has changed."""
     frozen = {}
 
     def freeze(box):
-        if os.name != "posix" or (os.geteuid() == 0 and not shutil.which("setpriv")):
-            pytest.skip("needs POSIX permissions, and for root also setpriv")
         frozen[box.root] = contents(box.root)
         box.run("chmod", "-R", "a-w", ".").expect(0)
-        box = ReadOnly(box.root)
+        box = ReadOnly(box.root, powerless_servers)
         if box.run("true").code or box.run("test", "-w", ".").code == 0:
             pytest.skip("this process cannot give up its right to write")
         return box

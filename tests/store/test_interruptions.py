@@ -129,6 +129,7 @@ def test_a_write_that_is_not_watched_is_noticed(recorded):
     assert mishaps.run(recorded, ["verify"]).missed == [f"open {recorded.root}/goldens/writes.py.txt"]
 
 
+@pytest.mark.slow
 def test_a_kill(trial):
     for point in trial.spread(KILLS):
         box = trial.copy()
@@ -136,6 +137,7 @@ def test_a_kill(trial):
         trial.require_recovery(box)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up(trial):
     stopped = 0
     for point in trial.spread(8):

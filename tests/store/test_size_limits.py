@@ -13,6 +13,7 @@ import pytest
 from gm.schema import MAX_DEPTH
 from gm.tensors.tree import MAX_LEAVES, flatten
 
+pytestmark = pytest.mark.slow
 SPARE_BYTES, SECONDS = 200_000_000, 20
 POINTER = "goldens/net/baseline.safetensors.dvc"
 

@@ -18,23 +18,37 @@ _start = subprocess.Popen.__init__
 
 @contextlib.contextmanager
 def serving():
+    """Within it, every command that can be a fork is one."""
+    with (
+        servers() as folder,
+        mock.patch.dict(os.environ, {SERVERS: folder}),
+        mock.patch.object(subprocess.Popen, "__init__", start_as_fork),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def servers(*launcher):
+    """Gives the folder of their sockets. A launcher's limits, such as those of `setpriv`, bind their forks."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="forks-"))  # short enough for sockets
         for preload in PRELOADS:
-            stack.enter_context(_server(folder, preload))
-        stack.enter_context(mock.patch.dict(os.environ, {SERVERS: folder}))
-        stack.enter_context(mock.patch.object(subprocess.Popen, "__init__", start_as_fork))
-        yield
+            stack.enter_context(_server(folder, preload, launcher))
+        yield folder
 
 
 def start_as_fork(process, args, *positional, **options):
     """In place of `Popen.__init__`, which also reaches the processes that gm starts."""
     folder = os.environ.get(SERVERS)
     if folder and isinstance(args, list | tuple) and not positional and not any(map(options.get, _NOT_PASSED_ON)):
-        command = [os.fsdecode(word) for word in args]
-        if preload := preload_for(command):
-            args = [sys.executable, "-I", "-S", HERE / "stand_in.py", Path(folder, preload), *command]
+        args = as_fork(args, folder)
     _start(process, args, *positional, **options)
+
+
+def as_fork(command, folder):
+    """The command of its stand-in, if it can have one."""
+    preload = preload_for([os.fsdecode(word) for word in command])
+    return [sys.executable, "-I", "-S", HERE / "stand_in.py", Path(folder, preload), *command] if preload else command
 
 
 def preload_for(command):
@@ -59,12 +73,12 @@ def without_options(words):
 
 
 @contextlib.contextmanager
-def _server(folder, preload):
+def _server(folder, preload, launcher):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(Path(folder, preload)))
         listener.listen()
         server = subprocess.Popen(
-            [sys.executable, HERE / "server.py", preload, str(listener.fileno())],
+            [*launcher, sys.executable, HERE / "server.py", preload, str(listener.fileno())],
             cwd=folder,
             stdin=subprocess.PIPE,  # closes when this process dies, which ends the server
             stdout=subprocess.DEVNULL,

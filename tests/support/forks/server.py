@@ -26,7 +26,7 @@ from pathlib import Path
 import launch
 
 MODULES = {
-    "torch": "torch torch._dynamo numpy.random safetensors.torch filelock msgspec yaml typer rich.console jinja2",
+    "torch": "torch numpy.random safetensors.torch filelock msgspec yaml typer rich.console jinja2",
     "dvc": "dvc.cli.parser dvc.repo.fetch dvc.repo.push dvc.scm scmrepo.git.backend.dulwich pygit2 dvc_s3 s3fs",
 }
 # Starts of the names of variables that Python or a preloaded library reads as it loads.
@@ -62,6 +62,7 @@ class Command:
 
 class Server:
     def __init__(self, preload):
+        gc.disable()
         self.settings = start_settings(os.environ)
         self.own_path = sys.path[1 + len(python_path(os.environ, Path.cwd())) :]
         environment = dict(os.environ)
@@ -76,6 +77,7 @@ class Server:
         assert "gm" not in self.loaded
         self.is_safe = not forks_inherit_cuda()
         gc.freeze()  # a collection in a fork would copy every page
+        gc.enable()
 
     def attend(self, connection):
         """Run a stand-in's command in a fork. It gets the fork's id and then its exit code, or 0 for a refusal."""
