@@ -53,6 +53,7 @@ def test_eight_keys_of_one_new_case_are_all_kept(project):
     require_tidy(project)
 
 
+@pytest.mark.slow
 def test_eight_environments_supersede_a_case_once(recorded):
     for number in range(PROCESSES):
         with another_torch(f"2.{number}"):
