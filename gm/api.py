@@ -128,7 +128,7 @@ class Report:
 
     def __repr__(self) -> str:
         title = ", ".join(filter(None, [self.cause or "no fault found", self.where]))
-        script = [f"{self._script} shows the difference without gm."] if self._script else []
+        script = [f"{self._script} shows the difference."] if self._script else []
         return "\n  ".join([title, *evidence(self._diagnosis, self._differences), *script])
 
 

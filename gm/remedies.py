@@ -1,8 +1,9 @@
-"""What to do about a result that would make a bad golden. A refusal stores this text, and a failure prints it."""
+"""What to do about a result that would make a bad golden, or a blunt one. Refusals and warnings hold this text."""
 
 from __future__ import annotations
 
 import json
+from typing import Literal
 
 from gm.errors import Waiver
 
@@ -22,8 +23,30 @@ _REMEDIES: dict[Waiver, str] = {
         "kind of device, pass"
     ),
 }
+Bluntness = Literal["values", "imported", "tolerance", "format 1", "switched off", "no reference", "noisy"]
+_SHARPER: dict[Bluntness, str] = {
+    "values": "gm has only the values. Give it the model, as a case or with `golden.run`, for the deep checks.",
+    "imported": "The baseline holds only values. `gm regenerate --supersede -m REASON` makes a measured one.",
+    "tolerance": "Your `tolerance` is that wide. Remove it, and gm measures the limit.",
+    "format 1": "The golden has no float64 reference yet. `gm regenerate` adds it, and needs no reason.",
+    "switched off": "The deep checks, which see far smaller ones, were switched off.",
+    "no reference": "There is no float64 reference: {}. Keep a case at fp32, with float32 weights, beside it.",
+    "noisy": "Even in float64, last bits move that part of the result. Use gm.seeded, or return a steadier one.",
+}
 
 
 def remedy(word: Waiver, path: str = "output") -> str:
     """The better way, then the waiver. A tolerance names its output, as a bare one skips integers beside floats."""
     return f'{_REMEDIES[word].format(path=json.dumps(path, ensure_ascii=False))} allow=("{word}",).'
+
+
+def bluntness(sees: float, why: Bluntness, detail: str = "") -> str:
+    """The warning of a check that would pass a change of more than 0.1%."""
+    size = "any size" if sees >= 1 else f"up to {100 * sees:.2g}%"
+    return f"This check is blunt: a change of {size} in a row, column or channel could pass. " + _SHARPER[why].format(
+        detail
+    )
+
+
+def tie(place: str) -> str:
+    return f"The result differs by a tie: rounding tipped {place} the other way. The deep checks pass."

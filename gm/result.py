@@ -16,6 +16,9 @@ from gm.schema import Cause, Value
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 Needs = Literal["reason", "choice"]
 Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
+ExperimentKind = Literal["run", "fingerprint", "repeat", "switch"]
+Check = Literal["output", "reference", "operators"]
+BLUNT = 1e-3  # a check is blunt if a whole row, column or channel could change by this share and pass
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 
 
@@ -34,6 +37,7 @@ class Difference(Value, frozen=True, kw_only=True):
     error: float | None = None
     limit: float | None = None
     source: str = "measured"  # whose limit: measured, default or user
+    check: Check = "output"
 
     @property
     def failed(self) -> bool:
@@ -48,6 +52,7 @@ class Experiment(Value, frozen=True):
     detail: str = ""
     error: float | None = None
     ratio: float | None = None
+    kind: ExperimentKind = "run"
 
 
 class Layer(Value, frozen=True):
@@ -71,6 +76,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     module: str | None = None  # the parts of `where`, and the operator at fault
     switch: str | None = None
     operator: str | None = None
+    mask: str | None = None  # the input that marks every failing position with 0
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -97,6 +103,10 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     candidates: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     lane: str | None = None
+    checks: tuple[Check, ...] = ()  # those that ran
+    sees: float | None = None  # the smallest relative change that would have failed
+    operator: str | None = None  # the one at fault
+    weights: Precision | None = None  # if the model's weights are 16-bit
 
     @property
     def failed(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -13,8 +14,9 @@ from gm.key import Key, Precision
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 BASELINE = "baseline"
+REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
@@ -99,6 +101,10 @@ class RelativeError(Value, frozen=True):
     def over(self, limit: RelativeError) -> float:
         return max(self.rms / limit.rms, self.worst / limit.worst)
 
+    def rounded(self) -> RelativeError:
+        """To two digits, so that the last bits of an error do not change the stored bytes."""
+        return RelativeError(float(f"{self.rms:.2g}"), float(f"{self.worst:.2g}"))
+
     def times(self, factor: float) -> RelativeError:
         return RelativeError(self.rms * factor, self.worst * factor)
 
@@ -106,9 +112,8 @@ class RelativeError(Value, frozen=True):
 class Accuracy(Value, frozen=True):
     """How exactly the parts of a model were computed at one precision."""
 
-    unit: float = (
-        0.0  # of the coarsest rounding, or 0 for float32. It sets the limit of the modules that are not listed
-    )
+    # Of the coarsest rounding, or 0 for float32. It sets the limit of the modules that are not listed.
+    unit: float | None = None  # None if the modules could not be examined
     modules: dict[str, RelativeError] = {}  # the limit of a module's own rounding error
     operators: dict[str, RelativeError] = {}  # the error of each operator that was unsound, and was accepted so
     tipped: str | None = None  # the first decision that fell otherwise than in float64
@@ -142,6 +147,7 @@ class Provenance(Value, frozen=True, kw_only=True):
     can_be_baseline: bool = msgspec.field(default=False, name="anchor")
     baseline_only: bool = msgspec.field(default=False, name="companion")  # made only in case a baseline is needed
     opposes: tuple[str, ...] = ()  # hashes of the goldens that it disagreed with
+    tied: tuple[str, ...] = ()  # hashes of the goldens that it passed against only by a deep check's experiment
     cause: Cause | None = None
     where: str | None = None
     declared: bool = False
@@ -163,6 +169,9 @@ class Record(Value, frozen=True, kw_only=True):
     weights: tuple[str, ...] = ()  # names of the rows of the `weights` tensor
     inputs: tuple[str, ...] = ()
     modules: dict[str, str] = {}  # name: class, in the order that the `trace/events` tensor counts them
+    dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
+    accuracy: dict[Precision, Accuracy] = {}
+    reference: Record | None = None  # the result in float64, with limits of its own under `fp32`
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
 
 
@@ -209,6 +218,17 @@ class Golden:
 
     record: Record
     tensors: dict[str, Tensor]
+
+    @functools.cached_property
+    def reference(self) -> Golden | None:
+        """The float64 reference, as a golden of its own."""
+        own = {name.removeprefix(REFERENCE): t for name, t in self.tensors.items() if name.startswith(REFERENCE)}
+        return Golden(self.record.reference, own) if self.record.reference else None
+
+    def with_reference(self, reference: Golden | None) -> Golden:
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(REFERENCE)}
+        tensors |= {REFERENCE + name: tensor for name, tensor in reference.tensors.items()} if reference else {}
+        return Golden(msgspec.structs.replace(self.record, reference=reference.record if reference else None), tensors)
 
     def with_provenance(self, provenance: Provenance | None) -> Golden:
         return Golden(msgspec.structs.replace(self.record, provenance=provenance), self.tensors)

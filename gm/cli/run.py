@@ -44,6 +44,14 @@ def _complete_lane(incomplete: str) -> list[str]:
 
 
 NoDiagnose = Annotated[bool, typer.Option("--no-diagnose", help="Do not run a failing model again to find the cause.")]
+Deep = Annotated[
+    bool | None,
+    typer.Option(
+        "--deep/--no-deep",
+        help="Always, or never, check in float64 and operator by operator. By default: where the output is not enough.",
+        show_default=False,
+    ),
+]
 Lanes = Annotated[
     list[str] | None,
     typer.Option("--lane", metavar="NAME", help="In this lane; repeat for several.", autocompletion=_complete_lane),
@@ -81,6 +89,7 @@ def regenerate(
     jobs: Jobs = None,
     timeout: Timeout = None,
     no_diagnose: NoDiagnose = False,
+    deep: Deep = None,
     as_json: Json = False,
 ) -> None:
     """Record goldens for this environment. A result that contradicts a golden needs a reason."""
@@ -92,7 +101,9 @@ def regenerate(
     obstacle = "--no-accept was given" if no_accept else store.why_read_only()
     if obstacle is None:
         store.require_dvc()
-    policy = Policy("regenerate failing" if failing else "regenerate", diagnose=not no_diagnose, choice=decision.choice)
+    policy = Policy(
+        "regenerate failing" if failing else "regenerate", diagnose=not no_diagnose, choice=decision.choice, deep=deep
+    )
     results = _run(store, _request(policy, cases, device, precisions, shard), placement, as_json)
 
     from gm.workflows.accept.apply import left_pending, settle
@@ -125,6 +136,7 @@ def verify(
     jobs: Jobs = None,
     timeout: Timeout = None,
     no_diagnose: NoDiagnose = False,
+    deep: Deep = None,
     html: Html = None,
     junit: Junit = None,
     as_json: Json = False,
@@ -133,7 +145,7 @@ def verify(
     from gm.workflows.request import Policy
 
     store, placement = open_store(), _placement(selector_of(cuda, sm, torch), lanes, all_lanes, jobs, timeout)
-    request = _request(Policy(exact=exact, diagnose=not no_diagnose), cases, device, precisions, shard)
+    request = _request(Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard)
     results = _run(store, request, placement, as_json)
     write_reports(store, results, html, junit)
     emit_results(results, as_json)

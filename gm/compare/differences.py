@@ -53,7 +53,7 @@ def is_identical(actual: Outputs, golden: Golden) -> bool:
 def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Mapping[str, Tensor]) -> str | None:
     """The path of an input of zeros and ones that has a 0 at every failing element, if some element fails."""
     masks = {name: comparable(tensor.detach().cpu()) != 0 for name, tensor in inputs.items() if is_binary(tensor)}
-    if not masks or not (found := failures(actual, golden, precision)):
+    if not masks or not (found := failures(actual, golden, precision, check_dtypes=False)):
         return None
     stored = stored_outputs(golden, metrics_of(actual)).by_path
     if any(difference.kind == "structure" or difference.path not in stored for difference in found):

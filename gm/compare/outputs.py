@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -137,6 +138,14 @@ def to_records(outputs: Outputs) -> tuple[tuple[OutputRecord, ...], dict[str, Te
             )
         )
     return tuple(records), tensors
+
+
+def with_values(golden: Golden, outputs: Outputs) -> Golden:
+    """Other values under a golden's limits."""
+    records, tensors = to_records(outputs)
+    limits = {record.path: record.limits for record in golden.record.outputs}
+    own = tuple(msgspec.structs.replace(record, limits=limits.get(record.path, {})) for record in records)
+    return Golden(msgspec.structs.replace(golden.record, layout=outputs.layout, outputs=own), tensors)
 
 
 def _stored_comparator(record: OutputRecord, layout: Node, metrics: Mapping[str, Comparator]) -> Comparator:

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 
 from gm.deep.errors import TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.environment.detect import CPU
+from gm.environment.memory import fits
 from gm.key import Precision
 from gm.run.decisions import Sites, kind_of
 from gm.run.operators import Call
@@ -33,6 +35,7 @@ _FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1
 _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
 _FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
+_ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
 _DEPTH = 5  # of the containers that are looked into
 _BULK = 16  # elements: a larger tensor that no operator computed comes from a kernel that gm cannot see
 
@@ -107,6 +110,8 @@ class Tape(_Checkpoints):
         super().__init__()
         self.tensors: dict[Hashable, list[Tensor | None]] = {}  # None for one that float64 has been given already
         self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
+        self.is_whole = True  # False if the tensors did not fit in memory
+        self._size = 0
         self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
@@ -116,6 +121,12 @@ class Tape(_Checkpoints):
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
         self._note_dtypes(owner, tensors)
+        self._size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if self._size > _ASK_EVERY:
+            self.is_whole, self._size = self.is_whole and fits(2 * self._size, CPU), 0
+        if not self.is_whole:
+            self.tensors.clear()
+            return
         # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
         self.tensors[site] = [None if use is _Use.ENTRY and self._is_known(t) else _kept(t) for t in tensors]
         for tensor in () if use is _Use.ARGUMENT else tensors:
@@ -153,43 +164,49 @@ class Forcing(_Checkpoints):
                 with torch.inference_mode(own.is_inference()):
                     own.copy_(real)
 
-    def errors(self) -> dict[str, RelativeError]:
-        """After the pass: each module's largest error, in the order in which they first compute something."""
+    def errors(self) -> ModuleErrors:
+        """After the pass."""
         by_owner = defaultdict(list)
         for owner, error in zip(self._owners, fetched(self._errors), strict=True):
             by_owner[owner].append(error)
-        return {owner: largest(errors) for owner, errors in by_owner.items()}
-
-    def is_opaque(self, module: str) -> bool:
-        return self.work[module] != self._tape.work[module] or "unseen" in self.work[module]
-
-
-def measured_limits(tape: Tape, forcing: Forcing, precision: Precision) -> tuple[float, dict[str, RelativeError]]:
-    """The pass's coarsest unit, and the limit of each module for which the floor of that unit is not the right one."""
-    unit, limits = max([_UNITS.get(precision, 0.0), *tape.units.values()]), {}
-    for module, error in forcing.errors().items():
-        floor = floor_of(unit if precision != "fp32" else tape.units.get(module, 0.0))
-        limit = largest([floor, RelativeError(error.rms * _GROWTH.rms, error.worst * _GROWTH.worst)])
-        if limit != floor_of(unit):
-            limits[module] = RelativeError(float(f"{limit.rms:.2g}"), float(f"{limit.worst:.2g}"))
-    return unit, limits
+        opaque = {name for name in by_owner if self.work[name] != self._tape.work[name] or "unseen" in self.work[name]}
+        errors = {owner: largest(errors) for owner, errors in by_owner.items()}
+        return ModuleErrors(errors, opaque, self.called, self._tape.units)
 
 
-def first_fault(forcing: Forcing, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
-    """The first module that is over its limit in every recording. `then` are the modules that ran in those."""
-    for module, error in forcing.errors().items():
-        limit = largest(_limit(module, accuracy, then, forcing.called) for accuracy in recorded)
-        if error.over(limit) > 1:
-            return ModuleFault(module, error, limit, forcing.is_opaque(module))
-    return None
+@dataclass(frozen=True)
+class ModuleErrors:
+    errors: dict[str, RelativeError]  # each module's largest, in the order in which they first hand something on
+    opaque: set[str]  # gm cannot see their operators, or float64 takes another branch in them
+    called: set[str]
+    units: dict[str, float]
+
+    def limits(self, precision: Precision) -> tuple[float, dict[str, RelativeError]]:
+        """The coarsest unit, and the limit of each module for which the floor of that unit is not the right one."""
+        unit, limits = max([_UNITS.get(precision, 0.0), *self.units.values()]), {}
+        for module, error in self.errors.items():
+            floor = floor_of(unit if precision != "fp32" else self.units.get(module, 0.0))
+            limit = largest([floor, RelativeError(error.rms * _GROWTH.rms, error.worst * _GROWTH.worst)])
+            if limit != floor_of(unit):
+                limits[module] = limit.rounded()
+        return unit, limits
+
+    def first_fault(self, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
+        """The first module that is over its limit in every recording. `then` are the modules that ran in those."""
+        gone = [name for name in then if name not in self.called]
+        for module, error in self.errors.items():
+            is_new = module != OUTSIDE and module not in then
+            limit = largest(_limit(module, accuracy, gone, is_new) for accuracy in recorded)
+            if error.over(limit) > 1:
+                return ModuleFault(module, error, limit, module in self.opaque)
+        return None
 
 
-def _limit(module: str, accuracy: Accuracy, then: Collection[str], now: Collection[str]) -> RelativeError:
+def _limit(module: str, accuracy: Accuracy, gone: Collection[str], is_new: bool) -> RelativeError:
     """Code that has moved into a module brings its limit along: from above, or from modules that are gone."""
-    limits, is_new = accuracy.modules, module != OUTSIDE and module not in then
-    gone = [name for name in then if name not in now and (is_new or _holds(module, name))]
-    above = [name for name in limits if is_new and _holds(name, module)]
-    return largest(limits.get(name, floor_of(accuracy.unit)) for name in (module, *gone, *above))
+    heirs = [name for name in gone if is_new or _holds(module, name)]
+    heirs += [name for name in accuracy.modules if is_new and _holds(name, module)]
+    return largest(accuracy.modules.get(name, floor_of(accuracy.unit or 0)) for name in (module, *heirs))
 
 
 def _holds(outer: str, inner: str) -> bool:

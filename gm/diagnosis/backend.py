@@ -8,7 +8,7 @@ import sys
 
 from gm.deep.operators import unsound_operators
 from gm.diagnosis.investigation import Finding, Investigation, passes_clearly
-from gm.diagnosis.localise import locate
+from gm.diagnosis.localise import first_module, locate_at_fp32
 from gm.diagnosis.switches import SWITCHES, Switch
 from gm.environment.detect import CPU
 from gm.result import Experiment
@@ -17,10 +17,11 @@ from gm.run.float64 import Float64
 
 def find(investigation: Investigation) -> Finding | None:
     on_cpu = investigation.runner.device.type == "cpu"
-    references = _references(investigation)
-    is_sound = any(passes_clearly(reference, investigation.differences) for reference in references)
+    is_same_function = investigation.deep is not None and "reference" in investigation.deep.checks
+    references = [] if is_same_function else _on_the_cpu(investigation)
+    is_sound = is_same_function or any(passes_clearly(reference, investigation.differences) for reference in references)
     # Where the CPU is the device, or cannot run the model, only a switch can show a faulty path.
-    cure = _cure(investigation) if is_sound or on_cpu or investigation.on_cpu is None else None
+    cure = cured_by_a_switch(investigation) if is_sound or on_cpu or investigation.on_cpu is None else None
     if cure is not None:
         return _backend(investigation, cure)
     if _only_compiled(investigation):
@@ -32,7 +33,7 @@ def find(investigation: Investigation) -> Finding | None:
     return None
 
 
-def _references(investigation: Investigation) -> list[Experiment]:
+def _on_the_cpu(investigation: Investigation) -> list[Experiment]:
     runner, on_cpu = investigation.runner, investigation.on_cpu
     if on_cpu is None:
         return [investigation.note(Experiment("CPU", "unavailable", "the model runs only on a GPU"))]
@@ -42,10 +43,12 @@ def _references(investigation: Investigation) -> list[Experiment]:
     return [exact, investigation.attempt("CPU fp32", lambda: runner.again(device=CPU), on_cpu)]
 
 
-def _cure(investigation: Investigation) -> Switch | None:
+def cured_by_a_switch(investigation: Investigation) -> Switch | None:
     for switch in (switch for switch in SWITCHES if switch.applies(investigation)):
         without = functools.partial(investigation.runner.again, investigation.run.flags, within=[switch.off()])
-        if passes_clearly(investigation.attempt(f"without {switch.name}", without), investigation.differences):
+        if passes_clearly(
+            investigation.attempt(f"without {switch.name}", without, kind="switch"), investigation.differences
+        ):
             return None if _only_compiled(investigation) else switch
     return None
 
@@ -64,7 +67,7 @@ def _only_compiled(investigation: Investigation) -> bool:
 
 def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
     runner, operator = investigation.runner, None
-    module = locate(investigation, runner.device, investigation.strict)
+    module = locate_at_fp32(investigation, runner.device, investigation.strict)
     if module is None:  # a trace takes torch off the fused path
         with contextlib.suppress(Exception):
             for fault in unsound_operators(runner, investigation.run.flags, exact_on_cpu=True)[:1]:
@@ -73,7 +76,7 @@ def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
         module
     )
     if cure is None:
-        summary = f"{text}: a reference run on the CPU passes. No switch cures it."
+        summary = f"{text}: in float64, or on the CPU, it passes. No switch cures it."
         return Finding("backend", module, summary, module, None, operator)
     where = " in ".join(filter(None, [cure.name, module]))
     return Finding("backend", where, f"{text}. It passes with `{cure.code}`.", module, cure.name, operator)
@@ -84,17 +87,15 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
         summary = "The golden was imported, so gm cannot tell whether the code, the weights or the inputs differ."
         return Finding("unknown", None, f"{summary} If it was made under TF32 or autocast, import it with --precision.")
     golden = investigation.on_cpu or investigation.strict
-    module = locate(investigation, CPU if investigation.on_cpu else investigation.runner.device, golden)
-    kind = next((layer.type for layer in investigation.layers if layer.module == module), None)
-    named = module if kind in (None, module) else f"{module} ({kind})"
-    first = f"The first module that differs is {named}" if module else "No module's output differs"
+    module = locate_at_fp32(investigation, CPU if investigation.on_cpu else investigation.runner.device, golden)
+    first = first_module(investigation, module)
     if passes_in_float64:
-        return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}.")
+        return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}")
     shown = (
         "it fails on the CPU too"
         if investigation.on_cpu and investigation.runner.device.type != "cpu"
         else "the code computes something else"
     )
     return Finding(
-        "model", module or investigation.differences[0].path, f"With the same weights and inputs, {shown}. {first}."
+        "model", module or investigation.differences[0].path, f"With the same weights and inputs, {shown}. {first}"
     )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gm.compare.differences import failures
-from gm.diagnosis import backend, fingerprints, impurity, nondeterministic, precision, structure
+import msgspec
+
+from gm.compare.differences import failures, masked_by
+from gm.diagnosis import accuracy, backend, fingerprints, impurity, nondeterministic, precision, reference, structure
 from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Diagnosis, Difference
 
@@ -23,12 +25,23 @@ def _too_tight(investigation: Investigation) -> Finding | None:
     return Finding("unknown", None, summary)
 
 
-CAUSES: tuple[Callable[[Investigation], Finding | None], ...] = (
+Find = Callable[[Investigation], Finding | None]
+
+
+def _if_outputs_differ(find: Find) -> Find:
+    return lambda investigation: find(investigation) if investigation.differences else None
+
+
+CAUSES: tuple[Find, ...] = (
+    fingerprints.dtypes,
     structure.find,
     fingerprints.weights,
     fingerprints.inputs,
     impurity.find,
-    nondeterministic.find,
+    _if_outputs_differ(nondeterministic.find),
+    reference.find,
+    _if_outputs_differ(precision.set_by_the_model),
+    accuracy.find,
     _too_tight,
     precision.find,
     backend.find,
@@ -36,13 +49,29 @@ CAUSES: tuple[Callable[[Investigation], Finding | None], ...] = (
 
 
 def diagnose(investigation: Investigation) -> Diagnosis:
-    """A run whose outputs pass is only asked whether it changed state or drew random numbers."""
+    """The cause of a failed check."""
     before = investigation.runner.passes
-    causes = CAUSES if investigation.differences else (impurity.find,)
-    found = next(filter(None, (find(investigation) for find in causes)), None)
-    if found is None and not investigation.differences:
-        return diagnosis_of(investigation, None, investigation.runner.passes - before)
-    return diagnosis_of(investigation, found or _NO_EVIDENCE, investigation.runner.passes - before)
+    found = next(filter(None, (find(investigation) for find in CAUSES)), _NO_EVIDENCE)
+    diagnosis = diagnosis_of(investigation, found, investigation.runner.passes - before)
+    mask = _mask_over(investigation) if found.cause in ("model", "backend", "precision") else None
+    if mask is None:
+        return diagnosis
+    padding = f"Only positions that the input {mask} marks with 0 differ, and those hold whatever the kernel likes."
+    return msgspec.structs.replace(diagnosis, mask=mask, summary=f"{diagnosis.summary} {padding}")
+
+
+def diagnose_impurity(investigation: Investigation) -> Diagnosis:
+    """For a run that is only asked whether it changed state or drew random numbers."""
+    before = investigation.runner.passes
+    return diagnosis_of(investigation, impurity.find(investigation), investigation.runner.passes - before)
+
+
+def _mask_over(investigation: Investigation) -> str | None:
+    """The input that marks every failing position as padding."""
+    inputs, deep, stored = investigation.runner.inputs.tensors(), investigation.deep, investigation.expected.reference
+    if deep and deep.differences and stored:
+        return masked_by(investigation.passes.float64.run().outputs, stored, "fp32", inputs)
+    return masked_by(investigation.run.outputs, investigation.golden, investigation.key.precision, inputs)
 
 
 def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:

@@ -11,6 +11,25 @@ from gm.measure.golden import inputs_of, weights_of
 from gm.result import Experiment
 from gm.schema import Cause
 from gm.tensors.fingerprint import change, fingerprints, is_noise
+from gm.tensors.kinds import dtype_name
+
+
+def dtypes(investigation: Investigation) -> Finding | None:
+    """A cast weight or input comes before all else, since it also changes the result's dtype."""
+    record, runner = investigation.golden.record, investigation.runner
+    runner.rewind()
+    groups: list[tuple[Cause, Mapping[str, object], Sequence[str]]] = [
+        ("weights", weights_of(runner), record.weights),
+        ("inputs", inputs_of(runner), record.inputs),
+    ]
+    for cause, values, stored in groups if record.format > 1 else ():
+        now = {name: dtype_name(value) for name, value in values.items() if isinstance(value, Tensor)}
+        cast = [name for name in stored if name in now and now[name] != record.dtypes.get(name, "float32")]
+        if cast:
+            name, others = cast[0], f", and {len(cast) - 1} more differ" if len(cast) > 1 else ""
+            was = f"{name} is {now[name]}, and was {record.dtypes.get(name, 'float32')}"
+            return Finding(cause, name, f"The {cause} are not those of the golden: {was}{others}.")
+    return None
 
 
 def weights(investigation: Investigation) -> Finding | None:
@@ -28,15 +47,17 @@ def _probe(
 ) -> Finding | None:
     """`lost` names tensors that the forward pass overwrote, so that their first values are unknown."""
     if cause not in investigation.golden.tensors:
-        investigation.note(Experiment(cause, "unavailable", "the golden holds no fingerprints"))
+        investigation.note(Experiment(cause, "unavailable", "the golden holds no fingerprints"), "fingerprint")
         return None
     now = dict(zip(values, fingerprints(values), strict=True))
     before = dict(zip(stored, investigation.golden.tensors[cause], strict=True))
     changes = {name: text for name, text in _changes(values, now, before).items() if name not in lost}
     if not changes:
-        investigation.note(Experiment(cause, "pass", f"all {len(now)} match" if len(now) > 1 else ""))
+        investigation.note(Experiment(cause, "pass", f"all {len(now)} match" if len(now) > 1 else ""), "fingerprint")
         return None
-    investigation.note(Experiment(cause, "fail", f"{len(changes)} of {len(now | before)} fingerprints differ"))
+    investigation.note(
+        Experiment(cause, "fail", f"{len(changes)} of {len(now | before)} fingerprints differ"), "fingerprint"
+    )
     name, text = next(iter(changes.items()))
     others = f", and {len(changes) - 1} more differ" if len(changes) > 1 else ""
     moved = [

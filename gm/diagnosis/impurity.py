@@ -19,9 +19,13 @@ def find(investigation: Investigation) -> Finding | None:
     if impurity is None:
         return None
     if impurity.word == "stateful":
-        investigation.note(Experiment("state", "fail", f"{len(impurity.names)} changed during the forward pass"))
+        investigation.note(
+            Experiment("state", "fail", f"{len(impurity.names)} changed during the forward pass"), "fingerprint"
+        )
     else:
-        investigation.note(Experiment("random state", "fail", f"{' and '.join(impurity.names)} generator advanced"))
+        investigation.note(
+            Experiment("random state", "fail", f"{' and '.join(impurity.names)} generator advanced"), "fingerprint"
+        )
     return finding_in(investigation.runner, investigation.run)
 
 

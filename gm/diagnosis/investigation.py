@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from gm.compare.differences import distances
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
+from gm.deep.passes import DeepPasses
+from gm.deep.verdict import DeepVerdict
 from gm.key import Key
-from gm.result import Difference, Experiment, Layer
+from gm.result import Difference, Experiment, ExperimentKind, Layer
 from gm.run.float64 import brief
 from gm.run.runner import Run, Runner
 from gm.schema import Cause, Golden
@@ -26,29 +31,42 @@ class Finding:
 
 @dataclass
 class Investigation:
-    runner: Runner
+    passes: DeepPasses
     run: Run
     key: Key
-    golden: Golden  # the one that the run was checked against
-    differences: list[Difference]
+    expected: Expectation
+    differences: list[Difference]  # of the output check
     strict: Golden | None  # the one that this device would be checked against at fp32
     on_cpu: Golden | None  # the one that the CPU would be; None if the model cannot run there
+    deep: DeepVerdict | None = None
     same_machine: bool = False  # the golden's key and context are those of this run
     in_subprocess: Callable[[], bool | None] | None = None  # whether it repeats there, with cuBLAS set up for that
     probes: list[Experiment] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
+    is_traced_wholly: bool = False
 
-    def attempt(self, name: str, run: Callable[[], Outputs], golden: Golden | None = None) -> Experiment:
+    @property
+    def runner(self) -> Runner:
+        return self.passes.runner
+
+    @property
+    def golden(self) -> Golden:
+        """The one that the run was checked against."""
+        return self.expected.golden
+
+    def attempt(
+        self, name: str, run: Callable[[], Outputs], golden: Golden | None = None, kind: ExperimentKind = "run"
+    ) -> Experiment:
         """Make one more pass and compare it: with another golden at fp32, or else just as the failed run was."""
         try:
             precision = "fp32" if golden else self.key.precision
             found = distances(run(), golden or self.golden, precision, check_dtypes=False)
         except Exception as error:  # the model may not run under this probe
-            return self.note(Experiment(name, "unavailable", brief(error)))
-        return self.note(experiment_of(name, found))
+            return self.note(Experiment(name, "unavailable", brief(error)), kind)
+        return self.note(experiment_of(name, found), kind)
 
-    def note(self, probe: Experiment) -> Experiment:
-        self.probes.append(probe)
+    def note(self, probe: Experiment, kind: ExperimentKind = "run") -> Experiment:
+        self.probes.append(msgspec.structs.replace(probe, kind=kind))
         return probe
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
+from gm.deep.passes import Pass
 from gm.diagnosis.investigation import Investigation
 from gm.result import Experiment, Layer
 from gm.run.float64 import brief
@@ -24,18 +25,43 @@ _LEAST_NORM_NOISE = 1e-6  # two probes can agree on a norm by luck, so it gets t
 _JUMP, _NEAR = 4, 0.2
 
 
-def locate(investigation: Investigation, device: torch.device, golden: Golden | None) -> str | None:
-    """Trace one pass at strict fp32, and keep its drift by layer in the investigation."""
-    stored, runner = Trace.stored_in(golden) if golden else None, investigation.runner
+def locate(investigation: Investigation, golden: Golden | None, run: Pass) -> str | None:
+    """Trace one pass against a golden's trace, and keep its drift by layer in the investigation."""
+    stored, parts = Trace.stored_in(golden) if golden else None, investigation.runner.parts
     if golden is None or stored is None:
         return None
     try:
-        now = Trace.take(runner.parts, lambda hooks: runner.again(device=device, within=hooks))
+        now = Trace.take(parts, run, backward=any(event.backward for event in stored.events))
     except Exception as error:
         investigation.note(Experiment("trace", "unavailable", brief(error)))
         return None
     module, investigation.layers = first_divergence(now, stored, rounds_itself=golden.record.rounds_itself)
-    return module
+    investigation.is_traced_wholly = not (now.is_cut or stored.is_cut)
+    is_all_scripted = isinstance(parts.roots.get(""), torch.jit.ScriptModule) and module == parts.label("")
+    return None if is_all_scripted else module
+
+
+def locate_at_fp32(investigation: Investigation, device: torch.device, golden: Golden | None) -> str | None:
+    return locate(investigation, golden, lambda within: investigation.runner.again(device=device, within=within))
+
+
+def first_module(investigation: Investigation, module: str | None) -> str:
+    """A sentence on what the trace showed. It says that no module differs only if it could look at them all."""
+    modules = investigation.runner.parts.modules()
+    scripted = [name for name, each in modules.items() if isinstance(each, torch.jit.ScriptModule)]
+    if module is not None:
+        kind = f" ({type(modules[module]).__name__})" if module in modules else ""
+        inside = " It is TorchScript, which gm cannot look into." * (module in scripted)
+        return f"The first module that differs is {module}{kind}.{inside}"
+    if scripted:
+        return "gm cannot look into TorchScript, so it cannot name the module."
+    if not modules:
+        return "gm found no module to look into."
+    if not investigation.layers:
+        return "gm has no trace of the modules to compare, so it cannot name one."
+    if not investigation.is_traced_wholly:
+        return "The trace holds only the first module calls, and the difference starts after those."
+    return "No module's output differs."
 
 
 def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> tuple[str | None, list[Layer]]:
@@ -59,7 +85,7 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> tuple
             _label(now, now.events[at].module), now.modules[now.events[at].module], clipped(drift), clipped(ratios[at])
         )
         for at, drift in zip(pairs, drifts, strict=True)
-        if now.events[at].leaving
+        if now.events[at].leaving and not now.events[at].backward
     ]
     start = _start(ratios)
     blamed = None if start is None else _blamed(now, start, set(pairs))
@@ -87,6 +113,8 @@ def _start(ratios: dict[int, float]) -> int | None:
 
 
 def _blamed(trace: Trace, start: int, known: set[int]) -> str | None:
+    if (event := trace.events[start]).backward:
+        return event.module if event.leaving else _caller(trace, event.module)
     first_new = start
     while first_new and first_new - 1 not in known:
         first_new -= 1
@@ -99,6 +127,19 @@ def _blamed(trace: Trace, start: int, known: set[int]) -> str | None:
             if entered >= first_new and not torch.equal(trace.prints[entered], trace.prints[at]):
                 return event.module
     return trace.events[stack[-1]].module if stack else None
+
+
+def _caller(trace: Trace, module: str) -> str | None:
+    """The module whose code took this one's output, and so passes its gradient back."""
+    stack: list[str] = []
+    for event in trace.events:
+        if event.module == module:
+            break
+        if not event.leaving:
+            stack.append(event.module)
+        elif stack:
+            stack.pop()
+    return stack[-1] if stack else None
 
 
 def _aligned(now: Trace, stored: Trace) -> Iterator[tuple[int, int]]:

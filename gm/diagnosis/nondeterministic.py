@@ -6,12 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
 from gm.compare.differences import distances
-from gm.compare.outputs import Outputs, to_records
+from gm.compare.outputs import with_values
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
 from gm.result import Experiment
@@ -19,7 +18,6 @@ from gm.run.float64 import brief
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
 from gm.run.trace import Trace
-from gm.schema import Golden
 
 _REPEATS = 2  # two atomic sums over a thousand elements have never been seen to agree twice by chance
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
@@ -48,7 +46,7 @@ def deterministic_algorithms() -> Iterator[None]:
 
 
 def _repeat(investigation: Investigation) -> Experiment:
-    first, found = _as_golden(investigation, investigation.run.outputs), Experiment("repeat", "pass")
+    first, found = with_values(investigation.golden, investigation.run.outputs), Experiment("repeat", "pass")
     for _ in range(_REPEATS):
         try:
             again = investigation.runner.again(investigation.run.flags, compiled=True)
@@ -57,15 +55,7 @@ def _repeat(investigation: Investigation) -> Experiment:
         found = experiment_of("repeat", distances(again, first, investigation.key.precision, check_dtypes=False))
         if found.outcome == "fail":
             break
-    return investigation.note(found)
-
-
-def _as_golden(investigation: Investigation, outputs: Outputs) -> Golden:
-    """A run's own values under the golden's limits."""
-    golden, (records, tensors) = investigation.golden, to_records(outputs)
-    constants = {record.path: record.constants for record in records}
-    own = tuple(msgspec.structs.replace(o, constants=constants.get(o.path, {})) for o in golden.record.outputs)
-    return Golden(msgspec.structs.replace(golden.record, outputs=own), golden.tensors | tensors)
+    return investigation.note(found, "repeat")
 
 
 def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
@@ -92,7 +82,10 @@ def _cure(investigation: Investigation) -> str:
         return "torch has no deterministic algorithm for it." if "deterministic" in str(error) else ""
     found = investigation.note(
         experiment_of(
-            name, distances(second, _as_golden(investigation, first), investigation.key.precision, check_dtypes=False)
+            name,
+            distances(
+                second, with_values(investigation.golden, first), investigation.key.precision, check_dtypes=False
+            ),
         )
     )
     return f"torch.use_deterministic_algorithms(True) {'cures' if found.outcome == 'pass' else 'does not cure'} it."

@@ -16,10 +16,16 @@ from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.result import Experiment
 
 
+def set_by_the_model(investigation: Investigation) -> Finding | None:
+    own = _flags_seen(investigation) if investigation.strict else investigation.run.flags
+    return None if own == investigation.run.flags else _cured_by_strict_fp32(investigation, own)
+
+
 def find(investigation: Investigation) -> Finding | None:
-    if investigation.strict is None:
-        return None
-    own = _flags_seen(investigation)
+    return _cured_by_strict_fp32(investigation, investigation.run.flags) if investigation.strict else None
+
+
+def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Finding | None:
     settings = _one_by_one(own, investigation.runner.device)
     if not settings:
         return None
@@ -37,7 +43,9 @@ def find(investigation: Investigation) -> Finding | None:
     culprit = max(settings, key=lambda name: (alone[name].ratio or 0.0) if alone else 0.0)
     by_model = culprit not in _one_by_one(investigation.run.flags, investigation.runner.device)
     who = "which the model switches on for itself" if by_model else "which is on"
-    return Finding("precision", culprit, f"It passes at strict fp32. The difference comes from {culprit}, {who}.")
+    return Finding(
+        "precision", culprit, f"It passes at strict fp32. The difference comes from {culprit}, {who}.", switch=culprit
+    )
 
 
 def _one_by_one(flags: Flags, device: torch.device) -> dict[str, Flags]:

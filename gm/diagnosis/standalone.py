@@ -8,6 +8,8 @@ import msgspec
 import torch
 
 from gm.compare.differences import distances
+from gm.compare.expectation import Expectation
+from gm.deep.passes import DeepPasses
 from gm.diagnosis import impurity, nondeterministic
 from gm.diagnosis.causes import diagnose, diagnosis_of
 from gm.diagnosis.investigation import Investigation, experiment_of
@@ -38,12 +40,20 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
         reference = runner.again(STRICT, device=CPU)
     except Exception:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
-    measurement = Measurement(runner, device, "fp32", reference, quick=True)
+    measurement = Measurement(DeepPasses(runner, device), "fp32", reference, quick=True)
     golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]
     on_cpu = golden if device == CPU else None
-    investigation = Investigation(runner, run, detect_key(runner.device, "fp32"), golden, failed, golden, on_cpu)
+    investigation = Investigation(
+        DeepPasses(runner, runner.device),
+        run,
+        detect_key(runner.device, "fp32"),
+        Expectation(golden, "fp32"),
+        failed,
+        golden,
+        on_cpu,
+    )
     if failed:
         return msgspec.structs.replace(diagnose(investigation), passes=runner.passes), failed
     investigation.note(experiment_of("as run", found))

@@ -1,45 +1,50 @@
-"""Turning a result into a golden: its limits, its fingerprints and its trace."""
+"""Turning a result into a golden: its limits, its reference, its fingerprints and its trace."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 import torch
 from torch import Tensor
 
 from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Sample, tensors_of
-from gm.compare.outputs import Outputs, to_records
+from gm.compare.comparators.base import tensors_of
+from gm.compare.outputs import Output, Outputs
+from gm.deep.passes import DeepPasses, Examination
+from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.key import PRECISIONS, Key, Precision
-from gm.measure.noise import Noise, Trial
-from gm.measure.refusals import effective, require_finite, require_informative, require_stable
+from gm.measure.assemble import Limits, assemble
+from gm.measure.noise import Noise
+from gm.measure.reference import Reference, record_reference
+from gm.measure.refusals import effective, is_blind, require_finite, require_informative, require_stable
+from gm.measure.trials import Trial, limit_from, samples_of
 from gm.run.float64 import brief
 from gm.run.runner import Runner
 from gm.run.trace import Trace
-from gm.schema import FORMAT, Golden, Limit, Origin, Record, Refused
+from gm.schema import Accuracy, Golden, Refused
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name, is_dense, is_inexact
 
-Limits = dict[str, Limit]  # by path
-
 
 class Measurement:
-    """One model on one device. Its probes are shared by the goldens of every precision."""
+    """One model on one device. Its probes and its reference are shared by the goldens of every precision."""
 
-    def __init__(
-        self, runner: Runner, device: torch.device, precision: Precision, reference: Outputs, *, quick: bool = False
-    ) -> None:
-        """`reference` is the result at `precision`, which is fp32 unless the model cannot run at that."""
-        self._runner, self._precision, self._reference, self._quick = runner, precision, reference, quick
-        self._noise = Noise(runner, device, Flags.of(precision), reference)
-        self._allow = runner.options.allow
+    def __init__(self, passes: DeepPasses, precision: Precision, outputs: Outputs, *, quick: bool = False) -> None:
+        """`outputs` is the result at `precision`, which is fp32 unless the model cannot run at that.
+
+        `quick` gives only limits, for a diagnosis that has no golden.
+        """
+        self._passes, self._runner, self._quick = passes, passes.runner, quick
+        self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
+        self._unavailable: dict[str, str] = {}
+        self._reference = None if quick else self._record_reference()
+        self._noise = Noise(passes, Flags.of(precision), outputs, self._reference)
         self.warnings: list[str] = []
 
     def ran_on(self) -> set[str] | None:
@@ -55,26 +60,33 @@ class Measurement:
                 limits[precision] = self._limits(precision, None)
             except Refusal as refusal:
                 refused[precision] = Refused(refusal.word or "", refusal.where, str(refusal))
+        accuracy = {} if self._quick else {p: self._accuracy(p, is_real=p == key.precision) for p in limits}
         if not self._quick:
-            self._warn(outputs, limits[key.precision])
+            self._warn(limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
         self._runner.rewind()
         weights, inputs = weights_of(self._runner), inputs_of(self._runner)
         record = msgspec.structs.replace(
             bare.record,
             refused=refused,
-            unavailable=dict(self._noise.unavailable),
+            unavailable=self._unavailable | self._noise.unavailable,
             rounds_itself=self._noise.own_rounding is not None,
             weights=tuple(weights),
             inputs=tuple(inputs),
             modules=trace.modules if trace else {},
+            dtypes=dtypes_of({**weights, **inputs}),
+            accuracy={precision: found for precision, found in accuracy.items() if found is not None},
         )
-        evidence = {
-            "weights": fingerprints(weights),
-            "inputs": fingerprints(inputs),
-            **(trace.tensors() if trace else {}),
-        }
-        return Golden(record, bare.tensors | evidence)
+        evidence = {"weights": fingerprints(weights), "inputs": fingerprints(inputs)}
+        golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
+        return golden.with_reference(self._reference.golden if self._reference else None)
+
+    def _record_reference(self) -> Reference | None:
+        try:
+            return record_reference(self._passes.float64, detect_key(self._passes.device, "fp32"), self._outputs)
+        except Exception as error:
+            self._unavailable["reference"] = brief(error)
+            return None
 
     @functools.cached_property
     def _fine(self) -> list[Trial]:
@@ -88,36 +100,41 @@ class Measurement:
         return self._own_limits if precision == self._precision else self._measure(precision, real)
 
     def _measure(self, precision: Precision, real: Outputs | None) -> Limits:
-        trials = list(self._fine)
-        if precision != self._precision:
-            coarse = self._noise.coarse(precision) + ([Trial(precision, True, real)] if real else [])
-            if not coarse:
-                reason = self._noise.unavailable.get(f"emulated {precision}")
-                raise Refusal(None, "output", f"{precision} cannot be emulated for this model ({reason}).")
-            for trial in coarse:
-                require_finite(trial.outputs, self._allow, f" at {precision}")
-            trials += coarse
-        calibration = Calibration(
-            precision, rounds_itself=self._noise.own_rounding is not None, singles=torch.float32 in self._noise.dtypes
-        )
-        limits = {}
-        for output in self._reference:
-            others = [(trial, trial.outputs.by_path.get(output.path)) for trial in trials]
-            samples = [
-                Sample(t.probe, t.coarse, o.fields)
-                for t, o in others
-                if o and o.comparator.spec == output.comparator.spec
-            ]
-            limit = output.comparator.measure(output.fields, samples, calibration)
-            predicted = samples[-1].fields if samples and real is None and precision != self._precision else {}
-            own = tensors_of(output.fields)
-            dtypes = {
-                f: dtype_name(t) for f, t in tensors_of(predicted).items() if f in own and t.dtype != own[f].dtype
-            }
-            limits[output.path] = msgspec.structs.replace(limit, dtypes=dtypes)
-        require_stable(self._reference, limits, trials, self._allow)
-        self.warnings += require_informative(self._reference, limits, precision, self._allow)
+        coarse = [] if precision == self._precision else self._coarse(precision, real)
+        trials, noise, reference = [*self._fine, *coarse], self._noise, self._reference
+        is_measured = any(trial.probe != "repeat" for trial in trials)
+        if not is_measured:
+            why = noise.unavailable.get("nudge")
+            self.warnings.append(f"No probe could run ({why}), so the limits are the defaults for bare values.")
+        calibration = Calibration(precision, is_measured, noise.own_rounding is not None, torch.float32 in noise.dtypes)
+        limits = {
+            output.path: msgspec.structs.replace(
+                limit_from(output, trials, calibration), dtypes=_other_dtypes(output, () if real else coarse)
+            )
+            for output in self._outputs
+        }
+        has_ties = reference is not None and reference.is_steady  # a check can then show a flip to be one
+        require_stable(self._outputs, limits, [t for t in trials if not (t.tipped and has_ties)], self._allow)
+        sharp = reference.sharp if reference else ()
+        self.warnings += require_informative(self._outputs, limits, precision, self._allow, sharp)
         return limits
+
+    def _coarse(self, precision: Precision, real: Outputs | None) -> list[Trial]:
+        trials = self._noise.coarse(precision)
+        trials += [Trial(precision, True, real, tipped=self._noise.replays and bool(trials))] if real else []
+        if not trials:
+            reason = self._noise.unavailable.get(f"emulated {precision}")
+            raise Refusal(None, "output", f"{precision} cannot be emulated for this model ({reason}).")
+        for trial in trials:
+            require_finite(trial.outputs, self._allow, f" at {precision}")
+        return trials
+
+    def _accuracy(self, precision: Precision, *, is_real: bool) -> Accuracy | None:
+        flags = Flags.of(precision)
+        if is_real or precision not in self._noise.emulations:
+            replayed = self._passes.replayed(flags)
+            return _accuracy_of(self._passes.examination(flags), precision, replayed.tipped if replayed else None)
+        return _accuracy_of(self._passes.examine(self._noise.emulations[precision]), precision, None)
 
     @functools.cached_property
     def _trace(self) -> Trace | None:
@@ -125,9 +142,11 @@ class Measurement:
         if self._quick or not parts.roots:
             return None
         try:
-            trace = Trace.take(parts, lambda hooks: self._runner.again(noise.flags, device=noise.device, within=hooks))
+            trace = Trace.take(
+                parts, lambda within: self._runner.again(noise.flags, device=noise.device, within=within)
+            )
         except Exception as error:
-            noise.unavailable["trace"] = brief(error)
+            self._unavailable["trace"] = brief(error)
             return None
         others = []
         for probe in (noise.float64, functools.partial(noise.nudge, 0)):
@@ -135,58 +154,53 @@ class Measurement:
                 others.append(Trace.take(parts, probe))
         return trace.with_noise(others)
 
-    def _warn(self, outputs: Outputs, limits: Limits) -> None:
+    def _warn(self, limits: Limits) -> None:
         if self._ignores_input:
             self.warnings.append("The output does not depend on the input, so this case checks little. Try gm.seeded.")
         if self._noise.own_rounding == "tf32":
             self.warnings.append("The model switches TF32 on for itself, so a new golden gets the limits of tf32.")
-        for output in self._reference:
+        for output in self._outputs:
             if output.tolerance and (limit := limits.get(output.path)):
-                others = [found.fields for trial in self._fine if (found := trial.outputs.by_path.get(output.path))]
-                if not all(
-                    output.comparator.agrees(other, output.fields, effective(output, limit)) for other in others
-                ):
+                own, samples = effective(output, limit), samples_of(output, self._fine)
+                if not all(output.comparator.agrees(sample.fields, output.fields, own) for sample in samples):
                     self.warnings.append(f"Your tolerance for {output.name} is below its rounding noise.")
 
     @functools.cached_property
     def _ignores_input(self) -> bool:
-        inputs = self._runner.inputs.tensors().values()
+        inputs, limits = self._runner.inputs.tensors().values(), self._own_limits
+        if self._reference and any(
+            is_blind(o, limits[o.path]) for o in self._outputs if o.path in self._reference.sharp
+        ):
+            return False  # such a limit passes any input
         if all(torch.equal(_scrambled("", tensor), tensor) for tensor in inputs if is_dense(tensor)):
             return False
         try:
             other = self._runner.again(self._noise.flags, device=self._noise.device, change=_scrambled)
         except Exception:  # it did depend on the input
             return False
-        limits = self._own_limits
         return other.by_path.keys() == limits.keys() and all(
             output.comparator.agrees(other.by_path[output.path].fields, output.fields, limits[output.path])
-            for output in self._reference
+            for output in self._outputs
         )
 
 
-def values_golden(
-    key: Key, outputs: Outputs, allow: Collection[str], origin: Origin = "values"
-) -> tuple[Golden, list[str]]:
-    """A golden, and warnings, for values that gm cannot run again. Limits follow from dtype, precision and scale."""
-    require_finite(outputs, allow)
-    limits = {
-        precision: {o.path: o.comparator.measure(o.fields, (), Calibration(precision, measured=False)) for o in outputs}
-        for precision in PRECISIONS
-    }
-    warnings = require_informative(outputs, limits[key.precision], key.precision, allow)
-    return assemble(key, origin, outputs, limits), warnings
+def _accuracy_of(examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
+    if examination.modules is None and examination.operators is None:
+        return None
+    unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
+    operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
+    return Accuracy(unit, modules, operators, tipped)
 
 
-def assemble(key: Key, origin: Origin, outputs: Outputs, limits: Mapping[Precision, Limits]) -> Golden:
-    limited = {}
-    for output in outputs:
-        own = {p: by_path.get(output.path) or _unmeasured(outputs, output.path, p) for p, by_path in limits.items()}
-        limited[output.path] = dataclasses.replace(output, limits=own)
-    records, tensors = to_records(Outputs(outputs.layout, limited))
-    record = Record(
-        format=FORMAT, key=key, origin=origin, layout=outputs.layout, outputs=records, precisions=tuple(limits)
-    )
-    return Golden(record, tensors)
+def _other_dtypes(output: Output, coarse: Sequence[Trial]) -> dict[str, str]:
+    """By field, the dtype that a precision gives where that is not the stored one."""
+    own, samples = tensors_of(output.fields), samples_of(output, coarse)
+    predicted = tensors_of(samples[-1].fields) if samples else {}
+    return {field: dtype_name(t) for field, t in predicted.items() if field in own and t.dtype != own[field].dtype}
+
+
+def dtypes_of(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: dtype_name(t) for name, t in values.items() if isinstance(t, Tensor) and t.dtype != torch.float32}
 
 
 def weights_of(runner: Runner) -> Mapping[str, object]:
@@ -196,12 +210,6 @@ def weights_of(runner: Runner) -> Mapping[str, object]:
 def inputs_of(runner: Runner) -> Mapping[str, object]:
     named = {**runner.inputs.tensors(), **runner.inputs.constants()}
     return {f"input.{path}": value for path, value in named.items()}
-
-
-def _unmeasured(outputs: Outputs, path: str, precision: Precision) -> Limit:
-    """For an output that exists only at this precision, which takes `allow=("unstable",)`."""
-    output = outputs.by_path[path]
-    return output.comparator.measure(output.fields, (), Calibration(precision, measured=False))
 
 
 def _scrambled(path: str, tensor: Tensor) -> Tensor:

@@ -1,25 +1,31 @@
-"""The noise probes: the same model again, with only its rounding changed."""
+"""The noise probes: the same model again, with only its rounding changed.
+
+A probe takes the decisions of the pass that it is measured around, so a flipped one never widens a limit.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Outputs
+from gm.deep.passes import DeepPasses, Pass
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
 from gm.key import Precision
 from gm.measure.probes.nudge import nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
+from gm.measure.reference import Reference
+from gm.measure.trials import Trial
 from gm.measure.watch import Watch
-from gm.run.float64 import Float64, brief
-from gm.run.runner import Context, Runner
+from gm.run.decisions import Decisions, Replay
+from gm.run.float64 import brief
+from gm.run.runner import Context
 from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
 # The largest error of many elements hardly varies between samples. That of a few does, so they get more samples.
@@ -28,29 +34,24 @@ _NUDGES = {False: 2, True: 5}
 _ROUNDINGS = {False: 3, True: 12}
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A whole result as one probe gave it."""
-
-    probe: str
-    coarse: bool
-    outputs: Outputs
-
-
 class Noise:
-    """The probes of one model on one device, around a reference pass made with `flags`."""
+    """The probes of one model on one device, around a pass that was made with `flags` and gave `outputs`."""
 
-    def __init__(self, runner: Runner, device: torch.device, flags: Flags, reference: Outputs) -> None:
-        self.runner, self.device, self.flags, self.reference = runner, device, flags, reference
-        self._float64 = Float64(runner, device)
+    def __init__(self, passes: DeepPasses, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
+        """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
+        self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64
         self.unavailable: dict[str, str] = {}
-        self._again = functools.partial(runner.again, device=device)
-        floats = [t for output in reference for t in tensors_of(output.fields).values() if is_inexact(t)]
+        self.emulations: dict[Precision, Pass] = {}  # a pass at each precision that `coarse` has measured
+        self._again = functools.partial(self.runner.again, device=self.device)
+        tensors = [tensor for output in outputs for tensor in tensors_of(output.fields).values()]
+        floats = list(filter(is_inexact, tensors))
         self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
-        watch = Watch(device)
-        self._watched = self._attempt("repeat", lambda: self._again(flags, within=[watch]))
+        self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
+        self._decisions, watch, decisions = Decisions(), Watch(self.device), Decisions()
+        self._watched = self._attempt("repeat", lambda _: self._again(flags, within=[watch, decisions]))
+        self._decisions = decisions if reference else self._decisions
         self.watch = watch if self._watched else None
-        own = [tensor.dtype for tensor in (*runner.parts.state().values(), *floats)]
+        own = [tensor.dtype for tensor in (*self.runner.parts.state().values(), *floats)]
         self.dtypes = set(own) | (self.watch.dtypes if self.watch else set())
 
     @property
@@ -61,6 +62,10 @@ class Noise:
             return "bf16"
         return "fp16" if torch.float16 in rounds_to else "tf32" if self.watch and self.watch.sets_tf32 else None
 
+    @property
+    def replays(self) -> bool:
+        return bool(self._decisions.taken)
+
     def fine(self, *, quick: bool = False) -> list[Trial]:
         """float64, repeats and last-bit nudges.
 
@@ -68,13 +73,14 @@ class Noise:
         """
         trials = self._attempt("float64", self.float64)
         if not quick:
-            trials += self._watched + self._attempt("repeat", lambda: self._again(self.flags, compiled=True))
+            repeat = functools.partial(self._again, self.flags, compiled=True)
+            trials += self._watched + self._attempt("repeat", lambda _: repeat())
         count = 1 if quick else _NUDGES[self._few] + ("float64" in self.unavailable)
         for sample in range(count):
             trials += self._attempt("nudge", functools.partial(self.nudge, sample))
         if any(isinstance(module, torch.nn.RNNBase) for module in self.runner.parts.modules().values()):
             for sample in range(1 + self._few):
-                trials += self._attempt("rnn", functools.partial(self._again, self.flags, within=[FastRnn(sample)]))
+                trials += self._attempt("rnn", functools.partial(self._shaken_rnn, sample))
         if self.own_rounding and not quick:
             bits = MANTISSA_BITS[self.own_rounding]
             # The float64 run shows what casts cost, so with it the products that stay in float32 are left alone.
@@ -82,7 +88,7 @@ class Noise:
             short &= not (self.watch and self.watch.sets_tf32)
             for sample in range(1, 3):
                 run = functools.partial(self._rounded, self.flags, bits, sample, only_16_bits=short)
-                trials += self._attempt("rounding", run, True)
+                trials += self._attempt("rounding", run, coarse=True)
         return trials
 
     def coarse(self, precision: Precision) -> list[Trial]:
@@ -90,24 +96,25 @@ class Noise:
         bits, flags = MANTISSA_BITS[precision], Flags.of(precision)
         real = self.device.type != "cpu" and why_unsupported(self.device, precision) is None
         plain = functools.partial(self._rounded, STRICT, bits, factors=True, results=precision != "tf32")
-        ways: list[Callable[[int], Outputs]] = [plain]
+        ways = [plain]
         if real or (precision != "tf32" and self.device.type == "cpu"):
             ways.insert(0, functools.partial(self._rounded, flags, bits))
         probe = precision if real else f"emulated {precision}"
         for way in ways:
-            trials = self._attempt(probe, functools.partial(way, 0), True)
+            trials = self._attempt(probe, functools.partial(way, 0), coarse=True)
             if trials and (way is plain or precision == "tf32" or self._had_autocast(flags)):
                 self.unavailable.pop(probe, None)
+                self.emulations[precision] = functools.partial(way, 0)
                 for sample in range(1, _ROUNDINGS[self._few]):
-                    trials += self._attempt(probe, functools.partial(way, sample), True)
+                    trials += self._attempt(probe, functools.partial(way, sample), coarse=True)
                 return trials
             probe = f"emulated {precision}"
         return []
 
-    def float64(self, within: Sequence[Context] = ()) -> Outputs:
+    def float64(self, within: Sequence[Context]) -> Outputs:
         return self._float64.again(within) if within else self._float64.run().outputs
 
-    def nudge(self, sample: int, within: Sequence[Context] = ()) -> Outputs:
+    def nudge(self, sample: int, within: Sequence[Context]) -> Outputs:
         """16-bit values that the model only widens are the same everywhere, and their last bit is no noise."""
         exact = SIXTEEN_BITS if self.watch and not self.watch.computes_in_16_bits else ()
 
@@ -118,16 +125,24 @@ class Noise:
         weights = nudged((t for t in self.runner.parts.state().values() if t.dtype not in exact), sample)
         return self._again(self.flags, within=[weights, *within], change=change)
 
-    def _rounded(self, flags: Flags, bits: int, sample: int, **options: bool) -> Outputs:
-        return self._again(flags, within=[Rounding(bits, sample, **options)])
+    def _shaken_rnn(self, sample: int, within: Sequence[Context]) -> Outputs:
+        return self._again(self.flags, within=[*within, FastRnn(sample)])
+
+    def _rounded(self, flags: Flags, bits: int, sample: int, within: Sequence[Context], **options: bool) -> Outputs:
+        return self._again(flags, within=[*within, Rounding(bits, sample, **options)])
 
     def _had_autocast(self, flags: Flags) -> bool:
         """Older torch only warns when asked for fp16 on a CPU, and runs in float32."""
         return self.device.type != "cpu" or flags.autocast != torch.float16 or TORCH_RELEASE >= (2, 2)
 
-    def _attempt(self, probe: str, run: Callable[[], Outputs], coarse: bool = False) -> list[Trial]:
+    def _attempt(self, probe: str, run: Pass, *, coarse: bool = False) -> list[Trial]:
+        """If a decision would have tipped, a second, free pass shows what that does to integers, rows and shapes."""
+        replay = Replay(self._decisions)
         try:
-            return [Trial(probe, coarse, run())]
+            trials = [Trial(probe, coarse, run([replay] if self.replays else []))]
+            if replay.tipped and self._needs_free:
+                trials.append(Trial(probe, coarse, run([]), tipped=True))
         except Exception as error:  # whatever the model cannot do under this probe, the other probes serve
             self.unavailable[probe] = brief(error)
             return []
+        return trials

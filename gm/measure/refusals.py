@@ -8,7 +8,7 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.errors import Refusal, Waiver
 from gm.key import Precision
-from gm.measure.noise import Trial
+from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.remedies import remedy
 from gm.schema import Limit
@@ -26,24 +26,31 @@ def require_finite(outputs: Outputs, allow: Collection[str], when: str = "") -> 
 
 
 def require_stable(
-    reference: Outputs, limits: Mapping[str, Limit], trials: Sequence[Trial], allow: Collection[str]
+    outputs: Outputs, limits: Mapping[str, Limit], trials: Sequence[Trial], allow: Collection[str]
 ) -> None:
     """Floating-point noise is inside the limit by construction, so what still differs is an integer or a shape."""
     for trial in () if "unstable" in allow else trials:
-        for path in {**reference.by_path, **trial.outputs.by_path}:
-            output, other = reference.by_path.get(path), trial.outputs.by_path.get(path)
-            if output is None or other is None or _flipped(output, other, limits[path]):
+        for path in {**outputs.by_path, **trial.outputs.by_path}:
+            output, other = outputs.by_path.get(path), trial.outputs.by_path.get(path)
+            if output is None or other is None or _flipped(output, other, limits[path], trial.tipped):
                 problem = f"{output_name(path)} changes its integers or its shape under the {trial.probe} probe."
                 raise refusal("unstable", path, problem)
 
 
 def require_informative(
-    outputs: Outputs, limits: Mapping[str, Limit], precision: Precision, allow: Collection[str]
+    outputs: Outputs,
+    limits: Mapping[str, Limit],
+    precision: Precision,
+    allow: Collection[str],
+    sharp: Collection[str] = (),
 ) -> list[str]:
-    """Refuse an output that checks nothing. Returns warnings for those that may stay beside informative ones."""
+    """Refuse an output that checks nothing. Returns warnings for those that may stay beside informative ones.
+
+    `sharp` are the outputs that the reference checks, however wide their own limits are.
+    """
     if "vacuous" in allow:
         return []
-    blind = [output for output in outputs if _is_blind(output, limits[output.path])]
+    blind = [output for output in outputs if output.path not in sharp and is_blind(output, limits[output.path])]
     seeing = [output for output in outputs if tensors_of(output.fields) and not any(output is b for b in blind)]
     for output in outputs:
         if _is_empty(output):
@@ -68,7 +75,7 @@ def effective(output: Output, measured: Limit) -> Limit:
     return output.comparator.own_limit(output.fields, measured, output.tolerance) if output.tolerance else measured
 
 
-def _flipped(output: Output, other: Output, limit: Limit) -> bool:
+def _flipped(output: Output, other: Output, limit: Limit, is_tipped: bool) -> bool:
     comparator = output.comparator
     if comparator.spec != other.comparator.spec:
         return True
@@ -76,10 +83,13 @@ def _flipped(output: Output, other: Output, limit: Limit) -> bool:
         return any(
             found.kind == "structure" for found in comparator.differences("", other.fields, output.fields, limit)
         )
-    return not any(comparator.agrees(other.fields, output.fields, each) for each in (limit, effective(output, limit)))
+    if any(comparator.agrees(other.fields, output.fields, each) for each in (limit, effective(output, limit))):
+        return False
+    found = comparator.differences("", other.fields, output.fields, limit)  # a tie may move floating-point values
+    return not is_tipped or any(each.failed and (each.kind == "structure" or not each.limit) for each in found)
 
 
-def _is_blind(output: Output, measured: Limit) -> bool:
+def is_blind(output: Output, measured: Limit) -> bool:
     if not any(map(is_inexact, output.fields.values())):
         return False
     return output.comparator.agrees(output.comparator.blank(output.fields), output.fields, effective(output, measured))

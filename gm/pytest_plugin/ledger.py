@@ -21,6 +21,7 @@ from gm.workflows.request import Decision, Policy, Request
 if TYPE_CHECKING:
     from gm.workflows.check.candidate import Checked
 
+_WARNED_SHOWN = 20  # a suite of 16-bit values warns of every check
 _CHECKS = pytest.StashKey[list["Checked"]]()
 _TAKEN = pytest.StashKey[set[str]]()
 _SETBACK = pytest.StashKey[pytest.TestReport | None]()  # the first phase of a test that did not pass
@@ -35,6 +36,7 @@ class Ledger:
             option("gm_exact"),
             not option("gm_no_diagnose"),
             choice,
+            True if option("gm_deep") else False if option("gm_no_deep") else None,
         )
         self._store, self._decision = store, Decision(option("gm_reason"), choice)
         self._from_parent = msgspec.json.decode(request_file.read_bytes(), type=ChildRequest) if request_file else None
@@ -112,11 +114,15 @@ class Ledger:
         if not self._results:
             return []
         lines, records = [], self.request.policy.records
+        warned = [result for result in self._results if result.warnings and not result.failed]
+        shown = set(map(id, warned[:_WARNED_SHOWN]))
         for result in self._results:
-            if (result.failed and records) or (result.warnings and not result.failed):
+            if (result.failed and records) or id(result) in shown:
                 lines += message(result).splitlines()
             elif result.status == "written":
                 lines.append(f"written {headline(result)}")
+        if len(warned) > _WARNED_SHOWN:
+            lines.append(f"{len(warned) - _WARNED_SHOWN} more checks have warnings, which `gm verify` shows.")
         if not records and any(result.candidates for result in self._results):
             lines.append("Candidates were left: `gm review` shows them, and `gm accept` makes them goldens.")
         environments = dict.fromkeys(

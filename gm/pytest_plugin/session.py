@@ -28,6 +28,8 @@ class Session:
         option = config.getoption
         if option("gm_supersede") and option("gm_diverge"):
             raise pytest.UsageError("Give --gm-supersede or --gm-diverge, not both.")
+        if option("gm_deep") and option("gm_no_deep"):
+            raise pytest.UsageError("Give --gm-deep or --gm-no-deep, not both.")
         if not option("gm_regenerate") and (option("gm_reason") or option("gm_supersede") or option("gm_diverge")):
             raise pytest.UsageError("--gm-reason, --gm-supersede and --gm-diverge go with --gm-regenerate.")
         self.config = config

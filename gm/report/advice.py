@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +26,7 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
     """`sources` are the artifacts that a pending result came from."""
     if result.status == "pending":
         return _pending(result, sources)
-    if result.status == "missing" or (result.status == "fail" and not result.differences and result.cause is None):
+    if result.status == "missing" or (result.status == "fail" and result.message and result.cause is None):
         return [Advice("To record it", commands.regenerate(result))]
     return _failed(result) if result.status == "fail" else []
 
@@ -53,6 +54,13 @@ def _failed(result: Result) -> list[Advice]:
     diverge = commands.regenerate(result, reason=True, choice=result.open_choice or "diverge")
     is_meant = Advice("If the change is a bug, fix it. If it is meant", supersede)
     has_changed = Advice("If the case changed", supersede)
+    if result.diagnosis and result.diagnosis.mask:
+        masked = f"compare=gm.Masked(by={json.dumps(result.diagnosis.mask)})"
+        return [
+            Advice(
+                f"To leave those positions out, give the case {masked}, then", commands.regenerate(result, reason=True)
+            )
+        ]
     match result.cause:
         case "structure" if result.golden_key and not result.golden_key.torch:
             again = "If the imported file nests its values otherwise, import it again with --select PATH."
@@ -65,6 +73,9 @@ def _failed(result: Result) -> list[Advice]:
             ]
         case "nondeterministic":
             return [Advice("Make the model deterministic, or measure the spread", diverge)]
+        case "precision" if result.diagnosis and not result.diagnosis.switch:
+            accept = supersede if result.open_choice == "supersede" else diverge
+            return [Advice("Restore the accuracy. If the loss is meant", accept)]
         case "precision" if result.precision == "fp32":
             declare = "declare it in the case's `precisions` to check it too"
             return [Advice(f"Switch {result.where} off in the model, and {declare}.")]

@@ -32,7 +32,12 @@ def printable(text: str) -> str:
 
 def headline(result: Result) -> str:
     """Without the status, which each view shows in its own way."""
-    detail = ", ".join(filter(None, [result.precision, result.lane and f"lane {result.lane}"]))
+    detail = ", ".join(
+        filter(
+            None,
+            [result.precision, result.weights and f"{result.weights} weights", result.lane and f"lane {result.lane}"],
+        )
+    )
     title = f"{result.case} ({detail})" if detail else result.case
     if result.cause and result.status not in ("written", "unchanged"):
         return printable(f"{title}: {result.cause}" + (f", {result.where}" if result.where else ""))
@@ -82,7 +87,7 @@ def evidence(diagnosis: Diagnosis | None, differences: Sequence[Difference], *, 
 
 
 def describe(difference: Difference) -> str:
-    path = output_name(difference.path)
+    path = output_name(difference.path) + " in float64" * (difference.check == "reference")
     whose = {"user": "your limit", "default": "the default limit"}.get(difference.source, "the limit")
     over = f" ({times(difference.ratio)} {whose})" if difference.ratio < UNBOUNDED else ""
     if difference.detail or difference.index is None:
@@ -115,12 +120,9 @@ def times(ratio: float) -> str:
 
 def _is_telling(probe: Experiment, diagnosis: Diagnosis) -> bool:
     """That the fingerprints match and that repeats agree goes without saying once a later cause is named."""
-    if probe.name.startswith("without") and diagnosis.cause != "backend":
-        return False
-    return probe.name not in ("weights", "inputs", "state", "random state") and (probe.name, probe.outcome) != (
-        "repeat",
-        "pass",
-    )
+    if probe.kind == "switch":
+        return diagnosis.cause == "backend"
+    return probe.kind != "fingerprint" and (probe.kind, probe.outcome) != ("repeat", "pass")
 
 
 def _probe(probe: Experiment) -> str:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import types
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
+from gm.environment.flags import AUTOCAST_DTYPES
 from gm.environment.libraries import is_installed
+from gm.key import Precision
+from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import items_of
 
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
@@ -61,6 +66,13 @@ class ModelParts:
     def label(self, name: str | None) -> str | None:
         """What messages call a module. The outermost has no name, so it goes by its class."""
         return type(self.roots[""]).__name__ if name == "" else name
+
+    def short_precision(self) -> Precision | None:
+        """`bf16` or `fp16`, if most of the weights are stored so."""
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in filter(is_inexact, self.state().values()):
+            sizes[tensor.dtype] += tensor.numel()
+        return next((p for p, dtype in AUTOCAST_DTYPES.items() if 2 * sizes[dtype] > sizes.total()), None)
 
     def all_tensors(self) -> list[Tensor]:
         """The state, and tensors that modules keep as plain attributes, which `Module.to` would leave behind."""

@@ -19,7 +19,8 @@ _BOUNDED = {"custom": {""}}
 
 
 def flaw_in(golden: Golden) -> str | None:
-    return next(_flaws(golden.record, golden.tensors), None)
+    flaw = next(_flaws(golden.record, golden.tensors), None)
+    return flaw or (flaw_in(golden.reference) if golden.reference else None)
 
 
 def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
@@ -38,6 +39,12 @@ def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
     for name, rows in (("weights", record.weights), ("inputs", record.inputs)):
         if name in tensors and tuple(tensors[name].shape) != (len(rows), FINGERPRINT_SIZE):
             yield f"the fingerprints of its {name} do not fit their names"
+    for accuracy in record.accuracy.values():
+        errors = (*accuracy.modules.values(), *accuracy.operators.values())
+        if not 0 <= (accuracy.unit or 0) < 1 or not all(error.rms > 0 and error.worst > 0 for error in errors):
+            yield "the limit of a module or an operator is not above 0"
+    if record.reference and (record.reference.key.precision != "fp32" or record.reference.reference):
+        yield "its reference is not one"
     if "trace/events" in tensors and not _is_whole_trace(record, tensors):
         yield "its trace does not fit its modules"
 
@@ -84,5 +91,5 @@ def _is_whole_trace(record: Record, tensors: Mapping[str, Tensor]) -> bool:
     return (
         shapes == [(len(events),), (len(events), FINGERPRINT_SIZE), (len(events), 2)]
         and str(events.dtype) == "torch.int16"
-        and all(0 <= code < 2 * len(record.modules) for code in events.tolist())
+        and all(-2 * len(record.modules) <= code < 2 * len(record.modules) for code in events.tolist())
     )

@@ -11,7 +11,7 @@ import hashlib
 import msgspec
 
 from gm.errors import StoreError
-from gm.schema import Golden, Record, require_known_format, tensor_name
+from gm.schema import REFERENCE, Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
 
 _METADATA_KEY = "gm"
@@ -71,10 +71,11 @@ def decode(data: bytes, source: str) -> Golden:
     record = decode_record(data, source)
     try:
         tensors = safetensors.torch.load(data)
-        for output in record.outputs:
-            for field, dtype in output.dtypes.items():
-                name = tensor_name(output.path, field)
-                tensors[name] = torch.view_as_complex(tensors[name]) if "complex" in dtype else tensors[name]
+        for prefix, own in (("", record), (REFERENCE, record.reference)):
+            for output in own.outputs if own else ():
+                for field in (field for field, dtype in output.dtypes.items() if "complex" in dtype):
+                    name = prefix + tensor_name(output.path, field)
+                    tensors[name] = torch.view_as_complex(tensors[name])
         flaw = flaw_in(golden := Golden(record, tensors))
     except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise StoreError(f"{source} is damaged: its contents cannot be read ({error!r}).") from error

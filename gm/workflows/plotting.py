@@ -24,6 +24,7 @@ from gm.result import Result
 from gm.schema import Bound, Golden
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
+from gm.workflows.check.verdict import Subject
 from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, Group, HeatMap, Plot, Plots
 
 _OUTPUTS = 2  # per failure: the worst, and one more to tell whether the others look alike
@@ -41,7 +42,14 @@ def plots_of(store: Store, result: Result) -> Plots:
         actual, expected = _goldens(store, result)
     except StoreError as error:
         return Plots(absent=str(error))
-    plots = tuple(itertools.islice(_plots(paths, actual, expected, result.precision), _OUTPUTS))
+    precision = result.precision
+    if result.differences[0].check == "reference":
+        shared = Subject.of(store, result.case).baseline_golden
+        stored = expected.reference or (shared.reference if shared else None)
+        if actual.reference is None or stored is None:
+            return Plots(absent="The float64 results are not at hand.")
+        actual, expected, precision = actual.reference, stored, "fp32"
+    plots = tuple(itertools.islice(_plots(paths, actual, expected, precision), _OUTPUTS))
     return Plots(plots, None if plots else "This output is not compared element by element.")
 
 

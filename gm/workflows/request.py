@@ -26,6 +26,7 @@ class Policy(Value, frozen=True):
     exact: bool = False  # a fallback is a failure
     diagnose: bool = True
     choice: Choice | None = None
+    deep: bool | None = None  # always or never run the deep checks; None for where they are needed
 
     @property
     def records(self) -> bool:

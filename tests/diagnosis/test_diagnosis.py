@@ -60,8 +60,8 @@ CAUSES = {
     "own autocast": (wrapped("head", "torch.autocast('cpu', torch.bfloat16)(own)(x).float()"), "precision", "autocast"),
     "oneDNN": (wrapped("two.inner", "own(x) + 0.01 * torch.backends.mkldnn.enabled"), "backend", "oneDNN in two.inner"),
     "layer": (wrapped("two.inner", "own(x) * 1.001"), "model", "two.inner"),
-    "added cast": (wrapped("two.inner", "own(x).half().float()"), "model", "two.inner"),
-    "lost accuracy": (wrapped("two.inner", "own(x) + 1e4 - 1e4"), "model", "two.inner"),
+    "added cast": (wrapped("two.inner", "own(x).half().float()"), "precision", "two.inner"),
+    "lost accuracy": (wrapped("two.inner", "own(x) + 1e4 - 1e4"), "precision", "two.inner"),
     "code between children": (wrapped("two", "own(x * 1.001)"), "model", "two"),
     "shared in-place module": ("model.two.act = nn.LeakyReLU(inplace=True)", "model", "two.act"),
     "inserted module": ("model._modules.update(new=nn.Tanh(), head=model._modules.pop('head'))", "model", "new"),
@@ -77,9 +77,9 @@ def test_the_cause_and_its_place(project, name):
     assert result["diagnosis"].get("passes", 0) <= 20
 
 
-def test_a_fault_in_the_backward_pass_alone_names_the_gradient(project):
+def test_a_fault_in_the_backward_pass_alone_names_its_module(project):
     result = failure(project, wrapped("one.outer", "(lambda y: y * 2 - y.detach())(own(x))"), backward=True)
-    assert result["cause"] == "model" and result["where"].startswith("grad.")
+    assert (result["cause"], result["where"]) == ("model", "one.outer")
 
 
 def test_a_module_whose_rows_noise_reorders_is_still_named(project):

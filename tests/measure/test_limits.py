@@ -247,8 +247,14 @@ def test_refusals_name_their_word_and_it_waives_them(model, word):
 
 
 def test_a_precision_is_refused_on_its_own():
-    record = Recorded(lambda x: (x @ WEIGHT * 8).round().long()[:8], X, also=("bf16",)).record
+    """A rounding that Python makes is no decision that gm can replay."""
+    record = Recorded(lambda x: [round(y * 8) for y in (x @ WEIGHT)[0].tolist()], X, also=("bf16",)).record
     assert record.precisions == ("fp32",) and record.refused["bf16"].word == "unstable"
+
+
+def test_integers_that_only_16_bits_flip_are_left_to_the_reference():
+    record = Recorded(lambda x: (x @ WEIGHT * 8).round().long()[:2], X, also=("bf16",)).record
+    assert record.precisions == ("fp32", "bf16") and record.reference
 
 
 def test_warnings():

@@ -53,8 +53,8 @@ def test_a_newer_format_says_to_upgrade(released):
         released.root / "goldens/nested/baseline.safetensors.dvc",
         released.root.glob("candidates/*"),
     )
-    pointer.write_bytes(pointer.read_bytes().replace(b"format: 1", b"format: 2").replace(b"origin:", b"source:"))
-    candidate.write_bytes(candidate.read_bytes().replace(rb"format\":1", rb"format\":2").replace(b"origin", b"source"))
+    pointer.write_bytes(pointer.read_bytes().replace(b"format: 1", b"format: 3").replace(b"origin:", b"source:"))
+    candidate.write_bytes(candidate.read_bytes().replace(rb"format\":1", rb"format\":3").replace(b"origin", b"source"))
     for command in (["verify", "nested"], ["regenerate", "nested", "-m", "why"], ["accept", "--from", candidate]):
-        assert "has format 2, and this gm reads up to 1. Upgrade" in released.gm(*command).expect(1).out
-    assert b"format: 2" in pointer.read_bytes()
+        assert "has format 3, and this gm reads up to 2. Upgrade" in released.gm(*command).expect(1).out
+    assert b"format: 3" in pointer.read_bytes()

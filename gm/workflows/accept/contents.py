@@ -8,13 +8,15 @@ import msgspec
 
 from gm.compare.comparators.custom import Custom
 from gm.compare.outputs import stored_outputs
+from gm.deep.reference import tipped_in
 from gm.errors import StoreError
-from gm.fallback import current
+from gm.fallback import baseline_of, current
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Entry, Golden
 from gm.store.format import encode, md5_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
+from gm.tensors.tree import ROOT
 from gm.workflows.accept.outcomes import CandidateFacts
 from gm.workflows.accept.summary import describe_outputs
 from gm.workflows.check.candidate import disputes
@@ -27,6 +29,7 @@ class Contents:
         self._store = store
         self._stored = {entry.meta.md5: entry for entry in entries}
         self._current = {entry.meta.md5 for entry in current(entries)}
+        self._baseline = baseline_of(entries)
         self._goldens: dict[str, Golden] = {}
         self._known_as: dict[str, str] = {}  # for an amended golden, the hash that candidates know it by
 
@@ -47,17 +50,28 @@ class Contents:
     def disagree(self, candidate: CandidateFacts, md5: str) -> list[Difference]:
         """How a candidate disagrees with a golden.
 
-        A user's own comparator is code, which accept never runs. For its outputs the candidate's verdict stands.
+        Accept runs no code. Where the candidate's own run failed, as by an operator or by the user's own comparator, or
+        passed by a tie in float64, that verdict stands.
         """
-        whole = self.golden(candidate.md5)
-        mine, theirs = built_in(whole), built_in(self.golden(md5))
-        found = disputes(stored_outputs(mine), candidate.key.precision, theirs)
+        mine, theirs, made = built_in(self.golden(candidate.md5)), built_in(self.golden(md5)), candidate.provenance
+        if self._known_as.get(md5, md5) in made.tied:
+            return []
+        found = disputes(stored_outputs(mine), candidate.key.precision, self._with_reference(theirs, md5), mine)
         if found is None:  # only the candidate has a limit for its precision
-            found = disputes(stored_outputs(theirs), "fp32", mine) or []
-        own = [output.path for output in whole.record.outputs if output.comparator.kind == Custom.kind]
-        if own and not found and self._known_as.get(md5, md5) in candidate.provenance.opposes:
-            return [Difference(path=own[0], kind="distance", ratio=UNBOUNDED, detail="differs by your own comparator")]
+            found = disputes(stored_outputs(theirs), "fp32", mine, theirs) or []
+        if not found and self._known_as.get(md5, md5) in made.opposes:
+            outputs = self.golden(candidate.md5).record.outputs
+            own = [output.path for output in outputs if output.comparator.kind == Custom.kind]
+            detail = "differs by your own comparator" if own else "failed a deep check in the run that made it"
+            return [Difference(path=own[0] if own else ROOT, kind="distance", ratio=UNBOUNDED, detail=detail)]
         return found
+
+    def _with_reference(self, golden: Golden, md5: str) -> Golden:
+        """A stored golden that agrees with the baseline is stored without the reference that they share."""
+        entry = self._stored.get(self._known_as.get(md5, md5))
+        if golden.reference or entry is None or entry.meta.divergent or self._baseline is None:
+            return golden
+        return golden.with_reference(built_in(self.golden(self._baseline.meta.md5)).reference)
 
     def amend(self, candidate: CandidateFacts, md5: str) -> str:
         """The hash of a golden with the options of a candidate that agrees with it."""
@@ -69,10 +83,15 @@ class Contents:
         self._known_as[new_md5] = self._known_as.get(md5, md5)
         return new_md5
 
-    def to_write(self, entry: Entry) -> tuple[Entry, bytes]:
-        """Complete an entry of a ruling, and give its bytes."""
+    def to_write(self, entry: Entry, baseline: Entry | None) -> tuple[Entry, bytes]:
+        """Complete an entry of a ruling, and give its bytes. `baseline` is the one after the ruling."""
         golden = self.golden(entry.meta.md5)
-        data, meta = encode(golden), msgspec.structs.replace(entry.meta, outputs=describe_outputs(golden))
+        if not entry.is_baseline and not entry.meta.divergent and baseline and self.golden(baseline.meta.md5).reference:
+            golden = golden.with_reference(None)
+        data = encode(golden)
+        meta = msgspec.structs.replace(
+            entry.meta, format=golden.record.format, md5=md5_of(data), outputs=describe_outputs(golden)
+        )
         return Entry(entry.name, len(data), meta), data
 
     def _keep(self, golden: Golden) -> str:
@@ -86,7 +105,8 @@ class Contents:
 def amended(old: Golden, new: Golden) -> Golden:
     """A golden with the options of a result that agrees with it: limits for more precisions, and the user's tolerance.
 
-    Its values and its own limits stay, so that amending never lets drift in.
+    A golden of format 1 also gets what the deep checks need. Its values and its own limits stay,
+    so that amending never lets drift in.
     """
     fresh = {output.path: output for output in new.record.outputs}
     added = [precision for precision in new.record.precisions if precision not in old.record.precisions]
@@ -100,12 +120,24 @@ def amended(old: Golden, new: Golden) -> Golden:
     )
     precisions = (*old.record.precisions, *added)
     refused = {p: refusal for p, refusal in (new.record.refused | old.record.refused).items() if p not in precisions}
-    return Golden(
-        msgspec.structs.replace(old.record, outputs=outputs, precisions=precisions, refused=refused), old.tensors
+    record = msgspec.structs.replace(old.record, outputs=outputs, precisions=precisions, refused=refused)
+    accuracy = {p: found for p, found in new.record.accuracy.items() if p in precisions} | old.record.accuracy
+    if old.record.format >= new.record.format or old.record.origin != "run":
+        return Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
+    own = old.record.key.precision
+    if own in accuracy:  # the new run's decisions need not be those of the stored values
+        accuracy[own] = msgspec.structs.replace(accuracy[own], tipped=tipped_in(old))
+    unavailable = record.unavailable | {
+        name: why for name, why in new.record.unavailable.items() if name == "reference"
+    }
+    record = msgspec.structs.replace(
+        record, format=new.record.format, accuracy=accuracy, dtypes=new.record.dtypes, unavailable=unavailable
     )
+    return Golden(record, old.tensors).with_reference(new.reference)
 
 
 def built_in(golden: Golden) -> Golden:
     """Without the outputs that a user's own comparator judges."""
     outputs = tuple(output for output in golden.record.outputs if output.comparator.kind != Custom.kind)
-    return Golden(msgspec.structs.replace(golden.record, outputs=outputs), golden.tensors)
+    own = Golden(msgspec.structs.replace(golden.record, outputs=outputs), golden.tensors)
+    return own.with_reference(built_in(golden.reference)) if golden.reference else own

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gm.errors import StoreError
+from gm.fallback import baseline_of
 from gm.result import Result
 from gm.schema import Entry
 from gm.store.pending import Candidate, CandidateFile
@@ -40,7 +41,7 @@ def plan_accept(store: Store, files: Sequence[CandidateFile], decision: Decision
             if file.path.exists():  # a check that passes withdraws its candidate without the lock
                 refused.append(unreadable(file, error))
     ruling = rule_on(entries, list(loaded), decision, contents.disagree, contents.amend)
-    writes = [contents.to_write(entry) for entry in ruling.writes]
+    writes = [contents.to_write(entry, baseline_of(ruling.entries)) for entry in ruling.writes]
     written = {entry.name: entry for entry, _ in writes}
     return Plan(
         entries=[written.get(entry.name, entry) for entry in ruling.entries],

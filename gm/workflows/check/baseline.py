@@ -9,7 +9,7 @@ from gm.key import Key, Precision
 from gm.run.float64 import brief
 from gm.schema import Golden
 from gm.store.pending import Candidate
-from gm.workflows.check.candidate import disputes, is_outdated, provenance_of
+from gm.workflows.check.candidate import Opposition, disputes, is_outdated, provenance_of
 from gm.workflows.check.measuring import Measured, measure_on_cpu
 from gm.workflows.check.model import ModelCheck
 
@@ -30,7 +30,7 @@ class BaselineChoice:
         if not is_needed or self.golden is not None or self.takes(key):
             return []
         try:
-            on_cpu = measure_on_cpu(self._check.runner)
+            on_cpu = measure_on_cpu(self._check)
         except Exception as error:
             self._do_without_cpu(error)
             return []
@@ -53,10 +53,11 @@ class BaselineChoice:
     def _baseline_only(self, golden: Golden, outputs: Outputs) -> Candidate:
         subject = self._check.subject
         entry, stored = subject.baseline, subject.baseline_golden
-        opposes = [entry.meta.md5] if entry and stored and disputes(outputs, "fp32", stored) else []
+        is_apart = stored is not None and disputes(outputs, "fp32", stored, golden)
+        opposition = Opposition((entry.meta.md5,) if entry and is_apart else (), stored)
         context = detect_context(CPU)
         return Candidate(
-            golden, provenance_of(subject, golden.record.key, None, opposes, context, can_be_baseline=True)
+            golden, provenance_of(subject, golden.record.key, None, opposition, context, can_be_baseline=True)
         )
 
 

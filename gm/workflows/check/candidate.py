@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from gm.compare.differences import failures
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
@@ -16,8 +19,13 @@ from gm.result import Diagnosis, Difference, Result
 from gm.schema import Golden, Origin, Provenance
 from gm.store.pending import Candidate, Pending
 from gm.variant import Variant
-from gm.workflows.check.verdict import Subject, Verdict
+from gm.workflows.check.verdict import Subject, Verdict, disagrees
 from gm.workflows.request import Policy
+
+if TYPE_CHECKING:
+    from gm.deep.verdict import DeepVerdict
+
+    Deeply = Callable[[Expectation, Sequence[Difference]], DeepVerdict | None]  # runs the deep checks
 
 
 @dataclass(frozen=True)
@@ -70,27 +78,45 @@ def wants_candidate(verdict: Verdict, policy: Policy, declared: Collection[Preci
 
 
 def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Collection[Precision]) -> bool:
-    """Whether the case's options have changed since a golden that still passes was recorded."""
+    """Whether a golden that still passes lacks something: an option that the case has now, or the deep checks."""
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    return record.origin != origin or not same_tolerance or not set(declared) <= set(record.precisions)
+    lacks_reference = origin == "run" and record.format == 1
+    return (
+        record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
+    )
 
 
-def disputes(outputs: Outputs, precision: Precision, golden: Golden) -> list[Difference] | None:
-    """How a result disagrees with a golden, at the coarser of their precisions. None if there is no limit for that."""
+def disputes(
+    outputs: Outputs, precision: Precision, golden: Golden, own: Golden | None = None
+) -> list[Difference] | None:
+    """How a result disagrees with a golden, at the coarser of their precisions. None if there is no limit for that.
+
+    `own` is the golden that was made of the result. If both have a reference, those must agree too, and where they do,
+    a decision that tipped in either run excuses the values.
+    """
     theirs = golden.record.key.precision
     coarser = theirs if is_coarser(theirs, precision) else precision
     if coarser not in golden.record.precisions:
         return None
-    return failures(outputs, golden, coarser, check_dtypes=coarser == precision)
+    found = failures(outputs, golden, coarser, check_dtypes=coarser == precision)
+    if own is None or own.reference is None or golden.reference is None:
+        return found
+
+    from gm.deep.reference import may_be_a_tie, stored_failures, tipped_in  # values alone do without this package
+
+    if in_float64 := stored_failures(own, golden, outputs):
+        return found or in_float64
+    is_tied = (tipped_in(own) or tipped_in(golden)) and may_be_a_tie(outputs, golden, coarser, found)
+    return [] if is_tied else found
 
 
 def provenance_of(
     subject: Subject,
     key: Key,
     verdict: Verdict | None,
-    opposes: Iterable[str],
+    opposition: Opposition,
     context: dict[str, str],
     *,
     can_be_baseline: bool,
@@ -109,7 +135,8 @@ def provenance_of(
         replaces=holder.meta.md5 if holder else None,
         can_be_baseline=can_be_baseline,
         baseline_only=verdict is None,
-        opposes=tuple(sorted(set(opposes))),
+        opposes=tuple(sorted(set(opposition.hashes))),
+        tied=tuple(sorted(set(opposition.tied))),
         cause=diagnosis.cause if diagnosis else None,
         where=diagnosis.where if diagnosis else None,
         declared=declared,
@@ -123,14 +150,40 @@ class Opposition:
 
     hashes: tuple[str, ...]
     baseline: Golden | None
-    differences: Sequence[Difference]  # from that baseline
+    differences: Sequence[Difference] = ()  # of the output check, from that baseline
+    deep: DeepVerdict | None = None
+    tied: tuple[str, ...] = ()  # the goldens that it agrees with only by an experiment
+
+    @property
+    def is_apart(self) -> bool:
+        return disagrees(self.differences, self.deep)
+
+    def joined(self, other: Opposition) -> Opposition:
+        return dataclasses.replace(self, hashes=(*self.hashes, *other.hashes), tied=(*self.tied, *other.tied))
 
 
-def opposition_to(verdict: Verdict) -> Opposition:
+def opposition_to(verdict: Verdict, deeply: Deeply | None = None) -> Opposition:
     """Compare a result with the stored baseline too, so that small drifts cannot add up unseen."""
-    selected = (verdict.selection.entry.meta.md5,) if verdict.selection and verdict.differences else ()
-    entry, baseline = verdict.subject.baseline, verdict.subject.baseline_golden
-    if entry is None or baseline is None or (verdict.selection and verdict.selection.entry == entry):
-        return Opposition(selected, baseline, verdict.differences)
-    differences = disputes(verdict.outputs, verdict.key.precision, baseline) or []
-    return Opposition((*selected, entry.meta.md5) if differences else selected, baseline, differences)
+    selection, entry, baseline = verdict.selection, verdict.subject.baseline, verdict.subject.baseline_golden
+    selected = _opposition(selection.entry.meta.md5 if selection else "", baseline, verdict.differences, verdict.deep)
+    if entry is None or baseline is None or (selection and selection.entry == entry):
+        return selected
+    return opposition_to_baseline(verdict, baseline, entry.meta.md5, deeply).joined(selected)
+
+
+def opposition_to_baseline(verdict: Verdict, baseline: Golden, md5: str, deeply: Deeply | None) -> Opposition:
+    """A result that passes against a golden which agrees with the baseline keeps that golden's limits for modules."""
+    precision, own = verdict.key.precision, verdict.expectation
+    differences, deep = disputes(verdict.outputs, precision, baseline) or [], None
+    if deeply and precision in baseline.record.precisions:
+        is_known = own is not None and verdict.passed and own.baseline is not None
+        deep = deeply(Expectation(baseline, precision, own.golden if own and is_known else None), differences)
+    return _opposition(md5, baseline, differences, deep)
+
+
+def _opposition(
+    md5: str, baseline: Golden | None, differences: Sequence[Difference], deep: DeepVerdict | None
+) -> Opposition:
+    if disagrees(differences, deep):
+        return Opposition((md5,), baseline, differences, deep)
+    return Opposition((), baseline, differences, deep, (md5,) if deep and (deep.tie or deep.slack > 1) else ())

@@ -12,7 +12,7 @@ from gm.cases.discover import user_traceback
 from gm.compare.differences import distances
 from gm.diagnosis.causes import diagnosis_of
 from gm.diagnosis.investigation import experiment_of
-from gm.diagnosis.localise import locate
+from gm.diagnosis.localise import locate_at_fp32
 from gm.diagnosis.repro import Source, write_repro
 from gm.environment.detect import resolve_device
 from gm.errors import UsageError
@@ -47,7 +47,9 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
         try:
             with built(case, device) as runner:
                 subject, has_cpu = Subject.of(store, case.name), case.runs_on("cpu")
-                check = ModelCheck(subject, runner, Policy(), case.precisions, has_cpu, leaves_candidates=False)
+                check = ModelCheck(
+                    subject, runner, Policy(deep=True), case.precisions, has_cpu, leaves_candidates=False
+                )
                 is_first = not any(result.cause == "backend" for result in results)
                 results.append(_evidence(check, Variant(precision), repro if is_first else None))
         except Exception as error:
@@ -60,15 +62,16 @@ def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result
     if variant not in check.verdicts:
         return checked.result
     run, verdict = check.runs[variant], check.verdicts[variant]
-    if verdict.golden is not None and verdict.has_limit and not (verdict.diagnosis and verdict.diagnosis.layers):
-        investigation = check.investigation(run, verdict, verdict.golden, verdict.differences)
-        locate(investigation, check.runner.device, investigation.strict)
+    if verdict.expectation and not (verdict.diagnosis and verdict.diagnosis.layers):
+        investigation = check.investigation(run, verdict, verdict.expectation)
+        locate_at_fp32(investigation, check.runner.device, investigation.strict)
         if verdict.diagnosis is None:
-            investigation.note(experiment_of("as run", distances(run.outputs, verdict.golden, variant.precision)))
+            investigation.note(experiment_of("as run", distances(run.outputs, investigation.golden, variant.precision)))
         verdict.diagnosis = msgspec.structs.replace(
             verdict.diagnosis or diagnosis_of(investigation, None, 1), layers=tuple(investigation.layers)
         )
     result = check.result(verdict)
+    result = msgspec.structs.replace(result, sees=checked.result.sees, warnings=checked.result.warnings)
     if repro is None:
         return result
     if result.cause != "backend" or result.diagnosis is None:

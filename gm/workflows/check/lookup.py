@@ -12,6 +12,7 @@ from gm.cases.discover import discover
 from gm.compare.comparators.base import Comparator, field_path
 from gm.compare.comparators.custom import Custom
 from gm.compare.differences import failures, limit_for
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, split_tree, stored_outputs
 from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.diagnosis.causes import diagnose_values
@@ -25,6 +26,7 @@ from gm.result import Result
 from gm.schema import Golden, Node, Tolerance
 from gm.tensors.tree import Tree
 from gm.workflows.check.verdict import Subject, Verdict
+from gm.workflows.check.worth import with_worth
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Chosen:
         verdict = Verdict(self.subject, self.key, outputs, self.selection, golden, differences)
         verdict.diagnosis = diagnose_values(differences, advice) if differences else None
         result = verdict.result(exact=exact, context=detect_context(self.device) if differences else {})
-        if not differences or self.limited_at == self.key.precision:
+        if not differences:
+            return with_worth(result, outputs, Expectation(self.golden, self.limited_at), None, "values")
+        if self.limited_at == self.key.precision:
             return result
         return result.warned(
             f"The output was computed at {self.key.precision}, which the case has no limit for, so that of "

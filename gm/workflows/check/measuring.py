@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gm.compare.outputs import Outputs
+from gm.deep.passes import DeepPasses
 from gm.diagnosis import impurity
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
 from gm.errors import Refusal
 from gm.measure.golden import Measurement
 from gm.measure.refusals import refusal
-from gm.run.runner import Run, Runner
+from gm.run.runner import Run
 from gm.variant import Variant
 from gm.workflows.check.model import ModelCheck
 
@@ -27,20 +28,21 @@ def measure_here(check: ModelCheck) -> Measured:
     """Measure on the device of the check: at strict fp32, unless the model runs only under autocast."""
     runner, strict = check.runner, check.runs.get(Variant("fp32"))
     if strict is not None:
-        return Measured(Measurement(runner, runner.device, "fp32", strict.outputs), strict.outputs)
+        return Measured(Measurement(check.passes, "fp32", strict.outputs), strict.outputs)
     try:
         outputs = runner.again(STRICT, compiled=True)
-        return Measured(Measurement(runner, runner.device, "fp32", outputs), outputs)
+        return Measured(Measurement(check.passes, "fp32", outputs), outputs)
     except Exception:
         variant, run = next(iter(check.runs.items()))
-        measurement = Measurement(runner, runner.device, variant.precision, run.outputs)
+        measurement = Measurement(check.passes, variant.precision, run.outputs)
         return Measured(measurement, run.outputs, is_strict=False)
 
 
-def measure_on_cpu(runner: Runner) -> Measured:
+def measure_on_cpu(check: ModelCheck) -> Measured:
     """Measure at strict fp32 on the CPU. It raises whatever the model raises there."""
-    outputs = runner.again(STRICT, device=CPU)
-    measurement = Measurement(runner, CPU, "fp32", outputs)
+    passes = check.passes if check.runner.device == CPU else DeepPasses(check.runner, CPU)
+    outputs = check.runner.again(STRICT, device=CPU)
+    measurement = Measurement(passes, "fp32", outputs)
     require_ran_on(measurement, "cpu")
     return Measured(measurement, outputs)
 

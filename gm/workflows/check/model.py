@@ -10,7 +10,11 @@ from dataclasses import dataclass, field
 import msgspec
 import torch
 
-from gm.diagnosis.causes import diagnose
+from gm.compare.expectation import Expectation
+from gm.compare.outputs import Outputs
+from gm.deep.passes import DeepPasses
+from gm.deep.verdict import DeepVerdict, check_deeply, needs_deep
+from gm.diagnosis.causes import diagnose, diagnose_impurity
 from gm.diagnosis.fresh_process import repeats_in_subprocess
 from gm.diagnosis.investigation import Investigation
 from gm.environment.detect import CPU, detect_context, detect_key
@@ -23,6 +27,7 @@ from gm.run.runner import Run, Runner
 from gm.schema import Golden
 from gm.variant import Variant
 from gm.workflows.check.verdict import Subject, Verdict
+from gm.workflows.check.worth import with_worth
 from gm.workflows.request import Policy
 
 
@@ -52,29 +57,47 @@ class ModelCheck:
         """Leave a borrowed model and the random state as they are now, whatever passes are made inside."""
         return self.runner.undisturbed() if self.is_borrowed else contextlib.nullcontext()
 
+    @functools.cached_property
+    def passes(self) -> DeepPasses:
+        return DeepPasses(self.runner, self.runner.device)
+
+    def deeply(self, run: Run, expected: Expectation | None, differences: Sequence[Difference]) -> DeepVerdict | None:
+        """Run the deep checks: at a recording, where the output check is not enough, or as the user says."""
+        if expected is None or run.impurity or self.policy.deep is False:
+            return None
+        is_asked = self.policy.deep or self.policy.mode == "regenerate"
+        if is_asked or needs_deep(run.outputs, expected, differences):
+            return check_deeply(self.passes, run, expected, differences)
+        return None
+
     def diagnose(self, run: Run, verdict: Verdict) -> Diagnosis | None:
         """Name the cause of a failure. A pure run that passes costs no further pass."""
-        differences = verdict.differences if self.policy.diagnose else []
-        if verdict.golden and verdict.has_limit and (differences or run.impurity):
-            return diagnose(self.investigation(run, verdict, verdict.golden, differences))
+        is_wanted = verdict.disagrees and self.policy.diagnose
+        if verdict.expectation and (is_wanted or run.impurity):
+            investigation = self.investigation(run, verdict, verdict.expectation)
+            return diagnose(investigation) if is_wanted else diagnose_impurity(investigation)
         return None
 
     def result(self, verdict: Verdict) -> Result:
-        return verdict.result(
-            exact=self.policy.exact, context={} if verdict.passed else detect_context(self.runner.device)
-        )
+        context = {} if verdict.passed else detect_context(self.runner.device)
+        result = verdict.result(exact=self.policy.exact, context=context)
+        return msgspec.structs.replace(result, weights=self.runner.parts.short_precision())
+
+    def with_worth(self, result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> Result:
+        return with_worth(result, outputs, expected, deep, "switched off" if self.policy.deep is False else None)
 
     def diagnose_against(
-        self, run: Run, key: Key, baseline: Golden, differences: Sequence[Difference]
+        self, run: Run, key: Key, baseline: Golden, differences: Sequence[Difference], deep: DeepVerdict | None
     ) -> Diagnosis | None:
         """Why a result disagrees with a baseline that it was not checked against."""
         if not self.policy.diagnose or key.precision not in baseline.record.precisions:
             return None
         strict = baseline if "fp32" in baseline.record.precisions else None
         on_cpu = strict if baseline.record.key.backend == "cpu" else None
-        return diagnose(Investigation(self.runner, run, key, baseline, list(differences), strict, on_cpu))
+        expected = Expectation(baseline, key.precision)
+        return diagnose(Investigation(self.passes, run, key, expected, list(differences), strict, on_cpu, deep))
 
-    def investigation(self, run: Run, verdict: Verdict, golden: Golden, differences: list[Difference]) -> Investigation:
+    def investigation(self, run: Run, verdict: Verdict, expected: Expectation) -> Investigation:
         key, device, subject = verdict.key, self.runner.device, self.subject
         on_cpu = self._golden_or_none(self.key("fp32", CPU)) if self.has_cpu is not False else None
         elsewhere = functools.partial(
@@ -82,11 +105,12 @@ class ModelCheck:
         )
         recorded = verdict.selection.entry.meta if verdict.selection else None
         return Investigation(
-            self.runner,
+            self.passes,
             run,
             key,
-            golden,
-            differences,
+            expected,
+            verdict.differences,
+            deep=verdict.deep,
             strict=self._golden_or_none(key.at("fp32")),
             on_cpu=on_cpu if on_cpu and (on_cpu.record.key.backend == "cpu" or device == CPU) else None,
             same_machine=recorded is not None and _is_same_machine(recorded.key, recorded.context, key, device),

@@ -1,4 +1,4 @@
-"""The one path of the command line and the plugin, for a model: run, select, compare, diagnose, candidate."""
+"""The one path of a model's check: run, select, compare, deep checks, diagnose, candidate."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gm.workflows.check.verdict import compare
 
 
 def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]:
-    """Check each variant of a model. One that passes costs a single forward pass.
+    """Check each variant of a model. One that passes a sharp output check costs a single forward pass.
 
     Candidates come last, because a failure of one variant decides whether the others are recorded too.
     """
@@ -25,6 +25,7 @@ def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]
                 key = check.key(variant.precision)
                 selection = select(subject.entries, key)
                 verdict = compare(subject, key, selection, run.outputs)
+                verdict.deep = check.deeply(run, verdict.expectation, verdict.differences)
                 verdict.diagnosis = check.diagnose(run, verdict)
             check.verdicts[variant] = verdict
         except Exception as error:

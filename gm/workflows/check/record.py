@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 
 import msgspec
 
+from gm.compare.expectation import Expectation
+from gm.deep.verdict import unaccepted
+from gm.diagnosis.accuracy import operator_finding
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
-from gm.result import Diagnosis, Difference, Result
+from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import Run
 from gm.schema import Golden
 from gm.store.format import encode, md5_of
 from gm.store.pending import Candidate
 from gm.variant import Variant
 from gm.workflows.check.baseline import BaselineChoice, baseline_is_behind, baseline_precisions, is_strict_cpu
-from gm.workflows.check.candidate import Checked, Opposition, disputes, opposition_to, provenance_of, wants_candidate
+from gm.workflows.check.candidate import (
+    Checked,
+    Opposition,
+    opposition_to,
+    opposition_to_baseline,
+    provenance_of,
+    wants_candidate,
+)
 from gm.workflows.check.measuring import Measured, measure_here, require_pure, require_ran_on
 from gm.workflows.check.model import ModelCheck
-from gm.workflows.check.verdict import Verdict
+from gm.workflows.check.verdict import Verdict, shown
+from gm.workflows.check.worth import with_worth
 
 
 def with_candidates(check: ModelCheck) -> list[Checked]:
@@ -32,6 +45,10 @@ def with_candidates(check: ModelCheck) -> list[Checked]:
                     checked[variant] = recording.record(variant, checked[variant].result)
                 except Refusal as refusal:
                     checked[variant] = Checked.refused(checked[variant].result, refusal, check.policy)
+    for variant, verdict in check.verdicts.items():
+        if variant not in wanted and verdict.passed and verdict.expectation:
+            result = check.with_worth(checked[variant].result, verdict.outputs, verdict.expectation, verdict.deep)
+            checked[variant] = Checked(result)
     return list(checked.values())
 
 
@@ -40,7 +57,7 @@ def _to_record(check: ModelCheck) -> list[Variant]:
     if not check.leaves_candidates:
         return []
     wanted = [variant for variant, verdict in check.verdicts.items() if _is_wanted(check, verdict)]
-    return list(check.verdicts) if any(check.verdicts[variant].differences for variant in wanted) else wanted
+    return list(check.verdicts) if any(check.verdicts[variant].disagrees for variant in wanted) else wanted
 
 
 def _is_wanted(check: ModelCheck, verdict: Verdict) -> bool:
@@ -61,9 +78,11 @@ class _Recording:
         """Measure, choose the baseline, and build the candidates."""
         check, run, verdict = self._check, self._check.runs[variant], self._check.verdicts[variant]
         measured = self._measure(run)
+        if refused := _if_unsound(check, run, verdict, result):
+            return Checked(refused)
 
-        opposition = opposition_to(verdict)
-        is_needed = bool(opposition.differences) or baseline_is_behind(check, verdict.outputs)
+        opposition = opposition_to(verdict, functools.partial(check.deeply, run))
+        is_needed = opposition.is_apart or baseline_is_behind(check, verdict.outputs)
         baseline_only = self._baseline.prepare(verdict.key, measured, is_needed=is_needed)
 
         candidate, result = self._build(measured, run, verdict, opposition, result)
@@ -83,17 +102,19 @@ class _Recording:
         check, can_be_baseline = self._check, self._baseline.takes(verdict.key)
         also = baseline_precisions(check) if can_be_baseline else ()
         golden = measured.measurement.golden(verdict.key, verdict.outputs, also)
-        opposition = _also_to(self._baseline.golden, verdict, opposition)
+        opposition = _also_to(check, run, self._baseline.golden, verdict, opposition)
         found = _explain(check, run, verdict, opposition)
         if found and check.policy.records:
-            result = _explained(result, found, opposition.differences)
+            result = _explained(result, found, shown(opposition.differences, opposition.deep))
+        if check.policy.records or verdict.passed:
+            result = _with_checks(check, run, result, golden)
         if can_be_baseline:
             self._baseline.golden = golden
         provenance = provenance_of(
             check.subject,
             verdict.key,
             verdict,
-            opposition.hashes,
+            opposition,
             detect_context(check.runner.device),
             diagnosis=found or verdict.diagnosis,
             can_be_baseline=can_be_baseline,
@@ -101,25 +122,54 @@ class _Recording:
         return Candidate(golden, provenance), result
 
 
-def _also_to(new: Golden | None, verdict: Verdict, stored: Opposition) -> Opposition:
+def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -> Result | None:
+    """A refusal, if an operator is unsound and no failed check has said so."""
+    if check.policy.deep is False or (verdict.deep and verdict.deep.operator):
+        return None
+    accepted = verdict.expectation.accuracies if verdict.expectation else []
+    fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted)
+    if fault is None:
+        return None
+    found = operator_finding(check.runner, fault)
+    refusal = Refusal(
+        None, found.where or "output", f"{found.summary} To record it all the same, switch the deep checks off."
+    )
+    refused = Checked.refused(result, refusal, check.policy).result
+    is_refused = refused.status == "refused"
+    return msgspec.structs.replace(refused, cause=found.cause, operator=found.operator) if is_refused else refused
+
+
+def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) -> Result:
+    """Say which deep checks the recording ran, and what a pass against its golden will be worth."""
+    ran: dict[Check, object] = {"reference": golden.reference, "operators": golden.record.accuracy}
+    checks = dict.fromkeys([*result.checks, *(name for name, found in ran.items() if found)])
+    expected = Expectation(golden, golden.record.key.precision)
+    return with_worth(msgspec.structs.replace(result, checks=tuple(checks)), run.outputs, expected, None, None)
+
+
+def _also_to(check: ModelCheck, run: Run, new: Golden | None, verdict: Verdict, stored: Opposition) -> Opposition:
     """Add a result's disagreement with the baseline that is being recorded beside it."""
-    if new is None or not (differences := disputes(verdict.outputs, verdict.key.precision, new)):
+    if new is None:
         return stored
-    hashes = (*stored.hashes, md5_of(encode(new)))
-    if stored.baseline is None:
-        return Opposition(hashes, new, differences)
-    return Opposition(hashes, stored.baseline, stored.differences)
+    fresh = dataclasses.replace(verdict, golden=None)
+    found = opposition_to_baseline(fresh, new, md5_of(encode(new)), functools.partial(check.deeply, run))
+    return found.joined(stored) if stored.baseline is None and found.is_apart else stored.joined(found)
 
 
 def _explain(check: ModelCheck, run: Run, verdict: Verdict, opposition: Opposition) -> Diagnosis | None:
     """Why a result disagrees with the baseline, unless its own diagnosis or a divergent golden says so already."""
     is_known = verdict.passed and verdict.selection is not None and verdict.selection.entry.meta.divergent
-    if opposition.baseline is None or not opposition.differences or verdict.diagnosis or is_known:
+    if opposition.baseline is None or not opposition.is_apart or verdict.diagnosis or is_known:
         return None
-    return check.diagnose_against(run, verdict.key, opposition.baseline, opposition.differences)
+    return check.diagnose_against(run, verdict.key, opposition.baseline, opposition.differences, opposition.deep)
 
 
 def _explained(result: Result, diagnosis: Diagnosis, differences: Sequence[Difference]) -> Result:
     return msgspec.structs.replace(
-        result, cause=diagnosis.cause, where=diagnosis.where, diagnosis=diagnosis, differences=tuple(differences)
+        result,
+        cause=diagnosis.cause,
+        where=diagnosis.where,
+        operator=diagnosis.operator,
+        diagnosis=diagnosis,
+        differences=tuple(differences),
     )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU, detect_context, resolve_device
 from gm.environment.flags import AUTOCAST_DTYPES, Flags
@@ -17,6 +18,7 @@ from gm.store.pending import Candidate
 from gm.tensors.tree import Tree
 from gm.workflows.check.candidate import Checked, opposition_to, provenance_of, wants_candidate
 from gm.workflows.check.verdict import Subject, compare
+from gm.workflows.check.worth import with_worth
 from gm.workflows.request import Policy
 
 
@@ -46,10 +48,12 @@ def check_values(
     verdict = compare(subject, key, select(subject.entries, key), outputs)
     verdict.origin = "values"
     if not wants_candidate(verdict, policy):
-        return Checked(verdict.result(exact=policy.exact, context={}))
+        assert verdict.expectation is not None
+        result = verdict.result(exact=policy.exact, context={})
+        return Checked(with_worth(result, outputs, verdict.expectation, None, "values"))
 
     from gm.diagnosis.causes import diagnose_values  # a passing run saves 30 imports
-    from gm.measure.golden import values_golden
+    from gm.measure.assemble import values_golden
 
     if verdict.differences:
         verdict.diagnosis = diagnose_values(
@@ -65,10 +69,12 @@ def check_values(
         subject,
         key,
         verdict,
-        opposition_to(verdict).hashes,
+        opposition_to(verdict),
         context,
         can_be_baseline=True,
         diagnosis=verdict.diagnosis,
         declared=declared,
     )
+    if policy.records:
+        result = with_worth(result, outputs, Expectation(golden, key.precision), None, "values")
     return Checked(result.warned(*warnings), [Candidate(golden, provenance)])

@@ -5,15 +5,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from gm.choice import Choice, can_diverge, supersedes_by_default
 from gm.compare.differences import failures
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.fallback import Selection, baseline_of, select
 from gm.key import Key, changes
+from gm.remedies import tie
 from gm.result import Diagnosis, Difference, Result, Status
 from gm.schema import Entry, Golden, Origin
 from gm.store.store import Store
+
+if TYPE_CHECKING:
+    from gm.deep.verdict import DeepVerdict
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,8 @@ class Verdict:
     outputs: Outputs
     selection: Selection | None
     golden: Golden | None
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)  # of the output check
+    deep: DeepVerdict | None = None
     diagnosis: Diagnosis | None = None
     origin: Origin = "run"  # of the golden that it would become
 
@@ -63,9 +70,22 @@ class Verdict:
     def is_exact(self) -> bool:
         return self.selection is not None and self.selection.match == "exact"
 
+    @functools.cached_property
+    def expectation(self) -> Expectation | None:
+        """A golden that is not divergent shares the baseline's reference."""
+        if self.golden is None or self.selection is None or not self.has_limit:
+            return None
+        entry = self.selection.entry
+        is_apart = entry.is_baseline or entry.meta.divergent or self.origin == "values"
+        return Expectation(self.golden, self.key.precision, None if is_apart else self.subject.baseline_golden)
+
+    @property
+    def disagrees(self) -> bool:
+        return disagrees(self.differences, self.deep)
+
     @property
     def passed(self) -> bool:
-        return self.has_limit and not self.differences and not (self.diagnosis and self.diagnosis.cause)
+        return self.has_limit and not self.disagrees and not (self.diagnosis and self.diagnosis.cause)
 
     def result(self, *, exact: bool, context: dict[str, str]) -> Result:
         """`context` is this machine's. It is needed only if the check did not pass."""
@@ -79,7 +99,10 @@ class Verdict:
             key=self.key,
             status=status,
             message=message,
-            differences=tuple(self.differences),
+            differences=tuple(shown(self.differences, self.deep)),
+            checks=("output", *(self.deep.checks if self.deep else ())) if self.has_limit else (),
+            operator=diagnosis.operator if diagnosis else None,
+            warnings=(tie(self.deep.tie),) if self.deep and self.deep.tie and self.passed else (),
             diagnosis=diagnosis,
             cause=diagnosis.cause if diagnosis else refused.word or None if refused else None,
             where=diagnosis.where if diagnosis else refused.where if refused else None,
@@ -95,12 +118,12 @@ class Verdict:
     @property
     def _open_choice(self) -> Choice | None:
         baseline = self.subject.baseline
-        return "supersede" if self.differences and baseline and not can_diverge(self.key, baseline) else None
+        return "supersede" if self.disagrees and baseline and not can_diverge(self.key, baseline) else None
 
     @property
     def _default_choice(self) -> Choice | None:
         baseline, cause = self.subject.baseline, self.diagnosis.cause if self.diagnosis else None
-        if not self.differences or baseline is None or self.selection is None:
+        if not self.disagrees or baseline is None or self.selection is None:
             return None
         is_default = supersedes_by_default(self.key, self.origin, cause, baseline, self.selection.entry)
         return "supersede" if is_default else None
@@ -117,6 +140,16 @@ class Verdict:
         if self.passed and exact and not self.is_exact:
             return "fail", "It passes against a fallback, but a golden for this exact key was asked for."
         return "pass" if self.passed else "fail", None
+
+
+def disagrees(differences: Sequence[Difference], deep: DeepVerdict | None) -> bool:
+    """Whether any check that ran has failed. Only a tie excuses the output check."""
+    return bool(differences) if deep is None else deep.failed or (bool(differences) and not deep.tie)
+
+
+def shown(differences: Sequence[Difference], deep: DeepVerdict | None) -> Sequence[Difference]:
+    """The output check's differences, or else the reference's."""
+    return (differences or (deep.differences if deep else ())) if disagrees(differences, deep) else ()
 
 
 def compare(subject: Subject, key: Key, selection: Selection | None, outputs: Outputs) -> Verdict:

@@ -12,7 +12,9 @@ from gm.compare.comparators.custom import Custom
 from gm.compare.differences import distances
 from gm.compare.kernel import find_worst
 from gm.compare.outputs import stored_outputs
+from gm.deep.reference import stored_failures
 from gm.key import changes, is_coarser
+from gm.result import Difference
 from gm.schema import BASELINE, Entry, Golden, tensor_name
 from gm.store.format import decode
 from gm.store.store import Store
@@ -44,9 +46,10 @@ class Reader:
 
     def side(self, entry: Entry, baseline: Entry | None) -> Side:
         is_own = baseline is not None and baseline.meta.revision == entry.meta.revision
-        return Side(
-            entry.name, self.golden(entry), entry.meta.context, self.golden(baseline) if baseline and is_own else None
-        )
+        own, golden = self.golden(baseline) if baseline and is_own else None, self.golden(entry)
+        if own and not golden.reference and not entry.meta.divergent and not entry.is_baseline:
+            golden = golden.with_reference(own.reference)
+        return Side(entry.name, golden, entry.meta.context, own)
 
 
 def contrast(action: Action, new: Side, old: Side | None) -> Change:
@@ -80,7 +83,13 @@ def gap(new: Golden, old: Golden, against: str) -> Gap:
     precision = theirs if is_coarser(theirs, mine) else mine
     actual, expected = (new, old) if precision in old.record.precisions else (old, new)
     found = distances(stored_outputs(built_in(actual)), built_in(expected), precision, check_dtypes=mine == theirs)
+    if not any(difference.failed for difference in found):  # a change that rounding hides shows in float64
+        found = [*_in_float64(built_in(actual), built_in(expected)), *found]
     return Gap(against, tuple(found), tuple(_unjudged(new, old)))
+
+
+def _in_float64(new: Golden, old: Golden) -> list[Difference]:
+    return stored_failures(new, old, stored_outputs(new)) if new.reference and old.reference else []
 
 
 def _unjudged(new: Golden, old: Golden) -> Iterator[str]:

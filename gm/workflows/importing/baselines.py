@@ -14,7 +14,7 @@ from gm.compare.outputs import split_tree
 from gm.environment.detect import CPU
 from gm.errors import GmError, Refusal, UsageError
 from gm.key import Key, Precision
-from gm.measure.golden import values_golden
+from gm.measure.assemble import values_golden
 from gm.names import suggestion
 from gm.result import Result
 from gm.run.options import Options

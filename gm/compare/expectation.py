@@ -1,0 +1,44 @@
+"""The goldens that a result is held to, and what a pass against them is worth."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gm.compare.outputs import Outputs
+from gm.compare.sharpness import sees
+from gm.key import Precision
+from gm.schema import Accuracy, Golden
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The goldens that a run is held to."""
+
+    golden: Golden  # the selected one
+    precision: Precision
+    baseline: Golden | None = None  # if the golden agrees with it, and so shares its reference
+
+    @property
+    def source(self) -> Golden | None:
+        """The golden that holds the reference."""
+        return next((each for each in (self.golden, self.baseline) if each and each.reference), None)
+
+    @property
+    def reference(self) -> Golden | None:
+        return self.source.reference if self.source else None
+
+    @property
+    def accuracies(self) -> list[Accuracy]:
+        records = (each.record for each in (self.golden, self.baseline) if each)
+        return [record.accuracy[self.precision] for record in records if self.precision in record.accuracy]
+
+    def least_seen(self, outputs: Outputs, slack: float | None) -> float:
+        """The smallest relative change that fails. `slack` widens the reference's limit; None leaves that out."""
+        seen = sees(self.golden, self.precision, outputs)
+        if slack is not None and self.reference:
+            deeper = sees(self.reference, "fp32", outputs, ignore_faint=True)
+            seen = {path: min(least, slack * deeper.get(path, least)) for path, least in seen.items()}
+        # Some gradients are zero in exact arithmetic, and no change of their size means anything.
+        gradients = {record.path for record in self.golden.record.outputs if record.gradient}
+        least = max((least for path, least in seen.items() if least < 1 or path not in gradients), default=0.0)
+        return float(f"{least:.2g}")

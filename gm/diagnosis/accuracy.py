@@ -1,0 +1,52 @@
+"""`backend`: an operator, or a kernel in a module, is unsound. `precision`: a module's code has lost accuracy."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gm.deep.modules import OUTSIDE, ModuleFault
+from gm.deep.operators import OperatorFault
+from gm.diagnosis.backend import cured_by_a_switch
+from gm.diagnosis.investigation import Finding, Investigation
+from gm.run.runner import Runner
+from gm.schema import RelativeError
+
+
+def find(investigation: Investigation) -> Finding | None:
+    deep, runner = investigation.deep, investigation.runner
+    if deep and deep.operator:
+        found = operator_finding(runner, deep.operator)
+    elif deep and deep.module:
+        found = _module_finding(runner, deep.module)
+    else:
+        return None
+    cure = cured_by_a_switch(investigation) if investigation.differences else None
+    if cure is None:
+        return found
+    where, summary = " in ".join(filter(None, [cure.name, found.module])), f"It passes with `{cure.code}`."
+    lead = found.summary if found.cause == "backend" else f"The fault is on this device's path, in {found.where}."
+    return replace(found, cause="backend", where=where, summary=f"{lead} {summary}", switch=cure.name)
+
+
+def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
+    module = runner.parts.label(fault.call.module)
+    place = " in ".join(filter(None, [fault.operator, module]))
+    summary = f"{place} is unsound on this device: given the same inputs, {_how_far(fault.error, fault.limit)}."
+    return Finding("backend", module or fault.operator, summary, module, operator=fault.operator)
+
+
+def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:
+    module = None if fault.module == OUTSIDE else runner.parts.label(fault.module)
+    code, how_far = module or "The code outside the modules", _how_far(fault.error, fault.limit)
+    if fault.is_opaque:
+        unseen = "It runs a kernel that is no operator, or another branch than in float64."
+        summary = f"{code} is unsound on this device: given the same inputs, {how_far}. {unseen}"
+        return Finding("backend", module or "output", summary, module)
+    hint = "Look for a new cast to fewer bits, or a difference of nearly equal values."
+    return Finding("precision", module or "output", f"{code} has lost accuracy: {how_far}. {hint}", module)
+
+
+def _how_far(error: RelativeError, limit: RelativeError) -> str:
+    if error.rms / limit.rms >= error.worst / limit.worst:
+        return f"its result is {error.rms:.2g} of its size from float64 (limit {limit.rms:.2g})"
+    return f"its worst element is {error.worst:.2g} of its size from float64 (limit {limit.worst:.2g})"

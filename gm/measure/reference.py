@@ -1,0 +1,97 @@
+"""Recording the float64 reference, with a limit for each row, column and channel."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from gm.compare.bounds import Calibration
+from gm.compare.comparators.base import tensors_of
+from gm.compare.outputs import Output, Outputs
+from gm.key import Key
+from gm.measure.assemble import assemble
+from gm.measure.refusals import is_blind
+from gm.measure.trials import Trial, limit_from
+from gm.run.decisions import Replay
+from gm.run.float64 import Float64, Unavailable
+from gm.run.trace import Trace
+from gm.run.widening import LAST_BIT, Nudge
+from gm.schema import Accuracy, Golden
+from gm.tensors.kinds import is_inexact
+
+# In last bits of float32. The large one finds the decisions that another last bit could tip.
+_NUDGES = (1, 1, 16)
+# Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
+_SCALE = 0.5
+_ZERO_GRADIENT = 1e-11  # of the largest gradient: one that is zero in exact arithmetic comes out below this
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+@dataclass(frozen=True)
+class Reference:
+    golden: Golden
+    is_steady: bool  # a last bit tips none of its decisions
+    sharp: frozenset[str]  # the outputs that it checks something of
+
+
+def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
+    """`real` is the model's own result, whose dtypes say how finely the reference has to be stored."""
+    run, trials, tipped = float64.run(), [], []
+    if not _is_finite(run.outputs) and _is_finite(real):
+        raise Unavailable("the model gives NaN or infinity in float64")
+    for sample, bits in enumerate(_NUDGES):
+        replay = Replay(run.decisions)
+        moved = float64.again([replay], Nudge(sample, bits * LAST_BIT))
+        trials.append(Trial("nudge", False, moved, scale=_SCALE / bits))
+        tipped.append(replay.tipped)
+    stored = Outputs(run.outputs.layout, {o.path: _as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
+    calibration = Calibration("fp32", exact_rows=True, local=True)
+    for_gradients = dataclasses.replace(calibration, least=_ZERO_GRADIENT * _largest_gradient(stored))
+    limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
+    bare, trace, tie = assemble(key.at("fp32"), "run", stored, {"fp32": limits}), _trace(float64), any(tipped)
+    record = msgspec.structs.replace(
+        bare.record,
+        unavailable=dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel"),
+        modules=trace.modules if trace else {},
+        accuracy={"fp32": Accuracy(tipped=next(filter(None, tipped)))} if tie else {},
+    )
+    return Reference(
+        Golden(record, bare.tensors | (trace.tensors() if trace else {})),
+        not any(place for place, bits in zip(tipped, _NUDGES, strict=True) if bits == 1),
+        frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
+    )
+
+
+def _as_stored(output: Output, real: Output | None) -> Output:
+    """float32 is finer than the limit. Only a model that itself gives float64 may need that range."""
+    own = tensors_of(real.fields) if real else {}
+    narrowed = {
+        field: tensor.to(_NARROWER[tensor.dtype])
+        for field, tensor in tensors_of(output.fields).items()
+        if tensor.dtype in _NARROWER and (field not in own or own[field].dtype != tensor.dtype)
+    }
+    return dataclasses.replace(output, fields=output.fields | narrowed, tolerance=None)
+
+
+def _trace(float64: Float64) -> Trace | None:
+    runner = float64.runner
+    take = functools.partial(Trace.take, runner.parts, backward=runner.options.backward)
+    with contextlib.suppress(Exception):  # a failure then names no module
+        if runner.parts.roots:
+            moved = take(lambda within: float64.again([*within, Replay(float64.run().decisions)], Nudge(0)))
+            return take(float64.again).with_noise([moved])
+    return None
+
+
+def _is_finite(outputs: Outputs) -> bool:
+    return all(output.comparator.is_finite(output.fields) for output in outputs)
+
+
+def _largest_gradient(outputs: Outputs) -> float:
+    tensors = (tensor for output in outputs if output.gradient for tensor in tensors_of(output.fields).values())
+    return max((float(t.abs().nan_to_num(0, 0).max()) for t in tensors if is_inexact(t) and t.numel()), default=0.0)
