@@ -17,6 +17,7 @@ class Expectation:
     golden: Golden  # the selected one
     precision: Precision
     baseline: Golden | None = None  # if the golden agrees with it, and so shares its reference
+    on_another_cpu: bool = False  # than made the reference, or under another torch: weights may differ in last bits
 
     @property
     def source(self) -> Golden | None:

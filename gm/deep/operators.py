@@ -168,7 +168,12 @@ def unsound_operators(runner: Runner, flags: Flags, *, exact_on_cpu: bool = Fals
 
 
 def _can_judge(operator: Operator) -> bool:
-    return operator.kind == "arithmetic" and not any(word in operator.name for word in _NOT_JUDGED)
+    return operator.kind == "arithmetic" and not _is_among(operator, _NOT_JUDGED)
+
+
+def _is_among(operator: Operator, words: Sequence[str]) -> bool:
+    """Whether it is one of torch's own, and its name holds one of these words."""
+    return operator.label.startswith("aten.") and any(f"_{word}_" in f"_{operator.name}_" for word in words)
 
 
 def _limit_of(call: Call) -> RelativeError | None:
@@ -182,7 +187,7 @@ def _limit_of(call: Call) -> RelativeError | None:
         return None
     if unit > unit_of(torch.float32):
         is_running = call.operator.is_backward and not call.operator.factors
-        is_running |= any(word in call.operator.name for word in _RUNNING_SUMS) and call.operator.name != ATTENTION
+        is_running |= _is_among(call.operator, _RUNNING_SUMS)
         return _SIXTEEN_BIT_LIMIT.times(unit * (_RUNNING_SUM_FACTOR if is_running else 1))
     if _may_multiply(call.operator):
         flags = Flags.current(tensors[0].device)

@@ -16,14 +16,16 @@ from gm.result import Difference
 from gm.run.decisions import Replay
 from gm.run.float64 import Float64, Unavailable
 from gm.run.runner import Runner
-from gm.run.widening import Nudge
+from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Golden
 from gm.tensors.fingerprint import change, fingerprints, is_noise
 from gm.tensors.kinds import SIXTEEN_BITS
 
 FLOAT32_SLACK = 4.0  # a long sum in float32 is off by about this many times what the last bits of its terms explain
-_COVERED_CHANGE = 1e-6  # of a weight's norm: the limit is about 16 times what a move of 7e-8 does
-_TIE_TRIES = 8  # find one of two or three tied decisions the other way round more often than not
+# Of a weight's norm. The limit covers 1e-6 if that is spread evenly, but a tipped rounding is all in one element.
+_COVERED_CHANGE = 2e-7
+_TIE_NUDGE = 3 * LAST_BIT  # enough to undo another last bit, and a fifth of the limit
+_TIE_TRIES = 4  # each both ways: they find two or three tied decisions as they were more often than not
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,13 @@ def reference_failures(outputs: Outputs, reference: Golden, slack: float = 1.0) 
     return [msgspec.structs.replace(each, check="reference") for each in found if each.ratio > slack]
 
 
-def check_reference(float64: Float64, golden: Golden) -> ReferenceVerdict:
+def check_reference(float64: Float64, golden: Golden, *, on_another_cpu: bool) -> ReferenceVerdict:
     """`golden` holds a reference. Raises `Unavailable` if the model does not run in float64."""
     reference, run = golden.reference, float64.run()
     assert reference is not None
     slack = FLOAT32_SLACK if run.in_float32 or reference.record.unavailable else 1.0
     found = reference_failures(run.outputs, reference, slack)
-    if found and (rounded := _tipped_weights(float64.runner, golden)) > slack:
+    if found and on_another_cpu and (rounded := _tipped_weights(float64.runner, golden)) > slack:
         found, slack = reference_failures(run.outputs, reference, rounded), rounded
     tie = tipped_in(reference) if found else None
     if tie and _is_reached_otherwise(float64, reference, slack):
@@ -89,7 +91,7 @@ def _is_reached_otherwise(float64: Float64, reference: Golden, slack: float) -> 
                 return True
     except (Unavailable, RuntimeError):
         pass
-    nudges = (Nudge(sample) for sample in range(_TIE_TRIES))
+    nudges = (Nudge(sample, sign * _TIE_NUDGE) for sample in range(_TIE_TRIES) for sign in (1, -1))
     return any(not reference_failures(float64.again(nudge=nudge), reference, slack) for nudge in nudges)
 
 

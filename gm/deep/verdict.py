@@ -76,7 +76,7 @@ def _by_the_reference(passes: DeepPasses, expected: Expectation) -> DeepVerdict:
     if expected.source is None:
         return DeepVerdict()
     try:
-        found = check_reference(passes.float64, expected.source)
+        found = check_reference(passes.float64, expected.source, on_another_cpu=expected.on_another_cpu)
     except Unavailable as error:
         return DeepVerdict(gaps={"reference": str(error)})
     return DeepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack)

@@ -74,7 +74,7 @@ def float32_flags(flags: Flags) -> Iterator[None]:
         for name, owner in _new_owners().items():  # a wider setting of the newer interface would still win
             on = flags.cudnn_tf32 if name.startswith("cudnn.") else flags.matmul != "highest" and "matmul" in name
             if "." in name and not on and owner.fp32_precision not in ("none", "ieee"):
-                owner.fp32_precision = "ieee"
+                _set_new(owner, "ieee")
         if flags.matmul == "highest" and _matmul() != "highest":
             raise UsageError("TF32 cannot be switched off here. Unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.")
         yield
@@ -95,7 +95,7 @@ def flags_restored() -> Iterator[None]:
         for owner, value in saved:
             for attempt in ("none", value):  # inherit from the wider setting where that gives the same
                 if owner.fp32_precision != value:
-                    owner.fp32_precision = attempt
+                    _set_new(owner, attempt)
 
 
 @contextlib.contextmanager
@@ -108,11 +108,21 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
         yield
 
 
+def unfrozen() -> contextlib.AbstractContextManager[None]:
+    """Importing torch's test utilities freezes its flags against changes that are not undone. gm undoes its own."""
+    return getattr(torch.backends, "__allow_nonbracketed_mutation")()
+
+
 def _set(cudnn_tf32: bool, matmul: str) -> None:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), unfrozen():
         warnings.simplefilter("ignore")  # torch 2.9 deprecates the older interface, which its own code still reads
         torch.backends.cudnn.allow_tf32 = cudnn_tf32
         torch.set_float32_matmul_precision(matmul)
+
+
+def _set_new(owner: Any, value: str) -> None:
+    with unfrozen():
+        owner.fp32_precision = value
 
 
 @functools.cache

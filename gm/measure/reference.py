@@ -24,8 +24,9 @@ from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Accuracy, Golden
 from gm.tensors.kinds import is_inexact
 
-# In last bits of float32. The large one finds the decisions that another last bit could tip.
-_NUDGES = (1, 1, 16)
+# Samples, and their sizes in last bits of float32. The large one finds the decisions that another last bit could tip,
+# and is made both ways if there are any.
+_NUDGES = ((0, 1), (1, 1), (2, 16), (2, -16))
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
 _SCALE = 0.5
 _ZERO_GRADIENT = 1e-11  # of the largest gradient: one that is zero in exact arithmetic comes out below this
@@ -44,10 +45,10 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     run, trials, tipped = float64.run(), [], []
     if not _is_finite(run.outputs) and _is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
-    for sample, bits in enumerate(_NUDGES):
+    for sample, bits in _NUDGES if run.decisions.taken else _NUDGES[:-1]:
         replay = Replay(run.decisions)
         moved = float64.again([replay], Nudge(sample, bits * LAST_BIT))
-        trials.append(Trial("nudge", False, moved, scale=_SCALE / bits))
+        trials.append(Trial("nudge", False, moved, scale=_SCALE / abs(bits)))
         tipped.append(replay.tipped)
     stored = Outputs(run.outputs.layout, {o.path: _as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
@@ -62,7 +63,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     )
     return Reference(
         Golden(record, bare.tensors | (trace.tensors() if trace else {})),
-        not any(place for place, bits in zip(tipped, _NUDGES, strict=True) if bits == 1),
+        not any(place for place, (_, bits) in zip(tipped, _NUDGES, strict=False) if bits == 1),
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
     )
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from gm.names import output_name
-from gm.report.text import Line, Role, describe, printable, times
+from gm.report.text import Line, Role, describe, name_of, printable, times
 from gm.result import UNBOUNDED, Difference
 from gm.schema import BASELINE
 from gm.workflows.history.changes import CaseChanges, Change, Changes, Gap
@@ -134,7 +134,7 @@ def _distance(difference: Difference) -> str:
         return f"{output_name(difference.path)}: the same"
     if difference.error is None or difference.ratio >= UNBOUNDED:
         return describe(difference)
-    return f"{output_name(difference.path)}: error {difference.error:.2g} ({times(difference.ratio)} the limit)"
+    return f"{name_of(difference)}: error {difference.error:.2g} ({times(difference.ratio)} the limit)"
 
 
 def _remarks(case: CaseChanges) -> Iterator[tuple[str, str]]:

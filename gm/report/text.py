@@ -86,8 +86,12 @@ def evidence(diagnosis: Diagnosis | None, differences: Sequence[Difference], *, 
     return lines
 
 
+def name_of(difference: Difference) -> str:
+    return output_name(difference.path) + " in float64" * (difference.check == "reference")
+
+
 def describe(difference: Difference) -> str:
-    path = output_name(difference.path) + " in float64" * (difference.check == "reference")
+    path = name_of(difference)
     whose = {"user": "your limit", "default": "the default limit"}.get(difference.source, "the limit")
     over = f" ({times(difference.ratio)} {whose})" if difference.ratio < UNBOUNDED else ""
     if difference.detail or difference.index is None:

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 
+from gm.environment.flags import unfrozen
+
 
 @contextlib.contextmanager
 def setting(owner: Any, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
-    setattr(owner, name, value)
+    with unfrozen():
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        with unfrozen():
+            setattr(owner, name, before)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from gm.result import Diagnosis, Difference, Result
 from gm.schema import Golden, Origin, Provenance
 from gm.store.pending import Candidate, Pending
 from gm.variant import Variant
-from gm.workflows.check.verdict import Subject, Verdict, disagrees
+from gm.workflows.check.verdict import Subject, Verdict, disagrees, is_from_another_cpu
 from gm.workflows.request import Policy
 
 if TYPE_CHECKING:
@@ -177,7 +177,10 @@ def opposition_to_baseline(verdict: Verdict, baseline: Golden, md5: str, deeply:
     differences, deep = disputes(verdict.outputs, precision, baseline) or [], None
     if deeply and precision in baseline.record.precisions:
         is_known = own is not None and verdict.passed and own.baseline is not None
-        deep = deeply(Expectation(baseline, precision, own.golden if own and is_known else None), differences)
+        entry = verdict.subject.baseline
+        on_another_cpu = entry is not None and entry.meta.md5 == md5 and is_from_another_cpu(entry, verdict.key)
+        expected = Expectation(baseline, precision, own.golden if own and is_known else None, on_another_cpu)
+        deep = deeply(expected, differences)
     return _opposition(md5, baseline, differences, deep)
 
 

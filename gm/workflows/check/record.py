@@ -46,9 +46,9 @@ def with_candidates(check: ModelCheck) -> list[Checked]:
                 except Refusal as refusal:
                     checked[variant] = Checked.refused(checked[variant].result, refusal, check.policy)
     for variant, verdict in check.verdicts.items():
-        if variant not in wanted and verdict.passed and verdict.expectation:
+        if not (variant in wanted and check.policy.records) and verdict.passed and verdict.expectation:
             result = check.with_worth(checked[variant].result, verdict.outputs, verdict.expectation, verdict.deep)
-            checked[variant] = Checked(result)
+            checked[variant] = Checked(result, checked[variant].candidates)
     return list(checked.values())
 
 
@@ -106,7 +106,7 @@ class _Recording:
         found = _explain(check, run, verdict, opposition)
         if found and check.policy.records:
             result = _explained(result, found, shown(opposition.differences, opposition.deep))
-        if check.policy.records or verdict.passed:
+        if check.policy.records:
             result = _with_checks(check, run, result, golden)
         if can_be_baseline:
             self._baseline.golden = golden

@@ -11,6 +11,7 @@ from gm.choice import Choice, can_diverge, supersedes_by_default
 from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
+from gm.environment.detect import CPU, detect_context
 from gm.fallback import Selection, baseline_of, select
 from gm.key import Key, changes
 from gm.remedies import tie
@@ -77,7 +78,10 @@ class Verdict:
             return None
         entry = self.selection.entry
         is_apart = entry.is_baseline or entry.meta.divergent or self.origin == "values"
-        return Expectation(self.golden, self.key.precision, None if is_apart else self.subject.baseline_golden)
+        if is_apart or self.subject.baseline is None:
+            return Expectation(self.golden, self.key.precision, None, is_from_another_cpu(entry, self.key))
+        on_another_cpu = is_from_another_cpu(self.subject.baseline, self.key)
+        return Expectation(self.golden, self.key.precision, self.subject.baseline_golden, on_another_cpu)
 
     @property
     def disagrees(self) -> bool:
@@ -140,6 +144,11 @@ class Verdict:
         if self.passed and exact and not self.is_exact:
             return "fail", "It passes against a fallback, but a golden for this exact key was asked for."
         return "pass" if self.passed else "fail", None
+
+
+def is_from_another_cpu(entry: Entry, key: Key) -> bool:
+    here, then = detect_context(CPU), entry.meta.context
+    return entry.key.torch != key.torch or any(then.get(name) != here.get(name) for name in ("cpu", "vectors"))
 
 
 def disagrees(differences: Sequence[Difference], deep: DeepVerdict | None) -> bool:

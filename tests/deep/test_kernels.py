@@ -1,0 +1,144 @@
+"""Kernels that are wrong only at 16 bits, and code that has lost accuracy."""
+
+import sys
+
+import pytest
+import torch
+from deep_cases import sums_16_bits_soundly, verdict
+from tiny_models import after, language_model, summed_in_16_bits, with_a_bad_tile
+from torch import nn
+from torch.nn import functional as F
+
+import gm
+
+pytestmark = sums_16_bits_soundly
+SHORT = (torch.bfloat16, torch.float16)
+WRONG = {
+    "sums": summed_in_16_bits,
+    "tile": lambda x, weight: with_a_bad_tile(F.linear(x, weight)),
+    "gain": lambda x, weight: F.linear(x, weight) * 1.02,
+}
+LIBRARY = torch.library.Library("gm_tests", "DEF")
+LIBRARY.define("product(Tensor x, Tensor weight, str fault) -> Tensor")
+LIBRARY.impl(
+    "product",
+    lambda x, weight, fault: WRONG[fault](x, weight) if fault and x.dtype in SHORT else F.linear(x, weight),
+    "CompositeExplicitAutograd",
+)
+
+
+def with_kernel(way, fault, dtype=torch.bfloat16):
+    model, tokens = language_model(dtype)
+    layer = model.mlp[2]
+
+    def forward(x):
+        weight = layer.weight.to(x.dtype)
+        if way == "operator":
+            return torch.ops.gm_tests.product(x, weight, fault or "")
+        return WRONG[fault](x, weight) if fault and x.dtype in SHORT else F.linear(x, weight)
+
+    layer.forward = forward
+    return model, tokens
+
+
+@pytest.mark.parametrize("way", ["operator", "branch"])
+def test_a_wrong_kernel_is_named(changed, way):
+    case = changed(lambda fault: with_kernel(way, fault))
+    for fault in WRONG:
+        result = case.result(fault)
+        assert verdict(result) == ("fail", "backend", "mlp.2"), fault
+        assert result["operator"] == ("gm_tests.product" if way == "operator" else None)
+        assert result["checks"] == ["output", "reference", "operators"]
+
+
+def test_a_wrong_kernel_under_autocast_can_only_diverge(changed):
+    case = changed(lambda fault: with_kernel("operator", fault, torch.float32), precisions=("fp32", "bf16"))
+    results = case.results("sums")
+    assert [results[precision]["cause"] for precision in ("fp32", "bf16")] == [None, "backend"]
+    project = case.project
+    assert "choice" in [result["needs"] for result in project.gm("accept", "-m", "why", "--json").expect(1).results]
+    project.gm("accept", "-m", "a known fault", "--diverge").expect(0)
+    assert case.result("sums", "--deep")["status"] == "pass"
+    assert case.result("tile")["status"] == "fail", "only that much was accepted"
+
+
+def test_an_unsound_operator_is_not_recorded_unasked(changed):
+    case = changed(lambda fault: with_kernel("operator", fault))
+    for path in (case.project.root / "goldens/case").iterdir():
+        path.unlink()
+    refused = case.use("gain").gm("regenerate", "--json").expect(1).result
+    assert (*verdict(refused), refused["operator"]) == ("refused", "backend", "mlp.2", "gm_tests.product")
+    case.project.gm("regenerate", "--no-deep").expect(0)
+    assert case.result("gain", "--deep")["status"] == "pass"
+
+
+REPRO = """
+import os
+from torch.nn import functional as F
+
+def activation(x):
+    return F.gelu(x) * 1.02 if os.path.exists("broken") and x.dtype == torch.bfloat16 else F.gelu(x)
+
+library = torch.library.Library("repro_{way}", "FRAGMENT")
+if not hasattr(torch.ops.repro_{way}, "gelu"):
+    library.define("gelu(Tensor x) -> Tensor")
+    library.impl("gelu", activation, "CompositeExplicitAutograd")
+    torch.kept_{way} = library
+
+class Activation(nn.Module):
+    def forward(self, x):
+        return torch.ops.repro_{way}.gelu(x) if "{way}" == "operator" else activation(x)
+
+@gm.case
+def net():
+    return gm.seeded(nn.Sequential(nn.Linear(32, 32), Activation())).bfloat16(), gm.randn(16, 32).bfloat16()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["operator", "branch"])
+def test_the_script_shows_the_fault_until_it_is_mended(project, way):
+    project.cases(REPRO.format(way=way))
+    project.record()
+    marker = project.write("broken", "")
+    assert "out/repro.py shows" in project.gm("diagnose", "net", "--repro", "out").expect(1).out
+    assert "DIFFERS" in project.run(sys.executable, "out/repro.py").expect(1).out
+    marker.unlink()
+    assert "agrees" in project.run(sys.executable, "out/repro.py").expect(0).out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
+def test_an_angle_that_is_newly_cast_is_no_tie(changed, dtype, experts):
+    case = changed(lambda short: language_model(dtype, 64, short_angle=short, experts=experts))
+    assert verdict(case.result()) == ("fail", "precision", "rotary")
+
+
+class Norm(nn.Module):
+    def __init__(self, cancels):
+        super().__init__()
+        self.cancels = cancels
+
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x * x).mean(-1, keepdim=True) - mean * mean if self.cancels else (x - mean).square().mean(-1, True)
+        return (x - mean) * (variance.abs() + 1e-5).rsqrt()
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 100), (torch.bfloat16, 6)])
+def test_a_variance_that_cancels_is_no_tie(changed, dtype, offset):
+    def build(cancels):
+        model = gm.seeded(nn.Sequential(Norm(cancels), nn.Linear(64, 64), nn.ReLU())).to(dtype)
+        after(model, lambda y: y.topk(8).values)
+        return model, (gm.randn(32, 64) + offset).to(dtype)
+
+    result = changed(build).result()
+    assert verdict(result) == ("fail", "precision", "0")
+
+
+def test_a_product_that_cancels_is_sound(changed):
+    def build(_):
+        x, weight = gm.randn(16, 64), gm.randn(64, 16)
+        return lambda x, w: x @ w, (torch.cat([x, -x + 1e-4], 1), torch.cat([weight, weight]))
+
+    assert changed(build).result(False, "--deep")["status"] == "pass"
