@@ -18,6 +18,12 @@ class Specimen:
     model: nn.Module
     inputs: dict[str, Tensor]
 
+    @property
+    def allow(self) -> tuple[str, ...]:
+        """Even in eval mode wav2vec 2.0 and its kin draw for layer drop, and Switch casts its router's weights."""
+        config = getattr(self.model, "config", None)
+        return ("random",) * hasattr(config, "conv_stride") + ("stateful",) * hasattr(config, "router_dtype")
+
     def copy(self) -> "Specimen":
         return copy.deepcopy(self)
 

@@ -3,6 +3,7 @@
 Results are the dicts that `--json` prints.
 """
 
+import dataclasses
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import msgspec
 from gm.cases.build import built
 from gm.cases.declare import Case
 from gm.config import Project
-from gm.environment.detect import CPU, resolve_device, why_unsupported
+from gm.environment.detect import resolve_device, why_unsupported
 from gm.names import folder_name
 from gm.run.options import Options
 from gm.store.pending import Pending
@@ -37,11 +38,12 @@ def supports(device: str, precision: str) -> bool:
     return why_unsupported(resolve_device(device), precision) is None
 
 
-def record(folder: Path, name: str, specimen: Specimen, declared: Sequence[str]) -> dict:
-    """`gm regenerate --device cpu --precision fp32`, in place of any goldens that the case had."""
+def record(folder: Path, name: str, specimen: Specimen, declared: Sequence[str], device: str = "cpu") -> dict:
+    """`gm regenerate --precision fp32`, in place of any goldens that the case had. On a GPU the case is GPU-only."""
     store, request = Store(Project.at(folder)), Request(Policy(mode="regenerate"), precisions=("fp32",))
     shutil.rmtree(store.project.goldens / folder_name(name), ignore_errors=True)
-    checked = check_case(store, _case(name, specimen, declared), CPU, request)
+    case = dataclasses.replace(_case(name, specimen, declared), devices=() if device == "cpu" else (device,))
+    checked = check_case(store, case, resolve_device(device), request)
     results = [item.save(Pending(store.project.pending), request.policy) for item in checked]
     return msgspec.to_builtins(settle(store, results, Decision())[0])
 
@@ -58,4 +60,11 @@ def check(
 
 
 def _case(name: str, specimen: Specimen, declared: Sequence[str]) -> Case:
-    return Case(name, lambda: (specimen.model, specimen.inputs), tuple(declared), (), Options(), (__file__, 0))
+    return Case(
+        name,
+        lambda: (specimen.model, specimen.inputs),
+        tuple(declared),
+        (),
+        Options.parse(allow=specimen.allow),
+        (__file__, 0),
+    )

@@ -91,6 +91,14 @@ def _is_product(site):
     return matrix is not None and len(matrix) >= 8 and _SHORTEST_SUM <= matrix.shape[1] <= _LONGEST_SUM
 
 
+def _has_a_last_term(site):
+    """Leaving out the term of a channel that a ReLU has closed would change nothing."""
+    if not _is_product(site):
+        return False
+    x = site.input.float().movedim(1 if isinstance(site.module, nn.Conv2d) else -1, -1)
+    return x[..., -1].square().mean() >= x.square().mean() / 4
+
+
 def _use_product(kernel, way):
     def alter(module):
         channels = 1 if isinstance(module, nn.Conv2d) else -1
@@ -109,7 +117,14 @@ def _use_product(kernel, way):
 def _product_change(kernel, way):
     kind = "refactor" if kernel.startswith("sound") else "kernel"
     plant = in_module(_use_product(kernel, way))
-    return Change(f"{kernel}/{way}", kind, _is_product, plant, _SETTINGS, needs_gpu="triton" in kernel)
+    return Change(
+        f"{kernel}/{way}",
+        kind,
+        _has_a_last_term if kernel == "wrong_triton" else _is_product,
+        plant,
+        _SETTINGS,
+        needs_gpu="triton" in kernel,
+    )
 
 
 def _activation_change(way):

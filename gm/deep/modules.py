@@ -33,6 +33,8 @@ OUTSIDE = "(outside)"  # stands for the code that no module holds
 _COARSE_FLOOR = RelativeError(1.5, 12)
 _FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1e-5
 _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
+# A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
+_GROWTH_IF_SENSITIVE = RelativeError(8, 12)
 _FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
@@ -129,7 +131,7 @@ class Tape(_Checkpoints):
             return
         # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
         self.tensors[site] = [None if use is _Use.ENTRY and self._is_known(t) else _kept(t) for t in tensors]
-        for tensor in () if use is _Use.ARGUMENT else tensors:
+        for tensor in tensors if use in (_Use.ENTRY, _Use.EXIT) else ():
             if not tensor.is_inference():
                 self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
 
@@ -186,7 +188,8 @@ class ModuleErrors:
         unit, limits = max([_UNITS.get(precision, 0.0), *self.units.values()]), {}
         for module, error in self.errors.items():
             floor = floor_of(unit if precision != "fp32" else self.units.get(module, 0.0))
-            limit = largest([floor, RelativeError(error.rms * _GROWTH.rms, error.worst * _GROWTH.worst)])
+            growth = _GROWTH if error.over(floor) <= 2 else _GROWTH_IF_SENSITIVE
+            limit = largest([floor, RelativeError(error.rms * growth.rms, error.worst * growth.worst)])
             if limit != floor_of(unit):
                 limits[module] = limit.rounded()
         return unit, limits

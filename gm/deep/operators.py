@@ -31,23 +31,30 @@ _SIXTEEN_BIT_LIMIT = RelativeError(1.3, 10)
 _TF32_LIMIT = RelativeError(2.5, 20)
 # float32 kernels trade more of their accuracy: bicubic upsampling reaches 213 units, and Winograd's convolution 100.
 _FLOAT32_LIMIT = RelativeError(400, 4_000)
-# torch adds these up in the dtype of the result, one term after another, in its healthy kernels too.
-_RUNNING_SUMS = ("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "cumprod", "col2im", "prod")
-_RUNNING_SUM_FACTOR = 16  # a sum of about 3,000 terms
-# These have many right results, as with the signs of eigenvectors, or lose accuracy by design, or are whole layers.
-# The module around them is judged.
+# torch's healthy kernels for these round to 16 bits more than once, and get this many times the limit. Those with 16
+# add up term after term, as do most backward kernels, and that covers about 3,000 terms. The others are twice what
+# benchmarks/operators.py found.
+_ROUNDS_OFTEN = {
+    **dict.fromkeys(("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "col2im"), 16),
+    **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), 16),
+    **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
+}
+# Some of torch's norms take the variance as E[x²] - E[x]². In float32, on groups of two, that reached 4,200 units.
+_NORM_FACTOR = 64
+# These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
+# layers. The module around them is judged.
 _NOT_JUDGED = (
-    "linalg",
-    "svd",
-    "geqrf",
-    "euclidean_dist",
-    "cdist",
-    "rnn",
-    "lstm",
-    "gru",
-    "attention",
-    "fmod",
-    "remainder",
+    *(
+        "linalg",
+        "svd",
+        "geqrf",
+        "fmod",
+        "remainder",
+        "nextafter",
+        "grid_sampler_2d_backward",
+        "grid_sampler_3d_backward",
+    ),
+    *("euclidean_dist", "cdist", "rnn", "lstm", "gru", "attention"),
 )
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
 _STEP, _SAMPLES = 2.0**-16, 3  # a move far above float32's noise, in case a kernel has no float64, and still linear
@@ -186,16 +193,17 @@ def _limit_of(call: Call) -> RelativeError | None:
     if unit < unit_of(torch.float32) or not all(is_judged(tensor) or not tensor.numel() for tensor in tensors):
         return None
     if unit > unit_of(torch.float32):
-        is_running = call.operator.is_backward and not call.operator.factors
-        is_running |= _is_among(call.operator, _RUNNING_SUMS)
-        return _SIXTEEN_BIT_LIMIT.times(unit * (_RUNNING_SUM_FACTOR if is_running else 1))
+        words = () if call.operator.factors else _ROUNDS_OFTEN
+        factor = max((_ROUNDS_OFTEN[word] for word in words if _is_among(call.operator, [word])), default=1)
+        return _SIXTEEN_BIT_LIMIT.times(unit * factor)
     if _may_multiply(call.operator):
         flags = Flags.current(tensors[0].device)
         if flags.matmul == "medium":
             return _TF32_LIMIT.times(unit_of(torch.bfloat16))
         if flags.matmul == "high" or (flags.cudnn_tf32 and "conv" in call.operator.name):
             return _TF32_LIMIT.times(TF32_UNIT)
-    return _FLOAT32_LIMIT.times(unit)
+    is_norm = _is_among(call.operator, ("batch_norm", "group_norm", "layer_norm"))
+    return _FLOAT32_LIMIT.times(unit * (_NORM_FACTOR if is_norm else 1))
 
 
 def _may_multiply(operator: Operator) -> bool:

@@ -32,6 +32,10 @@ class DeepVerdict:
     gaps: dict[Check, str] = field(default_factory=dict)  # why a check could not run, or not wholly
 
     @property
+    def is_same_function(self) -> bool:
+        return "reference" in self.checks and not self.differences
+
+    @property
     def failed(self) -> bool:
         return bool(self.differences or self.operator or self.module)
 

@@ -17,7 +17,7 @@ from gm.run.float64 import Float64
 
 def find(investigation: Investigation) -> Finding | None:
     on_cpu = investigation.runner.device.type == "cpu"
-    is_same_function = investigation.deep is not None and "reference" in investigation.deep.checks
+    is_same_function = investigation.deep is not None and investigation.deep.is_same_function
     references = [] if is_same_function else _on_the_cpu(investigation)
     is_sound = is_same_function or any(passes_clearly(reference, investigation.differences) for reference in references)
     # Where the CPU is the device, or cannot run the model, only a switch can show a faulty path.

@@ -46,6 +46,8 @@ def _probe(
     investigation: Investigation, cause: Cause, values: Mapping[str, object], stored: Sequence[str], lost: set[str]
 ) -> Finding | None:
     """`lost` names tensors that the forward pass overwrote, so that their first values are unknown."""
+    if investigation.deep and investigation.deep.is_same_function:  # as after weights were fused or split
+        return None
     if cause not in investigation.golden.tensors:
         investigation.note(Experiment(cause, "unavailable", "the golden holds no fingerprints"), "fingerprint")
         return None

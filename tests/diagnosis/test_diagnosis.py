@@ -242,6 +242,7 @@ SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENA
 OLDEST = Path(__file__).parents[2] / ".venv-oldest/bin/python"
 
 
+@pytest.mark.slow
 def test_last_bit_changes_of_the_weights_are_no_alarm(project):
     project.cases(CONVNEXT)
     project.record()
