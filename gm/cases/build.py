@@ -33,7 +33,7 @@ def built(case: Case, device: torch.device) -> Iterator[Runner]:
             "one value, a tuple of positional arguments or a dict of keywords."
         )
     model, inputs = made
-    with placed(ModelParts.of(model), None if device.type == "cpu" else device):
+    with placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):
         runner = Runner(model, inputs, case.options, device)
         try:
             yield runner

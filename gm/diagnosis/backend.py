@@ -7,6 +7,7 @@ import functools
 import sys
 
 from gm.deep.operators import unsound_operators
+from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Finding, Investigation, passes_clearly
 from gm.diagnosis.localise import first_module, locate_at_fp32
 from gm.diagnosis.switches import SWITCHES, Switch
@@ -97,5 +98,5 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
         else "the code computes something else"
     )
     return Finding(
-        "model", module or investigation.differences[0].path, f"With the same weights and inputs, {shown}. {first}"
+        "model", module or investigation.differences[0].path, f"{with_the_same(investigation)}, {shown}. {first}"
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from gm.diagnosis.investigation import Finding, Investigation
-from gm.measure.golden import inputs_of, weights_of
+from gm.measure.golden import inputs_of, other_inputs_of, weights_of
 from gm.result import Experiment
 from gm.schema import Cause
 from gm.tensors.fingerprint import change, fingerprints, is_noise
@@ -39,7 +39,23 @@ def weights(investigation: Investigation) -> Finding | None:
 
 
 def inputs(investigation: Investigation) -> Finding | None:
-    return _probe(investigation, "inputs", inputs_of(investigation.runner), investigation.golden.record.inputs, set())
+    unknown = _unknown_inputs(investigation)
+    values = {name: value for name, value in inputs_of(investigation.runner).items() if name not in unknown}
+    return _probe(investigation, "inputs", values, investigation.golden.record.inputs, set())
+
+
+def with_the_same(investigation: Investigation) -> str:
+    """The start of a sentence on what the fingerprints have ruled out."""
+    if unknown := _unknown_inputs(investigation):
+        more = f" and {len(unknown) - 1} more" * (len(unknown) > 1)
+        return f"With the same weights, and unless what has no fingerprint differs ({unknown[0]}{more})"
+    return "With the same weights and inputs"
+
+
+def _unknown_inputs(investigation: Investigation) -> list[str]:
+    runner = investigation.runner
+    unrecorded = other_inputs_of(runner) if investigation.golden.record.format == 1 else ()
+    return [*(f"input.{path}" for path in runner.inputs.unknown()), *unrecorded]
 
 
 def _probe(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gm.deep.reference import reference_failures, tipped_in
+from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_module, locate
 from gm.environment.detect import CPU
@@ -32,7 +33,7 @@ def find(investigation: Investigation) -> Finding | None:
         return Finding("backend", module, f"{fault} {first}", module)
     shown = "it fails on the CPU too" if on_cpu and on_cpu.outcome == "fail" else "the code computes something else"
     where = module or deep.differences[0].path
-    return Finding("model", where, f"With the same weights and inputs, {shown}. {first}", module)
+    return Finding("model", where, f"{with_the_same(investigation)}, {shown}. {first}", module)
 
 
 def _on_the_cpu(investigation: Investigation, slack: float) -> Experiment:

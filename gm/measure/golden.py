@@ -209,7 +209,13 @@ def weights_of(runner: Runner) -> Mapping[str, object]:
 
 def inputs_of(runner: Runner) -> Mapping[str, object]:
     named = {**runner.inputs.tensors(), **runner.inputs.constants()}
-    return {f"input.{path}": value for path, value in named.items()}
+    return {f"input.{path}": value for path, value in named.items()} | other_inputs_of(runner)
+
+
+def other_inputs_of(runner: Runner) -> dict[str, object]:
+    """Images, seeds and the like, of which format 1 holds no fingerprints."""
+    seeds = {f"seed of {path or 'the generator'}": seed for path, seed in runner.seeds.items()}
+    return {f"input.{path}": value for path, value in runner.inputs.others().items()} | seeds
 
 
 def _scrambled(path: str, tensor: Tensor) -> Tensor:

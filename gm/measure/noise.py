@@ -21,6 +21,7 @@ from gm.measure.probes.nudge import nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
 from gm.measure.reference import Reference
+from gm.measure.repeats import repeated, require_repeatable
 from gm.measure.trials import Trial
 from gm.measure.watch import Watch
 from gm.run.decisions import Decisions, Replay
@@ -40,6 +41,7 @@ class Noise:
     def __init__(self, passes: DeepPasses, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
         """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
         self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64
+        self._passes, self._outputs = passes, outputs
         self.unavailable: dict[str, str] = {}
         self.emulations: dict[Precision, Pass] = {}  # a pass at each precision that `coarse` has measured
         self._again = functools.partial(self.runner.again, device=self.device)
@@ -73,8 +75,10 @@ class Noise:
         """
         trials = self._attempt("float64", self.float64)
         if not quick:
-            repeat = functools.partial(self._again, self.flags, compiled=True)
-            trials += self._watched + self._attempt("repeat", lambda _: repeat())
+            repeats = [*self._watched, Trial("repeat", False, repeated(self._passes, self.flags))]
+            rounding = self.own_rounding or self.flags.precision
+            require_repeatable(self._passes, self.flags, self._outputs, [each.outputs for each in repeats], rounding)
+            trials += repeats
         count = 1 if quick else _NUDGES[self._few] + ("float64" in self.unavailable)
         for sample in range(count):
             trials += self._attempt("nudge", functools.partial(self.nudge, sample))

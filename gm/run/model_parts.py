@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from gm.environment.flags import AUTOCAST_DTYPES
 from gm.environment.libraries import is_installed
 from gm.key import Precision
+from gm.run.inputs import Inputs
+from gm.run.reach import Reach
 from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import items_of
 
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
 _MAX_ITEMS = 1_000  # of one container; a longer one is data, such as a vocabulary
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 @dataclass
@@ -28,10 +29,11 @@ class ModelParts:
     roots: dict[str, nn.Module] = field(default_factory=dict)
     loose: dict[str, Tensor] = field(default_factory=dict)
     packages: set[str] = field(default_factory=set)  # top-level, of the functions and objects on the way
+    starts: dict[str, object] = field(default_factory=dict)  # the model, and the inputs that no pass gets a copy of
 
     @classmethod
-    def of(cls, model: object) -> ModelParts:
-        found = cls()
+    def of(cls, model: object, inputs: object = ()) -> ModelParts:
+        found = cls(starts={"": model} | {f"input.{path}": each for path, each in Inputs.of(inputs).objects().items()})
         found._search(model, "", 0, set())
         if len(found.roots) == 1:
             found.roots = {"": next(iter(found.roots.values()))}
@@ -54,7 +56,7 @@ class ModelParts:
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
         }
         loose = {name + "'" * (name in named): tensor for name, tensor in self.loose.items()}
-        return {name: tensor for name, tensor in (named | loose).items() if tensor is not None and _is_plain(tensor)}
+        return {name: tensor for name, tensor in (named | loose).items() if tensor is not None and is_plain(tensor)}
 
     def state(self) -> dict[str, Tensor]:
         """The same, each once by its first name."""
@@ -74,15 +76,13 @@ class ModelParts:
             sizes[tensor.dtype] += tensor.numel()
         return next((p for p, dtype in AUTOCAST_DTYPES.items() if 2 * sizes[dtype] > sizes.total()), None)
 
-    def all_tensors(self) -> list[Tensor]:
-        """The state, and tensors that modules keep as plain attributes, which `Module.to` would leave behind."""
-        tensors = list(self.state().values())
-        for module in self.modules().values():
-            for name in vars(module).keys() - _MODULE_INTERNALS:
-                value = vars(module)[name]
-                held = [item for _, item in _items(value)] or [value]
-                tensors += [item for item in held if isinstance(item, Tensor) and _is_plain(item)]
-        return list({id(tensor): tensor for tensor in tensors}.values())
+    def reach(self) -> Reach:
+        """All that the model and the objects among its inputs reach now."""
+        return Reach.of(self.starts, self.modules().values())
+
+    def all_tensors(self, reach: Reach) -> list[Tensor]:
+        """The state, and the tensors in attributes and other objects, which `Module.to` would leave behind."""
+        return list({id(t): t for t in (*self.state().values(), *filter(is_plain, reach.tensors))}.values())
 
     def defining_packages(self) -> set[str]:
         kinds = {base for kind in set(map(type, self.modules().values())) for base in kind.__mro__}
@@ -141,8 +141,9 @@ def _names(code: types.CodeType) -> Iterator[str]:
 def _items(value: object) -> list[tuple[str, object]]:
     if not isinstance(value, (dict, list, tuple)) or len(value) > _MAX_ITEMS:
         return []
-    return [(str(key), item) for key, item in items_of(value) or ()]
+    items = enumerate(items_of(value) or ())  # an optimizer's keys are tensors, whose text would be no name
+    return [(str(place if isinstance(key, Tensor) else key), item) for place, (key, item) in items]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return not isinstance(tensor, _LAZY) and not tensor.is_meta and not tensor.is_nested

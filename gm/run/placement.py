@@ -20,16 +20,18 @@ def placed(
     if device is None and change is None:
         yield
         return
-    attributes = Attributes(parts)
+    attributes, reach = Attributes(parts), parts.reach()
     moved = []
     try:
-        for tensor in parts.all_tensors():
+        for tensor in parts.all_tensors(reach):
             own = tensor.data
-            data = own.to(device or own.device)
+            stays = device is None or (id(tensor) in reach.on_host and own.device.type == "cpu")
+            data = own if stays else own.to(device)
             data = change(data) if change else data
             if data is not own:
                 moved.append((tensor, tensor.data, tensor.grad if tensor.is_leaf else None))
-                _rebind(tensor, data, None)
+                grad = moved[-1][2]  # a pass may add to it
+                _rebind(tensor, data, None if grad is None else grad.to(data.device, data.dtype))
         for module in parts.modules().values() if moved else ():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()

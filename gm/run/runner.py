@@ -21,6 +21,7 @@ from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.placement import placed
 from gm.run.state import Impurity, State, Tensors
+from gm.run.state.objects import Containers
 from gm.run.stream import Interceptor, Stream
 from gm.tensors import portable_rng
 from gm.tensors.kinds import is_inexact
@@ -55,10 +56,13 @@ class Runner:
         if not callable(model):
             raise UsageError(f"The model is a {type(model).__name__}. It must be a module or another callable.")
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
-        self.parts = ModelParts.of(model)
+        self.parts = ModelParts.of(model, inputs)
         self.passes = 0
-        self.tensors = Tensors(self.parts, copy_parameters=copy_parameters or "stateful" in options.allow)
-        self._state = State.capture(self.parts, device, self.tensors)
+        self.seeds: dict[str, str] = {}  # of the user's own generators that a pass draws from, by path
+        self.reach = self.parts.reach()
+        self.tensors = Tensors(self.parts, self.reach, copy_parameters=copy_parameters or "stateful" in options.allow)
+        self._state = State.capture(self.parts, self.reach, device, self.tensors)
+        self._given = Containers(self.inputs.containers())
         self._move_inputs = move_inputs
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
@@ -66,7 +70,7 @@ class Runner:
     @property
     def writes_tensors(self) -> bool:
         """Whether a pass changes the model's tensors or computes their gradients."""
-        return self._is_stateful or self._needs_grad
+        return self._is_stateful or self._needs_grad or self.tensors.are_written
 
     def run(self, flags: Flags) -> Run:
         """A generator that a lazy import or a compilation drew from once is not the model's doing."""
@@ -93,28 +97,31 @@ class Runner:
     def rewind(self) -> None:
         """Put the model and the random generators back to where they were before the first pass."""
         if self.passes:
+            self._given.restore()
             self._state.restore(tensors=self.writes_tensors)
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """Leave the model and the random generators as they are now, whatever passes are made inside."""
-        tensors = Tensors(self.parts, copy_parameters=self._is_stateful) if self.writes_tensors else None
-        state = State.capture(self.parts, self.device, tensors)
+        reach, given = self.parts.reach(), Containers(self.inputs.containers())
+        tensors = Tensors(self.parts, reach, copy_parameters=self._is_stateful) if self.writes_tensors else None
+        state = State.capture(self.parts, reach, self.device, tensors)
         try:
             yield
         finally:
+            given.restore()
             state.restore()
 
     def _run(self, flags: Flags) -> Run:
         self.rewind()
         try:
-            value, outputs = self._pass(flags)
+            value, outputs = self._pass(flags, is_ordinary=True)
         except RuntimeError as error:
             if self._needs_grad or "does not require grad" not in str(error):
                 raise
             self._needs_grad = self._is_stateful = True  # the model calls autograd itself
             return self._run(flags)
-        impurities = self._state.impurities()
+        impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
         return Run(flags, value, outputs, next((i for i in impurities if i.word not in self.options.allow), None))
 
@@ -124,19 +131,22 @@ class Runner:
         elsewhere: torch.device | None = None,
         within: Sequence[Context] = (),
         change: Change | None = None,
+        *,
+        is_ordinary: bool = False,
     ) -> tuple[Any, Outputs]:
         self.passes += 1
         target = elsewhere or (self.device if self._move_inputs else None)
+        made: dict[str, Tensor] = {}
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
             copy = tensor.detach().to(target or tensor.device, copy=True)
             wants_grad = tensor.requires_grad or (self.options.backward and is_inexact(tensor))
-            return (change(path, copy) if change else copy).requires_grad_(wants_grad)
+            made[f"input.{path}"] = (change(path, copy) if change else copy).requires_grad_(wants_grad)
+            return made[f"input.{path}"]
 
         device, gradients = elsewhere or self.device, None
         with float32_flags(flags), _current(device), torch.set_grad_enabled(self._needs_grad):
             inputs = self.inputs.map(prepare, target)
-            leaves = {f"input.{path}": tensor for path, tensor in inputs.tensors().items() if tensor.requires_grad}
             if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
                 inputs = inputs.map(lambda _, tensor: tensor.clone())
             stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
@@ -147,8 +157,11 @@ class Runner:
                     value = self.model(*inputs.args, **inputs.kwargs)
                 stream.finish(value)
                 if self.options.backward:
-                    gradients = _gradients(value, self.parts.state() | leaves)
-        return value, split(value, self.options.rules, gradients, inputs=self.inputs.tensors())
+                    gradients = _gradients(value, self.parts.state() | made)
+        outputs = split(value, self.options.rules, gradients, inputs=self.inputs.tensors())
+        if is_ordinary:
+            inputs.hand_back()
+        return value, outputs
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

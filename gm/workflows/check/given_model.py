@@ -33,7 +33,7 @@ def runner_for(
     copy_parameters: bool = False,
 ) -> Iterator[Runner]:
     """The model runs where it is, or on `device` for the while."""
-    parts = ModelParts.of(model)
+    parts = ModelParts.of(model, inputs)
     tensors = (*parts.state().values(), *Inputs.of(inputs).tensors().values())
     own = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), CPU)
     target = own if device is None else resolve_device(device)

@@ -1,0 +1,121 @@
+"""Refusing a model whose passes differ by more than rounding, although gm has rewound all that it can reach.
+
+Such a difference would be measured as noise, and multiplied into a limit that passes anything. The order of a GPU's
+atomic sums is noise, and is told apart by float64: there it all but vanishes, and a hidden draw or counter does not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from gm.compare.bounds import DEFAULT_SHARE, mask_threshold
+from gm.compare.comparators.base import tensors_of
+from gm.compare.kernel import errors
+from gm.compare.outputs import Outputs
+from gm.deep.passes import DeepPasses
+from gm.environment.flags import Flags
+from gm.errors import Refusal
+from gm.key import Precision
+from gm.names import output_name
+from gm.run.decisions import Replay
+from gm.run.float64 import Unavailable, brief
+from gm.run.runner import Runner
+from gm.tensors.kinds import is_inexact, widened
+
+_LAST_BITS = 2.0**-19  # of the largest value: 16 roundings of float32, which no limit is below
+_SHRINKS = 1e-3  # float64 shrinks rounding noise by 2e-9, and anything else not at all
+
+Gaps = dict[str, float]  # by path: the largest difference, as a share of the largest value
+
+
+def require_repeatable(
+    passes: DeepPasses, flags: Flags, outputs: Outputs, repeats: Sequence[Outputs], rounding: Precision
+) -> None:
+    """`repeats` were made just as `outputs` was. `rounding` is the coarsest that the pass has."""
+    gaps = _joined([_gaps(outputs, repeat) for repeat in repeats])
+    if not gaps:
+        return
+    runner = passes.runner
+    one, two = (repeated(passes, flags) for _ in "12")
+    later, gaps = _gaps(one, two), _joined([gaps, _gaps(outputs, one), _gaps(outputs, two)])
+    exact = _in_float64(passes)
+    for path, gap in gaps.items():
+        if exact is not None and exact.get(path, 0.0) > _SHRINKS * gap:
+            raise _refusal(runner, path, gap)
+        if (exact is None or not later) and _gaps(outputs, one).get(path, later.get(path, 0.0)) > DEFAULT_SHARE[
+            rounding
+        ]:
+            raise _refusal(runner, path, gap)
+
+
+def repeated(passes: DeepPasses, flags: Flags) -> Outputs:
+    """The checked pass once more."""
+    try:
+        return passes.runner.again(flags, device=passes.device, compiled=True)
+    except Exception as error:
+        problem = f"The model ran once, and a second pass from the same state raised {brief(error)}."
+        raise Refusal(None, "output", f"{problem} {_reason(passes.runner)}") from error
+
+
+def _in_float64(passes: DeepPasses) -> Gaps | None:
+    with contextlib.suppress(Unavailable):
+        run = passes.float64.run()
+        if not run.in_float32:
+            try:
+                again = [passes.float64.again([Replay(run.decisions)]) for _ in "12"]
+            except Exception:
+                return None
+            return _joined([_gaps(run.outputs, each) for each in again])
+    return None
+
+
+def _gaps(first: Outputs, second: Outputs) -> Gaps:
+    """Of the floating-point outputs that differ by more than their last bits. Integers that flip are `unstable`."""
+    return _joined([{path: gap} for path, gap in _each_gap(first, second) if gap > _LAST_BITS])
+
+
+def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
+    for output in first:
+        other = second.by_path.get(output.path)
+        if other is None or other.fields.keys() != output.fields.keys():
+            continue
+        theirs = tensors_of(output.comparator.lined_up(other.fields, output.fields))
+        for field, own in tensors_of(output.fields).items():
+            is_paired = is_inexact(own) and own.numel() and field in theirs and theirs[field].shape == own.shape
+            if is_paired and (gap := float(errors(theirs[field], own).nan_to_num(0.0, 0.0).max())):
+                yield output.path, gap / max(gap, _largest(own, first if output.gradient else None))
+
+
+def _largest(tensor: torch.Tensor, beside: Outputs | None) -> float:
+    """A gradient that is zero in exact arithmetic is all noise, so each is set against the largest of them."""
+    if beside is not None:
+        gradients = (t for each in beside if each.gradient for t in tensors_of(each.fields).values() if t.numel())
+        return max(_largest(each, None) for each in gradients)
+    size = widened(tensor).abs().nan_to_num(0.0, 0.0)
+    return float(size[size < mask_threshold(size)].max())
+
+
+def _joined(found: Sequence[Gaps]) -> Gaps:
+    joined: Gaps = {}
+    for path, gap in (item for gaps in found for item in gaps.items()):
+        joined[path] = max(gap, joined.get(path, 0.0))
+    return joined
+
+
+def _refusal(runner: Runner, path: str, gap: float) -> Refusal:
+    problem = (
+        f"Two passes from the same state differ in {output_name(path)} by {gap:.1g} of its size, which is no rounding."
+    )
+    return Refusal(None, path, f"{problem} {_reason(runner)}")
+
+
+def _reason(runner: Runner) -> str:
+    if iterators := runner.reach.iterators:
+        return f"gm cannot rewind the iterator `{iterators[0]}`. Make it inside the callable, or use a list."
+    return (
+        "It depends on something that gm cannot rewind: a generator without a seed, the clock, a file, or state inside "
+        "a library. Seed or reset that inside the callable, or pass its value as an input."
+    )

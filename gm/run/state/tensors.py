@@ -1,0 +1,90 @@
+"""The values of the tensors that a model holds."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from gm.run.model_parts import ModelParts, is_plain
+from gm.run.reach import Reach
+from gm.run.state.saved import Impurity
+from gm.tensors.kinds import is_dense
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Tensors:
+    """The values of parameters, buffers and the tensors in other objects, and their gradients.
+
+    Parameters are large and rarely change, so unless `copy_parameters` is set they are only summed: a change to them
+    is then seen, and cannot be undone.
+    """
+
+    def __init__(self, parts: ModelParts, reach: Reach, *, copy_parameters: bool) -> None:
+        self._parts = parts
+        named = parts.named_tensors()
+        known = set(map(id, named.values()))
+        unnamed = (tensor for tensor in reach.tensors if id(tensor) not in known and is_plain(tensor))
+        self._unnamed = {f"(tensor {number} of an object)": tensor for number, tensor in enumerate(unnamed)}
+        self._tensors = named | self._unnamed
+        self._sums = _checksums(self._tensors)
+        copied = (name for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
+        self._copies = {name: self._tensors[name].detach().clone() for name in copied if name in self._sums}
+        self._grads = [(t, None if t.grad is None else t.grad.clone()) for t in self._tensors.values() if t.is_leaf]
+        others = (*parts.loose.values(), *self._unnamed.values())
+        buffers = {id(buffer) for module in parts.modules().values() for buffer in module._buffers.values()}
+        self._free = {id(t) for t in others if not isinstance(t, nn.Parameter)} - buffers  # these need no waiver
+        self._versions = {name: _version(t) for name, t in self._tensors.items() if id(t) in self._free}
+        self._had_grads = [(t.grad, _version(t.grad)) for t, _ in self._grads]
+        self.are_written = False  # whether `impurity` has ever seen a change, allowed or not
+
+    def impurity(self) -> Impurity | None:
+        changed = self._changed()
+        grads = zip(self._grads, self._had_grads, strict=True)
+        self.are_written |= bool(changed) or any(t.grad is not g or _version(g) != v for (t, _), (g, v) in grads)
+        refused = [name for name in changed if id(self._tensors.get(name)) not in self._free]
+        return Impurity("stateful", refused) if refused else None
+
+    def lost(self) -> set[str]:
+        """The tensors whose first values a pass has overwritten for good."""
+        return {name for name in self._changed() if name in self._sums and name not in self._copies}
+
+    def restore(self) -> None:
+        for name in self._changed():
+            if name in self._copies:
+                _overwrite(self._tensors[name], self._copies[name])
+        for tensor, grad in self._grads:
+            if tensor.grad is not None or grad is not None:
+                tensor.grad = None if grad is None else grad.clone()
+
+    def _changed(self) -> list[str]:
+        """The version shows a change that keeps the sum, as when a queue of frames is rolled."""
+        now = _checksums(self._parts.named_tensors() | self._unnamed)
+        written = {name for name, version in self._versions.items() if _version(self._tensors[name]) != version}
+        return [name for name in self._sums | now if self._sums.get(name) != now.get(name) or name in written]
+
+
+def _version(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) == (values.shape, values.dtype) and tensor.is_contiguous():
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(values)
+    else:
+        tensor.data = values.clone()
+
+
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, int]]:
+    """Sums of the bits, since a kernel or `.data` can write without raising a tensor's version."""
+    sums: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if is_dense(tensor):
+            data = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+            word = _WORDS[data.element_size()]
+            sums.setdefault((data.device, word), {})[name] = data.view(word).sum(dtype=word)
+    totals = {
+        n: t for group in sums.values() for n, t in zip(group, torch.stack([*group.values()]).tolist(), strict=True)
+    }
+    return {name: (tensor.shape, totals[name]) for name, tensor in tensors.items() if name in totals}
