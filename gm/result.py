@@ -11,7 +11,7 @@ from gm.choice import Choice
 from gm.errors import Waiver
 from gm.fallback import Match
 from gm.key import Key, Precision
-from gm.schema import Cause, Value
+from gm.schema import Cause, Phase, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 Needs = Literal["reason", "choice"]
@@ -77,6 +77,8 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     switch: str | None = None
     operator: str | None = None
     mask: str | None = None  # the input that marks every failing position with 0
+    step: int | None = None  # of a run: the first that differs, and the part of it
+    phase: Phase | None = None
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,6 +109,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     sees: float | None = None  # the smallest relative change that would have failed
     operator: str | None = None  # the one at fault
     weights: Precision | None = None  # if the model's weights are 16-bit
+    step: int | None = None  # of a run: the first that differs, and the part of it
+    phase: Phase | None = None
 
     @property
     def failed(self) -> bool:

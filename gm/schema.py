@@ -18,6 +18,8 @@ FORMAT = 2
 BASELINE = "baseline"
 REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
+PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
+STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
 Origin = Literal["run", "values", "imported"]
@@ -33,6 +35,8 @@ Cause = Literal[
     "model",
     "unknown",
 ]
+Phase = Literal["forward", "backward", "update"]
+ColumnKind = Literal["input", "output", "gradient", "update", "yield"]
 NodeKind = Literal["tensor", "array", "number", "constant", "list", "tuple", "dict"]
 
 
@@ -117,6 +121,38 @@ class Accuracy(Value, frozen=True):
     modules: dict[str, RelativeError] = {}  # the limit of a module's own rounding error
     operators: dict[str, RelativeError] = {}  # the error of each operator that was unsound, and was accepted so
     tipped: str | None = None  # the first decision that fell otherwise than in float64
+    phases: dict[Phase, float] = {}  # for a run: the limit of the rounding error of its first gradients and updates
+
+
+class Column(Value, frozen=True, array_like=True):
+    """One thing that each step of a run has a fingerprint of."""
+
+    round: int  # how many updates the step has made before it
+    kind: ColumnKind
+    name: str  # of the module, parameter or buffer
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.kind == "gradient" else "update" if self.kind == "update" else "forward"
+
+    @property
+    def is_weight(self) -> bool:
+        return self.phase != "forward"
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts columns as a step computes them."""
+        return self.round, ("input", "output", "gradient", "update", "yield").index(self.kind) or 1
+
+
+class Steps(Value, frozen=True):
+    """What a golden keeps of a run beside its outputs. All but `count` and `digest` are in the reference."""
+
+    count: int
+    digest: str = ""  # of the real pass's gradients and weights
+    columns: tuple[Column, ...] = ()
+    tensors: tuple[str, ...] = ()  # all that the model holds, whether they change or not
+    lost_at: int | None = None  # the step from which last bits decide the run even in float64
 
 
 class Refused(Value, frozen=True):
@@ -171,6 +207,7 @@ class Record(Value, frozen=True, kw_only=True):
     modules: dict[str, str] = {}  # name: class, in the order that the `trace/events` tensor counts them
     dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
     accuracy: dict[Precision, Accuracy] = {}
+    steps: Steps | None = None  # if the model yields
     reference: Record | None = None  # the result in float64, with limits of its own under `fp32`
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
 

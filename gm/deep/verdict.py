@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
@@ -39,6 +40,18 @@ class DeepVerdict:
     def failed(self) -> bool:
         return bool(self.differences or self.operator or self.module)
 
+    @property
+    def excuses(self) -> bool:
+        """Whether a failed output check is explained."""
+        return self.tie is not None
+
+    def shown(self, differences: Sequence[Difference]) -> Sequence[Difference]:
+        """The output check's differences, or else the reference's."""
+        return differences or self.differences
+
+
+_Verdict = TypeVar("_Verdict", bound=DeepVerdict)
+
 
 def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
     """Whether the output check fails, is blunt, or has passed a change that the reference's local limit would see."""
@@ -59,7 +72,7 @@ def check_deeply(passes: DeepPasses, run: Run, expected: Expectation, difference
     if verdict.failed or not expected.accuracies:
         return verdict
     examination = passes.examination(run.flags)
-    verdict = _by_the_operators(verdict, examination, expected)
+    verdict = by_the_operators(verdict, examination, expected)
     if verdict.failed or not differences:
         return verdict
     is_sound = "reference" in verdict.checks and examination.modules is not None
@@ -86,7 +99,7 @@ def _by_the_reference(passes: DeepPasses, expected: Expectation) -> DeepVerdict:
     return DeepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack)
 
 
-def _by_the_operators(verdict: DeepVerdict, examination: Examination, expected: Expectation) -> DeepVerdict:
+def by_the_operators(verdict: _Verdict, examination: Examination, expected: Expectation) -> _Verdict:
     if examination.operators is None:
         return replace(verdict, gaps=verdict.gaps | {"operators": examination.gap or ""})
     verdict = replace(verdict, checks=(*verdict.checks, "operators"))

@@ -7,10 +7,21 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from gm.compare.differences import failures, masked_by
-from gm.diagnosis import accuracy, backend, fingerprints, impurity, nondeterministic, precision, reference, structure
+from gm.diagnosis import (
+    accuracy,
+    backend,
+    fingerprints,
+    impurity,
+    nondeterministic,
+    precision,
+    reference,
+    steps,
+    structure,
+)
 from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Diagnosis, Difference
 
+_AT_THE_START = ("weights", "inputs")  # these causes come before any step
 _NO_EVIDENCE = Finding("unknown", None, "The probes that would tell the model from the device could not run.")
 
 
@@ -38,6 +49,7 @@ CAUSES: tuple[Find, ...] = (
     fingerprints.weights,
     fingerprints.inputs,
     impurity.find,
+    steps.find,
     _if_outputs_differ(nondeterministic.find),
     reference.find,
     _if_outputs_differ(precision.set_by_the_model),
@@ -75,7 +87,10 @@ def _mask_over(investigation: Investigation) -> str | None:
 
 
 def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:
+    step, phase = steps.moment_of(investigation) if finding and finding.cause not in _AT_THE_START else (None, None)
     return Diagnosis(
+        step=step,
+        phase=phase,
         cause=finding.cause if finding else None,
         where=finding.where if finding else None,
         summary=finding.summary if finding else "Every output is within its limit.",

@@ -9,15 +9,15 @@ import torch
 
 from gm.compare.differences import distances
 from gm.compare.expectation import Expectation
-from gm.deep.passes import DeepPasses
 from gm.diagnosis import impurity, nondeterministic
 from gm.diagnosis.causes import diagnose, diagnosis_of
 from gm.diagnosis.investigation import Investigation, experiment_of
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
-from gm.measure.golden import Measurement
+from gm.measure.steps import measurement_of
 from gm.result import Diagnosis, Difference
 from gm.run.runner import Run, Runner
+from gm.steps.passes import passes_of
 
 _WAIVED = frozenset({"nonfinite", "vacuous", "unstable"})  # they make a bad golden, but this one is not kept
 
@@ -40,13 +40,13 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
         reference = runner.again(STRICT, device=CPU)
     except Exception:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
-    measurement = Measurement(DeepPasses(runner, device), "fp32", reference, quick=True)
+    measurement = measurement_of(passes_of(runner, device), "fp32", reference, quick=True)
     golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]
     on_cpu = golden if device == CPU else None
     investigation = Investigation(
-        DeepPasses(runner, runner.device),
+        passes_of(runner, runner.device),
         run,
         detect_key(runner.device, "fp32"),
         Expectation(golden, "fp32"),

@@ -23,17 +23,19 @@ from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import effective, is_blind, require_finite, require_informative, require_stable
 from gm.measure.trials import Trial, limit_from, samples_of
+from gm.measure.unused import unused_warnings
 from gm.run.float64 import brief
 from gm.run.runner import Runner
 from gm.run.trace import Trace
-from gm.schema import Accuracy, Golden, Refused
-from gm.tensors import portable_rng
+from gm.schema import Accuracy, Golden, Refused, Tolerance
 from gm.tensors.fingerprint import fingerprints
-from gm.tensors.kinds import dtype_name, is_dense, is_inexact
+from gm.tensors.kinds import dtype_name
 
 
 class Measurement:
     """One model on one device. Its probes and its reference are shared by the goldens of every precision."""
+
+    _noise_kind = Noise
 
     def __init__(self, passes: DeepPasses, precision: Precision, outputs: Outputs, *, quick: bool = False) -> None:
         """`outputs` is the result at `precision`, which is fp32 unless the model cannot run at that.
@@ -44,7 +46,7 @@ class Measurement:
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
         self._unavailable: dict[str, str] = {}
         self._reference = None if quick else self._record_reference()
-        self._noise = Noise(passes, Flags.of(precision), outputs, self._reference)
+        self._noise = self._noise_kind(passes, Flags.of(precision), outputs, self._reference)
         self.warnings: list[str] = []
 
     def ran_on(self) -> set[str] | None:
@@ -83,10 +85,13 @@ class Measurement:
 
     def _record_reference(self) -> Reference | None:
         try:
-            return record_reference(self._passes.float64, detect_key(self._passes.device, "fp32"), self._outputs)
+            return self._reference_of(detect_key(self._passes.device, "fp32"))
         except Exception as error:
             self._unavailable["reference"] = brief(error)
             return None
+
+    def _reference_of(self, key: Key) -> Reference:
+        return record_reference(self._passes.float64, key, self._outputs)
 
     @functools.cached_property
     def _fine(self) -> list[Trial]:
@@ -101,7 +106,7 @@ class Measurement:
 
     def _measure(self, precision: Precision, real: Outputs | None) -> Limits:
         coarse = [] if precision == self._precision else self._coarse(precision, real)
-        trials, noise, reference = [*self._fine, *coarse], self._noise, self._reference
+        trials, noise = [*self._fine, *coarse], self._noise
         is_measured = any(trial.probe != "repeat" for trial in trials)
         if not is_measured:
             why = noise.unavailable.get("nudge")
@@ -113,6 +118,11 @@ class Measurement:
             )
             for output in self._outputs
         }
+        return self._vetted(limits, trials, precision)
+
+    def _vetted(self, limits: Limits, trials: Sequence[Trial], precision: Precision) -> Limits:
+        """The limits, unless they would make a bad golden."""
+        reference = self._reference
         has_ties = reference is not None and reference.is_steady  # a check can then show a flip to be one
         require_stable(self._outputs, limits, [t for t in trials if not (t.tipped and has_ties)], self._allow)
         sharp = reference.sharp if reference else ()
@@ -133,8 +143,8 @@ class Measurement:
         flags = Flags.of(precision)
         if is_real or precision not in self._noise.emulations:
             replayed = self._passes.replayed(flags)
-            return _accuracy_of(self._passes.examination(flags), precision, replayed.tipped if replayed else None)
-        return _accuracy_of(self._passes.examine(self._noise.emulations[precision]), precision, None)
+            return self._accuracy_of(self._passes.examination(flags), precision, replayed.tipped if replayed else None)
+        return self._accuracy_of(self._passes.examine(self._noise.emulations[precision]), precision, None)
 
     @functools.cached_property
     def _trace(self) -> Trace | None:
@@ -155,8 +165,7 @@ class Measurement:
         return trace.with_noise(others)
 
     def _warn(self, limits: Limits) -> None:
-        if self._ignores_input:
-            self.warnings.append("The output does not depend on the input, so this case checks little. Try gm.seeded.")
+        self.warnings += self._unused
         if self._noise.own_rounding == "tf32":
             self.warnings.append("The model switches TF32 on for itself, so a new golden gets the limits of tf32.")
         for output in self._outputs:
@@ -166,30 +175,27 @@ class Measurement:
                     self.warnings.append(f"Your tolerance for {output.name} is below its rounding noise.")
 
     @functools.cached_property
-    def _ignores_input(self) -> bool:
-        inputs, limits = self._runner.inputs.tensors().values(), self._own_limits
-        if self._reference and any(
-            is_blind(o, limits[o.path]) for o in self._outputs if o.path in self._reference.sharp
-        ):
-            return False  # such a limit passes any input
-        if all(torch.equal(_scrambled("", tensor), tensor) for tensor in inputs if is_dense(tensor)):
-            return False
-        try:
-            other = self._runner.again(self._noise.flags, device=self._noise.device, change=_scrambled)
-        except Exception:  # it did depend on the input
-            return False
-        return other.by_path.keys() == limits.keys() and all(
-            output.comparator.agrees(other.by_path[output.path].fields, output.fields, limits[output.path])
-            for output in self._outputs
-        )
+    def _unused(self) -> list[str]:
+        return unused_warnings(self._runner, self._noise.flags, self._noise.device, self._is_same)
 
+    def _is_same(self, other: Outputs) -> bool:
+        limits, sharp = self._own_limits, self._reference.sharp if self._reference else ()
+        if other.by_path.keys() != limits.keys():
+            return False
+        for output in self._outputs:
+            limit = limits[output.path]
+            if output.path in sharp and is_blind(output, limit):  # it passes any input, and the reference does not
+                limit = output.comparator.own_limit(output.fields, limit, Tolerance(0, 0))
+            if not output.comparator.agrees(other.by_path[output.path].fields, output.fields, limit):
+                return False
+        return True
 
-def _accuracy_of(examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
-    if examination.modules is None and examination.operators is None:
-        return None
-    unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
-    operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
-    return Accuracy(unit, modules, operators, tipped)
+    def _accuracy_of(self, examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
+        if examination.modules is None and examination.operators is None:
+            return None
+        unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
+        operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
+        return Accuracy(unit, modules, operators, tipped)
 
 
 def _other_dtypes(output: Output, coarse: Sequence[Trial]) -> dict[str, str]:
@@ -216,14 +222,3 @@ def other_inputs_of(runner: Runner) -> dict[str, object]:
     """Images, seeds and the like, of which format 1 holds no fingerprints."""
     seeds = {f"seed of {path or 'the generator'}": seed for path, seed in runner.seeds.items()}
     return {f"input.{path}": value for path, value in runner.inputs.others().items()} | seeds
-
-
-def _scrambled(path: str, tensor: Tensor) -> Tensor:
-    """Other values of the same kind. Integers only trade places, so that indices stay valid."""
-    if not is_dense(tensor):
-        return tensor
-    rolled = tensor.detach().flatten().roll(tensor.numel() // 3 + 1).view(tensor.shape)
-    if not is_inexact(tensor):
-        return rolled
-    factors = torch.from_numpy(portable_rng.uniform("scramble", tensor.numel())) / 2 + 0.5
-    return rolled * factors.view(tensor.shape).to(tensor.device, tensor.dtype)

@@ -48,9 +48,10 @@ class Noise:
         tensors = [tensor for output in outputs for tensor in tensors_of(output.fields).values()]
         floats = list(filter(is_inexact, tensors))
         self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
+        self._roundings = _ROUNDINGS[self._few]
         self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
         self._decisions, watch, decisions = Decisions(), Watch(self.device), Decisions()
-        self._watched = self._attempt("repeat", lambda _: self._again(flags, within=[watch, decisions]))
+        self._watched = self._attempt("repeat", lambda _: self._watch(watch, decisions))
         self._decisions = decisions if reference else self._decisions
         self.watch = watch if self._watched else None
         own = [tensor.dtype for tensor in (*self.runner.parts.state().values(), *floats)]
@@ -109,7 +110,7 @@ class Noise:
             if trials and (way is plain or precision == "tf32" or self._had_autocast(flags)):
                 self.unavailable.pop(probe, None)
                 self.emulations[precision] = functools.partial(way, 0)
-                for sample in range(1, _ROUNDINGS[self._few]):
+                for sample in range(1, self._roundings):
                     trials += self._attempt(probe, functools.partial(way, sample), coarse=True)
                 return trials
             probe = f"emulated {precision}"
@@ -128,6 +129,9 @@ class Noise:
         self.runner.rewind()
         weights = nudged((t for t in self.runner.parts.state().values() if t.dtype not in exact), sample)
         return self._again(self.flags, within=[weights, *within], change=change)
+
+    def _watch(self, watch: Watch, decisions: Decisions) -> Outputs:
+        return self._again(self.flags, within=[watch, decisions])
 
     def _shaken_rnn(self, sample: int, within: Sequence[Context]) -> Outputs:
         return self._again(self.flags, within=[*within, FastRnn(sample)])

@@ -28,7 +28,7 @@ from gm.tensors.kinds import is_inexact
 # and is made both ways if there are any.
 _NUDGES = ((0, 1), (1, 1), (2, 16), (2, -16))
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
-_SCALE = 0.5
+NUDGE_SCALE = 0.5
 _ZERO_GRADIENT = 1e-11  # of the largest gradient: one that is zero in exact arithmetic comes out below this
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -43,14 +43,14 @@ class Reference:
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     """`real` is the model's own result, whose dtypes say how finely the reference has to be stored."""
     run, trials, tipped = float64.run(), [], []
-    if not _is_finite(run.outputs) and _is_finite(real):
+    if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
     for sample, bits in _NUDGES if run.decisions.taken else _NUDGES[:-1]:
         replay = Replay(run.decisions)
         moved = float64.again([replay], Nudge(sample, bits * LAST_BIT))
-        trials.append(Trial("nudge", False, moved, scale=_SCALE / abs(bits)))
+        trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE / abs(bits)))
         tipped.append(replay.tipped)
-    stored = Outputs(run.outputs.layout, {o.path: _as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
+    stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
     for_gradients = dataclasses.replace(calibration, least=_ZERO_GRADIENT * _largest_gradient(stored))
     limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
@@ -68,7 +68,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     )
 
 
-def _as_stored(output: Output, real: Output | None) -> Output:
+def as_stored(output: Output, real: Output | None) -> Output:
     """float32 is finer than the limit. Only a model that itself gives float64 may need that range."""
     own = tensors_of(real.fields) if real else {}
     narrowed = {
@@ -89,7 +89,7 @@ def _trace(float64: Float64) -> Trace | None:
     return None
 
 
-def _is_finite(outputs: Outputs) -> bool:
+def is_finite(outputs: Outputs) -> bool:
     return all(output.comparator.is_finite(output.fields) for output in outputs)
 
 

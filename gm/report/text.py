@@ -40,11 +40,16 @@ def headline(result: Result) -> str:
     )
     title = f"{result.case} ({detail})" if detail else result.case
     if result.cause and result.status not in ("written", "unchanged"):
-        return printable(f"{title}: {result.cause}" + (f", {result.where}" if result.where else ""))
+        return printable(f"{title}: {result.cause}" + "".join(f", {part}" for part in place_of(result)))
     if result.status in ("pass", "written", "unchanged"):
         where = result.match if result.status == "pass" else result.golden
         return printable(f"{title}: {where}" + ", divergent" * result.divergent)
     return printable(f"{title}: {result.message}" if result.status == "unsupported" else title)
+
+
+def place_of(result: Result) -> list[str]:
+    """Such as `step 3`, `update` and `head.weight`."""
+    return list(filter(None, [None if result.step is None else f"step {result.step}", result.phase, result.where]))
 
 
 def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[Line]:

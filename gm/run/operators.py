@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gm.schema import Phase
 from gm.tensors.tree import mapped, tensors_in
 
 # view: shares its argument's memory. transfer: copies or casts. lookup: picks elements and rounds nothing.
@@ -61,6 +62,7 @@ class Call:
     module: str | None = None  # the innermost that is running, or whose gradient is being computed
     frame: FrameType | None = None  # of the Python code that made the call
     within_attention: bool = False
+    moment: tuple[int, Phase] | None = None  # in a run: the step and its phase
 
     def run(self) -> Any:
         return self.operator.function(*self.args, **self.kwargs)
@@ -83,7 +85,7 @@ class Call:
         return tensors if self.operator.is_backward or not isinstance(result, tuple) else tensors[:1]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(self.operator, args, kwargs, self.module, self.frame, self.within_attention)
+        return Call(self.operator, args, kwargs, self.module, self.frame, self.within_attention, self.moment)
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)

@@ -22,6 +22,7 @@ from gm.run.options import Options
 from gm.run.placement import placed
 from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
+from gm.run.steps.drive import Driver, Yields
 from gm.run.stream import Interceptor, Stream
 from gm.tensors import portable_rng
 from gm.tensors.kinds import is_inexact
@@ -66,6 +67,7 @@ class Runner:
         self._move_inputs = move_inputs
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
+        self.yields = False  # whether the model is a run of steps, which its first pass shows
 
     @property
     def writes_tensors(self) -> bool:
@@ -116,6 +118,9 @@ class Runner:
         self.rewind()
         try:
             value, outputs = self._pass(flags, is_ordinary=True)
+        except Yields:
+            self._prepare_for_steps()
+            return self._run(flags)
         except RuntimeError as error:
             if self._needs_grad or "does not require grad" not in str(error):
                 raise
@@ -123,7 +128,14 @@ class Runner:
             return self._run(flags)
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
-        return Run(flags, value, outputs, next((i for i in impurities if i.word not in self.options.allow), None))
+        refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
+        return Run(flags, value, outputs, next(refused, None))
+
+    def _prepare_for_steps(self) -> None:
+        self.rewind()
+        self.yields = self._needs_grad = self._is_stateful = True
+        self.tensors = Tensors(self.parts, self.reach, copy_parameters=True)
+        self._state = State.capture(self.parts, self.reach, self.device, self.tensors)
 
     def _pass(
         self,
@@ -149,16 +161,23 @@ class Runner:
             inputs = self.inputs.map(prepare, target)
             if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
                 inputs = inputs.map(lambda _, tensor: tensor.clone())
+            driver = Driver(self.parts, self.options, device, within) if self.yields else None
+            within = [*(driver.interceptors if driver else ()), *within]
             stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
             with contextlib.ExitStack() as stack:
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 with autocast(device, flags.autocast):
                     value = self.model(*inputs.args, **inputs.kwargs)
+                    if driver:
+                        value = driver.take(value)
+                    elif isinstance(value, Iterator):
+                        raise Yields
                 stream.finish(value)
                 if self.options.backward:
                     gradients = _gradients(value, self.parts.state() | made)
-        outputs = split(value, self.options.rules, gradients, inputs=self.inputs.tensors())
+        given = self.inputs.tensors()
+        outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
         if is_ordinary:
             inputs.hand_back()
         return value, outputs

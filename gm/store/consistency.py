@@ -7,7 +7,19 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gm.schema import FINGERPRINT_SIZE, MAX_DEPTH, Golden, Node, OutputRecord, Record, tensor_name
+from gm.schema import (
+    FINGERPRINT_SIZE,
+    MAX_DEPTH,
+    PROJECTIONS,
+    STEP_LIMITS,
+    STEP_PRINTS,
+    Golden,
+    Node,
+    OutputRecord,
+    Record,
+    Steps,
+    tensor_name,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +57,12 @@ def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
             yield "the limit of a module or an operator is not above 0"
     if record.reference and (record.reference.key.precision != "fp32" or record.reference.reference):
         yield "its reference is not one"
+    if (
+        record.steps
+        and (record.steps.columns or STEP_PRINTS in tensors)
+        and not _are_whole_steps(record.steps, tensors)
+    ):
+        yield "the fingerprints of its steps do not fit their names"
     if "trace/events" in tensors and not _is_whole_trace(record, tensors):
         yield "its trace does not fit its modules"
 
@@ -83,6 +101,11 @@ def _fit(slices: Sequence[bytes], shape: Sequence[int]) -> bool:
     return len(slices) == len(shape) and all(
         0 < len(line) <= extent for line, extent in zip(slices, shape, strict=True)
     )
+
+
+def _are_whole_steps(steps: Steps, tensors: Mapping[str, Tensor]) -> bool:
+    shape = steps.count, len(steps.columns)
+    return tensors[STEP_PRINTS].shape == (*shape, PROJECTIONS) and tensors[STEP_LIMITS].shape == shape
 
 
 def _is_whole_trace(record: Record, tensors: Mapping[str, Tensor]) -> bool:

@@ -94,7 +94,7 @@ def disputes(
     """How a result disagrees with a golden, at the coarser of their precisions. None if there is no limit for that.
 
     `own` is the golden that was made of the result. If both have a reference, those must agree too, and where they do,
-    a decision that tipped in either run excuses the values.
+    a decision that tipped in either run or the drift of a run of steps, excuses the values.
     """
     theirs = golden.record.key.precision
     coarser = theirs if is_coarser(theirs, precision) else precision
@@ -104,10 +104,14 @@ def disputes(
     if own is None or own.reference is None or golden.reference is None:
         return found
 
-    from gm.deep.reference import may_be_a_tie, stored_failures, tipped_in  # values alone do without this package
+    from gm.deep.reference import may_be_a_tie, tipped_in  # values alone do without these packages
+    from gm.steps.reference import stored_differences
+    from gm.steps.verdict import may_be_drift
 
-    if in_float64 := stored_failures(own, golden, outputs):
+    if in_float64 := stored_differences(own, golden, outputs):
         return found or in_float64
+    if own.record.steps and golden.record.steps:
+        return [] if may_be_drift(found) else found
     is_tied = (tipped_in(own) or tipped_in(golden)) and may_be_a_tie(outputs, golden, coarser, found)
     return [] if is_tied else found
 
@@ -189,4 +193,6 @@ def _opposition(
 ) -> Opposition:
     if disagrees(differences, deep):
         return Opposition((md5,), baseline, differences, deep)
-    return Opposition((), baseline, differences, deep, (md5,) if deep and (deep.tie or deep.slack > 1) else ())
+    return Opposition(
+        (), baseline, differences, deep, (md5,) if deep and (deep.tie or deep.excuses or deep.slack > 1) else ()
+    )

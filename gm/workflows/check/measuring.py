@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gm.compare.outputs import Outputs
-from gm.deep.passes import DeepPasses
 from gm.diagnosis import impurity
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
 from gm.errors import Refusal
 from gm.measure.golden import Measurement
 from gm.measure.refusals import refusal
+from gm.measure.steps import measurement_of
 from gm.run.runner import Run
+from gm.steps.passes import passes_of
 from gm.variant import Variant
 from gm.workflows.check.model import ModelCheck
 
@@ -28,21 +29,21 @@ def measure_here(check: ModelCheck) -> Measured:
     """Measure on the device of the check: at strict fp32, unless the model runs only under autocast."""
     runner, strict = check.runner, check.runs.get(Variant("fp32"))
     if strict is not None:
-        return Measured(Measurement(check.passes, "fp32", strict.outputs), strict.outputs)
+        return Measured(measurement_of(check.passes, "fp32", strict.outputs), strict.outputs)
     try:
         outputs = runner.again(STRICT, compiled=True)
-        return Measured(Measurement(check.passes, "fp32", outputs), outputs)
+        return Measured(measurement_of(check.passes, "fp32", outputs), outputs)
     except Exception:
         variant, run = next(iter(check.runs.items()))
-        measurement = Measurement(check.passes, variant.precision, run.outputs)
+        measurement = measurement_of(check.passes, variant.precision, run.outputs)
         return Measured(measurement, run.outputs, is_strict=False)
 
 
 def measure_on_cpu(check: ModelCheck) -> Measured:
     """Measure at strict fp32 on the CPU. It raises whatever the model raises there."""
-    passes = check.passes if check.runner.device == CPU else DeepPasses(check.runner, CPU)
+    passes = check.passes if check.runner.device == CPU else passes_of(check.runner, CPU)
     outputs = check.runner.again(STRICT, device=CPU)
-    measurement = Measurement(passes, "fp32", outputs)
+    measurement = measurement_of(passes, "fp32", outputs)
     require_ran_on(measurement, "cpu")
     return Measured(measurement, outputs)
 

@@ -25,6 +25,8 @@ from gm.key import Key, Precision
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import Run, Runner
 from gm.schema import Golden
+from gm.steps.passes import StepPasses, passes_of
+from gm.steps.verdict import blind_spots, check_run, is_unchanged
 from gm.variant import Variant
 from gm.workflows.check.verdict import Subject, Verdict
 from gm.workflows.check.worth import with_worth
@@ -59,13 +61,16 @@ class ModelCheck:
 
     @functools.cached_property
     def passes(self) -> DeepPasses:
-        return DeepPasses(self.runner, self.runner.device)
+        return passes_of(self.runner, self.runner.device)
 
     def deeply(self, run: Run, expected: Expectation | None, differences: Sequence[Difference]) -> DeepVerdict | None:
         """Run the deep checks: at a recording, where the output check is not enough, or as the user says."""
         if expected is None or run.impurity or self.policy.deep is False:
             return None
         is_asked = self.policy.deep or self.policy.mode == "regenerate"
+        if isinstance(self.passes, StepPasses):
+            is_needed = is_asked or not is_unchanged(run.outputs, expected.golden)
+            return check_run(self.passes, run, expected, differences) if is_needed else None
         if is_asked or needs_deep(run.outputs, expected, differences):
             return check_deeply(self.passes, run, expected, differences)
         return None
@@ -84,6 +89,7 @@ class ModelCheck:
         return msgspec.structs.replace(result, weights=self.runner.parts.short_precision())
 
     def with_worth(self, result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> Result:
+        result = result.warned(*blind_spots(outputs, expected, deep))
         return with_worth(result, outputs, expected, deep, "switched off" if self.policy.deep is False else None)
 
     def diagnose_against(

@@ -16,6 +16,7 @@ from gm.errors import Refusal
 from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import Run
 from gm.schema import Golden
+from gm.steps.verdict import blind_spots
 from gm.store.format import encode, md5_of
 from gm.store.pending import Candidate
 from gm.variant import Variant
@@ -144,7 +145,8 @@ def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) ->
     ran: dict[Check, object] = {"reference": golden.reference, "operators": golden.record.accuracy}
     checks = dict.fromkeys([*result.checks, *(name for name, found in ran.items() if found)])
     expected = Expectation(golden, golden.record.key.precision)
-    return with_worth(msgspec.structs.replace(result, checks=tuple(checks)), run.outputs, expected, None, None)
+    result = msgspec.structs.replace(result, checks=tuple(checks)).warned(*blind_spots(run.outputs, expected, None))
+    return with_worth(result, run.outputs, expected, None, None)
 
 
 def _also_to(check: ModelCheck, run: Run, new: Golden | None, verdict: Verdict, stored: Opposition) -> Opposition:
@@ -170,6 +172,8 @@ def _explained(result: Result, diagnosis: Diagnosis, differences: Sequence[Diffe
         cause=diagnosis.cause,
         where=diagnosis.where,
         operator=diagnosis.operator,
+        step=diagnosis.step,
+        phase=diagnosis.phase,
         diagnosis=diagnosis,
         differences=tuple(differences),
     )

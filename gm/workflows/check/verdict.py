@@ -108,6 +108,8 @@ class Verdict:
             operator=diagnosis.operator if diagnosis else None,
             warnings=(tie(self.deep.tie),) if self.deep and self.deep.tie and self.passed else (),
             diagnosis=diagnosis,
+            step=diagnosis.step if diagnosis else None,
+            phase=diagnosis.phase if diagnosis else None,
             cause=diagnosis.cause if diagnosis else refused.word or None if refused else None,
             where=diagnosis.where if diagnosis else refused.where if refused else None,
             open_choice=self._open_choice,
@@ -152,13 +154,15 @@ def is_from_another_cpu(entry: Entry, key: Key) -> bool:
 
 
 def disagrees(differences: Sequence[Difference], deep: DeepVerdict | None) -> bool:
-    """Whether any check that ran has failed. Only a tie excuses the output check."""
-    return bool(differences) if deep is None else deep.failed or (bool(differences) and not deep.tie)
+    """Whether any check that ran has failed. Only a tie, or a run's drift, excuses the output check."""
+    return bool(differences) if deep is None else deep.failed or (bool(differences) and not deep.excuses)
 
 
 def shown(differences: Sequence[Difference], deep: DeepVerdict | None) -> Sequence[Difference]:
-    """The output check's differences, or else the reference's."""
-    return (differences or (deep.differences if deep else ())) if disagrees(differences, deep) else ()
+    """The differences that a failure lists."""
+    if not disagrees(differences, deep):
+        return ()
+    return deep.shown(differences) if deep else differences
 
 
 def compare(subject: Subject, key: Key, selection: Selection | None, outputs: Outputs) -> Verdict:

@@ -12,10 +12,10 @@ from gm.compare.comparators.custom import Custom
 from gm.compare.differences import distances
 from gm.compare.kernel import find_worst
 from gm.compare.outputs import stored_outputs
-from gm.deep.reference import stored_failures
 from gm.key import changes, is_coarser
 from gm.result import Difference
 from gm.schema import BASELINE, Entry, Golden, tensor_name
+from gm.steps.reference import stored_differences
 from gm.store.format import decode
 from gm.store.store import Store
 from gm.workflows.accept.contents import built_in
@@ -89,7 +89,7 @@ def gap(new: Golden, old: Golden, against: str) -> Gap:
 
 
 def _in_float64(new: Golden, old: Golden) -> list[Difference]:
-    return stored_failures(new, old, stored_outputs(new)) if new.reference and old.reference else []
+    return stored_differences(new, old, stored_outputs(new)) if new.reference and old.reference else []
 
 
 def _unjudged(new: Golden, old: Golden) -> Iterator[str]:

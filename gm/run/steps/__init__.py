@@ -1,0 +1,1 @@
+"""Running a callable that yields: one pass is a whole run of steps."""

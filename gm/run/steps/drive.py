@@ -1,0 +1,108 @@
+"""Taking a run's steps, and keeping what each of them yields."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.compare.outputs import split
+from gm.compare.rules import Rules
+from gm.errors import UsageError
+from gm.run.model_parts import ModelParts
+from gm.run.options import Options
+from gm.run.steps.prints import Recorder, StepOutputs, unobserved
+from gm.run.steps.progress import FirstSteps, Follower, Progress
+from gm.run.steps.training import Training
+from gm.run.stream import Crossing, Interceptor
+from gm.run.widening import Widening
+from gm.schema import MAX_DEPTH
+from gm.tensors.tree import items_of, with_items
+
+MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
+
+
+class Yields(Exception):
+    """The model turns out to be a run of steps. None of them has been taken."""
+
+
+class Driver:
+    """One pass of a run. `interceptors` are those that it adds to the pass's own."""
+
+    def __init__(self, parts: ModelParts, options: Options, device: torch.device, within: Sequence[object]) -> None:
+        if options.backward:
+            raise UsageError("A callable that yields computes its own gradients. Remove `backward=True`.")
+        self._rules, self._progress = options.rules, Progress()
+        self._followers = [each for each in within if isinstance(each, Follower)]
+        self._count = min((each.count for each in within if isinstance(each, FirstSteps)), default=None)
+        self._parts, self._device = parts, device
+        self._exact = any(isinstance(each, Widening) for each in within)
+        self._relay = _Relay(self._progress)
+        self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
+
+    def take(self, steps: object) -> list[Any]:
+        """What each step has yielded, as it was at that moment."""
+        if not isinstance(steps, Iterator):
+            raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
+        recorder = self._recorder = Recorder(self._parts)
+        self._relay.recorder = recorder if self._exact else None
+        for follower in (recorder, *self._followers):
+            follower.progress = self._progress
+        taken: list[Any] = []
+        with Training(recorder, self._followers, self._device, self._exact).followed(), torch.enable_grad():
+            try:
+                for value in itertools.islice(steps, self._count or MAX_STEPS + 1):
+                    taken.append(self._keep(value))
+            finally:
+                getattr(steps, "close", lambda: None)()
+        if not taken:
+            raise UsageError("The run ended before its first `yield`, so it checks nothing. Yield once in each step.")
+        if len(taken) > MAX_STEPS:
+            raise UsageError(
+                f"The run has not ended after {MAX_STEPS:,} steps. End its loop sooner, or yield less often."
+            )
+        return taken
+
+    def outputs(self, taken: list[Any], inputs: Mapping[str, Tensor]) -> StepOutputs:
+        try:
+            outputs = split(taken, self._rules, inputs=inputs)
+        except UsageError:
+            if self._count is None:
+                raise
+            outputs = split(taken, Rules(), inputs=inputs)  # a rule names a later step
+        return StepOutputs(outputs.layout, outputs.by_path, self._recorder.prints())
+
+    def _keep(self, value: Any) -> Any:
+        with unobserved():
+            for follower in self._followers:
+                follower.forward_ends(value)
+        self._recorder.close_step(value)
+        kept = _snapshot(value, MAX_DEPTH)
+        self._progress.step, self._progress.phase = self._progress.step + 1, "forward"
+        return kept
+
+
+class _Relay(Interceptor):
+    """Tells the recorder of module calls. That is made only once the pass has placed the model's tensors."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.recorder: Recorder | None = None
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        if self._progress.phase == "update":
+            self._progress.phase = "forward"
+        return self.recorder.module(crossing, value) if self.recorder else value
+
+
+def _snapshot(value: Any, depth: int) -> Any:
+    """A later step may write into what an earlier one has yielded."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    items = items_of(value) if depth else None
+    if items is not None:
+        return with_items(value, [(key, _snapshot(item, depth - 1)) for key, item in items])
+    return value.copy() if hasattr(value, "__array_interface__") and hasattr(value, "copy") else value

@@ -1,0 +1,188 @@
+"""Fingerprints of what each step does: its modules' outputs, its gradients, and the change of each weight.
+
+A weight's change is kept and not its value, since one step's weight decay is about the last bit of that value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._mode_utils import no_dispatch
+
+from gm.compare.outputs import Outputs
+from gm.run.model_parts import ModelParts
+from gm.run.steps.progress import Follower
+from gm.run.stream import Crossing
+from gm.schema import PROJECTIONS, Column, ColumnKind
+from gm.tensors import portable_rng
+from gm.tensors.fingerprint import fingerprint
+from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.tree import tensors_in
+
+_SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
+_NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
+_ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
+_DEPTH, _MAX_TENSORS = 4, 8  # of a module's output, as in the trace
+
+
+@dataclass(frozen=True)
+class Prints:
+    columns: tuple[Column, ...]  # in the order in which a step computes them
+    values: Tensor  # [step, column, projection]; zero where a step has no such thing
+    sizes: Mapping[str, float]  # about the norm of each tensor that the model holds
+    is_scaled: bool = False  # the gradients are a GradScaler's multiples
+
+    def of_kind(self, *kinds: ColumnKind) -> Tensor:
+        return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool)
+
+    @property
+    def digest(self) -> str:
+        """The same only if all gradients and weights are."""
+        return hashlib.sha256(self.values[:, self.of_kind("gradient", "update")].numpy().tobytes()).hexdigest()[:32]
+
+    def first_not_finite(self) -> tuple[int, str] | None:
+        """The step and the weight. Gradients may overflow, since a GradScaler relies on that."""
+        found = ((size_of(self.values) > _NOT_FINITE / 1e3) & self.of_kind("update")).nonzero().tolist()
+        return (found[0][0], self.columns[found[0][1]].name) if found else None
+
+
+@dataclass(frozen=True)
+class StepOutputs(Outputs):
+    """What a run has yielded, with its fingerprints."""
+
+    prints: Prints
+
+
+def size_of(projections: Tensor) -> Tensor:
+    """About the norm of the tensor that has these projections."""
+    return projections.double().square().mean(-1).sqrt()
+
+
+class Recorder(Follower):
+    """Takes the fingerprints of one run. It sees modules only if it is among the pass's interceptors."""
+
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
+        self._unnamed: dict[int, Tensor] = {}
+        self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
+        self._row: dict[Column, Tensor] = {}
+        self._rows: list[tuple[list[int], Tensor]] = []
+        self._places: dict[Column, int] = {}
+        self._round, self._may_update = 0, False
+        self._take_updates()
+
+    def adopt(self, parameters: Iterable[Tensor]) -> None:
+        """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
+        known = set(map(id, self._tensors().values()))
+        self._unnamed |= {id(each): each for each in parameters if id(each) not in known}
+        with unobserved():
+            self._weights |= {n: _project(t) for n, t in self._tensors().items() if n not in self._weights}
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
+            self.close_round()
+            self._add("output" if crossing.leaving else "input", crossing.name, value)
+        return value
+
+    def close_round(self) -> None:
+        """Start a new round if the weights have changed since the last backward pass."""
+        if self._may_update and self._round < _ROUNDS - 1:
+            with unobserved():
+                trained = {n: t for n, t in self._tensors().items() if t.requires_grad and n in self._weights}
+                now, before = [_project(t) for t in trained.values()], [self._weights[name] for name in trained]
+                if not torch.equal(_stacked(now), _stacked(before)):
+                    self._take_updates()
+                    self._round += 1
+        self._may_update = False
+
+    def take_gradients(self, gradient_of: Callable[[Tensor], Tensor | None]) -> None:
+        """Only the last of a round count, so that accumulating them in parts gives the same."""
+        with unobserved():
+            for name, tensor in reversed(self._tensors().items()):
+                if (gradient := gradient_of(tensor)) is not None and _is_plain(gradient):
+                    self._row[Column(self._round, "gradient", name)] = _project(gradient)
+        self._may_update = True
+
+    def close_step(self, yielded: Any) -> None:
+        self._take_updates()
+        self._round = _ROUNDS - 1
+        self._add("yield", "", yielded)
+        with unobserved():
+            places = [self._places.setdefault(column, len(self._places)) for column in self._row]
+            self._rows.append((places, _stacked(list(self._row.values()))))
+        self._row, self._round, self._may_update = {}, 0, False
+
+    def prints(self) -> Prints:
+        """After the run."""
+        values = torch.zeros(len(self._rows), len(self._places), PROJECTIONS, dtype=torch.float64)
+        for step, (places, row) in enumerate(self._rows):
+            values[step, places] = row.cpu()
+        is_used = values.ne(0).any(2).any(0).tolist()
+        used = (column for column, place in self._places.items() if is_used[place])
+        columns = sorted(used, key=lambda column: column.order)
+        sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
+        return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, self.progress.is_scaled)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        unnamed = {f"parameter {number}": tensor for number, tensor in enumerate(self._unnamed.values())}
+        return {name: tensor for name, tensor in (self._parts.state() | unnamed).items() if _is_plain(tensor)}
+
+    def _take_updates(self) -> None:
+        """Parameters come before buffers, which mostly follow from them."""
+        with unobserved():
+            for name, tensor in sorted(self._tensors().items(), key=lambda item: not item[1].requires_grad):
+                now = _project(tensor)
+                if name in self._weights:
+                    self._row[Column(self._round, "update", name)] = now - self._weights[name].to(now.device)
+                self._weights[name] = now
+
+    def _add(self, kind: ColumnKind, name: str, value: Any) -> None:
+        floats = (t for t in tensors_in(value, _DEPTH) if is_inexact(t) and is_dense(t) and _is_plain(t))
+        column = Column(self._round, kind, name)
+        with unobserved():
+            for tensor in itertools.islice(floats, 1 if kind == "input" else _MAX_TENSORS):
+                row, before = _project(tensor), self._row.get(column)
+                self._row[column] = row if before is None else before.roll(1) + row.to(before.device)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """What gm computes in the middle of a pass is no part of that pass."""
+    with no_dispatch(), torch.no_grad():
+        yield
+
+
+def _project(tensor: Tensor) -> Tensor:
+    if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex() or tensor.device.type == "mps":
+        return fingerprint(tensor)[1:]
+    flat = tensor.reshape(-1).double().nan_to_num(_NOT_FINITE, _NOT_FINITE, 0.0).clamp_(-_NOT_FINITE, _NOT_FINITE)
+    return (_directions(flat.device)[:, : flat.numel()] * flat).sum(1)
+
+
+def _stacked(rows: list[Tensor]) -> Tensor:
+    """On the device of the first, so that a step need not wait for it."""
+    if not rows:
+        return torch.zeros(0, PROJECTIONS, dtype=torch.float64)
+    return torch.stack([row.to(rows[0].device) for row in rows])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """A subclass, such as a DTensor, may hold no values of its own."""
+    is_whole = type(tensor).__torch_dispatch__ is nn.Parameter.__torch_dispatch__
+    return is_whole and not tensor.is_nested
+
+
+@functools.cache
+def _directions(device: torch.device) -> Tensor:
+    """Of either sign, never near 0, and of variance 1."""
+    with torch.inference_mode(False):
+        values = torch.from_numpy(portable_rng.uniform("step prints", PROJECTIONS * _SMALL)).double() - 0.5
+        return ((2 * values + values.sign() / 2) / (13 / 12) ** 0.5).view(PROJECTIONS, _SMALL).to(device)

@@ -1,0 +1,149 @@
+"""Following the backward passes, optimizers and gradient scalers of a run, which is the user's own code."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gm.environment.flags import autocast
+from gm.run.settings import setting
+from gm.run.steps.prints import Recorder, unobserved
+from gm.run.steps.progress import Follower
+from gm.run.widening import Widening
+from gm.tensors.tree import tensors_in
+
+_SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+class Training:
+    """Backward passes and optimizers run outside gm's autocast, as torch's own recipe has them."""
+
+    def __init__(self, recorder: Recorder, followers: Sequence[Follower], device: torch.device, exact: bool) -> None:
+        """`exact` says that the pass is in float64."""
+        self._recorder, self._followers, self._device, self._exact = recorder, followers, device, exact
+        self._progress = recorder.progress
+        self._updates: list[contextlib.ExitStack] = []  # one for each optimizer that is in its `step`
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(setting(torch.autograd, "backward", self._backward(torch.autograd.backward)))
+            stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
+            stack.enter_context(setting(Optimizer, "add_param_group", self._adding(Optimizer.add_param_group)))
+            stack.enter_context(_no_scaling() if self._exact else setting(_SCALER, "scale", self._scale(_SCALER.scale)))
+            with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
+                from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+                stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+                stack.callback(register_optimizer_step_post_hook(self._after_update).remove)
+            try:
+                yield
+            finally:
+                while self._updates:  # an optimizer has raised
+                    self._after_update()
+
+    def _backward(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            with self._differentiating(tensors) as is_outermost:
+                original(tensors, *args, **kwargs)
+            if is_outermost:
+                self._recorder.take_gradients(lambda tensor: tensor.grad if tensor.is_leaf else None)
+
+        return backward
+
+    def _grad(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+            with self._differentiating(outputs) as is_outermost:
+                found = original(outputs, inputs, *args, **kwargs)
+            if is_outermost and isinstance(found, tuple):
+                by_tensor = dict(zip(map(id, tensors_in(inputs)), found, strict=False))
+                self._recorder.take_gradients(lambda tensor: by_tensor.get(id(tensor)))
+            return found
+
+        return grad
+
+    @contextlib.contextmanager
+    def _differentiating(self, roots: Any) -> Iterator[bool]:
+        """A checkpoint starts a backward pass inside another, and a compiler one on tensors that have no values."""
+        if self._progress.phase == "backward" or _is_transformed(roots):
+            yield False
+            return
+        self._recorder.close_round()
+        with unobserved():
+            for follower in self._followers:
+                follower.forward_ends(None if self._progress.is_scaled else roots)  # float64 does not scale
+        self._progress.phase = "backward"
+        try:
+            with autocast(self._device, None):
+                yield True
+        finally:
+            self._progress.phase = "update"
+
+    def _adding(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+            original(optimizer, param_group)
+            self._recorder.adopt(optimizer.param_groups[-1]["params"])
+
+        return add_param_group
+
+    def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def scale(scaler: Any, outputs: Any) -> Any:
+            self._progress.is_scaled |= scaler.is_enabled()
+            return original(scaler, outputs)
+
+        return scale
+
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        stack = contextlib.ExitStack()
+        self._updates.append(stack)
+        stack.enter_context(autocast(self._device, None))
+        if self._exact:
+            stack.enter_context(_in_float64(optimizer))
+
+    def _after_update(self, *_: object) -> None:
+        self._updates.pop().close()
+
+
+@contextlib.contextmanager
+def _in_float64(optimizer: Optimizer) -> Iterator[None]:
+    """Fused kernels read `step` as float32 whatever it is, and state from before the run is still narrow."""
+    widen = Widening().widen
+    with unobserved():
+        for state in optimizer.state.values():
+            if isinstance(state, dict):
+                state.update({name: widen(value) for name, value in state.items() if isinstance(value, Tensor)})
+    fused = [group for group in optimizer.param_groups if group.get("fused")]
+    for group in fused:
+        group["fused"] = False
+    try:
+        yield
+    finally:
+        for group in fused:
+            group["fused"] = True
+
+
+@contextlib.contextmanager
+def _no_scaling() -> Iterator[None]:
+    """In exact arithmetic a GradScaler does nothing. Its kernels have no float64, and one device may lack it."""
+    _SCALER._enabled = property(lambda _: False, lambda own, value: vars(own).update(_enabled=value))  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del _SCALER._enabled  # type: ignore[misc]
+
+
+def _is_transformed(roots: Any) -> bool:
+    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda _: False)
+    kinds = ("FakeTensor", "FunctionalTensor")
+    return any(type(tensor).__name__ in kinds or is_wrapped(tensor) for tensor in tensors_in(roots))

@@ -1,0 +1,85 @@
+"""The passes behind the deep checks of a run. Only the reference follows it to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gm.compare.outputs import Outputs
+from gm.deep.modules import Forcing, Tape
+from gm.deep.operators import Screen
+from gm.deep.passes import DeepPasses, Examination, Pass
+from gm.environment.flags import Flags
+from gm.run.decisions import Decisions, Replay
+from gm.run.float64 import Float64, Unavailable, brief
+from gm.run.runner import Context, Runner
+from gm.run.steps.prints import Prints, StepOutputs
+from gm.run.steps.progress import Dating, FirstForward, FirstSteps
+from gm.schema import Phase
+from gm.steps.rounding import rounding_errors
+from gm.steps.ties import Ties
+
+# The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
+_JUDGED_STEPS = 3
+COMPARED_STEPS = 2  # the second shows what the first has learnt, and neither has had the time to drift
+
+
+@dataclass(frozen=True)
+class StepExamination(Examination):
+    phases: dict[Phase, float] = field(default_factory=dict)  # the rounding error of the gradients and the updates
+
+
+class StepFloat64(Float64):
+    """Its plain pass keeps decisions by step."""
+
+    ties: Ties
+
+    def _pass(self, way: Any, within: Sequence[Context], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Decisions) for each in within):
+            self.ties = Ties()
+            within = [self.ties if isinstance(each, Decisions) else each for each in within]
+        return super()._pass(way, within, *args, **kwargs)
+
+
+class StepPasses(DeepPasses):
+    float64: StepFloat64
+
+    def __init__(self, runner: Runner, device: torch.device) -> None:
+        super().__init__(runner, device)
+        self.float64 = StepFloat64(runner, device)
+
+    def examine(self, run: Pass, screen: Screen | None = None) -> Examination:
+        """Modules are judged in the first forward pass: after it, the weights are no longer those of float64."""
+        tape, decisions, ties, operators = Tape(), Decisions(), Ties(), None
+
+        def first(within: Sequence[Context]) -> Outputs:
+            return run([FirstSteps(_JUDGED_STEPS if screen else COMPARED_STEPS), Dating(), *within])
+
+        try:
+            real = first([FirstForward(tape), FirstForward(decisions), ties, *filter(None, [screen])])
+            operators = screen.faults(first) if screen else None
+            if not tape.is_whole:
+                raise Unavailable("what its modules compute does not fit in memory")
+            forcing = Forcing(tape)
+            self.float64.again([FirstSteps(1), FirstForward(forcing), FirstForward(Replay(decisions))])
+            exact = self.float64.again([FirstSteps(COMPARED_STEPS), Ties(ties.steps)])
+        except Exception as error:  # whatever the model cannot do under this check, the others serve
+            return StepExamination(decisions, operators, None, brief(error))
+        phases = rounding_errors(prints_of(real), prints_of(exact))
+        return StepExamination(decisions, operators, forcing.errors(), phases=phases)
+
+    def replayed(self, flags: Flags) -> None:
+        """A run needs no tie to excuse its drift."""
+
+
+def passes_of(runner: Runner, device: torch.device) -> DeepPasses:
+    """For a runner that has made its first pass, and so knows whether the model yields."""
+    return StepPasses(runner, device) if runner.yields else DeepPasses(runner, device)
+
+
+def prints_of(outputs: Outputs) -> Prints:
+    assert isinstance(outputs, StepOutputs)
+    return outputs.prints

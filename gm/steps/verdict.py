@@ -1,0 +1,150 @@
+"""What the checks of a run conclude. Its values drift apart in any float32, so they alone neither fail nor pass it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from gm.compare.differences import failures, is_identical
+from gm.compare.expectation import Expectation
+from gm.compare.outputs import Outputs, with_values
+from gm.deep.verdict import DeepVerdict, by_the_operators
+from gm.names import step_of
+from gm.result import Difference
+from gm.run.float64 import Unavailable
+from gm.run.runner import Run
+from gm.run.steps.prints import StepOutputs
+from gm.run.steps.progress import FirstSteps
+from gm.schema import Golden, Phase
+from gm.steps.passes import COMPARED_STEPS, StepExamination, StepPasses, prints_of
+from gm.steps.reference import Departure, check_steps
+
+
+@dataclass(frozen=True)
+class RoundingFault:
+    """The real run goes wrong where float64 does not."""
+
+    step: int
+    phase: Phase
+    where: str | None
+    problem: str
+
+
+@dataclass(frozen=True)
+class StepVerdict(DeepVerdict):
+    departure: Departure | None = None
+    rounding: RoundingFault | None = None
+    drifts: bool = False  # the output check has failed by rounding alone
+
+    @property
+    def failed(self) -> bool:
+        return super().failed or self.rounding is not None
+
+    @property
+    def excuses(self) -> bool:
+        return self.drifts
+
+    def shown(self, differences: Sequence[Difference]) -> Sequence[Difference]:
+        """The real values are listed only if drift cannot be what moved them."""
+        return differences if not may_be_drift(differences) else self.differences or differences
+
+    @property
+    def moment(self) -> tuple[int, Phase] | None:
+        """The step and the phase of the failure."""
+        if self.departure:
+            return self.departure.step, self.departure.column.phase if self.departure.column else "forward"
+        if self.rounding:
+            return self.rounding.step, self.rounding.phase
+        return self.operator.call.moment if self.operator else (0, "forward") if self.module else None
+
+
+def is_unchanged(outputs: Outputs, golden: Golden) -> bool:
+    """Whether all that a run yields, and all its gradients and weights, are bit for bit the golden's."""
+    steps = golden.record.steps
+    return steps is not None and steps.digest == prints_of(outputs).digest and is_identical(outputs, golden)
+
+
+def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: Sequence[Difference]) -> StepVerdict:
+    """`differences` are those of the output check."""
+    verdict = _by_the_reference(passes, expected)
+    if verdict.failed:
+        return verdict
+    if expected.accuracies:
+        examination = passes.examination(run.flags)
+        assert isinstance(examination, StepExamination)
+        verdict = by_the_operators(verdict, examination, expected)
+        verdict = verdict if verdict.failed else replace(verdict, rounding=_lost_accuracy(examination, expected))
+    if not verdict.failed and "nonfinite" not in passes.runner.options.allow:
+        verdict = replace(verdict, rounding=_overflow(run.outputs))
+    is_sound = not verdict.failed and {"reference", "operators"} <= set(verdict.checks)
+    if not (is_sound and differences and may_be_drift(differences)):
+        return verdict
+    return replace(verdict, drifts=_starts_as_examined(passes, run, expected))
+
+
+def may_be_drift(differences: Sequence[Difference]) -> bool:
+    """Drift explains neither another structure, nor a difference that the user's own tolerance rules out."""
+    return not any(each.kind == "structure" or each.source == "user" for each in differences)
+
+
+def blind_spots(outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> list[str]:
+    """Warnings of what a run's check has not looked at."""
+    if not isinstance(outputs, StepOutputs):
+        return []
+    steps = expected.reference.record.steps if expected.reference else None
+    if (steps is None or (deep and "reference" in deep.gaps)) and outputs.prints.of_kind("update").any():
+        return ["Without a float64 reference, only what the run yields is checked, and not its gradients and weights."]
+    if steps and steps.lost_at:
+        return [
+            f"From step {steps.lost_at} on, the last bits of the weights decide this run even in float64, so those "
+            "steps are not checked. End it sooner, or lower its learning rate."
+        ]
+    return []
+
+
+def _by_the_reference(passes: StepPasses, expected: Expectation) -> StepVerdict:
+    if expected.reference is None:
+        return StepVerdict()
+    try:
+        found = check_steps(passes.float64, expected.reference)
+    except Unavailable as error:
+        return StepVerdict(gaps={"reference": str(error)})
+    return StepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack, departure=found.departure)
+
+
+def _lost_accuracy(examination: StepExamination, expected: Expectation) -> RoundingFault | None:
+    for phase, error in examination.phases.items():
+        limits = [accuracy.phases[phase] for accuracy in expected.accuracies if phase in accuracy.phases]
+        if limits and error > max(limits):
+            what = "gradients" if phase == "backward" else "updates"
+            problem = f"The first {what} have lost accuracy: they are {error:.2g} of their size from float64"
+            return RoundingFault(
+                0, phase, None, f"{problem} (limit {max(limits):.2g}). Look for a new cast to fewer bits."
+            )
+    return None
+
+
+def _overflow(outputs: Outputs) -> RoundingFault | None:
+    found: list[tuple[int, Phase, str]] = [
+        (step_of(each.path) or 0, "forward", each.path)
+        for each in outputs
+        if not each.comparator.is_finite(each.fields)
+    ]
+    if weight := prints_of(outputs).first_not_finite():
+        found.append((weight[0], "update", weight[1]))
+    if not found:
+        return None
+    step, phase, where = min(found, key=lambda each: each[0])
+    return RoundingFault(step, phase, where, f"{where} holds NaN or infinity, and does not in float64.")
+
+
+def _starts_as_examined(passes: StepPasses, run: Run, expected: Expectation) -> bool:
+    """The deep checks run eagerly, so they speak for a compiled run only if that starts as the eager one does."""
+    eager = passes.runner.again(run.flags, device=passes.device, within=[FirstSteps(COMPARED_STEPS)])
+    specs = {output.path: output.comparator.spec for output in run.outputs}
+    shared = Outputs(eager.layout, {o.path: o for o in eager if specs.get(o.path) == o.comparator.spec})
+    own = Outputs(eager.layout, {path: run.outputs.by_path[path] for path in shared.by_path})
+    record = msgspec.structs.replace(expected.golden.record, reference=None)
+    return not failures(own, with_values(Golden(record, {}), shared), expected.precision, check_dtypes=False)
