@@ -19,8 +19,8 @@ _REMEDIES: dict[Waiver, str] = {
     ),
     "stateful": "Call .eval(), move the update out of `forward`, or fill a cache by a first call. If it is meant, pass",
     "random": (
-        "Call .eval(), pass `training=` to F.dropout, or draw outside `forward`. If it has to draw, and only on this "
-        "kind of device, pass"
+        "Call .eval(), pass `training=` to F.dropout, or draw from a torch.Generator of your own. If it has to draw "
+        "from the global one, pass"
     ),
 }
 Bluntness = Literal["values", "imported", "tolerance", "format 1", "switched off", "no reference", "noisy"]

@@ -18,6 +18,7 @@ Needs = Literal["reason", "choice"]
 Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
 ExperimentKind = Literal["run", "fingerprint", "repeat", "switch"]
 Check = Literal["output", "reference", "operators"]
+OTHER_DRAWS = "draws"  # the probe that finds the draws of a run not to be those of its golden
 BLUNT = 1e-3  # a check is blunt if a whole row, column or channel could change by this share and pass
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 

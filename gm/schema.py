@@ -23,6 +23,7 @@ STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's 
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
 Origin = Literal["run", "values", "imported"]
+Draws = Literal["portable", "torch"]
 Cause = Literal[
     "structure",
     "weights",
@@ -208,8 +209,15 @@ class Record(Value, frozen=True, kw_only=True):
     dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
     accuracy: dict[Precision, Accuracy] = {}
     steps: Steps | None = None  # if the model yields
+    draws: Draws | None = None  # None if the model draws nothing from torch; format 1 does not say
+    unportable: str | None = None  # the first draw that kept torch's own numbers among portable ones
     reference: Record | None = None  # the result in float64, with limits of its own under `fp32`
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
+
+    @property
+    def has_torch_draws(self) -> bool:
+        """Whether any draws behind the result were torch's own, as those behind plain values are."""
+        return self.draws == "torch" or self.format == 1 or self.origin != "run"
 
 
 class Meta(Value, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from gm.compare.differences import failures, masked_by
 from gm.diagnosis import (
     accuracy,
     backend,
+    draws,
     fingerprints,
     impurity,
     nondeterministic,
@@ -49,6 +50,7 @@ CAUSES: tuple[Find, ...] = (
     fingerprints.weights,
     fingerprints.inputs,
     impurity.find,
+    _if_outputs_differ(draws.find),
     steps.find,
     _if_outputs_differ(nondeterministic.find),
     reference.find,

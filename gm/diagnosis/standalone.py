@@ -29,7 +29,7 @@ def diagnose_model(runner: Runner) -> tuple[Diagnosis, list[Difference]]:
         run = runner.run(Flags.current(runner.device))
         if impure := impurity.finding_in(runner, run):
             return Diagnosis(cause=impure.cause, where=impure.where, summary=impure.summary, passes=runner.passes), []
-        return _against_the_cpu(runner, run)
+        return _against_the_cpu(runner, runner.with_draws(run, "torch" if runner.reach.is_compiled else "portable"))
     finally:
         runner.rewind()
 

@@ -73,6 +73,8 @@ class Measurement:
             refused=refused,
             unavailable=self._unavailable | self._noise.unavailable,
             rounds_itself=self._noise.own_rounding is not None,
+            draws=self._runner.draws,
+            unportable=self._runner.unportable,
             weights=tuple(weights),
             inputs=tuple(inputs),
             modules=trace.modules if trace else {},

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gm.remedies import remedy
 from gm.report import commands
-from gm.result import Result
+from gm.result import OTHER_DRAWS, Result
 from gm.workflows.history.changes import Changes
 
 
@@ -65,6 +65,9 @@ def _failed(result: Result) -> list[Advice]:
         case "structure" if result.golden_key and not result.golden_key.torch:
             again = "If the imported file nests its values otherwise, import it again with --select PATH."
             return [Advice(again), Advice("Else", supersede)]
+        case "random" if result.diagnosis and any(probe.name == OTHER_DRAWS for probe in result.diagnosis.probes):
+            anew = Advice("To record it with portable draws wherever gm has them", supersede)
+            return [anew] if result.open_choice else [anew, Advice("To keep a golden for this device", diverge)]
         case "stateful" | "random":
             return [Advice(remedy(result.cause))]
         case "nondeterministic" if any(difference.source == "user" for difference in result.differences):
@@ -72,7 +75,11 @@ def _failed(result: Result) -> list[Advice]:
                 Advice("Make the model deterministic, or remove your `tolerance`, and the measured limit covers it")
             ]
         case "nondeterministic":
-            return [Advice("Make the model deterministic, or measure the spread", diverge)]
+            return [
+                Advice(
+                    "Make the model deterministic. If only the order of its sums varies, measure the spread", diverge
+                )
+            ]
         case "precision" if result.diagnosis and not result.diagnosis.switch:
             accept = supersede if result.open_choice == "supersede" else diverge
             return [Advice("Restore the accuracy. If the loss is meant", accept)]

@@ -1,4 +1,4 @@
-"""Decisions: the operators whose result jumps, such as a top-k, a rounding, an NMS or the gradient of a ReLU.
+"""Decisions: the operators whose result jumps, such as a top-k, a rounding, a sampled token or a ReLU's gradient.
 
 Rounding can tip one either way. A pass's decisions are kept, and replayed in another pass, so that smooth noise can be
 told from a tie.
@@ -31,12 +31,15 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("threshold_backward", "hardtanh_backward", "hardsigmoid_backward"), "gate"),
     **dict.fromkeys(("leaky_relu_backward", "hardshrink_backward", "softshrink_backward"), "gate"),
 }
+_DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")  # whose odds the model computes
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 _TORCH, _GM = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1]
 
 
 def kind_of(call: Call) -> Kind | None:
     name, first = call.operator.name, call.args[0] if call.args else None
+    if name in _DRAWS:  # but with a fixed chance, as in dropout, every pass draws the same
+        return "step" if name != "bernoulli" or not isinstance(call.argument("p"), (int, float)) else None
     if not isinstance(first, Tensor) or not first.is_floating_point() or call.within_attention or not is_dense(first):
         return None
     if name in _POOLS:  # the value is continuous, and only the gradient jumps

@@ -15,9 +15,11 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.run.decisions import Decisions, SteadyOrder
+from gm.run.operators import Call
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.settings import setting, without_fused_transformer
+from gm.run.stream import Proceed
 from gm.run.widening import Nudge, Widening
 from gm.tensors.kinds import is_inexact
 
@@ -40,6 +42,12 @@ class Float64Run:
     way: _Way
 
 
+class _Widening(Widening):
+    def attention(self, call: Call, proceed: Proceed) -> Any:
+        """Attention with dropout stays whole: by blocks of queries it would make several draws in place of one."""
+        return proceed(call.map(self.widen)) if call.argument("dropout_p") else super().attention(call, proceed)
+
+
 class Float64:
     """The float64 passes of one model. The first finds a way in which the model runs, and the others keep to it."""
 
@@ -53,15 +61,15 @@ class Float64:
         return self._first
 
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
-        return self._pass(self.run().way, within, Widening(nudge), nudge)
+        return self._pass(self.run().way, within, _Widening(nudge), nudge)
 
     @functools.cached_property
     def _first(self) -> Float64Run | Unavailable:
-        if "random" in self.runner.options.allow:
-            return Unavailable("float64 draws other random numbers")
+        if self.runner.draws == "torch" or self.runner.unportable:
+            return Unavailable(f"in float64, {self.runner.unportable or 'torch'} draws other numbers")
         reasons = []
         for way in self._ways():
-            decisions, widening = Decisions(), Widening()
+            decisions, widening = Decisions(), _Widening()
             try:
                 outputs = self._pass(way, [decisions], widening, None)
             except Exception as error:

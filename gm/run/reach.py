@@ -53,6 +53,7 @@ class Reach:
     on_host: set[int] = field(default_factory=set)  # ids of tensors that their owner needs on the CPU
     generators: dict[str, Any] = field(default_factory=dict)
     iterators: list[str] = field(default_factory=list)  # which cannot be rewound
+    is_compiled: bool = False  # some function is the work of `torch.compile`
     _seen: dict[int, object] = field(default_factory=dict)  # it keeps them alive, so that no id is used twice
 
     @classmethod
@@ -124,6 +125,7 @@ class Reach:
 
     def _function(self, function: types.FunctionType) -> Iterator[tuple[object, object]]:
         code = function.__code__
+        self.is_compiled |= _is_compiled(function)
         if _package(function) in _MACHINERY or str(function.__module__).startswith("torch._"):
             yield "", getattr(function, "__wrapped__", None)
             return
@@ -187,6 +189,11 @@ def _kept_on_host(value: object) -> Iterator[object]:
                 yield from (value.state.get(parameter, {}).get("step") for parameter in group["params"])
     elif any(kind.__name__ == "SchedulerMixin" and _package(kind) == "diffusers" for kind in type(value).__mro__):
         yield from vars(value).values()
+
+
+def _is_compiled(function: types.FunctionType) -> bool:
+    """`torch.compiler.disable` wraps a function in the same way, as it does each optimizer's."""
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
 
 
 def _joined(path: str, key: object) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch import Tensor
 from gm.compare.outputs import Outputs, split
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
+from gm.run.draws.interceptor import ClearedTargets, PortableDraws
 from gm.run.inputs import Change, Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
@@ -24,6 +26,7 @@ from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
 from gm.run.steps.drive import Driver, Yields
 from gm.run.stream import Interceptor, Stream
+from gm.schema import Draws
 from gm.tensors import portable_rng
 from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import flatten
@@ -59,6 +62,10 @@ class Runner:
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
         self.parts = ModelParts.of(model, inputs)
         self.passes = 0
+        self.draws: Draws | None = None  # of every pass but the ordinary one, once the model is known to draw
+        self.first_draw: str | None = None  # the operator, and its module
+        self.unportable: str | None = None  # the first draw that stays torch's own among portable ones
+        self._was_searched = self._has_misplaced_generator = False
         self.seeds: dict[str, str] = {}  # of the user's own generators that a pass draws from, by path
         self.reach = self.parts.reach()
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=copy_parameters or "stateful" in options.allow)
@@ -78,6 +85,24 @@ class Runner:
         """A generator that a lazy import or a compilation drew from once is not the model's doing."""
         run = self._run(flags)
         return self._run(flags) if run.impurity and run.impurity.word == "random" else run
+
+    def with_draws(self, ordinary: Run, kind: Draws) -> Run:
+        """Find out whether the model draws from torch. If so, this run and all later passes have draws of that kind.
+
+        The value stays that of the ordinary pass.
+        """
+        if self.draws != "portable" and self._was_searched:
+            return ordinary
+        before, self.draws, self._was_searched = self.draws, "portable", True
+        try:
+            outputs = self.again(ordinary.flags)
+        except Exception:  # not every model runs under a dispatch mode
+            if before:
+                raise
+            self.draws = "torch" if self.first_draw else None
+            return ordinary
+        self.draws = before or (kind if self.first_draw else None)
+        return dataclasses.replace(ordinary, outputs=outputs) if self.draws == "portable" else ordinary
 
     def again(
         self,
@@ -122,6 +147,9 @@ class Runner:
             self._prepare_for_steps()
             return self._run(flags)
         except RuntimeError as error:
+            if "device type for generator" in str(error) and not self._has_misplaced_generator:
+                self.draws, self._has_misplaced_generator = "portable", True  # which serve every device
+                return self._run(flags)
             if self._needs_grad or "does not require grad" not in str(error):
                 raise
             self._needs_grad = self._is_stateful = True  # the model calls autograd itself
@@ -136,6 +164,15 @@ class Runner:
         self.yields = self._needs_grad = self._is_stateful = True
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=True)
         self._state = State.capture(self.parts, self.reach, self.device, self.tensors)
+
+    @contextlib.contextmanager
+    def _portable_draws(self, device: torch.device) -> Iterator[PortableDraws]:
+        draws = PortableDraws(device)
+        try:
+            with _eager():  # torch compiles nothing under a dispatch mode
+                yield draws
+        finally:
+            self.first_draw, self.unportable = self.first_draw or draws.first, self.unportable or draws.unportable
 
     def _pass(
         self,
@@ -163,8 +200,10 @@ class Runner:
                 inputs = inputs.map(lambda _, tensor: tensor.clone())
             driver = Driver(self.parts, self.options, device, within) if self.yields else None
             within = [*(driver.interceptors if driver else ()), *within]
-            stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
             with contextlib.ExitStack() as stack:
+                if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
+                    within = [ClearedTargets(), *within, stack.enter_context(self._portable_draws(device))]
+                stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 with autocast(device, flags.autocast):

@@ -79,7 +79,7 @@ class Stream:
             if self._listeners("attention") and (original := getattr(nn.functional, ATTENTION, None)):
                 stack.enter_context(setting(nn.functional, ATTENTION, self._attention_call(original)))
             if self._listeners("operator"):
-                stack.enter_context(_Dispatch(self._operator_call()))
+                stack.enter_context(Dispatch(self._operator_call()))
             yield
 
     def finish(self, value: Any) -> None:
@@ -176,7 +176,7 @@ class Stream:
 _NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._C._autograd, "_get_sequence_nr")
 
 
-class _Dispatch(TorchDispatchMode):
+class Dispatch(TorchDispatchMode):
     def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         self._dispatch = dispatch

@@ -153,6 +153,7 @@ def test_run_leaves_things_as_one_pass_would(project):
         project,
         """
         import copy
+        import itertools
 
         class Counting(nn.Linear):
             calls = 0
@@ -174,10 +175,10 @@ def test_run_leaves_things_as_one_pass_would(project):
             assert net[0].calls == 1 and torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
 
         def test_one_pass(golden, request):
-            net, calls = model(), []
-            net.register_forward_hook(lambda *_: calls.append(1))
+            net, calls = model(), itertools.count()  # which gm cannot rewind
+            net.register_forward_hook(lambda *_: [next(calls), None][1])
             golden.run(net, gm.randn(32, 8))
-            assert len(calls) <= (15 if request.config.option.gm_regenerate else 1)
+            assert next(calls) <= (15 if request.config.option.gm_regenerate else 1)
         """,
     )
     project.pytest("--gm-regenerate").expect(0)

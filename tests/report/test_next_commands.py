@@ -184,7 +184,8 @@ def test_a_fault_of_the_backend(project, name):
 
 
 def test_measuring_the_spread(project, name):
-    changed(project, name, middle="x.tanh() + 1e-3 * (int.from_bytes(__import__('os').urandom(4), 'big') / 2**32)")
+    unordered = "sum(x / 8 + 1e3 * at for at in __import__('random').Random().sample([-7, -5, -3, -1, 1, 3, 5, 7], 8))"
+    changed(project, name, middle=f"({unordered}).tanh()")
     follow(project, project.gm("verify").expect(1), "measure the spread")
     assert standing(project, name) == SUPERSEDED
 

@@ -28,6 +28,7 @@ from gm.schema import Golden
 from gm.steps.passes import StepPasses, passes_of
 from gm.steps.verdict import blind_spots, check_run, is_unchanged
 from gm.variant import Variant
+from gm.workflows.check.draws import warnings_on_draws
 from gm.workflows.check.verdict import Subject, Verdict
 from gm.workflows.check.worth import with_worth
 from gm.workflows.request import Policy
@@ -85,7 +86,9 @@ class ModelCheck:
 
     def result(self, verdict: Verdict) -> Result:
         context = {} if verdict.passed else detect_context(self.runner.device)
-        result = verdict.result(exact=self.policy.exact, context=context)
+        result = verdict.result(exact=self.policy.exact, context=context).warned(
+            *warnings_on_draws(self.runner, self.policy)
+        )
         return msgspec.structs.replace(result, weights=self.runner.parts.short_precision())
 
     def with_worth(self, result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> Result:

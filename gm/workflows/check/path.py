@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from gm.fallback import select
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
+from gm.workflows.check.draws import run_to_check
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.record import with_candidates
 from gm.workflows.check.verdict import compare
@@ -25,6 +26,9 @@ def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]
                 key = check.key(variant.precision)
                 selection = select(subject.entries, key)
                 verdict = compare(subject, key, selection, run.outputs)
+                if (drawn := run_to_check(check.runner, run, verdict, check.policy)) is not run:
+                    run = check.runs[variant] = drawn
+                    verdict = compare(subject, key, selection, run.outputs)
                 verdict.deep = check.deeply(run, verdict.expectation, verdict.differences)
                 verdict.diagnosis = check.diagnose(run, verdict)
             check.verdicts[variant] = verdict

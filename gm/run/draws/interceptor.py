@@ -1,0 +1,128 @@
+"""Replacing each of a pass's draws by its portable values, and naming the draws that have none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gm.run.draws.positions import Positions, is_fresh
+from gm.run.draws.recipes import RECIPES, Source
+from gm.run.operators import Call, operator_of
+from gm.run.stream import Dispatch, Interceptor, Proceed
+from gm.tensors.kinds import is_dense
+
+_UNSEEN = "a kernel that is no operator"
+_CHOOSES_ONLY = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape", "_cudnn_init_dropout_state")
+
+
+class PortableDraws(Interceptor):
+    """It comes last, so that the other interceptors see a draw as one operator, with its portable result.
+
+    The global generators of all devices count as one, the CPU's: a model on the CPU has no other.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._positions = device, Positions()
+        self.first: str | None = None  # the operator that drew first, and its module
+        self.unportable: str | None = None  # the first that drew torch's own numbers
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """No portable draw moves a GPU's generator, so if that has moved, something else drew."""
+        if self._device.type != "cuda":
+            yield
+            return
+        index = torch.cuda.current_device() if self._device.index is None else self._device.index
+        before = torch.cuda.get_rng_state(index)
+        yield
+        generator = torch.cuda.default_generators[index]
+        if not torch.equal(before, generator.get_state()) and not is_fresh(generator):
+            self.first, self.unportable = self.first or _UNSEEN, self.unportable or _UNSEEN
+
+    def attention(self, call: Call, proceed: Proceed) -> Any:
+        """The fused kernels draw inside themselves."""
+        with _attention_path(call):
+            return proceed(call)
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        if not _draws(call):
+            return proceed(call) if call.operator.label.startswith("aten.") else self._foreign(call, proceed)
+        recipe = RECIPES.get(call.operator.name) if call.operator.label.startswith("aten.") else None
+        if recipe is None and (whole := self._decomposed(call)) is not NotImplemented:
+            return whole
+        generator = _generator_of(call)
+        count, self.first = self._positions.of(generator), self.first or _place(call)
+        if recipe and all(type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) for tensor in call.tensors()):
+            with torch.no_grad():
+                result = recipe(call, Source(f"draw {count} of seed {generator.initial_seed()}"))
+        else:
+            result, self.unportable = proceed(call), self.unportable or _place(call)
+        self._positions.advance(generator, count + 1)
+        return result
+
+    def _foreign(self, call: Call, proceed: Proceed) -> Any:
+        """Another library's operator need not say that it draws."""
+        generator = torch.default_generator
+        before, count = generator.get_state(), self._positions.of(generator)
+        result = proceed(call)
+        if not torch.equal(before, generator.get_state()):
+            self.first, self.unportable = self.first or _place(call), self.unportable or _place(call)
+            self._positions.advance(generator, count + 1)
+        return result
+
+    def _decomposed(self, call: Call) -> Any:
+        """Under inference mode an operator such as `dropout` arrives whole."""
+
+        def dispatch(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            return self.operator(Call(operator_of(overload), args, kwargs, call.module), Call.run)
+
+        overload: Any = call.operator.function
+        with _attention_path(call), Dispatch(dispatch):
+            return overload.decompose(*call.args, **call.kwargs)
+
+
+class ClearedTargets(Interceptor):
+    """Comes first. `empty(...).bernoulli_(p)` is a decision, whose arguments the module check compares."""
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        if call.operator.name == "bernoulli" and call.operator.writes == ("self",):
+            chances = call.argument("p")
+            if isinstance(chances, Tensor) and chances.data_ptr() != call.args[0].data_ptr():
+                call.args[0].detach().zero_()
+        return proceed(call)
+
+
+def _draws(call: Call) -> bool:
+    operator = call.operator
+    if operator.is_backward or operator.name in _CHOOSES_ONLY:
+        return False
+    if any(call.argument(flag) is False for flag in ("train", "training") if flag in operator.parameters):
+        return False
+    if share := next((name for name in ("dropout_p", "dropout") if name in operator.parameters), None):
+        return bool(call.argument(share))
+    if operator.kind != "random" and "generator" not in operator.parameters:
+        return False
+    return "meta" not in {str(call.kwargs.get("device")), *(tensor.device.type for tensor in call.tensors())}
+
+
+def _generator_of(call: Call) -> torch.Generator:
+    given = call.argument("generator")
+    return given if isinstance(given, torch.Generator) else torch.default_generator
+
+
+def _place(call: Call) -> str:
+    return " in ".join(filter(None, [call.operator.label, call.module]))
+
+
+def _attention_path(call: Call) -> AbstractContextManager[Any]:
+    if not call.argument("dropout_p"):
+        return contextlib.nullcontext()
+    if not hasattr(torch.nn, "attention"):  # before torch 2.3
+        kernel = getattr(torch.backends.cuda, "sdp_kernel", None)
+        return kernel(enable_flash=False, enable_mem_efficient=False) if kernel else contextlib.nullcontext()
+    return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)

@@ -1,0 +1,57 @@
+"""Which draws a check uses: portable ones, or torch's own where the golden was made with those."""
+
+from __future__ import annotations
+
+from gm.deep.verdict import needs_deep
+from gm.run.runner import Run, Runner
+from gm.schema import Draws
+from gm.steps.verdict import is_unchanged
+from gm.workflows.check.candidate import wants_candidate
+from gm.workflows.check.verdict import Verdict
+from gm.workflows.request import Policy
+
+_BOUND = "so the golden holds only on this kind of device, and has no float64 reference"
+
+
+def run_to_check(runner: Runner, ordinary: Run, verdict: Verdict, policy: Policy) -> Run:
+    """`verdict` is that of the ordinary pass, which stands unless the model draws.
+
+    A generator that is made inside the pass leaves no trace, so a further pass looks for draws whenever the ordinary
+    one does not settle the check.
+    """
+    if ordinary.impurity or _is_settled(runner, verdict, policy):
+        return ordinary
+    return runner.with_draws(ordinary, _kind_for(runner, verdict, policy))
+
+
+def warnings_on_draws(runner: Runner, policy: Policy) -> list[str]:
+    if runner.draws == "portable" and runner.reach.is_compiled:
+        return ["Portable draws run the model eagerly, so its compiled code was not checked."]
+    if not policy.records:
+        return []
+    if runner.draws == "torch" and runner.reach.is_compiled:
+        return [f"Compiled code runs only with torch's own draws, {_BOUND}. Keep an eager case beside it."]
+    if runner.draws == "torch":
+        change = "`gm regenerate --supersede -m REASON` changes to portable ones."
+        return [f"The case keeps torch's own draws, {_BOUND}. {change}"]
+    return [f"gm cannot make the draws of {runner.unportable} portable, {_BOUND}."] if runner.unportable else []
+
+
+def _is_settled(runner: Runner, verdict: Verdict, policy: Policy) -> bool:
+    expected = verdict.expectation
+    if expected is None or expected.golden.record.draws == "portable" or policy.deep or policy.mode == "regenerate":
+        return False
+    if wants_candidate(verdict, policy):
+        return False
+    if runner.yields:
+        return is_unchanged(verdict.outputs, expected.golden)
+    return not needs_deep(verdict.outputs, expected, verdict.differences)
+
+
+def _kind_for(runner: Runner, verdict: Verdict, policy: Policy) -> Draws:
+    """The goldens of a revision all have the same draws, so only a new revision changes them."""
+    golden = verdict.golden or verdict.subject.baseline_golden
+    if golden and golden.record.has_torch_draws and policy.choice != "supersede":
+        return "torch"
+    is_portable = golden is not None and golden.record.draws == "portable" and policy.choice != "supersede"
+    return "torch" if runner.reach.is_compiled and not is_portable else "portable"
