@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -66,6 +67,9 @@ def diagnose(investigation: Investigation) -> Diagnosis:
     """The cause of a failed check."""
     before = investigation.runner.passes
     found = next(filter(None, (find(investigation) for find in CAUSES)), _NO_EVIDENCE)
+    call = investigation.call
+    if found.cause == "model" and found.module is None and call and call.is_before and call.number > 1:
+        found = dataclasses.replace(found, where=str(call))
     diagnosis = diagnosis_of(investigation, found, investigation.runner.passes - before)
     mask = _mask_over(investigation) if found.cause in ("model", "backend", "precision") else None
     if mask is None:

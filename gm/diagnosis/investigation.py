@@ -29,6 +29,18 @@ class Finding:
     operator: str | None = None
 
 
+@dataclass(frozen=True)
+class ModuleCall:
+    module: str
+    number: int  # among that module's calls, from 1
+    count: int  # of those calls
+    is_before: bool  # its input differs already
+
+    def __str__(self) -> str:
+        call = f"call {self.number} of {self.module}" if self.count > 1 else f"the call of {self.module}"
+        return f"{'before' if self.is_before else 'in'} {call}"
+
+
 @dataclass
 class Investigation:
     passes: DeepPasses
@@ -44,6 +56,7 @@ class Investigation:
     probes: list[Experiment] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     is_traced_wholly: bool = False
+    call: ModuleCall | None = None  # at which the trace first differs
 
     @property
     def runner(self) -> Runner:

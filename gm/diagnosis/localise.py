@@ -11,7 +11,7 @@ from torch import Tensor
 from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
 from gm.deep.passes import Pass
-from gm.diagnosis.investigation import Investigation
+from gm.diagnosis.investigation import Investigation, ModuleCall
 from gm.result import Experiment, Layer
 from gm.run.float64 import brief
 from gm.run.trace import Trace, distance
@@ -35,7 +35,9 @@ def locate(investigation: Investigation, golden: Golden | None, run: Pass) -> st
     except Exception as error:
         investigation.note(Experiment("trace", "unavailable", brief(error)))
         return None
-    module, investigation.layers = first_divergence(now, stored, rounds_itself=golden.record.rounds_itself)
+    module, investigation.layers, investigation.call = first_divergence(
+        now, stored, rounds_itself=golden.record.rounds_itself
+    )
     investigation.is_traced_wholly = not (now.is_cut or stored.is_cut)
     is_all_scripted = isinstance(parts.roots.get(""), torch.jit.ScriptModule) and module == parts.label("")
     return None if is_all_scripted else module
@@ -49,10 +51,14 @@ def first_module(investigation: Investigation, module: str | None) -> str:
     """A sentence on what the trace showed. It says that no module differs only if it could look at them all."""
     modules = investigation.runner.parts.modules()
     scripted = [name for name, each in modules.items() if isinstance(each, torch.jit.ScriptModule)]
+    call = investigation.call
     if module is not None:
         kind = f" ({type(modules[module]).__name__})" if module in modules else ""
         inside = " It is TorchScript, which gm cannot look into." * (module in scripted)
-        return f"The first module that differs is {module}{kind}.{inside}"
+        when = f", {call}" if call and call.count > 1 else ""
+        return f"The first module that differs is {module}{kind}{when}.{inside}"
+    if call and call.is_before:
+        return f"The difference starts {call}, in code that no module holds."
     if scripted:
         return "gm cannot look into TorchScript, so it cannot name the module."
     if not modules:
@@ -64,15 +70,17 @@ def first_module(investigation: Investigation, module: str | None) -> str:
     return "No module's output differs."
 
 
-def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> tuple[str | None, list[Layer]]:
-    """The module to blame, and every module call's drift.
+def first_divergence(
+    now: Trace, stored: Trace, *, rounds_itself: bool
+) -> tuple[str | None, list[Layer], ModuleCall | None]:
+    """The module to blame, every module call's drift, and the call at which that starts.
 
     A module whose output differs although its input does not is to blame itself. If its input differs already, the
     blame goes to the code that made that input: a module that is new, or else the one that called it.
     """
     pairs = dict(_aligned(now, stored))
     if not pairs:
-        return None, []
+        return None, [], None
     mine, theirs = torch.tensor(list(pairs)), torch.tensor(list(pairs.values()))
     size = stored.prints[theirs, 0].double()
     moved, limit = _moved_and_limit(
@@ -89,7 +97,15 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> tuple
     ]
     start = _start(ratios)
     blamed = None if start is None else _blamed(now, start, set(pairs))
-    return None if blamed is None else _label(now, blamed), layers
+    return None if blamed is None else _label(now, blamed), layers, None if start is None else _call_at(now, start)
+
+
+def _call_at(trace: Trace, start: int) -> ModuleCall | None:
+    event = trace.events[start]
+    if event.backward:
+        return None
+    calls = [at for at, each in enumerate(trace.events) if each == event]
+    return ModuleCall(_label(trace, event.module), calls.index(start) + 1, len(calls), not event.leaving)
 
 
 def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: bool) -> tuple[Tensor, Tensor]:
