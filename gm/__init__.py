@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gm.compare.comparators.unordered import Unordered
     from gm.errors import GmError, Mismatch
     from gm.pytest_plugin.fixture import GoldenFixture
+    from gm.pytest_plugin.mixin import GoldenMixin
     from gm.schema import Tolerance
 
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "gm.compare.comparators.unordered": ("Unordered",),
     "gm.errors": ("GmError", "Mismatch"),
     "gm.pytest_plugin.fixture": ("GoldenFixture",),
+    "gm.pytest_plugin.mixin": ("GoldenMixin",),
     "gm.schema": ("Tolerance",),
     "gm.cases.declare": ("case",),
     "gm.cases.seeded": ("rand", "randn", "seeded"),
@@ -43,6 +45,7 @@ __all__ = [
     "Found",
     "GmError",
     "GoldenFixture",
+    "GoldenMixin",
     "Masked",
     "Metric",
     "Mismatch",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
@@ -30,7 +30,9 @@ from gm.workflows.check.verdict import Subject
 class GoldenFixture:
     """Checks within one test. Each is a case named after the test, its `name`, and its place among equals."""
 
-    def __init__(self, session: Session, item: pytest.Item) -> None:
+    def __init__(self, session: Session, item: pytest.Item, subtests: Sequence[str] = ()) -> None:
+        """`subtests` are the labels of those that are running at any moment."""
+        self._subtests = subtests
         self._store, self._ledger, self._item = session.store, session.ledger, item
         self._test = self._ledger.test_id(item)
         self._taken = self._ledger.names_taken(item)
@@ -104,7 +106,8 @@ class GoldenFixture:
         )
 
     def _subject(self, name: str | None) -> Subject:
-        base = self._test if name is None else f"{self._test}::{name}"
+        base = self._test + "".join(f"[{label}]" for label in self._subtests if label)
+        base = base if name is None else f"{base}::{name}"
         case = next(c for n in itertools.count(1) if (c := base if n == 1 else f"{base}#{n}") not in self._taken)
         self._taken.add(case)
         return Subject.of(self._store, case, self._test)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,9 +23,32 @@ if TYPE_CHECKING:
     from gm.workflows.check.candidate import Checked
 
 _WARNED_SHOWN = 20  # a suite of 16-bit values warns of every check
-_CHECKS = pytest.StashKey[list["Checked"]]()
-_TAKEN = pytest.StashKey[set[str]]()
-_SETBACK = pytest.StashKey[pytest.TestReport | None]()  # the first phase of a test that did not pass
+
+
+@dataclass
+class Held:
+    """A check whose test is still running."""
+
+    checked: Checked
+    is_skipped: bool = False  # its subtest was
+
+
+@dataclass
+class _Running:
+    checks: list[Held] = field(default_factory=list)
+    taken: set[str] = field(default_factory=set)
+    reports: list[pytest.TestReport] = field(default_factory=list)  # each subtest's, and then the test's own
+    reported: int = 0  # how many checks there were at the last report
+    marks_skips: bool = False  # the test itself says which checks belong to a skipped subtest
+
+    def setback(self) -> pytest.TestReport | None:
+        """The first phase that did not pass. A skipped subtest is none."""
+        subtests = [report for report in self.reports if report.when == "call"][:-1]
+        own = (each for each in self.reports if not (each.skipped and any(each is sub for sub in subtests)))
+        return next((report for report in own if not report.passed), None)
+
+
+_RUNNING = pytest.StashKey[_Running]()
 
 
 class Ledger:
@@ -64,23 +88,31 @@ class Ledger:
 
     def names_taken(self, item: pytest.Item) -> set[str]:
         """Those of a test's checks so far, under either name of the fixture."""
-        return item.stash.setdefault(_TAKEN, set())
+        return item.stash.setdefault(_RUNNING, _Running()).taken
 
     def add(self, item: pytest.Item, checked: Checked) -> None:
-        item.stash.setdefault(_CHECKS, []).append(checked)
+        self.checks_of(item).append(Held(checked))
+
+    def checks_of(self, item: pytest.Item, *, marks_skips: bool = False) -> list[Held]:
+        running = item.stash.setdefault(_RUNNING, _Running())
+        running.marks_skips |= marks_skips
+        return running.checks
 
     def close_phase(self, item: pytest.Item, report: pytest.TestReport) -> str | None:
         """After a test's last phase, write its candidates and return its results as JSON."""
-        if not report.passed and item.stash.get(_SETBACK, None) is None:
-            item.stash[_SETBACK] = report
+        running = item.stash.setdefault(_RUNNING, _Running())
+        for held in running.checks[running.reported :] if report.skipped and not running.marks_skips else ():
+            held.is_skipped = True
+        running.reports.append(report)
+        running.reported = len(running.checks)
         if report.when != "teardown":
             return None
-        checks, setback = item.stash.get(_CHECKS, []), item.stash.get(_SETBACK, None)
-        # This frees the tensors, and lets a rerun start afresh.
-        item.stash[_CHECKS], item.stash[_TAKEN], item.stash[_SETBACK] = [], set(), None
-        results = [self._saved(checked, setback) for checked in checks]
-        if self._from_parent and setback and not any(result.failed for result in results):
-            results += self._stopped(item, setback, {result.case for result in results})
+        setback, skip = running.setback(), next((each for each in running.reports if each.skipped), None)
+        results = [self._saved(held.checked, setback or (skip if held.is_skipped else None)) for held in running.checks]
+        if self._from_parent and (stop := setback or skip) and not any(result.failed for result in results):
+            results += self._stopped(item, stop, {result.case for result in results})
+        running.checks.clear()  # this frees the tensors
+        del item.stash[_RUNNING]  # and lets a rerun start afresh
         return msgspec.json.encode(results).decode() if results else None
 
     def receive(self, results: str) -> None:
