@@ -1,4 +1,4 @@
-"""From noise to a bound. docs/tolerance.md explains the method; benchmarks/accuracy.py measures it."""
+"""From noise to a bound. docs/tolerance.md explains the method; benchmarks/sweep measures it."""
 
 from __future__ import annotations
 

@@ -44,6 +44,13 @@ def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, coun
     return torch.stack([torch.linalg.vector_norm(error) / norm, error.div_(size.add_(rms)).max()])
 
 
+def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
+    """The same in three steps, with the worst element set against the RMS alone. Any infinity makes it NaN."""
+    exact = _real(exact)
+    error, norm = _real(result).sub(exact), torch.linalg.vector_norm(exact).clamp_(min=torch.finfo(result.dtype).tiny)
+    return torch.stack([torch.linalg.vector_norm(error), error.abs_().max() * error.numel() ** 0.5]) / norm
+
+
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
     """The errors as numbers, with one wait for each device."""
     found: dict[int, RelativeError] = {}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.deep.errors import MASK, TF32_UNIT, error_of, fetched, is_judged, unit_of
+from gm.deep.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is_judged, unit_of
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.run.decisions import kind_of
@@ -124,7 +124,9 @@ class Screen(_Judge):
         result = proceed(call)
         for _, real, wide in _pairs(call.results_of(result), exact):
             self._judged.append((site, limit))
-            self._errors.append(error_of(real, wide, counted=_attended(call, wide)))
+            counted = _attended(call, wide)
+            has_room = counted is None and limit == _FLOAT32_LIMIT.times(unit_of(torch.float32))
+            self._errors.append(error_at_most(real, wide) if has_room else error_of(real, wide, counted=counted))
         return result
 
     def faults(self, run: Callable[[Sequence[Context]], object]) -> list[OperatorFault]:

@@ -26,6 +26,7 @@ def verdict(check, *arguments, **options):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < (2, 0), reason="torch 1 compares in float64, and gm follows torch 2")
 @settings(max_examples=1_500, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(values, offsets), max_size=6), st.sampled_from(FLOATS + EXACT), tolerances, st.booleans())

@@ -36,6 +36,34 @@ def test_fingerprints_and_traces_of_format_1_still_name_the_cause(released):
     assert (result["cause"], result["where"]) == ("model", "1")
 
 
+def test_format_1_says_where_it_is_blunt_until_regenerate_adds_the_reference(released):
+    def at_bf16():
+        return released.gm("verify", "precisions", "--precision", "bf16", "--deep", "--json").expect(0).result
+
+    def revision():
+        return released.gm("status", "precisions", "--json").expect(0).json["cases"][0]["revision"]
+
+    before, old = revision(), at_bf16()
+    assert old["checks"] == ["output"] and old["sees"] > 1e-3 and "`gm regenerate` adds it" in old["warnings"][0]
+    released.record("precisions")
+    new = at_bf16()
+    assert new["checks"] == ["output", "reference", "operators"] and new["sees"] < 1e-4 and not new["warnings"]
+    assert revision() == before
+    again = released.gm("regenerate", "precisions", "--json").expect(0).results
+    assert {result["status"] for result in again} <= {"unchanged", "unsupported"}
+
+
+def test_regenerate_keeps_the_values_of_format_1(released):
+    released.gm("accept", "--from", "candidates").expect(0)
+    released.record("gradients", "nested", "comparators")
+    for case in ("gradients", "nested", "comparators"):
+        old, new = (
+            decode((root / f"goldens/{case}/baseline.safetensors").read_bytes(), case) for root in (ONE, released.root)
+        )
+        assert (new.record.format, new.record.outputs) == (2, old.record.outputs) and new.reference
+        gm.assert_close({name: new.tensors[name] for name in old.tensors}, old.tensors, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("path", sorted(ONE.glob("goldens/*/*.safetensors")), ids=lambda path: path.parent.name)
 def test_nothing_is_lost_on_the_way_back_to_bytes(path):
     data, text = path.read_bytes(), path.with_suffix(".safetensors.dvc").read_bytes().replace(b"\r\n", b"\n")
