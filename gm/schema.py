@@ -38,7 +38,7 @@ Cause = Literal[
 ]
 Phase = Literal["forward", "backward", "update"]
 ColumnKind = Literal["input", "output", "gradient", "update", "yield"]
-NodeKind = Literal["tensor", "array", "number", "constant", "list", "tuple", "dict"]
+NodeKind = Literal["tensor", "array", "image", "number", "numbers", "constant", "list", "tuple", "dict"]
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -57,6 +57,7 @@ class Calibration:
     singles: bool = True  # the model computes in float32 somewhere, so a float64 output is no finer than that
     exact_rows: bool = False  # no row of a table may differ, tied or not
     local: bool = False  # each row, column and channel gets a limit of its own
+    python_floats: bool = False  # their dtype says nothing of how finely they were computed
     least: float = 0.0  # no absolute limit is lower
 
     def bound(self, expected: Tensor, errors: Sequence[Error], *, fit_small: bool = True) -> Bound:
@@ -99,7 +100,8 @@ class Calibration:
         share = DEFAULT_SHARE[self.precision]
         if _is_short(expected.dtype):
             return max(share, DEFAULT_SHARE["fp16" if expected.dtype == torch.float16 else "bf16"])
-        return _DEFAULT_FLOAT64 if _is_truly_double(expected) and self.precision == "fp32" else share
+        is_double = self.precision == "fp32" and not self.python_floats and _is_truly_double(expected)
+        return _DEFAULT_FLOAT64 if is_double else share
 
 
 def mask_threshold(tensor: Tensor) -> float:

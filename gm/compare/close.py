@@ -13,7 +13,7 @@ from gm.errors import UsageError
 from gm.result import Difference
 from gm.schema import Bound
 from gm.tensors.kinds import dtype_name
-from gm.tensors.tree import ROOT, Leaf, flatten
+from gm.tensors.tree import ROOT, Leaf, flatten, itemised
 
 # As in torch.testing.assert_close: (rtol, atol) by the width of a real number. Every other dtype is exact.
 _DEFAULTS = {
@@ -33,7 +33,7 @@ def not_close(
     if (rtol is None) != (atol is None) or not all(0 <= (number or 0) <= math.inf for number in (rtol, atol)):
         raise UsageError(f"Give both rtol and atol, from 0 up, or neither. They are {rtol} and {atol}.")
     given = None if rtol is None or atol is None else (rtol, atol)
-    now, before = flatten(actual).leaves, flatten(expected).leaves
+    now, before = (itemised(tree, tree.leaves).leaves for tree in map(flatten, (actual, expected)))
     if now.keys() != before.keys():
         return absent_fields(ROOT, now, before)
     return [found for path, leaf in before.items() if (found := _compare(path, now[path], leaf, given, equal_nan))]

@@ -11,6 +11,7 @@ from gm.compare.comparators.base import Comparator, field_path, structural, tens
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked, fits, is_binary
+from gm.compare.lists import as_recorded
 from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
@@ -40,6 +41,7 @@ def distances(actual: Outputs, golden: Golden, precision: Precision, *, check_dt
 
 def is_identical(actual: Outputs, golden: Golden) -> bool:
     """Whether all that the golden keeps of a result is the same bit for bit. Any NaN equals any other."""
+    actual = as_recorded(actual, golden)
     if any(_other_outputs(actual, golden)):
         return False
     for record in golden.record.outputs:
@@ -52,6 +54,7 @@ def is_identical(actual: Outputs, golden: Golden) -> bool:
 
 def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Mapping[str, Tensor]) -> str | None:
     """The path of an input of zeros and ones that has a 0 at every failing element, if some element fails."""
+    actual = as_recorded(actual, golden)
     masks = {name: comparable(tensor.detach().cpu()) != 0 for name, tensor in inputs.items() if is_binary(tensor)}
     if not masks or not (found := failures(actual, golden, precision, check_dtypes=False)):
         return None
@@ -82,6 +85,7 @@ def metrics_of(outputs: Outputs) -> dict[str, Comparator]:
 def _differences(
     actual: Outputs, golden: Golden, precision: Precision, check_dtypes: bool, thorough: bool
 ) -> Iterator[Difference]:
+    actual = as_recorded(actual, golden)
     if changed := list(_other_outputs(actual, golden)):
         yield from changed
         return

@@ -13,16 +13,17 @@ from torch import Tensor
 from gm.compare.comparators.base import Comparator, Fields, tensors_of
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.detections import Detections
-from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.comparators.elementwise import Elementwise, Numbers
+from gm.compare.comparators.pixels import Pixels
 from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.names import output_name, suggestion
 from gm.schema import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
 from gm.tensors.kinds import dense, dtype_name, is_inexact
-from gm.tensors.tree import Leaf, Tree, descend, flatten, rebuild
+from gm.tensors.tree import Leaf, Tree, descend, flatten, item_path, itemised, rebuild
 
-_DEFAULTS = (Detections(), Elementwise())
+_DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
 
 
@@ -84,6 +85,7 @@ def split_tree(
     *,
     inputs: Mapping[str, Tensor] | None = None,
 ) -> Outputs:
+    tree = itemised(tree, _lists_named_by(rules, tree))
     leaves = dict(tree.leaves)
     grads = []
     for name, gradient in (gradients or {}).items():
@@ -146,6 +148,21 @@ def with_values(golden: Golden, outputs: Outputs) -> Golden:
     limits = {record.path: record.limits for record in golden.record.outputs}
     own = tuple(msgspec.structs.replace(record, limits=limits.get(record.path, {})) for record in records)
     return Golden(msgspec.structs.replace(golden.record, layout=outputs.layout, outputs=own), tensors)
+
+
+def _lists_named_by(rules: Rules, tree: Tree) -> set[str]:
+    """The long lists of floats that keep their items: a rule names one of those, or a user's metric takes them."""
+    patterns = {**rules.compare, **rules.tolerance}
+    if not patterns:
+        return set()
+    metrics = {pattern: each for pattern, each in rules.compare.items() if isinstance(each, Custom)}
+    taken = (node for node in descend(tree.layout) if patterns_for(node.path, metrics))
+    found = {below.path for node in taken for below in descend(node) if below.kind == "numbers"}
+    for path in (node.path for node in descend(tree.layout) if node.kind == "numbers"):
+        others = dict.fromkeys(patterns.keys() - patterns_for(path, patterns))
+        if others and any(patterns_for(item_path(path, at), others) for at in range(len(tree.leaves[path]))):
+            found.add(path)
+    return found
 
 
 def _stored_comparator(record: OutputRecord, layout: Node, metrics: Mapping[str, Comparator]) -> Comparator:

@@ -15,13 +15,14 @@ from gm.compare.comparators.custom import Custom, Metric
 from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked
+from gm.compare.comparators.pixels import Pixels
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.comparators.unordered import Unordered
 from gm.errors import StoreError, UsageError
 from gm.schema import ComparatorSpec, Tolerance
 from gm.tensors.tree import ROOT
 
-COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch, Masked)
+COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch, Masked, Pixels)
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _comparator(value: object) -> Comparator:
         return value
     if isinstance(value, Metric):
         return Custom(value)
-    names = ", ".join(f"gm.{kind.__name__}" for kind in COMPARATORS if kind is not Elementwise)
+    names = ", ".join(f"gm.{kind.__name__}" for kind in COMPARATORS if kind not in (Elementwise, Pixels))
     raise UsageError(
         f"`compare` was given {value!r}. It takes an instance of {names}, "
         "or an object with a method `distance(actual, expected)`, alone or in a dict by output path."

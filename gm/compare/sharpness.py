@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gm.compare.differences import limit_for, metrics_of
+from gm.compare.lists import as_recorded
 from gm.compare.outputs import Outputs, stored_outputs
 from gm.key import Precision
 from gm.schema import Golden
@@ -14,8 +15,9 @@ def sees(golden: Golden, precision: Precision, outputs: Outputs, *, ignore_faint
     It is 0 for an exact output, and `UNBOUNDED` where some change of any size would pass. `outputs` brings the user's
     tolerances and comparators. `ignore_faint` leaves out slices that are far smaller than the others.
     """
-    found = {}
+    found, own = {}, as_recorded(outputs, golden)
     for expected in stored_outputs(golden, metrics_of(outputs)):
-        limit = limit_for(outputs.by_path.get(expected.path, expected), expected, precision)
+        limit = limit_for(own.by_path.get(expected.path, expected), expected, precision)
         found[expected.path] = expected.comparator.sees(expected.fields, limit, ignore_faint=ignore_faint)
-    return found
+    whole = (output.path for output in outputs if output.path not in own.by_path)  # a list that the golden has by item
+    return found | {path: max((found[item] for item in found.keys() - outputs.by_path), default=0.0) for path in whole}

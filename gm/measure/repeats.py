@@ -13,6 +13,7 @@ import torch
 
 from gm.compare.bounds import DEFAULT_SHARE, mask_threshold
 from gm.compare.comparators.base import tensors_of
+from gm.compare.comparators.pixels import Pixels, least_share
 from gm.compare.kernel import errors
 from gm.compare.outputs import Outputs
 from gm.deep.passes import DeepPasses
@@ -84,6 +85,9 @@ def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
             continue
         theirs = tensors_of(output.comparator.lined_up(other.fields, output.fields))
         for field, own in tensors_of(output.fields).items():
+            if isinstance(output.comparator, Pixels) and not field and theirs[field].shape == own.shape:
+                moved = float(errors(theirs[field], own).mean())  # in levels: what the values moved by, unrounded
+                yield output.path, moved / 255 if moved > least_share(own) else 0.0
             is_paired = is_inexact(own) and own.numel() and field in theirs and theirs[field].shape == own.shape
             if is_paired and (gap := float(errors(theirs[field], own).nan_to_num(0.0, 0.0).max())):
                 yield output.path, gap / max(gap, _largest(own, first if output.gradient else None))

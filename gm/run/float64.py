@@ -20,7 +20,9 @@ from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.settings import setting, without_fused_transformer
 from gm.run.stream import Proceed
+from gm.run.unrounded import Unrounded
 from gm.run.widening import Nudge, Widening
+from gm.tensors.images import may_give_images
 from gm.tensors.kinds import is_inexact
 
 
@@ -102,8 +104,10 @@ class Float64:
             _float64_by_default(),
             _constants_of(own or torch.float32),
         ]
-        interceptors = [*within, SteadyOrder(), widening]
-        return runner.again(device=way.device, within=[*contexts, *interceptors], change=lambda _, x: widen(x))
+        unrounded = [Unrounded()] if may_give_images() else []
+        interceptors = [*within, *unrounded, SteadyOrder(), widening]
+        outputs = runner.again(device=way.device, within=[*contexts, *interceptors], change=lambda _, x: widen(x))
+        return unrounded[0].added_to(outputs) if unrounded else outputs
 
 
 def brief(error: BaseException) -> str:

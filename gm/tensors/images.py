@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 
+def may_give_images() -> bool:
+    return "PIL.Image" in sys.modules
+
+
 def is_image(value: object) -> bool:
     module = sys.modules.get("PIL.Image")
     return module is not None and isinstance(value, module.Image)

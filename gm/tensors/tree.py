@@ -9,7 +9,7 @@ import copy
 import dataclasses
 import enum
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,13 @@ from torch import Tensor
 
 from gm.errors import UsageError
 from gm.schema import MAX_DEPTH, Node, NodeKind
+from gm.tensors.images import is_image, pixels_of
 from gm.tensors.kinds import dense
 
 Leaf = Tensor | str  # a value that is not a tensor is held as its JSON text
 ROOT = "output"
 _PLAIN = (Tensor, int, float, str, type(None), torch.dtype)  # most arguments of operators, told from containers fast
+_LONG_LIST = 32  # floats: a box, a pose or a row of metrics has fewer, and each of those keeps a limit of its own
 MAX_LEAVES = 100_000  # the gradients of the largest public models are a few thousand tensors
 
 
@@ -87,7 +89,7 @@ def flatten(value: object) -> Tree:
 
 
 def rebuild(node: Node, leaf_at: Callable[[str], Any]) -> Any:
-    """A dataclass or a Hugging Face output comes back as a dict."""
+    """A dataclass or a Hugging Face output comes back as a dict, and an image as an array."""
     if node.kind in ("list", "tuple", "dict"):
         children = [rebuild(child, leaf_at) for child in node.children]
         if node.kind == "dict":
@@ -98,7 +100,25 @@ def rebuild(node: Node, leaf_at: Callable[[str], Any]) -> Any:
         return json.loads(leaf)
     if not isinstance(leaf, Tensor) or node.kind == "tensor":
         return leaf
-    return leaf.numpy() if node.kind == "array" else leaf.item()
+    return leaf.numpy() if node.kind in ("array", "image") else leaf.tolist()
+
+
+def itemised(tree: Tree, paths: Collection[str]) -> Tree:
+    """The tree with each item of these long lists of floats as a leaf of its own."""
+    leaves = dict(tree.leaves)
+
+    def visit(node: Node) -> Node:
+        if node.kind != "numbers" or node.path not in paths:
+            return Node(node.kind, node.path, node.keys, tuple(map(visit, node.children)))
+        items = {item_path(node.path, at): value for at, value in enumerate(leaves.pop(node.path))}
+        leaves.update(items)
+        return Node("list", node.path, (), tuple(Node("number", path) for path in items))
+
+    return Tree(visit(tree.layout), leaves) if paths else tree
+
+
+def item_path(parent: str, key: str | int) -> str:
+    return str(key) if parent == ROOT else f"{parent}.{key}"
 
 
 def descend(node: Node) -> Iterator[Node]:
@@ -120,6 +140,9 @@ class _Walk:
         self._paths = {ROOT}
 
     def visit(self, value: object, path: str, parents: tuple[int, ...]) -> Node:
+        if _is_long_list_of_floats(value):
+            self.leaves[path] = torch.from_numpy(np.array(value, np.float64))
+            return Node("numbers", path)
         if len(self._paths) + _length(value) > MAX_LEAVES + 1:  # the root is no part
             raise UsageError(f"The output has more than {MAX_LEAVES:,} parts. Return long lists as one tensor.")
         container = _as_container(value)
@@ -137,11 +160,16 @@ class _Walk:
         return Node(kind, path, tuple(key for key, _ in items) if kind == "dict" else (), children)
 
     def _child(self, parent: str, key: str | int) -> str:
-        path = str(key) if parent == ROOT else f"{parent}.{key}"
+        path = item_path(parent, key)
         while path in self._paths:  # as for the keys 1 and "1", or a key that is itself "output"
             path += "'"
         self._paths.add(path)
         return path
+
+
+def _is_long_list_of_floats(value: object) -> bool:
+    is_long = isinstance(value, (list, tuple)) and len(value) >= _LONG_LIST and not _field_names(value)
+    return is_long and all(isinstance(item, float) for item in value)  # type: ignore[attr-defined]
 
 
 def _length(value: object) -> int:
@@ -188,6 +216,9 @@ def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
         if value.is_meta:
             raise UsageError(f"{path} is a meta tensor, which has no values. Build the model on the CPU.")
         return "tensor", dense(value)
+    if is_image(value):
+        pixels = pixels_of(value)
+        return "image" if pixels.dtype == torch.uint8 else "array", pixels
     if isinstance(value, enum.Enum):
         value = f"{type(value).__name__}.{value.name}"
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
@@ -198,7 +229,7 @@ def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
         return "number", torch.from_numpy(np.array(value))
     raise UsageError(
         f"{path} is a {type(value).__module__}.{type(value).__qualname__}, which gm cannot store. Return tensors, "
-        "arrays, numbers, strings or None, nested in lists, tuples, dicts or dataclasses."
+        "arrays, PIL images, numbers, strings or None, nested in lists, tuples, dicts or dataclasses."
     )
 
 

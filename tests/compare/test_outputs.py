@@ -64,7 +64,7 @@ def test_what_cannot_be_stored_is_named():
         ({"a": [object()]}, "a.0 is a builtins.object"),
         (cyclic, "contains itself"),
         (deep, "64 deep"),
-        ([1.0] * 100_002, "100,000"),
+        ([1] * 100_002, "100,000"),
     ]:
         with pytest.raises(gm.GmError, match=text):
             Values(value)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.outputs import split
+from gm.compare.outputs import split_tree
 from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.model_parts import ModelParts
@@ -20,7 +20,7 @@ from gm.run.steps.training import Training
 from gm.run.stream import Crossing, Interceptor
 from gm.run.widening import Widening
 from gm.schema import MAX_DEPTH
-from gm.tensors.tree import items_of, with_items
+from gm.tensors.tree import ROOT, flatten, itemised, items_of, with_items
 
 MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
 
@@ -67,12 +67,13 @@ class Driver:
         return taken
 
     def outputs(self, taken: list[Any], inputs: Mapping[str, Tensor]) -> StepOutputs:
+        tree = itemised(flatten(taken), {ROOT})
         try:
-            outputs = split(taken, self._rules, inputs=inputs)
+            outputs = split_tree(tree, self._rules, inputs=inputs)
         except UsageError:
             if self._count is None:
                 raise
-            outputs = split(taken, Rules(), inputs=inputs)  # a rule names a later step
+            outputs = split_tree(tree, Rules(), inputs=inputs)  # a rule names a later step
         return StepOutputs(outputs.layout, outputs.by_path, self._recorder.prints())
 
     def _keep(self, value: Any) -> Any:
