@@ -11,14 +11,16 @@ from collections.abc import Mapping, Sequence
 from gm.report.text import times
 from gm.result import Layer
 from gm.schema import Value
-from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, HeatMap
+from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, Curve, HeatMap, Images
 
 LEFT, RIGHT, TOP, BOTTOM = 42, 354, 16, 140  # the plotting area, within a view of 360 by 160
 _SIDE = 36  # the width of a histogram's slot for equal elements, and of that for unlimited errors
 _BARS = 150  # of drift by layer: each is then two pixels wide
+_POINTS = 312  # of a curve: one to a pixel
 _TICKS = 5  # as many labels as fit along either axis
 _UNDER = (188, 212, 238), (66, 120, 190)  # blue and orange stay apart for the colour-blind, on white and on black
 _OVER = (253, 196, 90), (190, 24, 52)
+_RGB, _INDEXED = 2, 3  # PNG's colour types
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -42,6 +44,14 @@ class Bars(Value, frozen=True):
     y_ticks: list[Tick]
     limit: float  # along x in a histogram, and along y for layers
     blamed: Tick | None = None
+
+
+class Lines(Value, frozen=True):
+    golden: str  # SVG paths
+    actual: str
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    blamed: Tick
 
 
 class Picture(Value, frozen=True):
@@ -81,7 +91,8 @@ def drift(layers: Sequence[Layer], where: str | None) -> Bars:
     for at, group in enumerate(groups):
         worst, x = max(group, key=lambda layer: layer.ratio), LEFT + at * step
         y = min(_height(min(math.log10(worst.ratio or 10**low), high), low, high), BOTTOM - 1.5)
-        title = f"{worst.module} ({worst.type}): drift {worst.drift:.2g}, {times(worst.ratio)} the limit"
+        what = f"{worst.module} ({worst.type}): drift {worst.drift:.2g}," if worst.type else f"{worst.module}:"
+        title = f"{what} {times(worst.ratio)} the limit"
         bars.append(Rect(x + step * 0.08, y, step * 0.84, BOTTOM - y, "over" if worst.ratio > 1 else "under", title))
         if where and blamed is None and any(layer.module == where and layer.ratio > 0 for layer in group):
             blamed = Tick(x + step / 2, where)
@@ -89,6 +100,47 @@ def drift(layers: Sequence[Layer], where: str | None) -> Bars:
     return Bars(
         bars, [Tick(LEFT, layers[0].module), Tick(RIGHT, layers[-1].module)], ticks, _height(0, low, high), blamed
     )
+
+
+def steps(ratios: Sequence[float], first_bad: int) -> Bars:
+    layers = [Layer(f"step {step}", "", 0.0, ratio) for step, ratio in enumerate(ratios)]
+    return drift(layers, f"step {first_bad}")
+
+
+def lines(curve: Curve, first_bad: int) -> Lines:
+    values, last = [*curve.golden.values(), *curve.actual.values()], max(1, first_bad, *curve.golden, *curve.actual)
+    margin = 0 if max(values) > min(values) else abs(values[0]) or 1
+    low, high = min(values) - margin, max(values) + margin
+
+    def x_of(step: int) -> float:
+        return LEFT + (RIGHT - LEFT) * step / last
+
+    def path(points: Mapping[int, float]) -> str:
+        shown = sorted(points)[:: math.ceil(len(points) / _POINTS) or 1]
+        return "".join(
+            f"{'L' if at else 'M'}{x_of(n):.1f} {_height(points[n], low, high):.1f}h0" for at, n in enumerate(shown)
+        )
+
+    return Lines(
+        path(curve.golden),
+        path(curve.actual),
+        [Tick(LEFT, "step 0"), Tick(RIGHT, f"step {last:,}")],
+        [Tick(_height(value, low, high), f"{value:.3g}") for value in (low, (low + high) / 2, high)],
+        Tick(x_of(first_bad), f"step {first_bad:,}"),
+    )
+
+
+def photographs(images: Images) -> dict[str, str]:
+    """Data URIs, by caption."""
+    row, found = 3 * images.width, {}
+    for caption, pixels in {
+        "golden": images.golden,
+        "this run": images.actual,
+        "difference": images.difference,
+    }.items():
+        rows = [pixels[start : start + row] for start in range(0, len(pixels), row)]
+        found[caption] = _encoded(images.width, rows, _RGB, {})
+    return found
 
 
 def outlines(boxes: Boxes) -> list[Rect]:
@@ -143,11 +195,15 @@ def _colour(level: int, low: int, high: int) -> bytes:
 
 def _png(rows: Sequence[Sequence[int]], palette: bytes) -> str:
     """With a palette whose first colour, that of equal elements, is transparent."""
+    indices = [bytes(level - EQUAL for level in row) for row in rows]
+    return _encoded(len(rows[0]), indices, _INDEXED, {b"PLTE": palette, b"tRNS": b"\0"})
+
+
+def _encoded(width: int, rows: Sequence[bytes], colours: int, extra: Mapping[bytes, bytes]) -> str:
     chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", len(rows[0]), len(rows), 8, 3, 0, 0, 0),
-        b"PLTE": palette,
-        b"tRNS": b"\0",
-        b"IDAT": zlib.compress(b"".join(bytes([0, *(level - EQUAL for level in row)]) for row in rows)),
+        b"IHDR": struct.pack(">IIBBBBB", width, len(rows), 8, colours, 0, 0, 0),
+        **extra,
+        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
         b"IEND": b"",
     }
     body = b"".join(

@@ -14,12 +14,12 @@ from markupsafe import Markup
 from gm.report import charts
 from gm.report.advice import next_steps
 from gm.report.grid import grid
-from gm.report.text import evidence, printable, tally
+from gm.report.text import evidence, place_of, printable, tally
 from gm.result import Result, exit_code
 from gm.workflows.plots import Plots
 
 # Together these keep the page of 1,000 failing cases to a few megabytes.
-PLOTTED = 24  # failures with plots, each of up to 70 kB
+PLOTTED = 24  # failures with plots, each of up to 70 kB, and 150 kB more with images
 DESCRIBED = 1_000  # failures with a section of their own, each of about 1 kB
 _TEXT_LENGTH = 2_000  # characters of any one text: a traceback of about 15 frames
 
@@ -61,7 +61,11 @@ def _varied(failures: list[tuple[int, Result]]) -> list[tuple[int, Result]]:
 
 def _is_drawable(result: Result) -> bool:
     has_layers = result.diagnosis is not None and bool(result.diagnosis.layers)
-    return has_layers or any(difference.kind != "structure" for difference in result.differences)
+    return (
+        has_layers
+        or result.step is not None
+        or any(difference.kind != "structure" for difference in result.differences)
+    )
 
 
 def _environment() -> jinja2.Environment:
@@ -73,7 +77,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "evidence": evidence, "advice": next_steps}
+    environment.globals |= {"charts": charts, "evidence": evidence, "place": place_of, "advice": next_steps}
     return environment
 
 

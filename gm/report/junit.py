@@ -33,8 +33,8 @@ def _test(result: Result, suite: str) -> Element:
     name = f"{result.case}[{result.precision}]" if result.precision else result.case
     test = Element("testcase", classname=suite, name=_text(name))
     properties = SubElement(test, "properties")
-    for field in ("status", "key", "match", "golden", "cause", "where"):
-        if value := getattr(result, field):
+    for field in ("status", "key", "match", "golden", "cause", "step", "phase", "where"):
+        if (value := getattr(result, field)) not in (None, ""):
             SubElement(properties, "property", name=field, value=_text(str(value)))
     if result.failed:
         tag = "error" if result.status == "error" else "failure"

@@ -101,10 +101,17 @@ def stored_differences(new: Golden, old: Golden, outputs: Outputs) -> list[Diffe
         return stored_failures(new, old, outputs)
     tolerances = {output.path: output.tolerance for output in outputs}
     own = {o.path: replace(o, tolerance=tolerances.get(o.path)) for o in stored_outputs(mine, metrics_of(outputs))}
-    steps = mine.record.steps
-    prints = Prints(steps.columns, mine.tensors[STEP_PRINTS].double(), dict.fromkeys(steps.tensors, 0.0))
     slack = FLOAT32_SLACK if mine.record.unavailable or theirs.record.unavailable else 1.0
-    return compare_steps(StepOutputs(mine.record.layout, own, prints), theirs, slack).differences
+    return compare_steps(StepOutputs(mine.record.layout, own, _stored_prints(mine)), theirs, slack).differences
+
+
+def step_ratios(new: Golden, old: Golden) -> list[float]:
+    """For two references: each step's worst gradient or update as a multiple of its limit, if the run trains."""
+    if new.record.steps is None or old.record.steps is None:
+        return []
+    errors, limits, _, columns = _distances(_stored_prints(new), old, old.record.steps.lost_at or math.inf)
+    ratios = (errors / limits).nan_to_num(0.0)[:, _binding(columns)]
+    return [clipped(ratio) for ratio in ratios.amax(1).tolist()] if ratios.numel() else []
 
 
 def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
@@ -112,6 +119,12 @@ def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
     places = {column: at for at, column in enumerate(prints.columns)}
     padded = torch.nn.functional.pad(prints.values[:steps], (0, 0, 0, 1, 0, max(0, steps - len(prints.values))))
     return padded[:, [places.get(column, -1) for column in columns]]
+
+
+def _stored_prints(reference: Golden) -> Prints:
+    steps = reference.record.steps
+    assert steps is not None
+    return Prints(steps.columns, reference.tensors[STEP_PRINTS].double(), dict.fromkeys(steps.tensors, 0.0))
 
 
 def _tipped_back(float64: StepFloat64, ties: Ties, reference: Golden, found: Comparison) -> tuple[Ties, str] | None:

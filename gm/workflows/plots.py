@@ -42,6 +42,27 @@ class Boxes(Value, frozen=True):
     new: Group  # only in this run
 
 
+class Images(Value, frozen=True):
+    """One image of an output, scaled down. Pixels are RGB bytes, row by row."""
+
+    width: int
+    height: int
+    golden: bytes
+    actual: bytes
+    difference: bytes  # white is `largest`
+    largest: float
+    index: int  # among the `count` images of the output
+    count: int
+
+
+class Curve(Value, frozen=True):
+    """One number that a run yields, by step."""
+
+    label: str
+    golden: dict[int, float]
+    actual: dict[int, float]
+
+
 class Plot(Value, frozen=True):
     """One tensor of a failing output, or one table of detections."""
 
@@ -50,8 +71,11 @@ class Plot(Value, frozen=True):
     histogram: dict[int, int]  # level: elements
     heat_map: HeatMap | None = None
     boxes: Boxes | None = None
+    images: Images | None = None
 
 
 class Plots(Value, frozen=True):
     plots: tuple[Plot, ...] = ()
     absent: str | None = None  # why there are none, if some would be expected
+    curve: Curve | None = None
+    step_ratios: tuple[float, ...] = ()  # each step's worst gradient or update, as a multiple of its limit

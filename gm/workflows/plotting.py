@@ -22,9 +22,12 @@ from gm.errors import StoreError
 from gm.key import Precision
 from gm.result import Result
 from gm.schema import Bound, Golden
+from gm.steps.reference import step_ratios
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.check.verdict import Subject
+from gm.workflows.plot_images import images_of
+from gm.workflows.plot_runs import curve_of
 from gm.workflows.plots import EQUAL, HIGHEST, LOWEST, STEPS, UNLIMITED, Box, Boxes, Group, HeatMap, Plot, Plots
 
 _OUTPUTS = 2  # per failure: the worst, and one more to tell whether the others look alike
@@ -36,20 +39,35 @@ _CHUNK = 1 << 20  # elements: each float64 temporary takes 8 MB
 
 def plots_of(store: Store, result: Result) -> Plots:
     paths = [difference.path for difference in result.differences if difference.kind != "structure"]
-    if not paths or result.precision is None:
+    if (not paths and result.step is None) or result.precision is None:
         return Plots()
     try:
         actual, expected = _goldens(store, result)
     except StoreError as error:
         return Plots(absent=str(error))
+    shared = None if expected.reference else Subject.of(store, result.case).baseline_golden
+    reference = expected.reference or (shared.reference if shared else None)
+    found = _of_outputs(result, paths, actual, expected, reference)
+    if result.step is None:
+        return found
+    return Plots(
+        tuple(plot for plot in found.plots if math.prod(plot.shape) > 1),  # the curve shows a single number
+        curve=curve_of(_built_in(actual), _built_in(expected)),
+        step_ratios=tuple(step_ratios(actual.reference, reference)) if actual.reference and reference else (),
+    )
+
+
+def _of_outputs(
+    result: Result, paths: Sequence[str], actual: Golden, expected: Golden, reference: Golden | None
+) -> Plots:
+    assert result.precision is not None
     precision = result.precision
-    if result.differences[0].check == "reference":
-        shared = Subject.of(store, result.case).baseline_golden
-        stored = expected.reference or (shared.reference if shared else None)
-        if actual.reference is None or stored is None:
+    if paths and result.differences[0].check == "reference":
+        if actual.reference is None or reference is None:
             return Plots(absent="The float64 results are not at hand.")
-        actual, expected, precision = actual.reference, stored, "fp32"
+        actual, expected, precision = actual.reference, reference, "fp32"
     plots = tuple(itertools.islice(_plots(paths, actual, expected, precision), _OUTPUTS))
+    plots = (*plots[:1], *(msgspec.structs.replace(plot, images=None) for plot in plots[1:]))  # they take room
     return Plots(plots, None if plots else "This output is not compared element by element.")
 
 
@@ -99,8 +117,9 @@ def _fields(actual: Output, expected: Output, bounds: dict[str, Bound]) -> Itera
             pieces = zip(tensor.reshape(-1).split(_CHUNK), before[field].reshape(-1).split(_CHUNK), strict=True)
             levels = torch.cat([_levels(ratios(errors(a, e), limits(e, bounds.get(field)))) for a, e in pieces])
             if levels.max() > 0:
-                path = _names(expected, field)[-1]
-                yield Plot(path, tuple(tensor.shape), _histogram(levels), _heat_map(levels.view(tensor.shape)))
+                path, heat_map = _names(expected, field)[-1], _heat_map(levels.view(tensor.shape))
+                images = images_of(tensor, before[field])
+                yield Plot(path, tuple(tensor.shape), _histogram(levels), heat_map, images=images)
 
 
 def _levels(ratio: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
 import msgspec
 import pytest
 import torch
+from deep_cases import Changed
+from runs import training
 
 from gm.config import Project
+from gm.report.html import html_page
 from gm.result import Result
 from gm.store.store import Store
 from gm.workflows.plots import EQUAL, UNLIMITED
@@ -101,3 +104,19 @@ def test_a_candidate_that_is_gone_is_named(project):
     result = failure(project, "x * 3", "x * 4")
     project.pending()[0].unlink()
     assert "cannot be read" in plots(project, result).absent
+
+
+def test_the_image_that_differs_most_is_shown_with_its_difference(project):
+    result = failure(project, "x", "bump(x, 1, 0, 299, 7)", x="gm.rand(2, 3, 300, 20)")
+    images = plots(project, result).plots[0].images
+    assert (images.index, images.count, images.height, images.width) == (1, 2, 100, 7)
+    assert images.difference.count(255) == 3 and images.difference.index(255) == 3 * (99 * 7 + 2)
+    assert html_page([result], lambda _: plots(project, result)).count(b'alt="difference"') == 1
+
+
+def test_a_run_has_its_curve_and_its_first_bad_step(project, monkeypatch):
+    result = msgspec.convert(Changed(project, monkeypatch, training).result("late"), Result)
+    found = plots(project, result)
+    assert (found.curve.label, list(found.curve.actual)) == ("loss", [0, 1, 2, 3, 4])
+    assert [ratio > 1 for ratio in found.step_ratios] == [False, False, False, True, True]
+    assert html_page([result], lambda _: found).count(b">step 3</text>") == 2
