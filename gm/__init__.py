@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gm.api import Found, Report, assert_close, diagnose, lookup
     from gm.cases.declare import case
+    from gm.cases.forms import Form
     from gm.cases.seeded import rand, randn, seeded
     from gm.compare.comparators.choices import Choices
     from gm.compare.comparators.custom import Metric
@@ -36,12 +37,14 @@ _HOMES = {
     "gm.pytest_plugin.mixin": ("GoldenMixin",),
     "gm.schema": ("Tolerance",),
     "gm.cases.declare": ("case",),
+    "gm.cases.forms": ("Form",),
     "gm.cases.seeded": ("rand", "randn", "seeded"),
 }
 
 __all__ = [
     "Choices",
     "Detections",
+    "Form",
     "Found",
     "GmError",
     "GoldenFixture",

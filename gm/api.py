@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +73,11 @@ class Found:
         """The stored output in its own nesting, on the CPU."""
         return self._chosen.expected().value()
 
+    @functools.cached_property
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The stored gradients by parameter name, and as `input.0` for an input. Empty without `backward=True`."""
+        return self._chosen.gradients()
+
     @property
     def tolerance(self) -> Tolerance | dict[str, Tolerance]:
         """The `rtol` and `atol` of a lone tensor, or a dict of them by output path."""
@@ -89,11 +94,20 @@ class Found:
         """`exact` or `fallback`."""
         return self._chosen.selection.match
 
-    def assert_close(self, output: object) -> None:
-        """Check an output against the golden of the device that it is on, and the precision that is in effect."""
+    def assert_close(self, output: object, *, gradients: Mapping[str, torch.Tensor | None] | None = None) -> None:
+        """Check an output against the golden of the device that it is on, and the precision that is in effect.
+
+        `gradients` are by parameter name. DTensors are gathered, so every rank has to make the call.
+        """
         __tracebackhide__ = True
-        tree = flatten(output)
-        self._finish(self._choose(tree).check(tree, about_own_values(self._subject.case), exact=self._exact))
+        from gm.run.gathering import gathered
+        from gm.workflows.check.lookup import given_gradients
+
+        tree, given = (
+            flatten(gathered(output)),
+            None if gradients is None else given_gradients(gradients, self.gradients),
+        )
+        self._finish(self._choose(tree).check(tree, given, about_own_values(self._subject.case), exact=self._exact))
 
     def _choose(self, tree: Tree | None) -> Chosen:
         __tracebackhide__ = True

@@ -23,7 +23,9 @@ _REMEDIES: dict[Waiver, str] = {
         "from the global one, pass"
     ),
 }
-Bluntness = Literal["values", "imported", "tolerance", "format 1", "switched off", "no reference", "noisy"]
+Bluntness = Literal[
+    "values", "imported", "tolerance", "format 1", "switched off", "no reference", "no copy", "noisy form", "noisy"
+]
 _SHARPER: dict[Bluntness, str] = {
     "values": "gm has only the values. Give it the model, as a case or with `golden.run`, for the deep checks.",
     "imported": "The baseline holds only values. `gm regenerate --supersede -m REASON` makes a measured one.",
@@ -31,6 +33,8 @@ _SHARPER: dict[Bluntness, str] = {
     "format 1": "The golden has no float64 reference yet. `gm regenerate` adds it, and needs no reason.",
     "switched off": "The deep checks, which see far smaller ones, were switched off.",
     "no reference": "There is no float64 reference: {}. Keep a case at fp32, with float32 weights, beside it.",
+    "no copy": "The form could not be checked as a float32 copy ({}). Let `convert` take a model in float32 too.",
+    "noisy form": "Rounding in float32 moves that part of the result, and a form cannot be run in float64.",
     "noisy": "Even in float64, last bits move that part of the result. Use gm.seeded, or return a steadier one.",
 }
 

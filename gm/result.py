@@ -37,7 +37,7 @@ class Difference(Value, frozen=True, kw_only=True):
     expected: str | None = None
     error: float | None = None
     limit: float | None = None
-    source: str = "measured"  # whose limit: measured, default or user
+    source: str = "measured"  # whose limit: measured, default, user or budget
     check: Check = "output"
 
     @property
@@ -63,6 +63,7 @@ class Layer(Value, frozen=True):
     type: str
     drift: float
     ratio: float
+    share: float | None = None  # of a lossy form's squared error
 
 
 class Diagnosis(Value, frozen=True, kw_only=True):
@@ -78,15 +79,17 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     switch: str | None = None
     operator: str | None = None
     mask: str | None = None  # the input that marks every failing position with 0
+    ranks: tuple[int, ...] = ()  # those that are off, where the ranks of a form differ among themselves
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
-    """What happened to one case at one precision."""
+    """What happened to one case at one precision, in one form."""
 
     case: str
     precision: Precision | None
+    form: str | None = None  # None is eager
     status: Status
     match: Match | None = None
     golden: str | None = None

@@ -34,6 +34,7 @@ Cause = Literal[
     "precision",
     "backend",
     "model",
+    "form",
     "unknown",
 ]
 Phase = Literal["forward", "backward", "update"]

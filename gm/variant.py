@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gm.key import Precision
+
+BUILT_IN_FORMS = ("compile", "export", "script", "onnx", "ddp", "fsdp")
+EAGER = "eager"  # what `--form` calls the model as it is
 
 
 @dataclass(frozen=True)
 class Variant:
     precision: Precision
     form: str | None = None  # None is eager, the only form that has goldens
+
+
+def form_variants(declared: Iterable[str], asked: Collection[str], precisions: Sequence[Precision]) -> list[Variant]:
+    """The variants of the declared forms that were asked for. Asking for none is asking for all."""
+    return [Variant(precision, form) for form in declared if not asked or form in asked for precision in precisions]

@@ -6,6 +6,7 @@ import contextlib
 import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,21 +25,26 @@ from gm.run.runner import Runner
 @contextlib.contextmanager
 def built(case: Case, device: torch.device) -> Iterator[Runner]:
     """Cases may share a model, so it goes back to the CPU, and to the state it had, afterwards."""
-    seed_everything()
-    with float32_flags(STRICT):
-        made = case.build()
-    if not isinstance(made, (tuple, list)) or len(made) != 2 or not callable(made[0]):
-        raise UsageError(
-            f"The case {case.name} returned {_described(made)}. It must return `(model, inputs)`, where `inputs` is "
-            "one value, a tuple of positional arguments or a dict of keywords."
-        )
-    model, inputs = made
+    model, inputs = made(case)
     with placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):
         runner = Runner(model, inputs, case.options, device)
         try:
             yield runner
         finally:
             runner.rewind()
+
+
+def made(case: Case) -> tuple[Callable[..., Any], object]:
+    """The model and the inputs, as the case returns them."""
+    seed_everything()
+    with float32_flags(STRICT):
+        pair = case.build()
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not callable(pair[0]):
+        raise UsageError(
+            f"The case {case.name} returned {_described(pair)}. It must return `(model, inputs)`, where `inputs` is "
+            "one value, a tuple of positional arguments or a dict of keywords."
+        )
+    return pair[0], pair[1]
 
 
 def modules_of(root: str, name: str) -> Callable[[str, torch.dtype | None], dict[str, torch.nn.Module]]:

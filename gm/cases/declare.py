@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from gm.errors import UsageError
 from gm.key import BACKENDS, PRECISIONS, Precision, parse_precision
 from gm.run.options import Options, Words, as_words, words_among
+
+if TYPE_CHECKING:
+    from gm.cases.forms import Form, Forms
 
 CASES_ATTRIBUTE = "__gm_cases__"
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -26,6 +29,7 @@ class Case:
     devices: tuple[str, ...]  # backends; empty for any
     options: Options
     place: tuple[str, int]  # file and line
+    forms: Mapping[str, str | Form] = field(default_factory=dict)  # by name
 
     def runs_on(self, backend: str) -> bool:
         """A ROCm build of torch calls its GPUs `cuda`, and so do its users."""
@@ -46,6 +50,7 @@ def case(
     tolerance: object = None,
     libraries: Words = (),
     allow: Words = (),
+    forms: Forms = (),
 ) -> Callable[[Builder], Builder]: ...
 def case(
     function: Any = None,
@@ -60,6 +65,7 @@ def case(
     tolerance: object = None,
     libraries: Words = (),
     allow: Words = (),
+    forms: Forms = (),
 ) -> Any:
     """Declare a function that returns `(model, inputs)`, built on the CPU, as a case. See docs/cases.md."""
     options = Options.parse(backward, compare, tolerance, libraries, allow)
@@ -68,6 +74,7 @@ def case(
         raise UsageError("`precisions` is empty. Leave it out for fp32.")
     declared = tuple(precision for precision in PRECISIONS if precision in asked)
     backends = words_among(devices, BACKENDS, "devices")
+    named_forms = forms_by_name(forms)
 
     def declare(builder: Builder) -> Builder:
         if not callable(builder):
@@ -82,6 +89,7 @@ def case(
                 backends,
                 options,
                 place,
+                named_forms,
             )
             for entry in _grid(params)
         ]
@@ -91,6 +99,14 @@ def case(
         return builder
 
     return declare if function is None else declare(function)
+
+
+def forms_by_name(forms: Forms) -> dict[str, str | Form]:
+    if not forms:
+        return {}
+    from gm.cases.forms import parse_forms
+
+    return parse_forms(forms)
 
 
 def _grid(params: object) -> list[Mapping[str, Any]]:

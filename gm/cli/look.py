@@ -12,6 +12,7 @@ from gm.cli.shared import (
     Cases,
     Cuda,
     Device,
+    Forms,
     Json,
     Precisions,
     Sm,
@@ -19,6 +20,7 @@ from gm.cli.shared import (
     Torch,
     emit,
     emit_results,
+    forms_of,
     open_store,
     precisions_of,
     quiet_stdout,
@@ -87,6 +89,7 @@ def diagnose(
     ] = None,
     device: Device = None,
     precisions: Precisions = None,
+    forms: Forms = None,
     as_json: Json = False,
 ) -> None:
     """Show the full evidence for a case, layer by layer."""
@@ -96,7 +99,9 @@ def diagnose(
         from gm.workflows.request import Request
 
         results = diagnose_cases(
-            store, Request(cases=tuple(cases), device=device, precisions=precisions_of(precisions)), repro
+            store,
+            Request(cases=tuple(cases), device=device, precisions=precisions_of(precisions), forms=forms_of(forms)),
+            repro,
         )
     emit_results(results, as_json, full=True)
 

@@ -13,6 +13,7 @@ from gm.cli.shared import (
     Cuda,
     Device,
     Diverge,
+    Forms,
     Json,
     Precisions,
     Reason,
@@ -21,6 +22,7 @@ from gm.cli.shared import (
     Torch,
     decision_of,
     emit_results,
+    forms_of,
     is_interactive,
     open_store,
     precisions_of,
@@ -127,6 +129,7 @@ def verify(
     exact: Annotated[bool, typer.Option("--exact", help="Fail where only a fallback golden exists.")] = False,
     device: Device = None,
     precisions: Precisions = None,
+    forms: Forms = None,
     cuda: Cuda = None,
     sm: Sm = None,
     torch: Torch = None,
@@ -145,19 +148,26 @@ def verify(
     from gm.workflows.request import Policy
 
     store, placement = open_store(), _placement(selector_of(cuda, sm, torch), lanes, all_lanes, jobs, timeout)
-    request = _request(Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard)
+    request = _request(
+        Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard, forms
+    )
     results = _run(store, request, placement, as_json)
     write_reports(store, results, html, junit)
     emit_results(results, as_json)
 
 
 def _request(
-    policy: Policy, cases: list[str] | None, device: str | None, precisions: list[str] | None, shard: str | None
+    policy: Policy,
+    cases: list[str] | None,
+    device: str | None,
+    precisions: list[str] | None,
+    shard: str | None,
+    forms: list[str] | None = None,
 ) -> Request:
     from gm.workflows.request import Request, Shard
 
     share = None if shard is None else Shard.parse(shard)
-    return Request(policy, tuple(cases or ()), device, precisions_of(precisions), share)
+    return Request(policy, tuple(cases or ()), device, precisions_of(precisions), share, forms_of(forms))
 
 
 def _placement(

@@ -16,6 +16,7 @@ import typer
 from gm.errors import GmError, UsageError
 from gm.key import PRECISIONS, Precision, parse_precision
 from gm.requirement import Selector
+from gm.variant import BUILT_IN_FORMS, EAGER
 
 if TYPE_CHECKING:
     from gm.choice import Choice
@@ -74,6 +75,15 @@ Precisions = Annotated[
         autocompletion=_complete_from(*PRECISIONS),
     ),
 ]
+Forms = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--form",
+        metavar="NAME",
+        help="Only this form, or `eager`; repeat for several. Default: all that a case declares.",
+        autocompletion=_complete_from(EAGER, *BUILT_IN_FORMS),
+    ),
+]
 Cuda = Annotated[
     list[str] | None, typer.Option(metavar="VERSION", help="On a GPU under this CUDA version, such as 11.6 or cu116.")
 ]
@@ -130,7 +140,10 @@ def emit_results(
     else:
         print_results(results, full=full, sources=sources)
     if exit_code(results) == _CANNOT_RUN:
-        say("Nothing was checked: no case has a precision and a device that are both asked for and here.", error=True)
+        say(
+            "Nothing was checked: no case has a precision, a form and a device that are all asked for and here.",
+            error=True,
+        )
     raise typer.Exit(exit_code(results))
 
 
@@ -159,6 +172,10 @@ def quiet_stdout(as_json: bool) -> Iterator[None]:
 
 def precisions_of(texts: Sequence[str] | None) -> tuple[Precision, ...]:
     return tuple(parse_precision(word.strip()) for text in texts or () for word in text.split(","))
+
+
+def forms_of(texts: Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(word.strip() for text in texts or () for word in text.split(","))
 
 
 def selector_of(cuda: list[str] | None, sm: list[str] | None, torch: list[str] | None) -> Selector:

@@ -21,7 +21,7 @@ def dispatch(
     if device is not None and placement.jobs is None and placement.timeout is None:
         from gm.workflows.check.suite import check_work, find_work
 
-        work = find_work(store, request.cases).share(request.shard)
+        work = find_work(store, request.cases).having(request.forms).share(request.shard)
         return check_work(store, work, msgspec.structs.replace(request, device=device), progress)
 
     from gm.lanes.choose import Target, describe_lanes, fitting_lanes, named_lanes

@@ -97,6 +97,7 @@ def _stray(result: Result, key: Key, target: Target, policy: Policy) -> Result:
         case=result.case,
         test=result.test,
         precision=result.precision,
+        form=result.form,
         status="unsupported" if is_own_choice else "refused",
         message=f"it ran on {key.environment}, and not on {target.selector if target.selector else target.device}",
         lane=target.name,

@@ -33,7 +33,7 @@ def main(folder: str, shard: int) -> None:
     assert order is not None
     try:
         store, device = Store(Project.at(Path(order.root))), _device(order, shard)
-        work = find_work(store, order.request.cases).share(order.request.shard)
+        work = find_work(store, order.request.cases).having(order.request.forms).share(order.request.shard)
     except GmError as error:
         send(run.work_list(shard), WorkList(refusal=str(error)))
     else:
@@ -49,7 +49,8 @@ def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.
     listed = [CaseGroup(name, piece.names) for name, piece in groups.items()]
     shares = tuple(tuple(Shard(index + 1, order.shards).of(listed)) for index in range(order.shards))
     send(run.work_list(shard), WorkList(key=key, shares=shares, errors=tuple(work.errors)))
-    request, environment = msgspec.structs.replace(order.request, device=str(device)), environment_stamp(key)
+    request = msgspec.structs.replace(order.request, device=str(device), timeout=order.timeout)
+    environment = environment_stamp(key)
     for group in shares[shard - 1]:
         kept = receive(run.outcome(group.name, kept=True), Outcome)
         if kept is not None and kept.environment == environment:

@@ -49,6 +49,8 @@ def about_own_values(case: str) -> str:
 
 
 def _failed(result: Result) -> list[Advice]:
+    if result.form:
+        return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
     by_default = result.default_choice == "supersede"
     supersede = commands.regenerate(result, reason=True, choice=None if by_default else "supersede")
     diverge = commands.regenerate(result, reason=True, choice=result.open_choice or "diverge")

@@ -31,6 +31,10 @@ def verify(case: str) -> str:
     return shlex.join(["gm", "verify", case_argument(case)])
 
 
+def diagnose(result: Result) -> str:
+    return shlex.join(["gm", "diagnose", case_argument(result.case), *(["--form", result.form] if result.form else [])])
+
+
 def repro(result: Result) -> str:
     if result.test:
         return "gm.diagnose(..., repro=DIR)"

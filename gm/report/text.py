@@ -35,7 +35,12 @@ def headline(result: Result) -> str:
     detail = ", ".join(
         filter(
             None,
-            [result.precision, result.weights and f"{result.weights} weights", result.lane and f"lane {result.lane}"],
+            [
+                result.precision,
+                result.form,
+                result.weights and f"{result.weights} weights",
+                result.lane and f"lane {result.lane}",
+            ],
         )
     )
     title = f"{result.case} ({detail})" if detail else result.case
@@ -57,6 +62,8 @@ def details(result: Result, *, full: bool = False, advice: bool = True, sources:
     lines = result.message.splitlines() if result.message and result.status != "unsupported" else []
     if result.status in ("fail", "pending") or full:
         lines += evidence(result.diagnosis, result.differences, full=full)
+    if result.form and result.status == "error":
+        lines += result.environment
     if result.golden and result.status in ("fail", "pending"):
         lines.append(
             f"golden: {result.golden} ({result.match}{', divergent' * result.divergent})"
@@ -97,7 +104,9 @@ def name_of(difference: Difference) -> str:
 
 def describe(difference: Difference) -> str:
     path = name_of(difference)
-    whose = {"user": "your limit", "default": "the default limit"}.get(difference.source, "the limit")
+    whose = {"user": "your limit", "default": "the default limit", "budget": "the budget"}.get(
+        difference.source, "the limit"
+    )
     over = f" ({times(difference.ratio)} {whose})" if difference.ratio < UNBOUNDED else ""
     if difference.detail or difference.index is None:
         return f"{path}{' ' if difference.kind in ('structure', 'values') else ': '}{difference.detail}{over}"
@@ -146,6 +155,12 @@ def _layers(layers: Sequence[Layer]) -> list[str]:
         return []
     names = [f"{layer.module} ({layer.type})" for layer in layers]
     width = max(map(len, names))
+    if layers[0].share is not None:
+        shares = (
+            f"{name:<{width}}  {layer.share or 0:>14.1%}  {times(layer.ratio):>19}"
+            for name, layer in zip(names, layers, strict=True)
+        )
+        return [f"{'layer':<{width}}  share of error  of budget, if alone", *shares]
     rows = [
         f"{name:<{width}}  {layer.drift:>8.2g}  {times(layer.ratio):>10}{'  over' * (layer.ratio > 1)}"
         for name, layer in zip(names, layers, strict=True)

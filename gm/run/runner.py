@@ -116,7 +116,7 @@ class Runner:
         """One more pass, as a probe. `within` is entered last, around the model's own code alone."""
         self.rewind()
         elsewhere = None if device == self.device else device
-        with warnings.catch_warnings(), contextlib.nullcontext() if compiled else _eager():
+        with warnings.catch_warnings(), contextlib.nullcontext() if compiled else eagerly():
             warnings.simplefilter("ignore")
             with placed(self.parts, elsewhere):
                 return self._pass(flags, elsewhere, within, change)[1]
@@ -169,7 +169,7 @@ class Runner:
     def _portable_draws(self, device: torch.device) -> Iterator[PortableDraws]:
         draws = PortableDraws(device)
         try:
-            with _eager():  # torch compiles nothing under a dispatch mode
+            with eagerly():  # torch compiles nothing under a dispatch mode
                 yield draws
         finally:
             self.first_draw, self.unportable = self.first_draw or draws.first, self.unportable or draws.unportable
@@ -228,12 +228,12 @@ def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     if not outputs or not wanted:
         raise UsageError("`backward=True` needs an output that depends on a parameter or a floating-point input.")
-    weights = [_weighting(path, tensor) for path, tensor in outputs.items()]
+    weights = [weighting(path, tensor) for path, tensor in outputs.items()]
     found = torch.autograd.grad([*outputs.values()], [*wanted.values()], weights, allow_unused=True)
     return {name: gradient for name, gradient in zip(wanted, found, strict=True) if gradient is not None}
 
 
-def _weighting(path: str, output: Tensor) -> Tensor:
+def weighting(path: str, output: Tensor) -> Tensor:
     """Multiples of 1/64 in [-1, 1), which every dtype holds exactly. A scalar is a loss, and gets 1."""
     if output.numel() == 1:
         return torch.ones_like(output)
@@ -246,7 +246,7 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _eager() -> AbstractContextManager[Any]:
+def eagerly() -> AbstractContextManager[Any]:
     """Probes look inside the model, and each would cost a compilation."""
     dynamo = sys.modules.get("torch._dynamo")
     if dynamo is None:

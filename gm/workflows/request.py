@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeVar
 
 import msgspec
@@ -12,7 +12,9 @@ from gm.choice import Choice
 from gm.errors import UsageError
 from gm.key import Key, Precision
 from gm.requirement import Selector
+from gm.result import Result
 from gm.schema import Value
+from gm.variant import EAGER, Variant, form_variants
 
 Mode = Literal["verify", "regenerate", "regenerate failing"]
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, and the one that starts
@@ -69,6 +71,20 @@ class Request(Value, frozen=True):
     device: str | None = None
     precisions: tuple[Precision, ...] = ()  # empty for those that each case declares
     shard: Shard | None = None
+    forms: tuple[str, ...] = ()  # empty for all that each case declares
+    timeout: float | None = None  # minutes after which a case is stopped, so that its ranks can be stopped sooner
+
+    @property
+    def wants_eager(self) -> bool:
+        return not self.forms or EAGER in self.forms
+
+    def lists(self, result: Result) -> bool:
+        """The eager model runs for any form, and is listed if it was asked for or is the reason that none ran."""
+        return self.wants_eager or result.form is not None or result.failed
+
+    def form_variants(self, declared: Iterable[str], precisions: Sequence[Precision]) -> list[Variant]:
+        """A form has no golden, so a recording runs none."""
+        return [] if self.policy.records else form_variants(declared, self.forms, precisions)
 
 
 class LanePass(Value, frozen=True):

@@ -56,7 +56,7 @@ class Checked:
     def save(self, pending: Pending, policy: Policy) -> Result:
         """Write the candidates. Under verify, a failed write never changes the verdict."""
         result = self.result
-        if result.status == "pass" and result.key and not self.candidates:
+        if result.status == "pass" and result.key and not self.candidates and result.form is None:
             pending.withdraw(result.case, result.key, exact=result.match == "exact")
         try:
             paths = tuple(str(pending.add(candidate.golden, candidate.provenance)) for candidate in self.candidates)

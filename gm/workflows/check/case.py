@@ -1,8 +1,9 @@
-"""Checking one case from a case file, at each of its precisions."""
+"""Checking one case from a case file, at each of its precisions and in each of its forms."""
 
 from __future__ import annotations
 
 import functools
+import time
 
 import torch
 
@@ -22,6 +23,8 @@ from gm.workflows.request import Request
 
 def check_case(store: Store, case: Case, device: torch.device, request: Request) -> list[Checked]:
     """Whatever the case raises becomes a result, so that the other cases still run."""
+    if not request.wants_eager and case.forms.keys().isdisjoint(request.forms):
+        return []
     asked = [precision for precision in case.precisions if precision in (request.precisions or case.precisions)]
     reasons = {precision: why_not_here(case, device, precision) for precision in asked}
     runnable = [precision for precision in asked if reasons[precision] is None]
@@ -40,14 +43,26 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
     except BaseException as error:
         checked = [Checked.raised(case.name, variants[0], error)]
     skipped = [_unsupported(case, precision, reason, checked) for precision, reason in reasons.items() if reason]
-    order = ["fp32", *case.precisions]
-    return sorted([*checked, *skipped], key=lambda item: order.index(item.result.precision or "fp32"))
+    skipped += [
+        Checked(Result(case=case.name, precision=each.precision, form=each.form, status="unsupported", message=reason))
+        for each in request.form_variants(case.forms, asked)
+        if (reason := reasons[each.precision])
+    ]
+    order, forms = ["fp32", *case.precisions], [None, *case.forms]
+    shown = [item for item in (*checked, *skipped) if request.lists(item.result)]
+    return sorted(shown, key=lambda item: (forms.index(item.result.form), order.index(item.result.precision or "fp32")))
 
 
 def _check(store: Store, case: Case, device: torch.device, request: Request, variants: list[Variant]) -> list[Checked]:
-    subject = Subject.of(store, case.name)
+    subject, deadline = Subject.of(store, case.name), request.timeout and time.monotonic() + 60 * request.timeout
     with built(case, device) as runner:
-        return check_model(ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu")), variants)
+        check = ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu"))
+        checked = check_model(check, variants)
+        if forms := request.form_variants(case.forms, [variant.precision for variant in variants]):
+            from gm.workflows.check.forms import check_case_forms
+
+            checked += check_case_forms(check, case, forms, deadline)
+        return checked
 
 
 def why_not_here(case: Case, device: torch.device, precision: Precision) -> str | None:

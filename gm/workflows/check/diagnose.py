@@ -29,7 +29,7 @@ from gm.workflows.request import Policy, Request
 
 
 def diagnose_cases(store: Store, request: Request, repro: Path | None) -> list[Result]:
-    work = find_work(store, request.cases)
+    work = find_work(store, request.cases).having(request.forms)
     if repro is not None and (work.owners or len(work.cases) != 1):
         raise UsageError(
             "--repro takes one case from a case file. For a test's model, call gm.diagnose(..., repro=DIR)."
@@ -40,6 +40,8 @@ def diagnose_cases(store: Store, request: Request, repro: Path | None) -> list[R
 
 def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | None) -> list[Result]:
     device, results = resolve_device(request.device), list[Result]()
+    if not request.wants_eager and case.forms.keys().isdisjoint(request.forms):
+        return []
     for precision in (p for p in case.precisions if p in (request.precisions or case.precisions)):
         if reason := why_not_here(case, device, precision):
             results.append(Result(case=case.name, precision=precision, status="unsupported", message=reason))
@@ -52,9 +54,13 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
                 )
                 is_first = not any(result.cause == "backend" for result in results)
                 results.append(_evidence(check, Variant(precision), repro if is_first else None))
+                if forms := request.form_variants(case.forms, [precision]):
+                    from gm.workflows.check.forms import check_case_forms
+
+                    results += [item.result for item in check_case_forms(check, case, forms, None, in_full=True)]
         except Exception as error:
             results.append(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
-    return results
+    return [result for result in results if request.lists(result)]
 
 
 def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result:

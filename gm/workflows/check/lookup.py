@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 
 from gm.cases.discover import discover
 from gm.compare.comparators.base import Comparator, field_path
@@ -23,21 +27,35 @@ from gm.fallback import Selection, select
 from gm.key import PRECISIONS, Key, Precision, is_coarser
 from gm.names import suggestion
 from gm.result import Result
+from gm.run.gathering import gathered
 from gm.schema import Golden, Node, Tolerance
 from gm.tensors.tree import Tree
 from gm.workflows.check.verdict import Subject, Verdict
 from gm.workflows.check.worth import with_worth
 
+_UNCHECKED = "The case has gradients, which were not checked. Give them as `assert_close(output, gradients=...)`."
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
 
 @dataclass(frozen=True)
 class Chosen:
-    """The golden that a device and a precision choose, without its gradients, which only gm's own runs compute."""
+    """The golden that a device and a precision choose."""
 
     subject: Subject
     device: torch.device
     key: Key
     selection: Selection
-    golden: Golden
+    whole: Golden
+
+    @property
+    def golden(self) -> Golden:
+        """Without the gradients."""
+        outputs = tuple(output for output in self.whole.record.outputs if not output.gradient)
+        return Golden(msgspec.structs.replace(self.whole.record, outputs=outputs), self.whole.tensors)
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(output.gradient for output in self.whole.record.outputs)
 
     @property
     def limited_at(self) -> Precision:
@@ -48,6 +66,10 @@ class Chosen:
     def expected(self) -> Outputs:
         return stored_outputs(self.golden, self._comparators())
 
+    def gradients(self) -> dict[str, Any]:
+        outputs = stored_outputs(self.whole, self._comparators())
+        return {o.path.removeprefix("grad."): o.fields.get("", o.fields) for o in outputs if o.gradient}
+
     def tolerances(self) -> dict[str, Tolerance]:
         return {
             field_path(output.path, field): Tolerance(bound.rtol, bound.atol)
@@ -55,18 +77,20 @@ class Chosen:
             for field, bound in limit_for(output, output, self.limited_at).bounds.items()
         }
 
-    def check(self, tree: Tree, advice: str, *, exact: bool) -> Result:
+    def check(self, tree: Tree, gradients: Mapping[str, Tensor] | None, advice: str, *, exact: bool) -> Result:
         """`advice` ends the summary of a failure."""
-        outputs = self._split(tree)
-        differences = failures(
-            outputs, self.golden, self.limited_at, check_dtypes=self.limited_at == self.key.precision
-        )
+        if gradients is not None and not self.has_gradients:
+            raise UsageError(f"{self.subject.case} has no gradients. Give the case `backward=True`, and regenerate.")
+        stored = self.golden if gradients is None else self._with_gradients(gradients)
+        outputs = self._split(tree, gradients, stored)
+        differences = failures(outputs, stored, self.limited_at, check_dtypes=self.limited_at == self.key.precision)
         golden = Golden(msgspec.structs.replace(self.golden.record, precisions=(self.key.precision,), refused={}), {})
         verdict = Verdict(self.subject, self.key, outputs, self.selection, golden, differences)
         verdict.diagnosis = diagnose_values(differences, advice) if differences else None
         result = verdict.result(exact=exact, context=detect_context(self.device) if differences else {})
         if not differences:
-            return with_worth(result, outputs, Expectation(self.golden, self.limited_at), None, "values")
+            result = with_worth(result, outputs, Expectation(stored, self.limited_at), None, "values")
+            return result.warned(*[_UNCHECKED] * (gradients is None and self.has_gradients))
         if self.limited_at == self.key.precision:
             return result
         return result.warned(
@@ -74,12 +98,19 @@ class Chosen:
             f"{self.limited_at} applied. Add it to the case's `precisions` and regenerate, or run at {self.limited_at}."
         )
 
-    def _split(self, tree: Tree) -> Outputs:
-        records = {record.path: record for record in self.golden.record.outputs}
+    def _with_gradients(self, given: Mapping[str, Tensor]) -> Golden:
+        """Those of all parameters, and of the inputs that are given: training seldom asks for an input's."""
+        left_out = {f"grad.{name}" for name in self.gradients() if name.startswith("input.") and name not in given}
+        outputs = tuple(output for output in self.whole.record.outputs if output.path not in left_out)
+        return Golden(msgspec.structs.replace(self.whole.record, outputs=outputs), self.whole.tensors)
+
+    def _split(self, tree: Tree, gradients: Mapping[str, Tensor] | None, stored: Golden) -> Outputs:
+        records = {record.path: record for record in stored.record.outputs}
         try:
-            outputs = split_tree(tree, Rules(self._comparators()))
+            comparators = {path: each for path, each in self._comparators().items() if path in records}
+            outputs = split_tree(tree, Rules(comparators), gradients)
         except UsageError:  # the output no longer fits the golden's comparators, which the comparison reports
-            outputs = split_tree(tree, Rules())
+            outputs = split_tree(tree, Rules(), gradients)
         own = {
             o.path: dataclasses.replace(o, tolerance=records[o.path].tolerance if o.path in records else None)
             for o in outputs
@@ -87,7 +118,7 @@ class Chosen:
         return Outputs(outputs.layout, own)
 
     def _comparators(self) -> dict[str, Comparator]:
-        specs = {record.path: record.comparator for record in self.golden.record.outputs}
+        specs = {record.path: record.comparator for record in self.whole.record.outputs}
         return {
             path: self._metric(path) if spec.kind == Custom.kind else comparator_from(spec)
             for path, spec in specs.items()
@@ -112,8 +143,16 @@ def choose(subject: Subject, device: torch.device, precision: Precision) -> Chos
         missing = Verdict(subject, key, nothing, None, None).result(exact=False, context={})
         hint = "" if subject.entries else suggestion(subject.case, subject.store.scan()[0])
         return msgspec.structs.replace(missing, message=f"{missing.message}{hint}")
-    whole = subject.store.read(selection.entry)
-    outputs = tuple(output for output in whole.record.outputs if not output.gradient)
-    return Chosen(
-        subject, device, key, selection, Golden(msgspec.structs.replace(whole.record, outputs=outputs), whole.tensors)
-    )
+    return Chosen(subject, device, key, selection, subject.store.read(selection.entry))
+
+
+def given_gradients(gradients: object, names: Collection[str]) -> dict[str, Tensor]:
+    """The caller's gradients, whole and under the eager model's `names`. None stands for no gradient, as in torch."""
+    if not isinstance(gradients, Mapping) or not all(g is None or isinstance(g, Tensor) for g in gradients.values()):
+        raise UsageError(
+            "`gradients` takes a dict of tensors by parameter name, such as "
+            "{name: parameter.grad for name, parameter in model.named_parameters()}."
+        )
+    given = {str(name): gathered(gradient) for name, gradient in gradients.items() if gradient is not None}
+    bare = {name: _WRAPPERS.sub("", name) for name in given}
+    return {name if name in names or bare[name] not in names else bare[name]: each for name, each in given.items()}

@@ -13,6 +13,7 @@ from gm.names import folder_name, matches, suggestion
 from gm.result import Result
 from gm.store.pending import Pending
 from gm.store.store import Store
+from gm.variant import EAGER
 from gm.workflows.check.case import check_case
 from gm.workflows.pytest_child.run import check_owned
 from gm.workflows.request import Progress, Request, Shard
@@ -29,6 +30,17 @@ class Work:
     @property
     def names(self) -> tuple[str, ...]:
         return (*(case.name for case in self.cases), *self.owners)
+
+    def having(self, forms: Sequence[str]) -> Work:
+        """A misspelt form would go unchecked in silence. Those of tests are known only once they run."""
+        known = [EAGER, *dict.fromkeys(name for case in self.cases for name in case.forms)]
+        for name in forms if not self.owners and not any(error.failed for error in self.errors) else ():
+            if name not in known:
+                raise UsageError(
+                    f"None of these cases has the form {name!r}.{suggestion(name, known)} They have "
+                    f"{', '.join(known)}. Declare it with @gm.case(forms=...)."
+                )
+        return self
 
     def groups(self) -> dict[str, Work]:
         """The pieces that shards share out, in one order everywhere: each case, and each test file."""

@@ -1,0 +1,93 @@
+"""Judging a form that is lossy on purpose: by the RMS of its error, as a share of the output's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gm.compare.bounds import mask_threshold
+from gm.compare.comparators.base import field_path, leaf_difference, tensors_of
+from gm.compare.differences import failures, metrics_of
+from gm.compare.kernel import clipped
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.key import Precision
+from gm.result import UNBOUNDED, Difference
+from gm.schema import Bound, Golden
+from gm.tensors.kinds import comparable, is_inexact, widened
+
+_BY_POSITION = ("elementwise", "masked", "sketch")  # comparators whose fields line up element by element
+_DEVIATIONS = 4  # rows are matched under a limit for each element, and 1 normal error in 16,000 exceeds 4 RMS
+
+
+def spent(outputs: Outputs, golden: Golden, precision: Precision, budget: float) -> list[Difference]:
+    """How much of the budget each output takes, worst first, whether it is over or not."""
+    loose = outputs.without_tolerance()
+    if broken := [each for each in failures(loose, golden, precision, check_dtypes=False) if each.kind == "structure"]:
+        return broken
+    found = [
+        msgspec.structs.replace(difference, source="budget")
+        for expected in stored_outputs(golden, metrics_of(outputs))
+        for difference in _differences(outputs.by_path[expected.path], expected, precision, budget)
+    ]
+    return sorted(found, key=lambda difference: -difference.ratio)
+
+
+def rms_of(tensor: Tensor) -> float:
+    """Without the values of a mask, which would drown the others."""
+    size = widened(comparable(tensor)).abs()
+    size = size[size < mask_threshold(size)]
+    return float(size.square().mean().sqrt()) if size.numel() else 0.0
+
+
+def squared_error(outputs: Outputs, exact: Outputs) -> float:
+    """The sum of the squared relative errors of all floating-point tensors. One of another shape counts as 1."""
+    total = 0.0
+    for expected in exact:
+        own = tensors_of(outputs.by_path[expected.path].fields) if expected.path in outputs.by_path else {}
+        for field, tensor in tensors_of(expected.fields).items():
+            if is_inexact(tensor):
+                is_alike = field in own and own[field].shape == tensor.shape
+                total += min(_error(own[field], tensor), 1 / torch.finfo(torch.float32).eps) ** 2 if is_alike else 1
+    return total
+
+
+def _differences(actual: Output, expected: Output, precision: Precision, budget: float) -> Iterator[Difference]:
+    comparator, limit = expected.comparator, expected.limits[precision]
+    if comparator.kind not in _BY_POSITION:
+        floats = {field: tensor for field, tensor in tensors_of(expected.fields).items() if field in limit.bounds}
+        bounds = {field: Bound(0, _DEVIATIONS * budget * rms_of(tensor)) for field, tensor in floats.items()}
+        shares = {kind: max(share, budget) for kind, share in limit.shares.items()}
+        wide = msgspec.structs.replace(limit, bounds=limit.bounds | bounds, shares=shares)
+        yield from comparator.differences(expected.path, actual.fields, expected.fields, wide)
+        return
+    for field, leaf in comparator.lined_up(actual.fields, expected.fields).items():
+        path, before = field_path(expected.path, field), expected.fields[field]
+        if not isinstance(leaf, Tensor) or not isinstance(before, Tensor) or not before.numel():
+            yield leaf_difference(path, leaf, before, None, "budget")
+        elif is_inexact(before):
+            yield _over(path, _error(leaf, before), budget, "an RMS error of {} of its size")
+        else:
+            share = float((comparable(leaf) != comparable(before)).double().mean())
+            yield _over(path, share, budget, "{} of its elements differ")
+
+
+def _over(path: str, error: float, budget: float, words: str) -> Difference:
+    detail = words.format(f"{100 * error:.3g}%") if error < UNBOUNDED else "an error without bound"
+    ratio = clipped(error / budget)
+    return Difference(path=path, kind="distance", ratio=ratio, detail=detail, error=clipped(error), limit=budget)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """A mask has to stay a mask, and a NaN a NaN, and neither counts otherwise."""
+    now, before = widened(comparable(actual)), widened(comparable(expected))
+    threshold = mask_threshold(before.abs())
+    counted = before.abs() < threshold
+    is_kept = (now == before) | (now.isnan() & before.isnan()) | ((now - before).abs() < before.abs() / 2)
+    if not bool((is_kept | counted).all()) or not bool(now[counted].isfinite().all()):
+        return math.inf
+    error, size = float((now - before)[counted].abs().norm()), float(before[counted].abs().norm())
+    return error / size if size else math.inf if error else 0.0

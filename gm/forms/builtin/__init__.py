@@ -1,0 +1,1 @@
+"""The built-in forms, one in each file, and what they share. Each file has an `ENGINE`."""

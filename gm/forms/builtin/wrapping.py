@@ -1,0 +1,82 @@
+"""Giving an engine the module that it needs, when a case's model is a function or a method."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from gm.errors import UsageError
+from gm.run.model_parts import ModelParts
+
+Model = Callable[..., Any]
+
+
+class Holder(nn.Module):
+    """Any callable as a module, with the modules that it reaches as children."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(ModelParts.of(model).roots.values())
+        self.training = any(module.training for module in self.held)
+        self._call = lambda *args, **kwargs: model(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def as_module(model: Model) -> nn.Module:
+    return model if isinstance(model, nn.Module) else Holder(model)
+
+
+def yields(model: Model) -> bool:
+    """Whether the model is a run of steps."""
+    calls = (model, getattr(model, "forward", None), type(model).__call__)
+    return any(map(inspect.isgeneratorfunction, calls))
+
+
+def in_place(model: Model, convert: Callable[[nn.Module], Model]) -> Model:
+    """Convert the modules that a model calls, and leave the code around them as it is."""
+    detours = [_Detour(module, convert(module)) for module in _called_by(model)]
+
+    def require_used() -> None:
+        if not any(detour.is_used for detour in detours):
+            raise UsageError(
+                "The case calls no module that this form could stand in for. Call the module itself, and not one of "
+                "its methods, or convert it with a gm.Form of your own."
+            )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        value = model(*args, **kwargs)
+        require_used()
+        return value
+
+    def steps(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        yield from model(*args, **kwargs)
+        require_used()
+
+    return steps if yields(model) else call
+
+
+def _called_by(model: Model) -> list[nn.Module]:
+    """A module that itself yields is the loop, and its children are the models."""
+    roots = ModelParts.of(model).roots.values()
+    return [module for root in roots for module in (root.children() if yields(root) else [root])]
+
+
+class _Detour:
+    """Sends a module's calls to its converted form, which may in turn call the module."""
+
+    def __init__(self, module: nn.Module, converted: Model) -> None:
+        self._module, self._converted, self._own = module, converted, module.forward
+        self.is_used = False
+        module.forward = self._forward
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.is_used, self._module.forward = True, self._own
+        try:
+            return self._converted(*args, **kwargs)
+        finally:
+            self._module.forward = self._forward

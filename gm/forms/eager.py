@@ -1,0 +1,81 @@
+"""The eager model that forms are set against, prepared in the same way as theirs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from gm.cases.build import seed_everything
+from gm.cases.forms import Form
+from gm.compare.rules import Rules
+from gm.deep.errors import TF32_UNIT, unit_of
+from gm.environment.flags import AUTOCAST_DTYPES, STRICT
+from gm.forms.engine import Engine
+from gm.forms.execute import Manner, Product, execute
+from gm.forms.sharp import sharp_golden
+from gm.forms.source import Recipe, Source, prepared
+from gm.run.options import Options
+from gm.run.runner import Runner, eagerly
+from gm.schema import Golden
+from gm.tensors.kinds import SIXTEEN_BITS
+
+_AS_IT_IS = Engine(Form("plain", lambda model, _: model))
+
+
+class Eager:
+    """What all forms of one model on one device share."""
+
+    def __init__(self, runner: Runner, source: Source, device: torch.device) -> None:
+        """`runner` has made its check. `device` is that of the forms, and may be the CPU where the check's is not."""
+        self.source, self.options, self.device, self.yields = source, runner.options, device, runner.yields
+        self.is_elsewhere = device != runner.device
+        self.draws = bool(runner.draws or runner.seeds or "random" in runner.options.allow)
+        self.inputs, self.weights = runner.inputs.tensors(), runner.parts.short_precision()
+        state = runner.parts.state()
+        self.shapes = {name: tensor.shape for name, tensor in state.items()}
+        is_short = any(tensor.dtype in SIXTEEN_BITS for tensor in (*state.values(), *self.inputs.values()))
+        self.in_float32 = Recipe(STRICT, torch.float32 if is_short else None)
+        self.product = functools.cache(self._product)
+        self._sharp: dict[tuple[int, bool], Golden] = {}
+
+    def unit(self, recipe: Recipe) -> float | None:
+        """The size of one rounding under a recipe, if that is coarser than float32's."""
+        weights = AUTOCAST_DTYPES[self.weights] if self.weights and recipe.dtype is None else None
+        units = [unit_of(dtype) for dtype in (recipe.flags.autocast, weights) if dtype]
+        return max(units, default=TF32_UNIT if recipe.flags != STRICT else None)
+
+    @contextlib.contextmanager
+    def runner(self, recipe: Recipe, *, gradients: bool) -> Iterator[Runner]:
+        """For probes. It has torch's own draws from the same seed, as a form does."""
+        options = self.options if gradients else without_gradients(self.options)
+        with prepared(self.source, recipe, self.device) as (model, inputs):
+            seed_everything()
+            runner = Runner(model, inputs, options, self.device)
+            runner.draws = "torch" if self.draws else None
+            with eagerly():
+                runner.run(recipe.flags)  # which tells it what a pass changes
+            yield runner
+
+    def sharp(self, reference: Golden | None, *, gradients: bool) -> Golden:
+        if (id(reference), gradients) not in self._sharp:
+            with self.runner(self.in_float32, gradients=gradients) as runner:
+                self._sharp[id(reference), gradients] = sharp_golden(runner, reference)
+        return self._sharp[id(reference), gradients]
+
+    def _product(self, recipe: Recipe) -> Product:
+        with eagerly():
+            return execute(_AS_IT_IS, self.source, recipe, self.device, Manner(self.options.backward, self.yields))
+
+
+def without_gradients(options: Options) -> Options:
+    """Patterns that name only gradients go too, since one that matches nothing is an error."""
+    if not options.backward:
+        return options
+    rules = options.rules
+    compare = {pattern: each for pattern, each in rules.compare.items() if pattern.partition(".")[0] != "grad"}
+    tolerance = {pattern: each for pattern, each in rules.tolerance.items() if pattern.partition(".")[0] != "grad"}
+    return replace(options, backward=False, rules=Rules(compare, tolerance, rules.blanket))

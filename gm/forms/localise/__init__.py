@@ -1,0 +1,1 @@
+"""Naming the module in which a form departs from the eager model."""

@@ -1,0 +1,160 @@
+"""Taps: what enters and leaves each module inside a form.
+
+hooks     for forms that still call the modules: quantised, parallel, and compiled, since torch.compile traces hooks
+returned  the model is converted with hooks that make it return the taps, for graphs that are traced
+packed    the same in a single tensor, for a conversion that keeps only the first output
+scripted  each scripted module is called with the inputs that its eager twin gets
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gm.forms.copying import copy_of
+from gm.forms.engine import Tapping
+from gm.forms.naming import views
+from gm.forms.source import Model
+from gm.run.float64 import Unavailable
+from gm.run.gathering import gathered
+from gm.run.model_parts import ModelParts
+from gm.run.settings import without_fused_transformer
+from gm.run.stream import Crossing, Interceptor, Stream
+from gm.tensors.kinds import dense
+from gm.tensors.tree import flatten, mapped, tensors_in
+
+_MAX_TENSORS = 8  # of one output, as in a trace
+_DEPTH = 4  # of the containers that are looked into, as in a trace
+
+
+class Place(NamedTuple):
+    module: str
+    leaving: bool
+    call: int
+
+
+Taps = dict[Place, list[Tensor]]  # in the order of the pass
+Convert = Callable[[Model], Model]
+Run = Callable[[Model], Any]  # makes one pass, on the case's inputs
+_Seen = list[tuple[str, bool, list[Tensor]]]
+
+
+def tapped(tapping: Tapping, model: Model, convert: Convert, run: Run) -> Taps:
+    """Raises `Unavailable`, or whatever the conversion does, if the form cannot be tapped in this way."""
+    if tapping in ("returned", "packed"):
+        seen = _returned(model, convert, run, packs=tapping == "packed")
+    else:
+        seen = (_by_hooks if tapping == "hooks" else _scripted)(model, convert, run)
+    calls, taps = Counter[tuple[str, bool]](), Taps()
+    for name, leaving, tensors in seen:
+        taps[Place(name, leaving, calls[name, leaving])] = [_plain(tensor) for tensor in tensors]
+        calls[name, leaving] += 1
+    return taps
+
+
+def floats_at(value: Any, leaving: bool) -> list[Tensor]:
+    """Of a module's inputs only the first counts: the others are mostly masks."""
+    found = (t for t in tensors_in(value, _DEPTH) if (t.is_floating_point() or t.is_quantized) and not t.is_nested)
+    return list(itertools.islice(found, _MAX_TENSORS if leaving else 1))
+
+
+def _by_hooks(model: Model, convert: Convert, run: Run) -> _Seen:
+    kinds = {name: type(module) for name, module in ModelParts.of(model).modules().items()}
+    converted, seen = convert(model), _Seen()
+    reached = [view for each in (converted, model) for view in views(ModelParts.of(each).modules(), kinds)]
+    modules = {id(module): (name, module) for view in reached for name, module in view.items()}.values()
+    folded = {name for name, module in modules if type(module) is nn.Identity and kinds[name] is not nn.Identity}
+    for name, module in modules:
+        if not isinstance(module, torch.jit.ScriptModule):
+            _hook(name, module, seen)
+    run(converted)
+    if len(kinds) > 1 and not any(name for name, *_ in seen):
+        raise Unavailable("it calls none of the model's modules")
+    return _without_folded(seen, folded)
+
+
+def _without_folded(seen: _Seen, folded: set[str]) -> _Seen:
+    """A convolution that has absorbed its norm and its ReLU gives what leaves the last of them."""
+    kept = _Seen()
+    for name, leaving, tensors in seen:
+        if name in folded and not leaving and kept and kept[-1][1]:
+            kept[-1] = (*kept[-1][:2], [])
+        kept.append((name, leaving, [] if name in folded and not leaving else tensors))
+    return kept
+
+
+def _hook(name: str, module: nn.Module, seen: _Seen) -> None:
+    def note(leaving: bool, value: Any) -> None:
+        seen.append((name, leaving, [tensor.detach().clone() for tensor in floats_at(value, leaving)]))
+
+    module.register_forward_pre_hook(lambda _, args: note(False, args))
+    module.register_forward_hook(lambda _, args, output: note(True, output))
+
+
+def _returned(model: Model, convert: Convert, run: Run, *, packs: bool) -> _Seen:
+    seen, layout = _Seen(), list[tuple[str, bool, list[Any]]]()
+    for name, module in ModelParts.of(model).modules().items():
+        _hook(name, module, seen)
+
+    def collect() -> Any:
+        tensors = [tensor for *_, own in seen for tensor in own]
+        layout[:] = [(n, at, [[*map(int, t.shape)] if packs else None for t in own]) for n, at, own in seen]
+        seen.clear()
+        return torch.cat([tensor.float().flatten() for tensor in tensors]) if packs else tuple(tensors)
+
+    def exposed(*args: Any, **kwargs: Any) -> Any:
+        model(*args, **kwargs)
+        return collect()
+
+    if isinstance(model, nn.Module):
+        model.register_forward_hook(lambda *_: collect())
+    with without_fused_transformer():
+        value = run(convert(model if isinstance(model, nn.Module) else exposed))
+    found = [leaf for leaf in flatten(gathered(value)).leaves.values() if isinstance(leaf, Tensor)]
+    shapes = [shape for *_, own in layout for shape in own]
+    if packs and len(found) == 1:
+        pieces = found[0].split([math.prod(shape) for shape in shapes])
+        found = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    if not shapes or len(found) != len(shapes):
+        raise Unavailable("it does not return what the model returns")
+    rest = iter(found)
+    return [(name, leaving, [next(rest) for _ in own]) for name, leaving, own in layout]
+
+
+def _scripted(model: Model, convert: Convert, run: Run) -> _Seen:
+    eager = copy_of(model)
+    parts, modules = ModelParts.of(eager), ModelParts.of(convert(model)).modules()
+    scripts = {name: module for name, module in modules.items() if isinstance(module, torch.jit.ScriptModule)}
+    twins = _Twins(next(iter(views(scripts, parts.modules())), {}))
+    with without_fused_transformer(), Stream(parts, [twins]).open():
+        run(eager)
+    if not any(tensors for name, _, tensors in twins.seen if name or len(parts.modules()) == 1):
+        raise Unavailable("it keeps no scripted module that can be called alone")
+    return twins.seen
+
+
+class _Twins(Interceptor):
+    def __init__(self, scripts: Mapping[str, nn.Module]) -> None:
+        self._scripts, self._outputs = scripts, list[list[Tensor]]()
+        self.seen = _Seen()
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        if crossing.leaving:
+            self.seen.append((crossing.name, True, self._outputs.pop()))
+            return value
+        args, kwargs = mapped(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
+        self._outputs.append([])
+        with contextlib.suppress(Exception):  # it was inlined, or compiled for other arguments
+            self._outputs[-1] = floats_at(self._scripts[crossing.name](*args, **kwargs), True)
+        return value
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return dense(gathered(tensor)).detach().as_subclass(Tensor).cpu()

@@ -1,0 +1,1 @@
+"""Forms that run in several processes."""

@@ -1,0 +1,54 @@
+"""What became of ranks that gave no result, in words."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from gm.forms.ranks.protocol import Folder, receive
+
+_LINES = 20  # enough for a short traceback
+_PLUMBING = (str(Path(__file__).parents[2] / "_")[:-1], "/multiprocessing/", "<frozen ", "runpy.py")
+_COLLECTIVES = "/torch/distributed/"
+
+
+def ending(folder: Folder, count: int) -> str:
+    """A death comes first, since it makes the other ranks raise. Else it is the rank that raised first."""
+    if folder.death.exists():
+        rank, code = receive(folder.death)
+        how = f"ended with exit code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        return "\n".join([f"Rank {rank} of {count} {how}.", *_tail(folder.log(rank)), *_stack(folder, rank)])
+    errors = sorted((*receive(folder.error(rank)), rank) for rank in range(count) if folder.error(rank).exists())
+    if not errors:
+        return "\n".join(["The launcher of the ranks ended.", *_tail(folder.log(None))])
+    _, text, first = errors[0]
+    same = sorted(rank for _, other, rank in errors if other == text)
+    return f"Rank {first} of {count} raised{', as did all the others' * (len(same) == count)}:\n{text}"
+
+
+def hang(folder: Folder, busy: Sequence[int], count: int, seconds: float) -> str:
+    """Ranks that wait in a collective come last: as a rule they wait for the others."""
+    stacks = {rank: _stack(folder, rank) for rank in busy}
+    waiting = {rank for rank, lines in stacks.items() if _COLLECTIVES in "".join(lines[1:2])}
+    lines = [f"The {count} ranks gave no result within {max(seconds, 0):.0f} s. If they need longer, raise --timeout."]
+    for rank in sorted(busy, key=waiting.__contains__):
+        state = "waits in a collective" if rank in waiting else "hangs" if stacks[rank] else "has not started"
+        lines += [f"Rank {rank} {state}.", *stacks[rank]]
+    return "\n".join(lines)
+
+
+def _stack(folder: Folder, rank: int) -> list[str]:
+    """Of the main thread, which Python dumps last."""
+    threads = _text(folder.stack(rank)).split("(most recent call first):")
+    frames = [line for line in threads[-1].splitlines() if line.startswith("  File ")]
+    theirs = [line for line in frames if not any(part in line for part in _PLUMBING)]
+    return ["Traceback (most recent call first):", *(theirs or frames)[:_LINES]] if frames else []
+
+
+def _tail(path: Path) -> list[str]:
+    return [line for line in _text(path).splitlines() if line.strip()][-_LINES:]
+
+
+def _text(path: Path) -> str:
+    return path.read_text(errors="replace") if path.exists() else ""

@@ -1,0 +1,110 @@
+"""Fresh models for forms to convert. A conversion may change its model for good, so none gets the eager one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gm.cases.build import made
+from gm.cases.declare import Case
+from gm.environment.flags import Flags
+from gm.forms.copying import copy_of, overlap, widened_to
+from gm.forms.engine import Tapping
+from gm.run.inputs import Inputs
+from gm.run.model_parts import ModelParts
+from gm.run.placement import placed
+from gm.tensors import portable_rng
+
+Model = Callable[..., Any]
+Source = Callable[[], tuple[Model, object]]  # gives a model of its own each time, and the inputs
+
+
+@dataclass(frozen=True)
+class Move:
+    """Weights and inputs, each element changed by up to `size` of itself."""
+
+    sample: int
+    size: float
+
+    def change(self) -> Callable[[Tensor], Tensor]:
+        """The same changes each time, for tensors that are given in the same order."""
+        numbers = itertools.count()
+
+        def move(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            draws = torch.from_numpy(portable_rng.uniform(f"move {self.sample} {next(numbers)}", tensor.numel()))
+            shares = (self.size * (2 * draws - 1)).view(tensor.shape).to(tensor.device)
+            return (tensor + tensor.nan_to_num(0, 0, 0) * shares).to(tensor.dtype)
+
+        return move
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one fresh model is prepared and run."""
+
+    flags: Flags
+    dtype: torch.dtype | None = None  # that narrower weights and inputs are widened to
+    move: Move | None = None
+    tapping: Tapping | None = None
+
+
+@dataclass
+class CaseSource:
+    """Builds a case again. One that hands out the same model each time has that copied."""
+
+    case: Case
+    is_shared: bool | None = None  # None until a build has been set against `eager`
+    eager: ModelParts | None = None
+
+    def __call__(self) -> tuple[Model, object]:
+        model, inputs = made(self.case)
+        if self.is_shared is None:
+            self.is_shared = self.eager is None or overlap(ModelParts.of(model), self.eager)
+        return _uncompiled(copy_of(model) if self.is_shared else model), inputs
+
+
+def given_source(model: Model, inputs: object) -> Source:
+    """Generators and other objects among the inputs are not copied: the caller rewinds them."""
+    return lambda: (_uncompiled(copy_of(model)), inputs)
+
+
+@contextlib.contextmanager
+def prepared(source: Source, recipe: Recipe, device: torch.device) -> Iterator[tuple[Model, object]]:
+    """A fresh model and a copy of its inputs, nested as the case gave them, on a device."""
+    model, given = source()
+    parts, move = ModelParts.of(model, given), recipe.move.change() if recipe.move else None
+    with placed(parts, device, functools.partial(widened_to, recipe.dtype)), _by_default(recipe.dtype):
+        inputs = Inputs.of(given).map(lambda _, x: widened_to(recipe.dtype, x.detach().to(device, copy=True)), device)
+        wanted = {path for path, tensor in Inputs.of(given).tensors().items() if tensor.requires_grad}
+        inputs = inputs.map(lambda path, x: (move(x) if move else x).requires_grad_(path in wanted))
+        for tensor in parts.state().values():
+            if move and isinstance(tensor, nn.Parameter):
+                tensor.data.copy_(move(tensor.data))
+        yield (
+            model,
+            inputs.kwargs if isinstance(given, Mapping) else inputs.args if type(given) is tuple else inputs.args[0],
+        )
+
+
+@contextlib.contextmanager
+def _by_default(dtype: torch.dtype | None) -> Iterator[None]:
+    """For the tensors that a model makes as it runs."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _uncompiled(model: Model) -> Model:
+    return getattr(model, "_orig_mod", model)

@@ -1,0 +1,1 @@
+"""Forms of a run of steps."""
