@@ -9,10 +9,14 @@ import gm
 from gm.cases.build import built
 from gm.cases.discover import discover
 from gm.config import Project
+from gm.environment.flags import STRICT
+from gm.run.options import Options
+from gm.run.runner import Runner
 from gm.store.store import Store
 
 ROOT = Path(__file__).parent.parent
 CASES = discover(Project.at(ROOT)).cases
+SAMPLER = "diffusion_sampler"
 DETECTOR = "fasterrcnn_resnet50_fpn"
 
 
@@ -30,7 +34,7 @@ def fails(name, output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != SAMPLER])
 @torch.no_grad()
 def test_a_case_sees_its_input_and_a_middle_layer(name):
     with built(CASES[name], torch.device("cpu")) as runner:
@@ -52,6 +56,18 @@ def test_small_changes_of_faster_rcnn_fail_at_fp32():
         assert fails(DETECTOR, [found | {"labels": found["labels"] + (torch.arange(100) == 50)}])
         runner.model.roi_heads.nms_thresh = 0.45
         assert fails(DETECTOR, runner.model(*runner.inputs.args))
+
+
+def test_the_sampler_sees_its_seed_and_a_middle_layer():
+    def sample(model, x, seed):
+        runner = Runner(model, (x, torch.Generator().manual_seed(seed)), Options(), torch.device("cpu"))
+        return runner.with_draws(runner.run(STRICT), "portable").outputs.value()
+
+    with built(CASES[SAMPLER], torch.device("cpu")) as runner:
+        model, x = runner.model, runner.inputs.args[0]
+        assert not fails(SAMPLER, sample(model, x, 0)) and fails(SAMPLER, sample(model, x, 1))
+        model.denoiser.middle[2].weight.data.mul_(1.001)
+        assert fails(SAMPLER, sample(model, x, 0))
 
 
 def test_each_case_has_a_cpu_baseline_and_gpu_goldens_in_a_small_store():

@@ -37,7 +37,7 @@ class Output:
     comparator: Comparator
     fields: Fields
     tolerance: Tolerance | None = None
-    gradient: bool = False
+    gradient: bool = False  # it stands beside the result, as a gradient does, and the odds behind a sample
     limits: Mapping[Precision, Limit] = field(default_factory=dict)
 
     @property

@@ -31,15 +31,20 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("threshold_backward", "hardtanh_backward", "hardsigmoid_backward"), "gate"),
     **dict.fromkeys(("leaky_relu_backward", "hardshrink_backward", "softshrink_backward"), "gate"),
 }
-_DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")  # whose odds the model computes
+_DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 _TORCH, _GM = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1]
 
 
+def is_sampled(call: Call) -> bool:
+    """Whether it draws with odds that the model has computed. With a fixed chance, every pass draws the same."""
+    return call.operator.name in _DRAWS and not isinstance(call.argument("p"), (int, float))
+
+
 def kind_of(call: Call) -> Kind | None:
     name, first = call.operator.name, call.args[0] if call.args else None
-    if name in _DRAWS:  # but with a fixed chance, as in dropout, every pass draws the same
-        return "step" if name != "bernoulli" or not isinstance(call.argument("p"), (int, float)) else None
+    if is_sampled(call):
+        return "step"
     if not isinstance(first, Tensor) or not first.is_floating_point() or call.within_attention or not is_dense(first):
         return None
     if name in _POOLS:  # the value is continuous, and only the gradient jumps

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gm.run.model_parts import ModelParts
 from gm.run.state import Attributes
+from gm.run.state.tensors import version_of
 
 
 @contextlib.contextmanager
@@ -40,6 +41,29 @@ def placed(
         for tensor, data, grad in moved:
             _rebind(tensor, data, grad)
         attributes.restore()
+
+
+@contextlib.contextmanager
+def visiting(parts: ModelParts, device: torch.device, home: torch.device) -> Iterator[None]:
+    """Move a borrowed model for a while, and bring home what passes have changed: counters, statistics and weights."""
+    before = parts.all_tensors(parts.reach())
+    known, places = set(map(id, before)), [tensor.device for tensor in before]
+    with placed(parts, device):
+        versions = [version_of(tensor) for tensor in before]
+        yield
+        attributes, changed = Attributes(parts), []
+        for tensor, place, version in zip(before, places, versions, strict=True):
+            is_untouched = isinstance(tensor, nn.Parameter) and version_of(tensor) == version and tensor.grad is None
+            if tensor.device != place and not is_untouched:
+                changed.append((tensor, tensor.data.to(place), tensor.grad if tensor.is_leaf else None))
+        made = [tensor for tensor in parts.all_tensors(parts.reach()) if id(tensor) not in known]
+    attributes.restore()
+    changed += [(tensor, tensor.data.to(home), None) for tensor in made if tensor.device == device and tensor.is_leaf]
+    for tensor, data, grad in changed:
+        _rebind(tensor, data, None if grad is None else grad.to(data.device))
+    for module in parts.modules().values() if changed else ():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
 
 
 def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:

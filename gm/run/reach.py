@@ -66,15 +66,18 @@ class Reach:
             if id(value) not in found._seen:
                 found._seen[id(value)] = value
                 inner = found._visit(path, value, id(value) in listed)
-                queue.extend((_joined(path, key), item) for key, item in inner if type(item) not in _ATOMS)
+                for key, item in inner:
+                    if isinstance(item, Tensor):
+                        found.tensors.append(item)
+                    elif type(item) not in _ATOMS and id(item) not in found._seen:
+                        queue.append((_joined(path, key), item))
+        found.tensors = list({id(tensor): tensor for tensor in found.tensors}.values())
         return found
 
     def _visit(self, path: str, value: Any, is_known: bool) -> Iterable[tuple[object, object]]:
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, nn.Module):
+        if isinstance(value, nn.Module):
             return self._module(value, is_known)
-        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             self.generators[path + "'" * (path in self.generators)] = value
         elif type(value) is np.ndarray:
             self.arrays.append(value)
@@ -92,16 +95,22 @@ class Reach:
             return self._object(path, value)
         return ()
 
-    def _module(self, module: nn.Module, is_known: bool) -> Iterator[tuple[object, object]]:
+    def _module(self, module: nn.Module, is_known: bool) -> list[tuple[object, object]]:
+        """Most of a model is modules, and most of their attributes are numbers and tuples of those."""
         if isinstance(module, torch.jit.ScriptModule):
-            return
+            return []
         own = vars(module)
         if not is_known:
             self.containers += tables_of(module)
-        yield from ((name, value) for name, value in own.items() if name not in _MODULE_INTERNALS)
-        for table in _MODULE_CONTENTS:
-            yield from own.get(table, {}).items()
-        yield "", type(module)
+        held: list[tuple[object, object]] = [
+            (name, value)
+            for name, value in own.items()
+            if name not in _MODULE_INTERNALS
+            and not _ATOMS.issuperset(map(type, value if type(value) is tuple else [value]))
+        ]
+        for table in filter(None, map(own.get, _MODULE_CONTENTS)):
+            held += table.items()
+        return [*held, ("", type(module))]
 
     def _object(self, path: str, value: Any) -> Iterator[tuple[object, object]]:
         kind = type(value)

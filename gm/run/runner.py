@@ -17,7 +17,8 @@ from torch import Tensor
 from gm.compare.outputs import Outputs, split
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
-from gm.run.draws.interceptor import ClearedTargets, PortableDraws
+from gm.run.draws.interceptor import PortableDraws
+from gm.run.draws.odds import Odds
 from gm.run.inputs import Change, Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
@@ -186,6 +187,7 @@ class Runner:
         self.passes += 1
         target = elsewhere or (self.device if self._move_inputs else None)
         made: dict[str, Tensor] = {}
+        odds = Odds()
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
             copy = tensor.detach().to(target or tensor.device, copy=True)
@@ -202,7 +204,7 @@ class Runner:
             within = [*(driver.interceptors if driver else ()), *within]
             with contextlib.ExitStack() as stack:
                 if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
-                    within = [ClearedTargets(), *within, stack.enter_context(self._portable_draws(device))]
+                    within = [odds, *within, stack.enter_context(self._portable_draws(device))]
                 stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
@@ -219,7 +221,7 @@ class Runner:
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
         if is_ordinary:
             inputs.hand_back()
-        return value, outputs
+        return value, outputs if driver else odds.added_to(outputs)
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

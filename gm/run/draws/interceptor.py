@@ -86,17 +86,6 @@ class PortableDraws(Interceptor):
             return overload.decompose(*call.args, **call.kwargs)
 
 
-class ClearedTargets(Interceptor):
-    """Comes first. `empty(...).bernoulli_(p)` is a decision, whose arguments the module check compares."""
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        if call.operator.name == "bernoulli" and call.operator.writes == ("self",):
-            chances = call.argument("p")
-            if isinstance(chances, Tensor) and chances.data_ptr() != call.args[0].data_ptr():
-                call.args[0].detach().zero_()
-        return proceed(call)
-
-
 def _draws(call: Call) -> bool:
     operator = call.operator
     if operator.is_backward or operator.name in _CHOOSES_ONLY:

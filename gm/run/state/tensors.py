@@ -34,14 +34,14 @@ class Tensors:
         others = (*parts.loose.values(), *self._unnamed.values())
         buffers = {id(buffer) for module in parts.modules().values() for buffer in module._buffers.values()}
         self._free = {id(t) for t in others if not isinstance(t, nn.Parameter)} - buffers  # these need no waiver
-        self._versions = {name: _version(t) for name, t in self._tensors.items() if id(t) in self._free}
-        self._had_grads = [(t.grad, _version(t.grad)) for t, _ in self._grads]
+        self._versions = {name: version_of(t) for name, t in self._tensors.items() if id(t) in self._free}
+        self._had_grads = [(t.grad, version_of(t.grad)) for t, _ in self._grads]
         self.are_written = False  # whether `impurity` has ever seen a change, allowed or not
 
     def impurity(self) -> Impurity | None:
         changed = self._changed()
         grads = zip(self._grads, self._had_grads, strict=True)
-        self.are_written |= bool(changed) or any(t.grad is not g or _version(g) != v for (t, _), (g, v) in grads)
+        self.are_written |= bool(changed) or any(t.grad is not g or version_of(g) != v for (t, _), (g, v) in grads)
         refused = [name for name in changed if id(self._tensors.get(name)) not in self._free]
         return Impurity("stateful", refused) if refused else None
 
@@ -60,11 +60,11 @@ class Tensors:
     def _changed(self) -> list[str]:
         """The version shows a change that keeps the sum, as when a queue of frames is rolled."""
         now = _checksums(self._parts.named_tensors() | self._unnamed)
-        written = {name for name, version in self._versions.items() if _version(self._tensors[name]) != version}
+        written = {name for name, version in self._versions.items() if version_of(self._tensors[name]) != version}
         return [name for name in self._sums | now if self._sums.get(name) != now.get(name) or name in written]
 
 
-def _version(tensor: Tensor | None) -> int:
+def version_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 

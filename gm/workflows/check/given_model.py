@@ -13,7 +13,7 @@ from gm.environment.memory import fits
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.placement import placed
+from gm.run.placement import visiting
 from gm.run.runner import Runner
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
@@ -37,7 +37,7 @@ def runner_for(
     tensors = (*parts.state().values(), *Inputs.of(inputs).tensors().values())
     own = next((tensor.device for tensor in tensors if tensor.device.type != "cpu"), CPU)
     target = own if device is None else resolve_device(device)
-    with placed(parts, None if target == own else target):
+    with contextlib.nullcontext() if target == own else visiting(parts, target, own):
         size = sum(tensor.numel() * tensor.element_size() for tensor in parts.state().values())
         copies = copy_parameters and fits(size, target)
         yield Runner(model, inputs, options, target, move_inputs=device is not None, copy_parameters=copies)

@@ -1,0 +1,48 @@
+"""The odds behind a sample. Tokens stay the same under a small fault, so the odds are checked beside them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.outputs import Output, Outputs
+from gm.run.decisions import is_sampled
+from gm.run.operators import Call
+from gm.run.stream import Interceptor, Proceed
+from gm.tensors.kinds import is_inexact
+
+ODDS = "(odds)"  # the path of that output
+
+
+class Odds(Interceptor):
+    """It comes first, so that it sees the choices that the model goes on with, which may be replayed ones."""
+
+    def __init__(self) -> None:
+        self._kept: list[Tensor] = []
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        if not is_sampled(call):
+            return proceed(call)
+        named = (call.argument(name) for name in ("p", "prob", "self"))
+        odds = next(each for each in named if isinstance(each, Tensor)).detach()
+        odds = odds.to(torch.promote_types(odds.dtype, torch.float32), copy=True)
+        if call.operator.writes == ("self",):  # its values are arbitrary, and the module check compares them
+            call.args[0].detach().zero_()
+            call = call.with_argument(1, odds) if len(call.args) > 1 else call
+        result = proceed(call)
+        if odds.numel():
+            is_choice = call.operator.name == "multinomial"
+            kept = odds.gather(-1, result).mean(-1) / odds.sum(-1) if is_choice else odds.mean()
+            self._kept.append(kept.reshape(-1))
+        return result
+
+    def added_to(self, outputs: Outputs) -> Outputs:
+        """A result that is all floating-point shows a fault by itself."""
+        if not self._kept or all(is_inexact(leaf) for output in outputs for leaf in output.fields.values()):
+            return outputs
+        odds = Output(ODDS, Elementwise(), {"": torch.cat([each.cpu() for each in self._kept])}, gradient=True)
+        return dataclasses.replace(outputs, by_path=outputs.by_path | {ODDS: odds})
