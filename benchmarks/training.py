@@ -123,7 +123,7 @@ def _parser():
     parsers["check"].add_argument("label", help="names the check in the report")
     parsers["check"].add_argument("--device", default="cpu", help="cpu or cuda")
     for each in (parsers["record"], parsers["check"]):
-        each.add_argument("--only", default="*", help="globs of runs such as 07-transformer-adamw-100, with commas")
+        each.add_argument("--only", default="*", help="globs of runs such as 04-transformer-adamw-100, with commas")
         each.add_argument("--workers", type=int, default=min(16, os.cpu_count()), help="processes, of one thread each")
         each.add_argument("--budget", type=float, default=math.inf, help="seconds after which no run starts")
         each.add_argument("--results", type=Path, help="a folder for the rows, in place of the baselines'")

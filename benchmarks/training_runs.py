@@ -18,7 +18,7 @@ FAULTS = {  # with the step and the phase that gm should give
     "loss not divided": (0, "backward"),
     "wrong custom backward": (0, "backward"),
 }
-_LENGTHS = (300,) * 3 + (100,) * 5 + (40,) * 12 + (20,) * 80  # the longest start first, so that workers end together
+_LENGTHS = (300, 160, 300, 100, 100, 100) + (40,) * 8 + (20,) * 86  # long ones first, so that workers end together
 _ROWS, _CLASSES, _BATCH = 64, 8, 16
 
 
