@@ -145,6 +145,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check cases against their goldens, name the cause of each failure, and leave candidates."""
+    from gm.workflows.project.form_status import remember_forms
     from gm.workflows.request import Policy
 
     store, placement = open_store(), _placement(selector_of(cuda, sm, torch), lanes, all_lanes, jobs, timeout)
@@ -152,6 +153,7 @@ def verify(
         Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard, forms
     )
     results = _run(store, request, placement, as_json)
+    remember_forms(store.project, results, is_whole=not request.forms)
     write_reports(store, results, html, junit)
     emit_results(results, as_json)
 

@@ -19,6 +19,7 @@ from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.key import PRECISIONS, Key, Precision
 from gm.measure.assemble import Limits, assemble
+from gm.measure.compiled import eager_outputs, require_as_eager
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import effective, is_blind, require_finite, require_informative, require_stable
@@ -43,6 +44,7 @@ class Measurement:
         `quick` gives only limits, for a diagnosis that has no golden.
         """
         self._passes, self._runner, self._quick = passes, passes.runner, quick
+        outputs = outputs if quick else eager_outputs(self._runner, passes.device, precision, outputs)
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
         self._unavailable: dict[str, str] = {}
         self._reference = None if quick else self._record_reference()
@@ -56,7 +58,8 @@ class Measurement:
     def golden(self, key: Key, outputs: Outputs, also: Collection[Precision] = ()) -> Golden:
         """`outputs` is the result at the key's precision. A refusal at one of the others is recorded, not raised."""
         require_finite(outputs, self._allow, "" if key.precision == "fp32" else f" at {key.precision}")
-        limits, refused = {key.precision: self._limits(key.precision, outputs)}, {}
+        eager = outputs if self._quick else eager_outputs(self._runner, self._passes.device, key.precision, outputs)
+        limits, refused = {key.precision: self._limits(key.precision, eager)}, {}
         for precision in (p for p in PRECISIONS if p in also and p != key.precision):
             try:
                 limits[precision] = self._limits(precision, None)
@@ -66,6 +69,10 @@ class Measurement:
         if not self._quick:
             self._warn(limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
+        has_ties = self._reference is not None and any(
+            a.tipped for a in self._reference.golden.record.accuracy.values()
+        )
+        self.warnings += require_as_eager(self._runner, bare, outputs, eager, has_ties=has_ties)
         self._runner.rewind()
         weights, inputs = weights_of(self._runner), inputs_of(self._runner)
         record = msgspec.structs.replace(

@@ -53,9 +53,9 @@ def require_repeatable(
 
 
 def repeated(passes: DeepPasses, flags: Flags) -> Outputs:
-    """The checked pass once more."""
+    """The checked pass once more. Compiled code is left out, since its error is no noise."""
     try:
-        return passes.runner.again(flags, device=passes.device, compiled=True)
+        return passes.runner.again(flags, device=passes.device)
     except Exception as error:
         problem = f"The model ran once, and a second pass from the same state raised {brief(error)}."
         raise Refusal(None, "output", f"{problem} {_reason(passes.runner)}") from error

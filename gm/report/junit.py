@@ -15,7 +15,7 @@ _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit_xml(results: Sequence[Result]) -> bytes:
-    """One suite per lane, and one test per case and precision."""
+    """One suite per lane, and one test per case, precision and form."""
     root, suites = Element("testsuites", name="gm"), dict[str, Element]()
     for result in results:
         name = _text(f"gm.{result.lane}") if result.lane else "gm"
@@ -30,10 +30,11 @@ def junit_xml(results: Sequence[Result]) -> bytes:
 
 
 def _test(result: Result, suite: str) -> Element:
-    name = f"{result.case}[{result.precision}]" if result.precision else result.case
+    variant = "-".join(filter(None, [result.precision, result.form]))
+    name = f"{result.case}[{variant}]" if variant else result.case
     test = Element("testcase", classname=suite, name=_text(name))
     properties = SubElement(test, "properties")
-    for field in ("status", "key", "match", "golden", "cause", "step", "phase", "where"):
+    for field in ("status", "form", "key", "match", "golden", "cause", "step", "phase", "where"):
         if (value := getattr(result, field)) not in (None, ""):
             SubElement(properties, "property", name=field, value=_text(str(value)))
     if result.failed:

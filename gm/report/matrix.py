@@ -21,7 +21,7 @@ def overview_lines(overview: Overview) -> list[str]:
     lines = (
         table([*(title for title in titles if any(title)), *rows]) if rows else ["No goldens yet. Run `gm regenerate`."]
     )
-    lines += _lane_lines(overview)
+    lines += _lane_lines(overview) + _form_lines(overview)
     if any(golden.stale for case in overview.cases for golden in case.goldens):
         lines.append("No check uses a stale golden. Regenerate it in its environment, or drop it with `gm prune`.")
     if overview.pending:
@@ -40,6 +40,13 @@ def _lane_lines(overview: Overview) -> list[str]:
     if "unknown" in words:
         lines.append("A lane is unknown until it claims `torch`, `cuda` or `sm`, or has run from this checkout.")
     return lines
+
+
+def _form_lines(overview: Overview) -> list[str]:
+    cases = [case for case in overview.cases if case.forms]
+    forms = list(dict.fromkeys(form for case in cases for form in case.forms))
+    rows = [[case.case, *(case.forms.get(form, "-") for form in forms)] for case in cases]
+    return ["", *table([["form, when last checked here", *forms], *rows])] if cases else []
 
 
 def shown_lines(shown: Shown) -> list[str]:

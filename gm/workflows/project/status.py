@@ -9,9 +9,11 @@ from gm.fallback import Match, Rule, baseline_of, current, select, why_not
 from gm.key import Key, Precision, version_order
 from gm.names import matches, suggestion
 from gm.requirement import Selector
+from gm.result import Status
 from gm.schema import Entry, Origin, Value
 from gm.store.pending import Pending
 from gm.store.store import Store
+from gm.workflows.project.form_status import last_checked
 from gm.workflows.project.lane_status import Column, Coverage
 from gm.workflows.project.transfer import Problem, require_known, unshared
 
@@ -34,6 +36,7 @@ class CaseStatus(Value, frozen=True, omit_defaults=False):
     revision: str | None
     goldens: tuple[Listed, ...]
     lanes: dict[str, Coverage]
+    forms: dict[str, Status]  # as this checkout last checked them
 
 
 class Overview(Value, frozen=True, omit_defaults=False):
@@ -134,4 +137,5 @@ def _case_status(store: Store, entries: Sequence[Entry], columns: Mapping[str, C
         for e in entries
     )
     lanes = {name: column.coverage(entries) for name, column in columns.items()}
-    return CaseStatus(entries[0].meta.case, entries[0].meta.test, revision, goldens, lanes)
+    case = entries[0].meta.case
+    return CaseStatus(case, entries[0].meta.test, revision, goldens, lanes, last_checked(store.project, case))
