@@ -11,8 +11,7 @@ from gm.compare.comparators.base import Comparator, field_path, structural, tens
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked, fits, is_binary
-from gm.compare.lists import as_recorded
-from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
 from gm.schema import Golden, Limit, tensor_name

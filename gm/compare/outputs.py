@@ -144,10 +144,34 @@ def to_records(outputs: Outputs) -> tuple[tuple[OutputRecord, ...], dict[str, Te
 
 def with_values(golden: Golden, outputs: Outputs) -> Golden:
     """Other values under a golden's limits."""
-    records, tensors = to_records(outputs)
+    records, tensors = to_records(as_recorded(outputs, golden))
     limits = {record.path: record.limits for record in golden.record.outputs}
     own = tuple(msgspec.structs.replace(record, limits=limits.get(record.path, {})) for record in records)
     return Golden(msgspec.structs.replace(golden.record, layout=outputs.layout, outputs=own), tensors)
+
+
+def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
+    """The outputs with each long list of floats whole or by item, as the golden has it. Format 1 has them by item."""
+    recorded = {record.path for record in golden.record.outputs}
+    if recorded == actual.by_path.keys():
+        return actual
+    by_path = dict(actual.by_path)
+    for node in descend(actual.layout):
+        if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
+            by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}
+    nodes = {node.path: node for node in descend(actual.layout)}
+    for path in (node.path for node in descend(golden.record.layout) if node.kind == "numbers"):
+        children = nodes[path].children if path in nodes else ()
+        if children and all(child.kind == "number" and child.path in by_path for child in children):
+            items = [by_path.pop(child.path) for child in children]
+            whole = torch.stack([tensors_of(item.fields)[""] for item in items])
+            by_path[path] = replace(items[0], path=path, fields={"": whole})
+    return replace(actual, by_path=by_path)
+
+
+def _items_in(output: Output) -> list[Output]:
+    values = enumerate(tensors_of(output.fields)[""])
+    return [replace(output, path=item_path(output.path, at), fields={"": value}) for at, value in values]
 
 
 def _lists_named_by(rules: Rules, tree: Tree) -> set[str]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from gm.compare.differences import limit_for, metrics_of
-from gm.compare.lists import as_recorded
-from gm.compare.outputs import Outputs, stored_outputs
+from gm.compare.outputs import Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.schema import Golden
 

@@ -54,7 +54,9 @@ def with_the_same(investigation: Investigation) -> str:
 
 def _unknown_inputs(investigation: Investigation) -> list[str]:
     runner = investigation.runner
-    unrecorded = other_inputs_of(runner) if investigation.golden.record.format == 1 else ()
+    recorded = investigation.golden.record.inputs  # a golden that began in format 1 has no images or seeds
+    is_renamed = not inputs_of(runner).keys() >= set(recorded)
+    unrecorded = [name for name in other_inputs_of(runner) if name not in recorded and not is_renamed]
     return [*(f"input.{path}" for path in runner.inputs.unknown()), *unrecorded]
 
 

@@ -18,6 +18,7 @@ from gm.run.float64 import Float64
 from gm.run.options import Options
 from gm.run.runner import Runner
 from gm.tensors.tree import flatten, itemised
+from gm.workflows.accept.contents import amended
 
 Image = pytest.importorskip("PIL.Image")
 X = gm.randn(2, 3, 24, 24, seed=0)
@@ -107,6 +108,7 @@ def test_a_golden_that_holds_such_a_list_by_item_still_passes():
     assert len(old.record.outputs) == 40 and not failures(split(losses, Rules()), old, "fp32")
     assert [found.path for found in failures(split([*losses[:-1], 9.0], Rules()), old, "fp32")] == ["39"]
     assert not failures(by_item, Values(losses).golden, "fp32")
+    assert amended(old, Values(losses).golden).record == old.record
 
 
 @pytest.mark.skipif(not hasattr(torch, "jagged"), reason="this torch has no jagged layout")

@@ -109,6 +109,8 @@ def amended(old: Golden, new: Golden) -> Golden:
     so that amending never lets drift in.
     """
     fresh = {output.path: output for output in new.record.outputs}
+    for output in old.record.outputs:  # format 1 holds a long list of floats by item
+        fresh.setdefault(output.path, fresh.get(output.path.rpartition(".")[0] or ROOT, output))
     added = [precision for precision in new.record.precisions if precision not in old.record.precisions]
     outputs = tuple(
         msgspec.structs.replace(
@@ -133,6 +135,7 @@ def amended(old: Golden, new: Golden) -> Golden:
     record = msgspec.structs.replace(
         record, format=new.record.format, accuracy=accuracy, dtypes=new.record.dtypes, unavailable=unavailable
     )
+    record = msgspec.structs.replace(record, draws=new.record.draws, unportable=new.record.unportable)
     return Golden(record, old.tensors).with_reference(new.reference)
 
 

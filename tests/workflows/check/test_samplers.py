@@ -54,12 +54,15 @@ def test_a_fault_that_leaves_the_tokens_as_they_are_shows_in_their_odds(project)
     assert failed["cause"] == "model" and [found["path"] for found in failed["differences"]] == ["(odds)"]
 
 
-def test_a_golden_with_torchs_own_draws_keeps_them_until_it_is_superseded(project):
+def test_a_golden_of_format_1_keeps_torchs_own_draws_until_it_is_superseded(project):
     declare(project, "nn.functional.dropout(layer(x))", 'allow="random"')
-    with mock.patch("gm.workflows.check.draws._kind_for", return_value="torch"):
+    unaware = mock.patch("gm.run.runner.Runner.with_draws", lambda _, ordinary, kind: ordinary)
+    with unaware, mock.patch("gm.measure.assemble.FORMAT", 1), mock.patch("gm.measure.golden.record_reference", None):
         project.record()
+    assert (record_of(project).format, record_of(project).draws) == (1, None)
     project.gm("verify").expect(0)
     assert "--supersede" in project.record().result["warnings"][0] and record_of(project).draws == "torch"
+    project.gm("verify", "--deep").expect(0)
     assert project.record(decision=("--supersede", "-m", "portable draws")) and record_of(project).draws == "portable"
     project.gm("verify", "--deep").expect(0)
 
