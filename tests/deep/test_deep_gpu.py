@@ -1,43 +1,51 @@
 """The deep checks on a real GPU, against baselines from the CPU."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 from deep_cases import verdict
 from tiny_models import after, language_model
 
+from gm.cases.build import built
+from gm.cases.discover import discover
+from gm.config import Project
+from gm.environment.detect import resolve_device
+from gm.store.store import Store
+from gm.variant import Variant
+from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.path import check_model
+from gm.workflows.check.verdict import Subject
+from gm.workflows.request import Policy
+
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]
 DETECTOR = "fasterrcnn_resnet50_fpn"
-CHANGES = {
-    "nms": "model.roi_heads.nms_thresh = 0.45",
-    "shift": "change(model, 'boxes', lambda boxes: boxes + boxes.new_tensor([1, 0, 1, 0]))",
-    "label": "change(model, 'labels', lambda labels: labels + (torch.arange(100, device=labels.device) == 50))",
-}
-CHANGE = """
-import torch
+
 
 def change(model, field, how):
     model.register_forward_hook(lambda _, x, found: [found[0] | {field: how(found[0][field])}])
-"""
 
 
-def test_small_changes_of_the_shipped_faster_rcnn_fail_at_tf32_and_fp16(project):
-    shutil.copytree(ROOT / "goldens" / DETECTOR, project.root / "goldens" / DETECTOR)
-    shutil.copytree(ROOT / ".dvc/store", project.root / ".dvc/store", dirs_exist_ok=True)
-    source = (ROOT / "goldens/detection.py").read_text(encoding="utf-8")
-    for name, line in {"healthy": "pass", **CHANGES}.items():
-        project.write(
-            "goldens/detection.py",
-            source.replace("    return model.eval()", f"    {line}\n    return model.eval()") + CHANGE,
-        )
-        flags = ("--deep",) if name == "healthy" else ("--no-diagnose",)
-        results = project.gm("verify", DETECTOR, "--precision", "tf32,fp16", "--json", *flags).results
-        assert [result["status"] for result in results] == ["pass" if name == "healthy" else "fail"] * 2, (
-            name,
-            results,
-        )
+CHANGES = {
+    "none": lambda model: None,
+    "threshold": lambda model: setattr(model.roi_heads, "nms_thresh", 0.45),
+    "shift": lambda model: change(model, "boxes", lambda boxes: boxes + boxes.new_tensor([1, 0, 1, 0])),
+    "label": lambda model: change(model, "labels", lambda labels: labels + (torch.arange(100) == 50).to(labels.device)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_small_changes_of_the_shipped_faster_rcnn_fail_at_tf32_and_fp16(name):
+    """Against its GPU goldens, and against the CPU's baseline alone."""
+    store = Store(Project.at(ROOT))
+    case, entries = discover(store.project).cases[DETECTOR], store.entries(DETECTOR)
+    with built(case, resolve_device("cuda")) as runner:
+        CHANGES[name](runner.model)
+        for own in (entries, [entry for entry in entries if entry.is_baseline]):
+            subject = Subject(store, DETECTOR, None, own)
+            check = ModelCheck(subject, runner, Policy(diagnose=False), case.precisions, leaves_candidates=False)
+            results = [checked.result for checked in check_model(check, [Variant("tf32"), Variant("fp16")])]
+            assert [result.status for result in results] == ["pass" if name == "none" else "fail"] * 2, results
 
 
 @pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
