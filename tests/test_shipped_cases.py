@@ -1,5 +1,6 @@
 """The cases in goldens/ check something: `make verify` shows only that they pass."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from gm.store.store import Store
 
 ROOT = Path(__file__).parent.parent
 CASES = discover(Project.at(ROOT)).cases
+TRAINING = "training"
 SAMPLER = "diffusion_sampler"
 DETECTOR = "fasterrcnn_resnet50_fpn"
 
@@ -34,7 +36,7 @@ def fails(name, output):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CASES if name != SAMPLER])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in (SAMPLER, TRAINING)])
 @torch.no_grad()
 def test_a_case_sees_its_input_and_a_middle_layer(name):
     with built(CASES[name], torch.device("cpu")) as runner:
@@ -56,6 +58,18 @@ def test_small_changes_of_faster_rcnn_fail_at_fp32():
         assert fails(DETECTOR, [found | {"labels": found["labels"] + (torch.arange(100) == 50)}])
         runner.model.roi_heads.nms_thresh = 0.45
         assert fails(DETECTOR, runner.model(*runner.inputs.args))
+
+
+@pytest.mark.slow
+def test_the_training_run_passes_and_sees_its_weight_decay(project):
+    """Its baseline is from another torch than the oldest, on which this runs too."""
+    shutil.copytree(ROOT / "goldens" / TRAINING, project.root / "goldens" / TRAINING)
+    shutil.copytree(ROOT / ".dvc/store", project.root / ".dvc/store", dirs_exist_ok=True)
+    source = (ROOT / "goldens/training.py").read_text(encoding="utf-8")
+    for rest, expected in {"": ("pass", None, None), ", weight_decay=0.011": ("fail", 0, "update")}.items():
+        project.write("goldens/training.py", source.replace("3e-3", f"3e-3{rest}"))
+        result = project.gm("verify", "--precision", "fp32", "--deep", "--json").result
+        assert (result["status"], result["step"], result["phase"]) == expected
 
 
 def test_the_sampler_sees_its_seed_and_a_middle_layer():
