@@ -161,7 +161,7 @@ def main():
     if options.command == "report":
         report(options.folder)
     elif options.command == "scale":
-        runs = {"steps": [("00-convolutions-adamw-300", n) for n in (100, 1_000)], "resnet18": [("resnet18", 100)]}
+        runs = {"steps": [("62-perceptron-sgd-20", n) for n in (100, 1_000)], "resnet18": [("resnet18", 100)]}
         for run in (run for kind, own in runs.items() if options.only in (None, kind) for run in own):
             process = multiprocessing.get_context("spawn").Process(target=scale, args=(options.folder, *run))
             process.start()

@@ -94,8 +94,9 @@ def blind_spots(outputs: Outputs, expected: Expectation, deep: DeepVerdict | Non
     if not isinstance(outputs, StepOutputs):
         return []
     steps = expected.reference.record.steps if expected.reference else None
-    if (steps is None or (deep and "reference" in deep.gaps)) and outputs.prints.of_kind("update").any():
-        return ["Without a float64 reference, only what the run yields is checked, and not its gradients and weights."]
+    has_run = "reference" in deep.checks if deep else is_unchanged(outputs, expected.golden)
+    if (steps is None or not has_run) and outputs.prints.of_kind("update").any():
+        return ["Without a run in float64, only what the run yields is checked, and not its gradients and weights."]
     if steps and steps.lost_at:
         return [
             f"From step {steps.lost_at} on, the last bits of the weights decide this run even in float64, so those "

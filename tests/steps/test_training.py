@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from deep_cases import sums_16_bits_soundly
 from runs import place, training
 
 PRECISIONS = ("fp32", "bf16") if torch.__version__ >= (2, 2) else ("fp32",)
@@ -17,28 +16,25 @@ FAULTS = {
 
 
 def test_each_fault_has_its_step_and_phase_at_every_precision(changed):
-    case = changed(training, precisions=PRECISIONS)
+    case = changed(lambda change: training(change, steps=4, noisy=True), precisions=PRECISIONS)
     assert not any(result["warnings"] for result in case.recorded)
     for fault, (step, phase, where) in FAULTS.items():
-        for result in case.results(fault).values():
+        for precision in PRECISIONS:
+            result = case.quickly(fault, precision)
             assert (*place(result), result["where"]) == ("fail", "model", step, phase, where), fault
 
 
 def test_weights_that_differ_fail_although_the_run_yields_nothing(changed):
-    case = changed(lambda change: training(change, steps=2, yields=lambda _: None))
+    case = changed(lambda change: training(change, steps=1, yields=lambda _: None))
     assert case.result(False)["checks"] == ["output"]
-    assert "model, step 0, update, 0.weight" in case.use("decay").gm("verify").out
+    assert "model, step 0, update, 0.weight" in case.use("decay").gm("verify").text
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 4), reason="it has no fused optimizer and no GradScaler for the CPU")
-def test_other_kernels_and_a_scaler_pass_although_the_weights_drift(changed):
-    case = changed(lambda change: training(change, yields=lambda loss: loss))
+def test_other_kernels_and_a_scaler_pass_and_lost_accuracy_does_not(changed):
+    case = changed(lambda change: training(change, steps=2), precisions=PRECISIONS)
     for change in ("foreach", "fused", "scaler"):
-        assert case.result(change, "--deep")["status"] == "pass", change
-
-
-@sums_16_bits_soundly
-def test_a_backward_pass_that_is_wrong_only_at_16_bits_fails(changed):
-    results = changed(lambda change: training(change, steps=2), precisions=PRECISIONS).results("16-bit backward")
-    assert results["fp32"]["status"] == "pass"
-    assert place(results["bf16"]) == ("fail", "precision", 0, "backward")
+        assert case.quickly(change, deep=True)["status"] == "pass", change
+    assert place(case.quickly("cast")) == ("fail", "precision", 0, "update")
+    assert case.quickly("16-bit backward")["status"] == "pass"
+    assert place(case.quickly("16-bit backward", "bf16")) == ("fail", "precision", 0, "backward")

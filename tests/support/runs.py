@@ -40,7 +40,7 @@ def training(change=None, *, steps=5, noisy=False, yields=lambda loss: {"loss": 
         options = {"fused": True} if change == "fused" else {"foreach": change == "foreach"}
         betas, decay = (0.9, 0.998 if change == "beta2" else 0.999), 0.011 if change == "decay" else 0.01
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas, weight_decay=decay, **options)
-        scaler = torch.amp.GradScaler("cpu") if change == "scaler" else None
+        scaler = torch.amp.GradScaler(x.device.type, 256) if change == "scaler" else None
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 1e-3 if step < 3 + (change == "late") else 5e-4
             batch = (torch.randperm(len(x)) if noisy else torch.arange(len(x)).roll(step * 5))[:8]

@@ -1,0 +1,113 @@
+"""Runs of other shapes: samplers, epochs, chaos, ties, and mistakes."""
+
+import itertools
+
+import pytest
+import torch
+from measured import Recorded
+from runs import place
+from torch import nn
+
+import gm
+from gm.run.steps import drive
+
+
+def test_a_sampler_is_placed_at_its_step_and_can_be_looked_up(changed):
+    def build(change):
+        net = gm.seeded(nn.Linear(8, 8))
+
+        @torch.no_grad()
+        def sample(x):
+            for step in range(4):
+                yield x.sub_((0.5005 if change and step == 2 else 0.5) * net(x))
+
+        return sample, gm.randn(4, 8)
+
+    case = changed(build)
+    assert place(case.quickly(True)) == ("fail", "model", 2, "forward")
+    with case.project.entered():
+        found = gm.lookup("case")
+        assert len(found.expected) == 4 and not torch.equal(*found.expected[:2])
+        found.assert_close(found.expected)
+
+
+def epochs(change):
+    """The optimizer is outside, and each step makes three updates."""
+    net = gm.seeded(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1)))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.91 if change == "momentum" else 0.9)
+
+    def train(x):
+        for epoch in range(2):
+            for batch in x.split(4):
+                optimizer.zero_grad()
+                for part in batch.split(2 if change == "in parts" else 4):
+                    (net(part).square().sum() / 40).backward()
+                optimizer.step()
+            if change == "overflow" and epoch and x.dtype == torch.float32:
+                net[0].bias.data[0] = torch.nan
+            yield
+
+    return train, gm.randn(12, 4)
+
+
+def test_a_step_may_be_an_epoch(changed):
+    case = changed(epochs)
+    assert case.quickly("in parts", deep=True)["status"] == "pass"
+    assert place(case.quickly("momentum")) == ("fail", "model", 0, "update")
+    assert case.quickly("overflow")["status"] == "fail"
+
+
+def test_a_chaotic_run_is_sharp_at_first_and_says_where_it_ends(changed):
+    def build(change):
+        def iterate(x):
+            for step in range(60):
+                x = 3.9 * (1 - x) * x if change == "reordered" else 3.9 * (x * (1 - x))
+                yield (x := x * (0.9999 if change == "fault" and step == 3 else 1))
+
+        return iterate, gm.rand(4) * 0.8 + 0.1
+
+    case = changed(build)
+    healthy = case.quickly("reordered")
+    assert healthy["status"] == "pass" and any("steps are not checked" in text for text in healthy["warnings"])
+    assert place(case.quickly("fault")) == ("fail", "model", 3, "forward")
+
+
+def test_a_tipped_relu_is_a_tie_and_hides_no_later_fault(changed):
+    def build(change):
+        net = nn.Sequential(nn.Linear(1, 1), nn.ReLU())
+        net[0].weight.data.fill_(0.7)
+        net[0].bias.data.fill_(-0.7).nextafter_(torch.tensor(-1.0 if change else 0.0))
+        net[0].bias.data.add_(2**-24 if change else 0)
+
+        def train(x):
+            optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+            for step in range(3):
+                optimizer.zero_grad()
+                net(x).sum().mul(1.01 if change == "fault" and step == 2 else 1).backward()
+                optimizer.step()
+                yield
+
+        return train, torch.tensor([[1.0], [3.3], [4.1]])
+
+    case = changed(build)
+    tied = case.quickly("last bit")
+    assert tied["status"] == "pass" and "threshold_backward" in tied["warnings"][0]
+    assert place(case.quickly("fault")) == ("fail", "model", 2, "backward")
+
+
+def test_the_value_of_a_run_is_the_list_of_its_steps():
+    assert Recorded(lambda x: (x * n for n in (1, 2)), torch.ones(1)).value == [torch.ones(1), torch.full((1,), 2.0)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "words"),
+    [
+        ((), {}, "before its first `yield`"),
+        (itertools.count(), {}, "has not ended"),
+        ((1,), {"backward": True}, "Remove"),
+    ],
+)
+def test_mistakes_are_named(monkeypatch, steps, options, words):
+    monkeypatch.setattr(drive, "MAX_STEPS", 5)
+    with pytest.raises(gm.GmError, match=words):
+        Recorded(lambda x: (x for _ in steps), torch.ones(1), **options)
