@@ -16,6 +16,7 @@ class Denoiser(nn.Module):
 
     def forward(self, x, level):
         hidden = self.first(x) + self.time(level.view(1))[:, None, None]
+        hidden = hidden.float()  # under autocast on a CPU, the GroupNorm of older torch takes nothing else
         return self.last(hidden + self.middle(hidden))
 
 

@@ -96,7 +96,7 @@ def _uniform(call: Call, source: Source, target: Tensor) -> Tensor:
     low, high = _number(call, "from", 0.0), _number(call, "to", 1.0)
     if target.is_complex():
         return torch.view_as_complex(low + (high - low) * source.uniform((*target.shape, 2)))
-    below_one = 1 - torch.finfo(target.dtype).eps / 2  # 16 bits would round the largest values up to 1
+    below_one = 1 - 2.0 ** -_WHOLE_BITS.get(target.dtype, 24)  # 16 bits would round the largest values up to 1
     return low + (high - low) * source.uniform(target.shape).clamp_(max=below_one)
 
 
