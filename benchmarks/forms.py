@@ -42,7 +42,7 @@ from gm.workflows.accept.apply import settle
 from gm.workflows.check.case import check_case
 from gm.workflows.request import Decision, Policy, Request
 
-FORMS = ("compile", "onnx", "export", "script", "ddp", "fsdp")  # the slowest first
+FORMS = ("compile", "export", "onnx", "script", "ddp", "fsdp")  # in the order in which they are checked
 WITH_FAULTS = ("compile", "export", "script", "onnx")
 IN_BF16 = ("compile", "export")
 GAIN = 1.001
@@ -182,7 +182,7 @@ def plant(model, label):
 def faulty(form, label):
     """The built-in form, as a user's own that gets one layer wrong."""
     convert = Engine.of(form).form.convert
-    return gm.Form(f"{form}-{label}", lambda model, inputs: convert(plant(model, label), inputs))
+    return gm.Form(form, lambda model, inputs: convert(plant(model, label), inputs))
 
 
 def declare():
@@ -193,72 +193,82 @@ def declare():
         gm.case(name=f"{name}-bf16-weights", forms=FORMS)(lambda name=name: build(name, torch.bfloat16))
 
 
-def work(folder, device, name, form, kind):
-    """Record one architecture, for the form `eager`, or check one form of it."""
+def work(folder, device, name, forms, kind):
+    """Record one architecture, for the form `eager`, or check some of its forms. Gives a row for each."""
     store = Store(Project.at(folder))
     case, planted = discover(store.project).cases[name + "-bf16-weights" * (kind == "bf16 weights")], None
-    if form == "eager":
-        request = Request(Policy("regenerate"), precisions=("fp32",))
-        saved = [
-            each.save(Pending(store.project.pending), request.policy) for each in check_case(store, case, CPU, request)
-        ]
-        results = settle(store, saved, Decision())
-    else:
-        if kind.startswith("fault"):
-            planted = planted_layer(name, form, int(kind.split()[1]))
-            own = faulty(form, planted)
-            case = dataclasses.replace(case, forms={own.name: own})
-        asked = Request(precisions=("bf16" if kind == "bf16" else "fp32",), forms=(own.name if planted else form,))
-        results = [each.result for each in check_case(store, case, resolve_device(device), asked)]
-    result = results[-1]
+    if forms == ("eager",):
+        request, pending = Request(Policy("regenerate"), precisions=("fp32",)), Pending(store.project.pending)
+        saved = [each.save(pending, request.policy) for each in check_case(store, case, CPU, request)]
+        return [row_of(settle(store, saved, Decision())[0])]
+    if kind.startswith("fault"):
+        planted = planted_layer(name, forms[0], int(kind.split()[1]))
+        case = dataclasses.replace(case, forms={forms[0]: faulty(forms[0], planted)})
+    asked = Request(precisions=("bf16" if kind == "bf16" else "fp32",), forms=forms)
+    results = [each.result for each in check_case(store, case, resolve_device(device), asked)]
+    if results[0].form is None:
+        return [row_of(results[0]) | {"status": f"eager {results[0].status}"}] * len(forms)
+    return [row_of(result) | {"planted": planted} for result in results]
+
+
+def row_of(result):
     said = result.message or (result.diagnosis.summary if result.diagnosis else "")
-    is_eagers = form != "eager" and results[0].form is None
-    status = f"eager {results[0].status}" if is_eagers else result.status
-    return {"status": status, "where": result.where, "planted": planted, "sees": result.sees, "said": said}
+    return {"status": result.status, "where": result.where, "sees": result.sees, "said": said, "notes": result.warnings}
 
 
 def tasks_of(options):
-    """Recordings, then the checks. Inductor's come first, as they take longest."""
-    kinds = {form: ["healthy"] for form in options.forms}
-    for form in options.forms:
-        kinds[form] += [f"fault {number}" for number in range(options.faults)] * (form in WITH_FAULTS)
-        kinds[form] += ["bf16", "bf16 weights"] * (form in IN_BF16 and (options.bf16 or options.device != "cpu"))
-    checks = [(name, form, kind) for form in options.forms for kind in kinds[form] for name in options.only]
-    checks.sort(key=lambda task: task[2] != "healthy")
-    short = ["bf16 weights"] * any(kind == "bf16 weights" for *_, kind in checks)
-    return [(name, "eager", kind) for kind in ("healthy", *short) for name in options.only], checks
+    """The recordings, and the checks. Forms with ranks share one launch."""
+    alone, with_ranks = (
+        [form for form in FORMS if form in options.forms and (form in WITH_FAULTS) == is_so] for is_so in (True, False)
+    )
+    in_bf16 = ["bf16", "bf16 weights"] * (options.bf16 or options.device != "cpu")
+    faults = [f"fault {number}" for number in range(options.faults)]
+    checks = [((form,), kind) for form in alone for kind in ("healthy", *in_bf16 * (form in IN_BF16), *faults)]
+    checks += [(tuple(with_ranks), "healthy")] * bool(with_ranks)
+    recordings = [(("eager",), kind) for kind in ("healthy", *in_bf16[1:])]
+    return ([(name, *task) for task in tasks for name in options.only] for tasks in (recordings, checks))
 
 
-def run(tasks, folder, options, deadline):
-    """Each task in a fork of this process, which has imported everything and has not started CUDA."""
-    context, waiting, running, rows = multiprocessing.get_context("fork"), list(tasks), {}, {}
+def child(folder, device, task, pipe):
+    os.setsid()
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    os.dup2(1, 2)
+    pipe.send(work(folder, device, *task))
 
-    def child(task, pipe):
-        os.setsid()
-        os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
-        os.dup2(1, 2)
-        pipe.send(work(folder, options.device, *task))
 
+def context_for(device):
+    """Forks share this process's imports. That fails on a GPU if one of those has started CUDA."""
+    probe = multiprocessing.get_context("fork").Process(target=torch.zeros, args=(1,), kwargs={"device": device})
+    probe.start()
+    probe.join()
+    return multiprocessing.get_context("spawn" if probe.exitcode else "fork")
+
+
+def run(tasks, context, folder, options, deadline):
+    """Each task in a process of its own. The rows are by architecture, form and kind."""
+    waiting, running, rows = list(tasks), {}, {}
     try:
         while (waiting or running) and time.monotonic() < deadline:
             while waiting and len(running) < options.workers:
                 task, (ours, theirs) = waiting.pop(0), context.Pipe(duplex=False)
-                process = context.Process(target=child, args=(task, theirs))
+                process = context.Process(target=child, args=(folder, options.device, task, theirs))
                 process.start()
                 theirs.close()
                 running[ours] = task, process, time.monotonic()
             for pipe in multiprocessing.connection.wait(running, 1):
-                task, process, start = running.pop(pipe)
+                (name, forms, kind), process, start = running.pop(pipe)
                 try:
-                    rows[task] = pipe.recv()
+                    found = pipe.recv()
                 except EOFError:
-                    rows[task] = {"status": "crashed", "said": (folder / "log").read_text()[-500:]}
+                    found = [{"status": "crashed", "said": (folder / "log").read_text()[-200:]}] * len(forms)
                 end(process)
-                print(*task, rows[task]["status"], f"{time.monotonic() - start:.0f} s", file=sys.stderr)
+                rows |= {(name, form, kind): row for form, row in zip(forms, found, strict=True)}
+                seconds = f"{time.monotonic() - start:.0f} s"
+                print(name, *forms, kind, *(row["status"] for row in found), seconds, file=sys.stderr)
     finally:
         for _, process, _ in running.values():
             end(process)
-    return {task: rows.get(task, {"status": "cut off"}) for task in tasks}
+    return {(name, form, kind): {"status": "cut off"} for name, forms, kind in tasks for form in forms} | rows
 
 
 def end(process):
@@ -276,6 +286,7 @@ def report(rows):
             status = "missed" if status == "pass" else "named" if row["where"] == row["planted"] else "caught only"
         status = {"fail": "false alarm", "error": "not built"}.get(status, status)
         totals.setdefault((form, "fault" if is_fault else kind), Counter())[status] += 1
+        notes += [f"{name}, {form}, {kind}: {note[:100]}" for note in row.get("notes", ()) if "on the CPU" not in note]
         if status not in ("pass", "named", "written", "cut off") and not (is_fault and status == "not built"):
             lines = [line for line in row["said"].splitlines() if line[:1].isalpha() and "Traceback" not in line]
             place = f" (planted in {row['planted']})" if row.get("planted") else ""
@@ -312,7 +323,8 @@ def main():
         (folder / "goldens").mkdir()
         (folder / "goldens/cases.py").write_text(f"import runpy\n\nrunpy.run_path({__file__!r})['declare']()\n")
         recordings, checks = tasks_of(options)
-        report(run(recordings, folder, options, deadline) | run(checks, folder, options, deadline))
+        context = context_for(options.device)
+        report(run(recordings, context, folder, options, deadline) | run(checks, context, folder, options, deadline))
 
 
 if __name__ == "__main__":

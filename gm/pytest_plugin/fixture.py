@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 import torch
@@ -25,6 +25,9 @@ from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.values import check_values, infer_device, infer_precision
 from gm.workflows.check.verdict import Subject
+
+if TYPE_CHECKING:
+    from gm.cases.forms import Forms
 
 
 class GoldenFixture:
@@ -50,15 +53,18 @@ class GoldenFixture:
         tolerance: object = None,
         libraries: Words = (),
         allow: Words = (),
+        forms: Forms = (),
     ) -> Any:
         """Run a model, check its output and return it. gm may run it again, to measure its limit or to name a cause.
 
         It runs where it is, or on `device`, and at strict fp32, or at `precision`, or in the caller's autocast.
         """
         __tracebackhide__ = True
+        from gm.cases.declare import forms_by_name
         from gm.workflows.check.given_model import check_given_model, runner_for
 
         options, subject = Options.parse(backward, compare, tolerance, libraries, allow), self._subject(name)
+        named_forms = forms_by_name(forms)
         with runner_for(model, inputs, options, device) as runner:
             at = (
                 parse_precision(precision)
@@ -69,8 +75,8 @@ class GoldenFixture:
                 pytest.skip(f"gm: {reason}")
             if not self._ledger.wants(subject.case, at):
                 return runner.run(Flags.of(at)).value
-            value, checked = check_given_model(subject, runner, Variant(at), self._ledger.request.policy)
-        self._finish(checked)
+            value, checked = check_given_model(subject, runner, inputs, Variant(at), self._ledger.request, named_forms)
+        self._finish(*checked)
         return value
 
     def check(
@@ -115,8 +121,10 @@ class GoldenFixture:
     def _note(self, result: Result) -> None:
         self._ledger.add(self._item, Checked(result))
 
-    def _finish(self, checked: Checked) -> None:
+    def _finish(self, *checks: Checked) -> None:
         __tracebackhide__ = True
-        self._ledger.add(self._item, checked)
-        if checked.result.failed and not (self._ledger.request.policy.records and checked.candidates):
-            raise Mismatch(message(checked.result))
+        for checked in checks:
+            self._ledger.add(self._item, checked)
+        records = self._ledger.request.policy.records
+        if failed := [each.result for each in checks if each.result.failed and not (records and each.candidates)]:
+            raise Mismatch("\n".join(map(message, failed)))

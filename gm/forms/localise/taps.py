@@ -8,7 +8,6 @@ scripted  each scripted module is called with the inputs that its eager twin get
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gm.environment.detect import CPU
 from gm.forms.copying import copy_of
 from gm.forms.engine import Tapping
 from gm.forms.naming import views
@@ -26,6 +26,7 @@ from gm.run.float64 import Unavailable
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.settings import without_fused_transformer
+from gm.run.state import GlobalRandom
 from gm.run.stream import Crossing, Interceptor, Stream
 from gm.tensors.kinds import dense
 from gm.tensors.tree import flatten, mapped, tensors_in
@@ -141,19 +142,35 @@ def _scripted(model: Model, convert: Convert, run: Run) -> _Seen:
 
 
 class _Twins(Interceptor):
+    """The eager model goes on from what each scripted module gives, as it will from the taps."""
+
     def __init__(self, scripts: Mapping[str, nn.Module]) -> None:
         self._scripts, self._outputs = scripts, list[list[Tensor]]()
         self.seen = _Seen()
 
     def module(self, crossing: Crossing, value: Any) -> Any:
-        if crossing.leaving:
-            self.seen.append((crossing.name, True, self._outputs.pop()))
+        if not crossing.leaving:
+            self._outputs.append(self._called(crossing.name, value))
             return value
-        args, kwargs = mapped(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, value)
-        self._outputs.append([])
-        with contextlib.suppress(Exception):  # it was inlined, or compiled for other arguments
-            self._outputs[-1] = floats_at(self._scripts[crossing.name](*args, **kwargs), True)
-        return value
+        own, theirs = floats_at(value, True), self._outputs.pop()
+        if [tensor.shape for tensor in own] != [tensor.shape for tensor in theirs]:
+            return value
+        self.seen.append((crossing.name, True, [tensor.detach().clone() for tensor in theirs]))
+        replaced = dict(zip(map(id, own), theirs, strict=True))
+        return mapped(lambda leaf: replaced.get(id(leaf), leaf), value)
+
+    def _called(self, name: str, arguments: Any) -> list[Tensor]:
+        """Nothing, if the module was inlined or compiled for other arguments. It draws what the eager one will."""
+        for method in ("forward", "forward__0"):  # a recurrent layer has only numbered overloads
+            args, kwargs = mapped(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, arguments)
+            random = GlobalRandom(next((tensor.device for tensor in tensors_in(arguments)), CPU))
+            try:
+                return floats_at(getattr(self._scripts[name], method)(*args, **kwargs), True)
+            except Exception:
+                continue
+            finally:
+                random.restore()
+        return []
 
 
 def _plain(tensor: Tensor) -> Tensor:

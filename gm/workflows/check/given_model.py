@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,7 +20,10 @@ from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
 from gm.workflows.check.verdict import Subject
-from gm.workflows.request import Policy
+from gm.workflows.request import Request
+
+if TYPE_CHECKING:
+    from gm.cases.forms import Form
 
 
 @contextlib.contextmanager
@@ -43,8 +46,19 @@ def runner_for(
         yield Runner(model, inputs, options, target, move_inputs=device is not None, copy_parameters=copies)
 
 
-def check_given_model(subject: Subject, runner: Runner, variant: Variant, policy: Policy) -> tuple[Any, Checked]:
-    """The model's output and its check. The model and the random state are left as one forward pass leaves them."""
-    check = ModelCheck(subject, runner, policy, (variant.precision,), has_cpu=None, is_borrowed=True)
-    (checked,) = check_model(check, [variant])
-    return check.runs[variant].value, checked
+def check_given_model(
+    subject: Subject,
+    runner: Runner,
+    inputs: object,
+    variant: Variant,
+    request: Request,
+    forms: Mapping[str, str | Form],
+) -> tuple[Any, list[Checked]]:
+    """The model's output and its checks. The model and the random state are left as one forward pass leaves them."""
+    check = ModelCheck(subject, runner, request.policy, (variant.precision,), has_cpu=None, is_borrowed=True)
+    checked = check_model(check, [variant])
+    if forms:
+        from gm.workflows.check.forms import check_given_forms
+
+        checked += check_given_forms(check, inputs, forms, request.form_variants(forms, [variant.precision]))
+    return check.runs[variant].value, [each for each in checked if request.lists(each.result)]
