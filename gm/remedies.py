@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Literal
 
 from gm.errors import Waiver
@@ -54,3 +55,12 @@ def bluntness(sees: float, why: Bluntness, detail: str = "") -> str:
 
 def tie(place: str) -> str:
     return f"The result differs by a tie: rounding tipped {place} the other way. The deep checks pass."
+
+
+def other_branch(modules: Sequence[str]) -> str:
+    first = f"The module {modules[0]}" if modules[0] else "The model"
+    more = f", as do {len(modules) - 1} more," * (len(modules) > 1)
+    return (
+        f"{first}{more} runs code at this precision that it does not run in float64. A fault in such a branch shows "
+        "only if it is larger than the module's rounding."
+    )

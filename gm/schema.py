@@ -70,6 +70,7 @@ class Limit(Value, frozen=True):
     bounds: dict[str, Bound] = {}  # by field
     shares: dict[str, float] = {}  # the share of rows that may differ, by kind of difference
     dtypes: dict[str, str] = {}  # by field, where this precision gives another dtype than the stored one
+    sees: float | None = None  # the smallest relative change that fails it, kept so that a pass need not work it out
 
 
 class ComparatorSpec(Value, frozen=True):
@@ -99,10 +100,10 @@ class Node(Value, frozen=True):
 
 
 class RelativeError(Value, frozen=True):
-    """How far a tensor is from float64: the RMS of the error over its own, and the most of `|error| / (|x| + RMS)`."""
+    """How far a tensor is from float64."""
 
-    rms: float
-    worst: float
+    rms: float  # of the error over that of the tensor; or the median element's relative error, if that is larger
+    worst: float  # the most of `|error| / (|x| + RMS)`
 
     def over(self, limit: RelativeError) -> float:
         return max(self.rms / limit.rms, self.worst / limit.worst)

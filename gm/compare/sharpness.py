@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from gm.compare.differences import limit_for, metrics_of
-from gm.compare.outputs import Outputs, as_recorded, stored_outputs
+from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
-from gm.schema import Golden
+from gm.schema import Golden, Limit
+
+
+def least_failing(output: Output, limit: Limit, *, ignore_faint: bool) -> float:
+    if limit.sees is not None:
+        return limit.sees
+    return float(f"{output.comparator.sees(output.fields, limit, ignore_faint=ignore_faint):.3g}")
 
 
 def sees(golden: Golden, precision: Precision, outputs: Outputs, *, ignore_faint: bool = False) -> dict[str, float]:
@@ -17,6 +23,6 @@ def sees(golden: Golden, precision: Precision, outputs: Outputs, *, ignore_faint
     found, own = {}, as_recorded(outputs, golden)
     for expected in stored_outputs(golden, metrics_of(outputs)):
         limit = limit_for(own.by_path.get(expected.path, expected), expected, precision)
-        found[expected.path] = expected.comparator.sees(expected.fields, limit, ignore_faint=ignore_faint)
+        found[expected.path] = least_failing(expected, limit, ignore_faint=ignore_faint)
     whole = (output.path for output in outputs if output.path not in own.by_path)  # a list that the golden has by item
     return found | {path: max((found[item] for item in found.keys() - outputs.by_path), default=0.0) for path in whole}

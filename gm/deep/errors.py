@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -13,6 +16,8 @@ from gm.tensors.kinds import is_dense, is_inexact
 
 TF32_UNIT = 2.0**-11
 MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
+_SAMPLED = 4_096  # elements, for a median within 3%
+_FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
 
 
@@ -41,7 +46,21 @@ def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, coun
     )
     norm = torch.linalg.vector_norm(size).clamp_(min=info.tiny)
     rms = norm / (outside.numel() - outside.sum()).clamp_(min=1).sqrt()
-    return torch.stack([torch.linalg.vector_norm(error) / norm, error.div_(size.add_(rms)).max()])
+    spread = torch.maximum(torch.linalg.vector_norm(error) / norm, _median_error(error, size, rms))
+    return torch.stack([spread, error.div_(size.add_(rms)).max()])
+
+
+def _median_error(error: Tensor, size: Tensor, rms: Tensor) -> Tensor:
+    """The typical element's relative error. It equals the RMS error for even noise, and no huge channel hides it."""
+    step = 1 if error.numel() <= _SAMPLED else _prime_from(error.numel() // _SAMPLED)
+    error, size = error.reshape(-1)[::step], size.reshape(-1)[::step]
+    return (error / (size + _FAINT * rms)).masked_fill_(size == 0, math.nan).nanmedian().nan_to_num_(0.0)
+
+
+@functools.cache
+def _prime_from(least: int) -> int:
+    """A step that does not keep to a few of a tensor's channels. Their counts have only small factors."""
+    return next(n for n in itertools.count(max(least, 11)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
 def error_at_most(result: Tensor, exact: Tensor) -> Tensor:

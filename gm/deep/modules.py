@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.deep.errors import TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.deep.errors import MASK, TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.key import Precision
-from gm.run.decisions import Sites, kind_of
+from gm.run.decisions import Sites, kind_of, line_of
 from gm.run.operators import Call
 from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.widening import is_narrow
@@ -38,6 +38,7 @@ _GROWTH_IF_SENSITIVE = RelativeError(8, 12)
 _FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
+_EPSILON = 1e-2  # a constant below this, like a mask's, may be a dtype's own, and differ in float64
 _DEPTH = 5  # of the containers that are looked into
 _BULK = 16  # elements: a larger tensor that no operator computed comes from a kernel that gm cannot see
 
@@ -63,6 +64,7 @@ class _Checkpoints(Interceptor):
     def __init__(self) -> None:
         self._sites, self._is_over = Sites(), False
         self.work: dict[str, Counter[str]] = defaultdict(Counter)  # each module's own operators
+        self.lines: dict[str, set[Hashable]] = defaultdict(set)  # and its own lines that compute, with their constants
         self.called: set[str] = set()
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
@@ -86,8 +88,9 @@ class _Checkpoints(Interceptor):
             return proceed(call)
         restarts = operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
         result = self._around(call, proceed, restarts) if restarts or kind_of(call) else proceed(call)
-        if operator.kind == "arithmetic":
+        if operator.kind == "arithmetic" or (operator.kind == "blank" and operator.writes):
             self.work[_owner(call.module)][operator.name] += 1
+            self.lines[_owner(call.module)].add(_own_line(call))
         elif ("empty" in operator.name or "lift_fresh" in operator.name) and _is_bulk(result):
             self.work[_owner(call.module)]["unseen"] += 1
         return result
@@ -172,14 +175,16 @@ class Forcing(_Checkpoints):
         for owner, error in zip(self._owners, fetched(self._errors), strict=True):
             by_owner[owner].append(error)
         opaque = {name for name in by_owner if self.work[name] != self._tape.work[name] or "unseen" in self.work[name]}
+        branching = {name for name in by_owner if self._tape.lines[name] - self.lines[name] - {None}}
         errors = {owner: largest(errors) for owner, errors in by_owner.items()}
-        return ModuleErrors(errors, opaque, self.called, self._tape.units)
+        return ModuleErrors(errors, opaque | branching, branching, self.called, self._tape.units)
 
 
 @dataclass(frozen=True)
 class ModuleErrors:
     errors: dict[str, RelativeError]  # each module's largest, in the order in which they first hand something on
     opaque: set[str]  # gm cannot see their operators, or float64 takes another branch in them
+    branching: set[str]  # the latter
     called: set[str]
     units: dict[str, float]
 
@@ -218,6 +223,16 @@ def _holds(outer: str, inner: str) -> bool:
 
 def floor_of(unit: float) -> RelativeError:
     return _COARSE_FLOOR.times(unit) if unit else _FLOAT32_FLOOR
+
+
+def _own_line(call: Call) -> Hashable:
+    """None for a call from inside torch, whose own code may differ by dtype."""
+    frame = call.frame
+    if frame is None or line_of(call) != (frame.f_code, frame.f_lineno):
+        return None
+    is_plain = call.operator.name in ("add", "sub", "mul", "div", "pow", "gt", "ge", "lt", "le")
+    constants = (value for value in call.args if is_plain and isinstance(value, (int, float)))
+    return frame.f_code, frame.f_lineno, *(value for value in constants if _EPSILON < abs(value) < -MASK)
 
 
 def _owner(module: str | None) -> str:

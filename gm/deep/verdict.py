@@ -10,7 +10,7 @@ from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, with_values
 from gm.compare.sharpness import sees
-from gm.deep.modules import ModuleFault
+from gm.deep.modules import OUTSIDE, ModuleFault
 from gm.deep.operators import OperatorFault
 from gm.deep.passes import DeepPasses, Examination
 from gm.deep.reference import check_reference, may_be_a_tie, reference_failures, tipped_in
@@ -30,6 +30,7 @@ class DeepVerdict:
     module: ModuleFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
     slack: float = 1.0  # of the reference's limit
+    branching: tuple[str, ...] = ()  # modules with code that float64 does not run
     gaps: dict[Check, str] = field(default_factory=dict)  # why a check could not run, or not wholly
 
     @property
@@ -110,7 +111,11 @@ def by_the_operators(verdict: _Verdict, examination: Examination, expected: Expe
         return verdict if is_said else replace(verdict, gaps={"operators": examination.gap or ""})
     recorded = [accuracy for accuracy in expected.accuracies if accuracy.unit is not None]
     module = examination.modules.first_fault(recorded, expected.golden.record.modules) if recorded else None
-    return replace(verdict, module=module)
+    return replace(
+        verdict,
+        module=module,
+        branching=tuple(sorted(name.removesuffix(OUTSIDE) for name in examination.modules.branching)),
+    )
 
 
 def _tie(

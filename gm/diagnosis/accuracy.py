@@ -37,7 +37,10 @@ def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
 
 def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:
     module = None if fault.module == OUTSIDE else runner.parts.label(fault.module)
-    code, how_far = module or "The code outside the modules", _how_far(fault.error, fault.limit)
+    code, how_far = (
+        f"The module {module}" if module else "The code outside the modules",
+        _how_far(fault.error, fault.limit),
+    )
     if fault.is_opaque:
         unseen = "It runs a kernel that is no operator, or another branch than in float64."
         summary = f"{code} is unsound on this device: given the same inputs, {how_far}. {unseen}"

@@ -90,6 +90,11 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
     golden = investigation.on_cpu or investigation.strict
     module = locate_at_fp32(investigation, CPU if investigation.on_cpu else investigation.runner.device, golden)
     first = first_module(investigation, module)
+    if investigation.deep and investigation.deep.is_same_function:
+        module = None if investigation.golden.record.rounds_itself else module  # 16-bit noise hides where it starts
+        place = f" It starts in {module}." if module else " No single module is over its limit."
+        summary = f"It is the same function in float64, so the code has lost accuracy or branches on the dtype.{place}"
+        return Finding("precision", module or investigation.differences[0].path, summary, module)
     if passes_in_float64:
         return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}")
     shown = (

@@ -86,6 +86,8 @@ def first_divergence(
     moved, limit = _moved_and_limit(
         distance(now.prints[mine], stored.prints[theirs]), stored.noise[theirs], size, rounds_itself
     )
+    if now.counts is not None and stored.counts is not None:  # as when one attention kernel also returns its weights
+        moved = moved.masked_fill(now.counts[mine] != stored.counts[theirs], 0)
     ratios = dict(zip(pairs, torch.where(moved == 0, 0.0, moved / limit).tolist(), strict=True))
     drifts = torch.where(moved == 0, 0.0, moved / size).tolist()
     layers = [

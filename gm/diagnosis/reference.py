@@ -10,6 +10,8 @@ from gm.environment.detect import CPU
 from gm.result import Experiment
 from gm.run.float64 import Float64, Unavailable
 
+_WORTH_A_COPY = 50_000_000  # parameters: 400 MB in float64, for an experiment that only chooses between two causes
+
 
 def find(investigation: Investigation) -> Finding | None:
     deep, stored, float64 = investigation.deep, investigation.expected.reference, investigation.passes.float64
@@ -28,6 +30,9 @@ def find(investigation: Investigation) -> Finding | None:
     first = first_module(investigation, module)
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
+    if _passes_with_wide_weights(investigation, deep.slack):
+        fault = "The fault is in code that runs only for 16-bit weights: with float64 ones it passes."
+        return Finding("backend", module, f"{fault} {first}", module)
     if on_cpu and on_cpu.outcome == "pass":
         fault = f"The fault is on this {investigation.key.backend} device's path: in float64 it passes on the CPU."
         return Finding("backend", module, f"{fault} {first}", module)
@@ -44,6 +49,17 @@ def _on_the_cpu(investigation: Investigation, slack: float) -> Experiment:
         return investigation.note(Experiment("CPU float64", "unavailable", str(error)))
     found = reference_failures(outputs, investigation.expected.reference, slack)
     return investigation.note(experiment_of("CPU float64", found))
+
+
+def _passes_with_wide_weights(investigation: Investigation, slack: float) -> bool:
+    assert investigation.expected.reference is not None
+    if sum(tensor.numel() for tensor in investigation.runner.parts.state().values()) > _WORTH_A_COPY:
+        return False
+    try:
+        outputs = investigation.passes.float64.with_wide_weights()
+    except Exception:
+        return False
+    return outputs is not None and not reference_failures(outputs, investigation.expected.reference, slack)
 
 
 def _owner_of(investigation: Investigation, parameter: str) -> str | None:

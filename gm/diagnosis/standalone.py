@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 import msgspec
@@ -9,9 +10,11 @@ import torch
 
 from gm.compare.differences import distances
 from gm.compare.expectation import Expectation
+from gm.deep.operators import unsound_operators
 from gm.diagnosis import impurity, nondeterministic
+from gm.diagnosis.accuracy import operator_finding
 from gm.diagnosis.causes import diagnose, diagnosis_of
-from gm.diagnosis.investigation import Investigation, experiment_of
+from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
 from gm.measure.steps import measurement_of
@@ -57,8 +60,17 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
     if failed:
         return msgspec.structs.replace(diagnose(investigation), passes=runner.passes), failed
     investigation.note(experiment_of("as run", found))
-    diagnosis = diagnosis_of(investigation, nondeterministic.find(investigation), runner.passes)
+    finding = nondeterministic.find(investigation) or _unsound_operator(runner, run)
+    diagnosis = diagnosis_of(investigation, finding, runner.passes)
     if names := [output.name for output in run.outputs if not output.comparator.is_finite(output.fields)]:
         summary = f"{diagnosis.summary} But {names[0]} holds NaN or infinity, at strict fp32 too."
         diagnosis = msgspec.structs.replace(diagnosis, summary=summary)
     return diagnosis, []
+
+
+def _unsound_operator(runner: Runner, run: Run) -> Finding | None:
+    """At 16 bits the outputs can agree although a kernel is wrong."""
+    with contextlib.suppress(Exception):  # not every model runs under a dispatch mode
+        for fault in () if runner.yields else unsound_operators(runner, run.flags):
+            return operator_finding(runner, fault)
+    return None

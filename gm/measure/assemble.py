@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Mapping
 
+import msgspec
+
 from gm.compare.bounds import Calibration
 from gm.compare.outputs import Outputs, to_records
+from gm.compare.sharpness import least_failing
 from gm.key import PRECISIONS, Key, Precision
 from gm.measure.refusals import require_finite, require_informative
 from gm.schema import FORMAT, Golden, Limit, Origin, Record
@@ -27,10 +30,15 @@ def values_golden(
     return assemble(key, origin, outputs, limits), warnings
 
 
-def assemble(key: Key, origin: Origin, outputs: Outputs, limits: Mapping[Precision, Limits]) -> Golden:
+def assemble(
+    key: Key, origin: Origin, outputs: Outputs, limits: Mapping[Precision, Limits], *, ignore_faint: bool = False
+) -> Golden:
     limited = {}
     for output in outputs:
         own = {p: by_path.get(output.path) or _unmeasured(outputs, output.path, p) for p, by_path in limits.items()}
+        if limit := own.get(key.precision):
+            least = least_failing(output, limit, ignore_faint=ignore_faint)
+            own[key.precision] = msgspec.structs.replace(limit, sees=least)
         limited[output.path] = dataclasses.replace(output, limits=own)
     records, tensors = to_records(Outputs(outputs.layout, limited))
     record = Record(

@@ -54,7 +54,11 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     calibration = Calibration("fp32", exact_rows=True, local=True)
     for_gradients = dataclasses.replace(calibration, least=_ZERO_GRADIENT * _largest_gradient(stored))
     limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
-    bare, trace, tie = assemble(key.at("fp32"), "run", stored, {"fp32": limits}), _trace(float64), any(tipped)
+    bare, trace, tie = (
+        assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True),
+        _trace(float64),
+        any(tipped),
+    )
     record = msgspec.structs.replace(
         bare.record,
         unavailable=dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel"),

@@ -49,7 +49,7 @@ def record_step_reference(float64: StepFloat64, key: Key, real: Outputs) -> Refe
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
     limits = pooled({output.path: limit_from(output, trials, calibration) for output in stored}, _LOOK_BACK, 0)
-    bare, trace = assemble(key.at("fp32"), "run", stored, {"fp32": limits}), _trace(float64)
+    bare, trace = assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True), _trace(float64)
     own = _limits(prints, [prints_of(outputs) for outputs in moved])
     record = msgspec.structs.replace(
         bare.record,

@@ -129,9 +129,8 @@ def _warnings(inputs: Sequence[str], are_all: bool, modules: Sequence[str]) -> l
         found.append(f"The output does not depend on {names}. Check that the model is given what it expects.")
     if modules:
         remedy = "Return what is computed there, or use gm.seeded if weights of zero cut it off."
-        found.append(
-            f"The output does not depend on {_listed('module', modules)}, so a fault there would pass. {remedy}"
-        )
+        names = f"the parameters of {_listed('module', modules)}"
+        found.append(f"The output does not depend on {names}, so a fault there would pass. {remedy}")
     return found
 
 

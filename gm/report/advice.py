@@ -92,7 +92,10 @@ def _failed(result: Result) -> list[Advice]:
             return [Advice(f"The model is sound. If {result.precision} may be this far off here", diverge)]
         case "backend":
             upstream = Advice("To report it upstream", commands.repro(result))
-            return [upstream, Advice("To accept it for this environment", diverge)]
+            return [
+                upstream,
+                Advice("To accept it" + " for this environment" * (result.open_choice != "supersede"), diverge),
+            ]
         case "weights" | "inputs" if not by_default:
             return [has_changed, Advice("If this version draws other values, use gm.seeded and gm.rand, or", diverge)]
         case "weights" | "inputs" if result.test:

@@ -45,8 +45,10 @@ def kind_of(call: Call) -> Kind | None:
     name, first = call.operator.name, call.args[0] if call.args else None
     if is_sampled(call):
         return "step"
-    if not isinstance(first, Tensor) or not first.is_floating_point() or call.within_attention or not is_dense(first):
+    if not isinstance(first, Tensor) or call.within_attention or not is_dense(first):
         return None
+    if not first.is_floating_point():  # each device sorts equal integers, such as experts' numbers, in its own order
+        return "selection" if name in ("topk", "sort") else None
     if name in _POOLS:  # the value is continuous, and only the gradient jumps
         return "selection" if first.requires_grad else None
     if name == "_to_copy":
@@ -66,8 +68,9 @@ class Sites:
         self._counts: Counter[Hashable] = Counter()
 
     def of(self, call: Call) -> Hashable:
-        arguments = tuple(map(_signature, (*call.args, *call.kwargs.values())))
-        return self.numbered((call.operator.name, call.module, _line_of(call), arguments))
+        given = call.args[:2] if "half_to_float" in call.operator.parameters else (*call.args, *call.kwargs.values())
+        arguments = tuple(map(_signature, given))
+        return self.numbered((call.operator.name, call.module, line_of(call), arguments))
 
     def numbered(self, name: Hashable) -> Hashable:
         self._counts[name] += 1
@@ -108,7 +111,10 @@ class Replay(Interceptor):
         kept = [theirs.to(ours.device, ours.dtype, copy=True) for ours, theirs in zip(own, kept, strict=True)]
         if kind == "selection":
             kept[0] = torch.where(own[1] == kept[1], own[0], kept[0])
-        self._note(call, own[-1] if kind == "selection" else own[0], kept[-1] if kind == "selection" else kept[0])
+        if kind != "selection":
+            self._note(call, own[0], kept[0])
+        elif own[0].is_floating_point():
+            self._note(call, own[1], kept[1])
         taken = {id(o): o.copy_(k) if o.shape == k.shape else k for o, k in zip(own, kept, strict=True)}
         return mapped(lambda value: taken.get(id(value), value), result)
 
@@ -130,11 +136,11 @@ class SteadyOrder(Interceptor):
         name = call.operator.name
         if name not in ("topk", "sort") or call.operator.writes or not kind_of(call) or not call.args[0].ndim:
             return proceed(call)
-        values, dim = call.args[0].double(), call.argument("dim")
+        values, dim = call.args[0], call.argument("dim")
+        values = values.double() if values.is_floating_point() else values
+        keys = values.float() if values.is_floating_point() else values  # so values equal but for float64's noise tie
         descending = call.argument("largest" if name == "topk" else "descending")
-        order = (
-            values.float().sort(stable=True, dim=dim, descending=descending).indices
-        )  # equal but for float64's noise
+        order = keys.sort(stable=True, dim=dim, descending=descending).indices
         order = order.narrow(dim, 0, call.argument("k")).contiguous() if name == "topk" else order
         return values.gather(dim, order), order
 
@@ -152,7 +158,7 @@ def _signature(value: Any) -> Hashable:
     return value if isinstance(value, (bool, int, float, str)) else None
 
 
-def _line_of(call: Call) -> Hashable:
+def line_of(call: Call) -> Hashable:
     """The model's own line that made the call. A backward pass has none."""
     frame = call.frame
     while frame is not None and frame.f_code.co_filename.startswith(_TORCH):

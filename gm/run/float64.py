@@ -15,15 +15,13 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.run.decisions import Decisions, SteadyOrder
-from gm.run.operators import Call
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.settings import setting, without_fused_transformer
-from gm.run.stream import Proceed
 from gm.run.unrounded import Unrounded
 from gm.run.widening import Nudge, Widening
 from gm.tensors.images import may_give_images
-from gm.tensors.kinds import is_inexact
+from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
 
 class Unavailable(Exception):
@@ -44,12 +42,6 @@ class Float64Run:
     way: _Way
 
 
-class _Widening(Widening):
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        """Attention with dropout stays whole: by blocks of queries it would make several draws in place of one."""
-        return proceed(call.map(self.widen)) if call.argument("dropout_p") else super().attention(call, proceed)
-
-
 class Float64:
     """The float64 passes of one model. The first finds a way in which the model runs, and the others keep to it."""
 
@@ -63,7 +55,14 @@ class Float64:
         return self._first
 
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
-        return self._pass(self.run().way, within, _Widening(nudge), nudge)
+        return self._pass(self.run().way, within, Widening(nudge), nudge)
+
+    def with_wide_weights(self) -> Outputs | None:
+        """The plain pass, with code that asks for a weight's dtype told float64 too. None if that changes nothing."""
+        way = self.run().way
+        if way.copies or not any(tensor.dtype in SIXTEEN_BITS for tensor in self.runner.parts.state().values()):
+            return None
+        return self._pass(_Way(way.device, True), (), Widening(), None)
 
     @functools.cached_property
     def _first(self) -> Float64Run | Unavailable:
@@ -71,7 +70,7 @@ class Float64:
             return Unavailable(f"in float64, {self.runner.unportable or 'torch'} draws other numbers")
         reasons = []
         for way in self._ways():
-            decisions, widening = Decisions(), _Widening()
+            decisions, widening = Decisions(), Widening()
             try:
                 outputs = self._pass(way, [decisions], widening, None)
             except Exception as error:

@@ -42,6 +42,7 @@ class Trace:
     events: list[Event]
     prints: Tensor  # [event, fingerprint]
     noise: Tensor  # [event, 2]: the largest `distance` that the probes caused; infinite where that is unknown
+    counts: Tensor | None = None  # [event]: how many tensors each fingerprint is of
 
     @classmethod
     def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object], *, backward: bool = False) -> Trace:
@@ -55,7 +56,8 @@ class Trace:
         stacked = (
             torch.stack([row.cpu() for row in prints]).float() if prints else torch.zeros(0, FINGERPRINT_SIZE).float()
         )
-        return cls(modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32))
+        counts = torch.tensor(tracer.counts + [1] * len(tracer.gradients), dtype=torch.uint8)
+        return cls(modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32), counts)
 
     @classmethod
     def stored_in(cls, golden: Golden) -> Trace | None:
@@ -63,7 +65,8 @@ class Trace:
             return None
         names = list(golden.record.modules)
         events = [_event(code, names) for code in golden.tensors["trace/events"].tolist()]
-        return cls(golden.record.modules, events, golden.tensors["trace/prints"], golden.tensors["trace/noise"])
+        prints, noise = golden.tensors["trace/prints"], golden.tensors["trace/noise"]
+        return cls(golden.record.modules, events, prints, noise, golden.tensors.get("trace/counts"))
 
     @property
     def is_cut(self) -> bool:
@@ -72,7 +75,8 @@ class Trace:
     def tensors(self) -> dict[str, Tensor]:
         index = {name: number for number, name in enumerate(self.modules)}
         codes = torch.tensor([_code(event, index) for event in self.events], dtype=torch.int16)
-        return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise}
+        counts = {} if self.counts is None else {"trace/counts": self.counts}
+        return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise, **counts}
 
     def with_noise(self, others: Sequence[Trace]) -> Trace:
         """Each event's noise is the most that it moved in the other traces, as far as they made the same calls."""
@@ -81,13 +85,14 @@ class Trace:
             pairs = zip(self.events, other.events, strict=False)
             same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self.events), len(other.events)))
             noise[:same] = torch.maximum(noise[:same], distance(other.prints[:same], self.prints[:same]).float())
-        return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise))
+        return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise), self.counts)
 
 
 class _Tracer(Interceptor):
     def __init__(self, backward: bool) -> None:
         self._backward = backward
         self.forward: list[tuple[Event, Tensor]] = []
+        self.counts: list[int] = []
         self.gradients: list[tuple[Event, Tensor]] = []
 
     def settings(self) -> AbstractContextManager[Any]:
@@ -96,7 +101,10 @@ class _Tracer(Interceptor):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if len(self.forward) >= _MAX_EVENTS:
             return value
-        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(value, crossing.leaving)))
+        # Of a module's inputs only the first counts: the others are mostly masks, which would drown it.
+        tensors = list(itertools.islice(_floats(value), _MAX_TENSORS if crossing.leaving else 1))
+        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(tensors)))
+        self.counts.append(len(tensors))
         first = next((tensor for tensor in _floats(value) if tensor.requires_grad), None)
         if first is None or not self._backward or not torch.is_grad_enabled():
             return value
@@ -111,10 +119,9 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([moved.square().mean(1).sqrt(), moved[:, 0].abs()], 1)
 
 
-def _print_of(value: Any, leaving: bool) -> Tensor:
-    """Of a module's inputs only the first counts: the others are mostly masks, which would drown it."""
+def _print_of(tensors: Sequence[Tensor]) -> Tensor:
     total = torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64)
-    for salt, tensor in enumerate(itertools.islice(_floats(value), _MAX_TENSORS if leaving else 1)):
+    for salt, tensor in enumerate(tensors):
         row = fingerprint(tensor, salt)
         total = total.to(row.device) + row
     return total

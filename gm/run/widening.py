@@ -86,7 +86,7 @@ class Widening(Interceptor):
         named = dict(zip(call.operator.parameters, call.args, strict=False)) | call.kwargs
         call = call.with_arguments((), named).map(self.widen)
         query, keys, mask = call.argument("query"), call.argument("key"), call.argument("attn_mask")
-        if query.is_nested:
+        if query.is_nested or call.argument("dropout_p"):  # by blocks it would make several draws in place of one
             return proceed(call)
         length = query.shape[-2]
         rows = max(1, _piece(query) // max(1, math.prod(query.shape[:-2]) * keys.shape[-2]))

@@ -113,6 +113,7 @@ def _is_whole_trace(record: Record, tensors: Mapping[str, Tensor]) -> bool:
     shapes = [tuple(tensors[f"trace/{name}"].shape) for name in ("events", "prints", "noise")]
     return (
         shapes == [(len(events),), (len(events), FINGERPRINT_SIZE), (len(events), 2)]
+        and tensors.get("trace/counts", events).shape == events.shape
         and str(events.dtype) == "torch.int16"
         and all(-2 * len(record.modules) <= code < 2 * len(record.modules) for code in events.tolist())
     )

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from deep_cases import verdict
 from tiny_models import after, language_model
 

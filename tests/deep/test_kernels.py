@@ -142,3 +142,41 @@ def test_a_product_that_cancels_is_sound(changed):
         return lambda x, w: x @ w, (torch.cat([x, -x + 1e-4], 1), torch.cat([weight, weight]))
 
     assert changed(build).result(False, "--deep")["status"] == "pass"
+
+
+@pytest.mark.parametrize("way", ["branch", "constant"])
+def test_one_huge_channel_hides_no_wrong_kernel(changed, way):
+    class Scale(nn.Module):
+        gain = 1
+
+        def forward(self, x):
+            if way == "constant":
+                return torch.cat([x[:, :1], x[:, 1:] * (self.gain if x.dtype in SHORT else 1)], 1)
+            if x.dtype in SHORT and self.gain != 1:
+                return torch.cat([x[:, :1], x[:, 1:] * self.gain], 1)
+            return x.clone()
+
+    def build(gain):
+        model = gm.seeded(nn.Sequential(nn.Linear(32, 32), Scale()))
+        model[0].weight.data[0] *= 1000
+        model[1].gain = gain or 1
+        return model.bfloat16(), gm.randn(16, 32).bfloat16()
+
+    case = changed(build)
+    assert verdict(case.result(1.03)) == ("fail", "backend", "1")
+    below = case.result(1.001, "--deep")
+    assert below["status"] == "pass" and "The module 1 runs code at this precision" in below["warnings"][0]
+
+
+def test_a_branch_on_a_weights_dtype_is_a_kernel_too(changed):
+    def build(fault):
+        model, tokens = language_model(torch.bfloat16)
+        after(model.mlp, lambda y: y * 1.02 if fault and model.head.weight.dtype in SHORT else y)
+        return model, tokens
+
+    assert verdict(changed(build).result()) == ("fail", "backend", "mlp")
+
+
+def test_an_unsound_operator_is_found_without_a_golden():
+    report = gm.diagnose(*with_kernel("operator", "gain"))
+    assert (report.cause, report.where) == ("backend", "mlp.2") and "gm_tests.product" in report.summary

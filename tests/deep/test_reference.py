@@ -170,3 +170,19 @@ def test_a_change_that_only_float64_shows_needs_a_reason_and_is_reviewed(changed
     project.gm("accept", "-m", "larger").expect(0)
     assert "in float64" in project.gm("diff").out
     project.gm("verify", "--deep").expect(0)
+
+
+def test_a_module_that_returns_one_more_tensor_is_not_blamed(changed):
+    class Attending(nn.Linear):
+        shows_weights = False
+
+        def forward(self, x):
+            return super().forward(x), x.softmax(1) if self.shows_weights else None
+
+    def build(change):
+        first, last = gm.seeded(nn.Sequential(Attending(8, 8), nn.Linear(8, 8)))
+        first.shows_weights = change
+        after(last, lambda y: y * (1.01 if change else 1))
+        return lambda x: last(first(x)[0]), gm.randn(4, 8)
+
+    assert verdict(changed(build).result()) == ("fail", "model", "last")

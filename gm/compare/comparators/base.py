@@ -203,8 +203,8 @@ def leaf_difference(
         count=worst.count,
         total=expected.numel(),
         index=worst.index,
-        actual=_shown(actual[worst.index]),
-        expected=_shown(expected[worst.index]),
+        actual=_shown(actual[worst.index], expected.dtype),
+        expected=_shown(expected[worst.index], expected.dtype),
         error=worst.error,
         limit=worst.limit,
         source=source,
@@ -219,7 +219,7 @@ def _constant_difference(path: str, actual: Leaf, expected: Leaf) -> Difference:
     return Difference(path=path, kind="values", ratio=ratio, detail=f"is {now}, expected {before}")
 
 
-def _shown(element: Tensor) -> str:
+def _shown(element: Tensor, stored: torch.dtype) -> str:
     value = element.item()
-    digits = 17 if element.dtype in (torch.float64, torch.complex128) else 8
+    digits = 17 if stored in (torch.float64, torch.complex128) else 8
     return f"{value:.{digits}g}" if is_inexact(element) else str(value)

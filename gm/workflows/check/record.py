@@ -133,7 +133,9 @@ def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -
         return None
     found = operator_finding(check.runner, fault)
     refusal = Refusal(
-        None, found.where or "output", f"{found.summary} To record it all the same, switch the deep checks off."
+        None,
+        found.where or "output",
+        f"{found.summary} To record it all the same, add --no-deep (--gm-no-deep in pytest).",
     )
     refused = Checked.refused(result, refusal, check.policy).result
     is_refused = refused.status == "refused"

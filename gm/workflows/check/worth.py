@@ -8,7 +8,7 @@ import msgspec
 
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
-from gm.remedies import Bluntness, bluntness
+from gm.remedies import Bluntness, bluntness, other_branch
 from gm.result import BLUNT, Result
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def with_worth(
     result = msgspec.structs.replace(result, sees=seen)
     if "operators" in gaps:
         result = result.warned(f"Not every operator and module could be checked: {gaps['operators']}.")
+    if deep and deep.branching:
+        result = result.warned(other_branch(deep.branching))
     if seen <= BLUNT:
         return result
     record = (expected.baseline or expected.golden).record

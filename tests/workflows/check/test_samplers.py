@@ -140,4 +140,5 @@ def test_run_leaves_counters_and_generators_where_one_pass_does(project, device)
     """
     project.cases(test, "tests/test_it.py")
     project.pytest("--gm-regenerate").expect(0)
+    project.gm("accept")  # where DVC is not installed, the candidates have stayed pending
     project.pytest().expect(0)
