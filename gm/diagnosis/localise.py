@@ -55,7 +55,9 @@ def first_module(investigation: Investigation, module: str | None) -> str:
     if module is not None:
         kind = f" ({type(modules[module]).__name__})" if module in modules else ""
         inside = " It is TorchScript, which gm cannot look into." * (module in scripted)
-        when = f", {call}" if call and call.count > 1 else ""
+        when = ""
+        if call and call.count > 1:
+            when = f", in its call {call.number}" if call.module == module and not call.is_before else f", {call}"
         return f"The first module that differs is {module}{kind}{when}.{inside}"
     if call and call.is_before:
         return f"The difference starts {call}, in code that no module holds."

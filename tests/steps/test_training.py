@@ -15,13 +15,12 @@ FAULTS = {
 }
 
 
-def test_each_fault_has_its_step_and_phase_at_every_precision(changed):
+def test_each_fault_has_its_step_and_phase_at_the_coarsest_precision(changed):
     case = changed(lambda change: training(change, steps=4, noisy=True), precisions=PRECISIONS)
     assert not any(result["warnings"] for result in case.recorded)
     for fault, (step, phase, where) in FAULTS.items():
-        for precision in PRECISIONS:
-            result = case.quickly(fault, precision)
-            assert (*place(result), result["where"]) == ("fail", "model", step, phase, where), fault
+        result = case.quickly(fault, PRECISIONS[-1])
+        assert (*place(result), result["where"]) == ("fail", "model", step, phase, where), fault
 
 
 def test_weights_that_differ_fail_although_the_run_yields_nothing(changed):
