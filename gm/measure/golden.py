@@ -167,6 +167,8 @@ class Measurement:
         except Exception as error:
             self._unavailable["trace"] = brief(error)
             return None
+        if self._reference and (exact := Trace.stored_in(self._reference.golden)):
+            return trace.with_noise([exact], and_theirs=True)
         others = []
         for probe in (noise.float64, functools.partial(noise.nudge, 0)):
             with contextlib.suppress(Exception):  # recorded as unavailable when the outputs were measured

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from dataclasses import dataclass
 
 import msgspec
@@ -19,7 +18,7 @@ from gm.measure.refusals import is_blind
 from gm.measure.trials import Trial, limit_from
 from gm.run.decisions import Replay
 from gm.run.float64 import Float64, Unavailable
-from gm.run.trace import Trace
+from gm.run.trace import Trace, Tracer
 from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Accuracy, Golden
 from gm.tensors.kinds import is_inexact
@@ -45,20 +44,19 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     run, trials, tipped = float64.run(), [], []
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
+    moved_trace = None if float64.runner.options.backward else Tracer(False)  # tracing gradients changes the pass
     for sample, bits in _NUDGES if run.decisions.taken else _NUDGES[:-1]:
         replay = Replay(run.decisions)
-        moved = float64.again([replay], Nudge(sample, bits * LAST_BIT))
+        within = [moved_trace, replay] if moved_trace and not trials else [replay]
+        moved = float64.again(within, Nudge(sample, bits * LAST_BIT))
         trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE / abs(bits)))
         tipped.append(replay.tipped)
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
     for_gradients = dataclasses.replace(calibration, least=_ZERO_GRADIENT * _largest_gradient(stored))
     limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
-    bare, trace, tie = (
-        assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True),
-        _trace(float64),
-        any(tipped),
-    )
+    bare = assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True)
+    trace, tie = _trace(float64, moved_trace), any(tipped)
     record = msgspec.structs.replace(
         bare.record,
         unavailable=dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel"),
@@ -83,13 +81,15 @@ def as_stored(output: Output, real: Output | None) -> Output:
     return dataclasses.replace(output, fields=output.fields | narrowed, tolerance=None)
 
 
-def _trace(float64: Float64) -> Trace | None:
-    runner = float64.runner
-    take = functools.partial(Trace.take, runner.parts, backward=runner.options.backward)
+def _trace(float64: Float64, moved: Tracer | None) -> Trace | None:
+    """`moved` has followed a nudged pass already."""
+    parts, backward = float64.runner.parts, float64.runner.options.backward
     with contextlib.suppress(Exception):  # a failure then names no module
-        if runner.parts.roots:
-            moved = take(lambda within: float64.again([*within, Replay(float64.run().decisions)], Nudge(0)))
-            return take(float64.again).with_noise([moved])
+        if parts.roots:
+            if moved is None:
+                moved = Tracer(backward)
+                float64.again([moved, Replay(float64.run().decisions)], Nudge(0))
+            return Trace.take(parts, float64.again, backward=backward).with_noise([moved.trace(parts)])
     return None
 
 

@@ -47,17 +47,9 @@ class Trace:
     @classmethod
     def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object], *, backward: bool = False) -> Trace:
         """`run` makes one pass within the contexts that it is given."""
-        tracer = _Tracer(backward)
+        tracer = Tracer(backward)
         run([tracer])
-        events = [event for event, _ in (*tracer.forward, *tracer.gradients)]
-        prints = [*(row for _, row in tracer.forward), *(fingerprint(gradient) for _, gradient in tracer.gradients)]
-        called = {event.module for event in events}
-        modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
-        stacked = (
-            torch.stack([row.cpu() for row in prints]).float() if prints else torch.zeros(0, FINGERPRINT_SIZE).float()
-        )
-        counts = torch.tensor(tracer.counts + [1] * len(tracer.gradients), dtype=torch.uint8)
-        return cls(modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32), counts)
+        return tracer.trace(parts)
 
     @classmethod
     def stored_in(cls, golden: Golden) -> Trace | None:
@@ -78,22 +70,39 @@ class Trace:
         counts = {} if self.counts is None else {"trace/counts": self.counts}
         return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise, **counts}
 
-    def with_noise(self, others: Sequence[Trace]) -> Trace:
-        """Each event's noise is the most that it moved in the other traces, as far as they made the same calls."""
+    def with_noise(self, others: Sequence[Trace], *, and_theirs: bool = False) -> Trace:
+        """Each event's noise is the most that it moved in the other traces, as far as they made the same calls.
+
+        With `and_theirs`, it is also no less than the noise that was measured for those.
+        """
         noise = torch.full_like(self.noise, -1.0)
         for other in others:
             pairs = zip(self.events, other.events, strict=False)
             same = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self.events), len(other.events)))
             noise[:same] = torch.maximum(noise[:same], distance(other.prints[:same], self.prints[:same]).float())
+            if and_theirs:
+                noise[:same] = torch.maximum(noise[:same], other.noise[:same])
         return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise), self.counts)
 
 
-class _Tracer(Interceptor):
+class Tracer(Interceptor):
     def __init__(self, backward: bool) -> None:
         self._backward = backward
         self.forward: list[tuple[Event, Tensor]] = []
         self.counts: list[int] = []
         self.gradients: list[tuple[Event, Tensor]] = []
+
+    def trace(self, parts: ModelParts) -> Trace:
+        """After the pass."""
+        events = [event for event, _ in (*self.forward, *self.gradients)]
+        prints = [*(row for _, row in self.forward), *(fingerprint(gradient) for _, gradient in self.gradients)]
+        called = {event.module for event in events}
+        modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
+        stacked = (
+            torch.stack([row.cpu() for row in prints]).float() if prints else torch.zeros(0, FINGERPRINT_SIZE).float()
+        )
+        counts = torch.tensor(self.counts + [1] * len(self.gradients), dtype=torch.uint8)
+        return Trace(modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32), counts)
 
     def settings(self) -> AbstractContextManager[Any]:
         return without_fused_transformer()  # it calls none of the modules that it stands for
