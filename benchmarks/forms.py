@@ -37,7 +37,7 @@ from gm.environment.detect import CPU, resolve_device
 from gm.forms.engine import Engine
 from gm.store.pending import Pending
 from gm.store.store import Store
-from gm.tensors.tree import tensors_in
+from gm.tensors.tree import mapped, tensors_in
 from gm.workflows.accept.apply import settle
 from gm.workflows.check.case import check_case
 from gm.workflows.request import Decision, Policy, Request
@@ -147,7 +147,7 @@ def build(name, dtype=torch.float32):
     for buffer_name, each in model.named_buffers():
         if each.is_floating_point() and "inv_freq" not in buffer_name:
             each.data = each.data.to(dtype)
-    return model, inputs.to(dtype) if torch.is_tensor(inputs) and inputs.is_floating_point() else inputs
+    return model, mapped(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
 
 
 def planted_layer(name, form, number):

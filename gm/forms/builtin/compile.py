@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,24 +12,34 @@ from gm.cases.forms import Form
 from gm.environment.detect import TORCH_RELEASE
 from gm.errors import UsageError
 from gm.forms.builtin.wrapping import Model, in_place, yields
-from gm.forms.engine import Engine
+from gm.forms.copying import copy_of
+from gm.forms.engine import Caveat, Engine
+from gm.run.inputs import Inputs
+from gm.run.model_parts import ModelParts
+
+_RNN = (
+    "By default torch.compile runs this whole model eagerly, because of its recurrent layer. gm compiled it with "
+    "torch._dynamo.config.allow_rnn = True."
+)
 
 
 def convert(model: Model, inputs: object) -> Model:
-    from torch._dynamo.utils import counters
-
+    rnn = {"allow_rnn": True} if _stops_at_rnn(model, inputs) else {}
+    if rnn:
+        warnings.warn(_RNN, Caveat, stacklevel=1)
     compiled = in_place(model, _compiled) if yields(model) else _compiled(model)
-    before = counters["stats"]["unique_graphs"]
+    before = _graphs()
 
     def require_graph() -> None:
-        if counters["stats"]["unique_graphs"] == before:
+        if _graphs() == before:
             raise UsageError(
                 "torch.compile compiled nothing, so the eager model ran. Unset TORCHDYNAMO_DISABLE and "
                 "TORCH_COMPILE_DISABLE, or run with TORCH_LOGS=graph_breaks to see what it skipped."
             )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        value = compiled(*args, **kwargs)
+        with torch._dynamo.config.patch(rnn):
+            value = compiled(*args, **kwargs)
         require_graph()
         return value
 
@@ -37,6 +48,22 @@ def convert(model: Model, inputs: object) -> Model:
         require_graph()
 
     return steps if yields(model) else call
+
+
+def _stops_at_rnn(model: Model, inputs: object) -> bool:
+    """Whether a recurrent layer keeps torch from compiling anything at all, tried on a copy and without Inductor."""
+    if yields(model) or not any(isinstance(each, torch.nn.RNNBase) for each in ModelParts.of(model).modules().values()):
+        return False
+    given, before = Inputs.of(inputs).map(lambda _, tensor: tensor.clone()), _graphs()
+    torch.compile(copy_of(model), backend="eager")(*given.args, **given.kwargs)
+    torch._dynamo.reset()
+    return _graphs() == before
+
+
+def _graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
 
 
 def _compiled(model: Model) -> Model:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import itertools
 import os
 import signal
@@ -17,6 +18,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from gm.cases.discover import discover, user_traceback
 from gm.config import Project
+from gm.environment.detect import TORCH_RELEASE
 from gm.errors import UsageError
 from gm.forms.engine import Engine
 from gm.forms.execute import execute
@@ -25,10 +27,12 @@ from gm.forms.source import CaseSource
 
 
 def main(path: str) -> None:
-    """Forks share this process's import of torch. It has started neither a thread nor CUDA, so they are safe."""
+    """Forks share this process's imports. An import may start CUDA, so ranks on GPUs start afresh."""
     folder = Folder(Path(path))
     order: Order = receive(folder.order)
-    method = "fork" if sys.platform == "linux" else "spawn"
+    method = "fork" if sys.platform == "linux" and not order.on_gpus else "spawn"
+    if method == "fork" and TORCH_RELEASE >= (2, 0):
+        importlib.import_module("torch._dynamo")  # DDP, DTensor and optimizers load it, which takes seconds
     ranks = start_processes(_rank, (folder, order), order.processes, join=False, start_method=method)
     threading.Thread(target=_end_with_caller, daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: [process.kill() for process in ranks.processes])
