@@ -46,6 +46,7 @@ FORMS = ("compile", "export", "onnx", "script", "ddp", "fsdp")  # in the order i
 WITH_FAULTS = ("compile", "export", "script", "onnx")
 IN_BF16 = ("compile", "export")
 GAIN = 1.001
+_NO_KERNEL = ("detector", "bf16 weights")  # torchvision has no NMS in bf16
 
 
 class Tagger(nn.Module):
@@ -226,7 +227,8 @@ def tasks_of(options):
     checks = [((form,), kind) for form in alone for kind in ("healthy", *in_bf16 * (form in IN_BF16), *faults)]
     checks += [(tuple(with_ranks), "healthy")] * bool(with_ranks)
     recordings = [(("eager",), kind) for kind in ("healthy", *in_bf16[1:])]
-    return ([(name, *task) for task in tasks for name in options.only] for tasks in (recordings, checks))
+    whole = ([(name, *task) for task in tasks for name in options.only] for tasks in (recordings, checks))
+    return ([task for task in tasks if task[::2] != _NO_KERNEL] for tasks in whole)
 
 
 def child(folder, device, task, pipe):

@@ -13,12 +13,23 @@ def require_named(found, name):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("name", ["compile", "export", "onnx"])
+@pytest.mark.parametrize("name", ["export", "onnx"])
 def test_a_small_fault_is_named(check, name):
-    text = f"gm.case(name='net', backward={name != 'compile'}, forms=[{name!r}, with_fault({name!r})])(lambda: net())"
+    text = f"gm.case(name='net', backward=True, forms=[{name!r}, with_fault({name!r})])(lambda: net())"
     found = check(text)
     require_named(found, name)
     assert ("onnxruntime" in found[f"bad-{name}"]["environment"][-1]) == (name == "onnx")
+
+
+@pytest.mark.extras
+def test_a_small_fault_is_named_inside_a_compiled_graph(check):
+    """The faulty form does without Inductor, whose two further compilations would take half a minute."""
+    text = """
+def traced_only(model, inputs):
+    larger(model.block.up)
+    return torch.compile(model, backend='aot_eager')
+gm.case(name='net', forms=['compile', gm.Form('bad-compile', traced_only)])(lambda: net())"""
+    require_named(check(text), "compile")
 
 
 @pytest.mark.extras
@@ -34,8 +45,10 @@ def nested():
 
 @pytest.mark.extras
 def test_compiling_nothing_is_no_pass(check):
-    text = "gm.case(name='net', forms='compile')(lambda: (torch.compiler.disable(net()[0].forward), net()[1]))"
-    result = check(text)["compile"]
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(disable=True):
+        result = check("gm.case(name='net', forms='compile')(lambda: net())")["compile"]
     assert result["status"] == "error" and "compiled nothing" in result["message"]
 
 

@@ -1,11 +1,14 @@
 """Forms in several processes, over gloo on the loopback interface."""
 
+import os
+
 import psutil
 import pytest
 from form_cases import PLACES
 
 pytestmark = pytest.mark.slow
 HEALTHY = ("ddp", "fsdp", "tp", "by-hand")
+COUNTS = [int(word) for word in os.environ.get("GM_TEST_RANKS", "").split()]  # "2 4" takes a minute more
 
 
 def ranks_left(project):
@@ -15,7 +18,7 @@ def ranks_left(project):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", COUNTS or [4])
 def test_healthy_forms_pass_and_each_fault_is_placed(project, check, count):
     found = check(f"gm.case(name='net', backward=True, forms=parallel_forms({count}))(lambda: net())")
     assert {name: (found[name]["status"], found[name]["warnings"]) for name in HEALTHY} == dict.fromkeys(
@@ -30,7 +33,7 @@ def test_healthy_forms_pass_and_each_fault_is_placed(project, check, count):
 
 
 @pytest.mark.extras
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", COUNTS or [2])
 def test_a_run_of_steps(check, count):
     found = check(f"gm.case(name='net', forms=parallel_training_forms({count}))(lambda: training())")
     for name in ("ddp", "fsdp", "tp"):

@@ -69,7 +69,7 @@ def with_fault(name, layer="block.up"):
         larger(model.get_submodule(layer))
         return built_in(name)(model, inputs)
 
-    return gm.Form(f"bad-{name}", convert)
+    return gm.Form(f"bad-{name}", convert, libraries=["onnxruntime"] * (name == "onnx"))
 
 
 def int8(model, inputs):

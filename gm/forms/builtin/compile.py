@@ -38,7 +38,7 @@ def convert(model: Model, inputs: object) -> Model:
             )
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(rnn):
+        with torch._dynamo.config.patch({"suppress_errors": False} | rnn):
             value = compiled(*args, **kwargs)
         require_graph()
         return value
