@@ -31,6 +31,7 @@ from gm.tensors.tree import tensors_in
 OUTSIDE = "(outside)"  # stands for the code that no module holds
 # The least limits. In units of one rounding: a norm or an activation written out in 16-bit steps reaches 0.9 and 5.
 _COARSE_FLOOR = RelativeError(1.5, 12)
+_OF_A_BRANCH = 0.7  # of that, for code that float64 does not run: a 16-bit sum of 64 terms can be as low as 1.2
 _FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1e-5
 _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
 # A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
@@ -205,6 +206,8 @@ class ModuleErrors:
         for module, error in self.errors.items():
             is_new = module != OUTSIDE and module not in then
             limit = largest(_limit(module, accuracy, gone, is_new) for accuracy in recorded)
+            if module in self.branching and any(limit == floor_of(each.unit) for each in recorded if each.unit):
+                limit = RelativeError(limit.rms * _OF_A_BRANCH, limit.worst)
             if error.over(limit) > 1:
                 return ModuleFault(module, error, limit, module in self.opaque)
         return None

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from gm.compare.outputs import Outputs
 from gm.deep.modules import OUTSIDE, ModuleFault
-from gm.deep.operators import OperatorFault
+from gm.deep.operators import OperatorFault, Screen
+from gm.deep.verdict import DeepVerdict, by_the_operators
 from gm.diagnosis.backend import cured_by_a_switch
 from gm.diagnosis.investigation import Finding, Investigation
-from gm.run.runner import Runner
+from gm.diagnosis.switches import Switch
+from gm.run.runner import Context, Runner
 from gm.schema import RelativeError
 
 
@@ -21,11 +25,22 @@ def find(investigation: Investigation) -> Finding | None:
     else:
         return None
     cure = cured_by_a_switch(investigation) if investigation.differences else None
-    if cure is None:
+    if cure is None or not _is_sound_without(investigation, cure):
         return found
     where, summary = " in ".join(filter(None, [cure.name, found.module])), f"It passes with `{cure.code}`."
     lead = found.summary if found.cause == "backend" else f"The fault is on this device's path, in {found.where}."
     return replace(found, cause="backend", where=where, summary=f"{lead} {summary}", switch=cure.name)
+
+
+def _is_sound_without(investigation: Investigation, switch: Switch) -> bool:
+    """Another kernel can also pass the output check by luck, as when it tips a tie back."""
+
+    def run(within: Sequence[Context]) -> Outputs:
+        return investigation.runner.again(investigation.run.flags, within=[switch.off(), *within])
+
+    return not by_the_operators(
+        DeepVerdict(), investigation.passes.examine(run, Screen()), investigation.expected
+    ).failed
 
 
 def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:

@@ -86,3 +86,20 @@ def test_a_buffer_that_ends_as_it_began_is_no_state():
             return x * self.now
 
     assert Runner(Resetting(), torch.ones(2), Options(), CPU).run(STRICT).impurity is None
+
+
+@pytest.mark.parametrize(("gain", "word"), [(1, None), (2, "stateful")])
+def test_a_buffer_that_is_only_cast_is_no_state(gain, word):
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", gm.rand(4))
+
+        def forward(self, x):
+            self.table = self.table.to(x.dtype) * gain
+            return x + self.table
+
+    runner = Runner(Table(), torch.ones(4, dtype=torch.bfloat16), Options(), CPU)
+    assert getattr(runner.run(STRICT).impurity, "word", None) == word
+    runner.rewind()
+    assert runner.model.table.dtype == torch.float32
