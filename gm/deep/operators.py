@@ -39,6 +39,7 @@ _ROUNDS_OFTEN = {
     **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), 16),
     **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
 }
+_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2}  # the CPU's plain kernel adds up a batch item by item
 # Some of torch's norms take the variance as E[x²] - E[x]². In float32, on groups of two, that reached 4,200 units.
 _NORM_FACTOR = 64
 # These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
@@ -195,8 +196,8 @@ def _limit_of(call: Call) -> RelativeError | None:
     if unit < unit_of(torch.float32) or not all(is_judged(tensor) or not tensor.numel() for tensor in tensors):
         return None
     if unit > unit_of(torch.float32):
-        words = () if call.operator.factors else _ROUNDS_OFTEN
-        factor = max((_ROUNDS_OFTEN[word] for word in words if _is_among(call.operator, [word])), default=1)
+        often = _PRODUCT_ROUNDS_OFTEN if call.operator.factors else _ROUNDS_OFTEN
+        factor = max((times for word, times in often.items() if _is_among(call.operator, [word])), default=1)
         return _SIXTEEN_BIT_LIMIT.times(unit * factor)
     if _may_multiply(call.operator):
         flags = Flags.current(tensors[0].device)

@@ -217,7 +217,7 @@ def _package(value: object) -> str:
 def _holds_state(kind: type) -> bool:
     package = _package(kind)
     if package == "torch":
-        return kind.__module__.startswith(_STATE_IN_TORCH + _STATE_IN_OLD_TORCH)
+        return f"{kind.__module__}.".startswith(_STATE_IN_TORCH + _STATE_IN_OLD_TORCH)
     return package in _STATE_IN_PYTHON or not (package in _MACHINERY or package in _PYTHON)
 
 

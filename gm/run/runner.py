@@ -201,7 +201,9 @@ class Runner:
             if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
                 inputs = inputs.map(lambda _, tensor: tensor.clone())
             driver = Driver(self.parts, self.options, device, within) if self.yields else None
-            within = [*(driver.interceptors if driver else ()), *within]
+            if driver:
+                within = [*driver.interceptors, *within]
+                driver.informs(odds)
             with contextlib.ExitStack() as stack:
                 if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
                     within = [odds, *within, stack.enter_context(self._portable_draws(device))]
@@ -221,7 +223,7 @@ class Runner:
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
         if is_ordinary:
             inputs.hand_back()
-        return value, outputs if driver else odds.added_to(outputs)
+        return value, odds.added_to(outputs)
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -133,7 +133,7 @@ def _tipped_back(float64: StepFloat64, ties: Ties, reference: Golden, found: Com
 
     def attempt(nudge: Nudge) -> tuple[Outputs, Ties, str | None]:
         other = Ties(ties.steps[:step])
-        outputs = float64.again([FirstSteps(step + 1), other], nudge)
+        outputs = float64.again([FirstSteps(step + 2), other], nudge)  # the last step goes on after its `yield`
         return outputs, other, own.first_other(other.at(step))
 
     if not (own.small or own.others.taken):

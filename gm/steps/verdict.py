@@ -18,6 +18,7 @@ from gm.run.runner import Run
 from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import FirstSteps
 from gm.schema import Golden, Phase
+from gm.steps.course import Stray, first_stray
 from gm.steps.passes import COMPARED_STEPS, StepExamination, StepPasses, prints_of
 from gm.steps.reference import Departure, check_steps
 
@@ -81,6 +82,8 @@ def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: 
     is_sound = not verdict.failed and {"reference", "operators"} <= set(verdict.checks)
     if not (is_sound and differences and may_be_drift(differences)):
         return verdict
+    if stray := first_stray(passes, run.flags):
+        return replace(verdict, rounding=_as_fault(stray))
     return replace(verdict, drifts=_starts_as_examined(passes, run, expected))
 
 
@@ -125,6 +128,16 @@ def _lost_accuracy(examination: StepExamination, expected: Expectation) -> Round
                 0, phase, None, f"{problem} (limit {max(limits):.2g}). Look for a new cast to fewer bits."
             )
     return None
+
+
+def _as_fault(stray: Stray) -> RoundingFault:
+    what = "gradients" if stray.phase == "backward" else "updates"
+    problem = (
+        f"The run is right in float64, but its real {what} of step {stray.step} are off by {stray.share:.0%} "
+        f"(limit {stray.limit:.0%}). Look at what only the real run does: autocast and its cache of "
+        "weights, a GradScaler, or a branch on a dtype."
+    )
+    return RoundingFault(stray.step, stray.phase, None, problem)
 
 
 def _overflow(outputs: Outputs) -> RoundingFault | None:

@@ -111,3 +111,59 @@ def test_mistakes_are_named(monkeypatch, steps, options, words):
     monkeypatch.setattr(drive, "MAX_STEPS", 5)
     with pytest.raises(gm.GmError, match=words):
         Recorded(lambda x: (x for _ in steps), torch.ones(1), **options)
+
+
+def test_an_update_after_the_last_yield_belongs_to_the_last_step(changed):
+    def build(change):
+        net = gm.seeded(nn.Linear(4, 1))
+
+        def train(x):
+            for step in range(2):
+                yield (loss := net(x).square().mean())
+                loss.backward()
+                torch.optim.SGD(net.parameters(), 0.11 if change == "rate" and step else 0.1).step()
+            return loss if change == "returns" else None
+
+        return train, gm.randn(8, 4)
+
+    case = changed(build)
+    assert place(case.quickly("rate")) == ("fail", "model", 1, "update")
+    assert "Yield that too" in case.use("returns").gm("verify").text
+
+
+def test_a_decoder_that_yields_tokens_is_checked_by_their_odds(changed):
+    def build(change):
+        logits = gm.randn(3, 2, 12)
+
+        def decode(generator):
+            for step, row in enumerate(logits):
+                yield torch.multinomial((row / (1.001 if change and step else 1)).softmax(-1), 1, generator=generator)
+
+        return decode, torch.Generator().manual_seed(0)
+
+    result = changed(build).quickly(True)
+    assert (*place(result), result["where"]) == ("fail", "model", 1, "forward", "1.(odds)")
+
+
+def test_a_generator_that_has_drawn_before_is_another_input(changed):
+    def build(change):
+        generator = torch.Generator().manual_seed(0)
+        torch.randn(3 if change else 0, generator=generator)
+        return lambda own: torch.randn(4, generator=own), generator
+
+    assert changed(build).quickly(True)["cause"] == "inputs"
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Adafactor"), reason="this torch lacks it")
+def test_an_optimizer_that_torch_exports_under_another_module_is_rewound(changed):
+    def build(change):
+        net = gm.seeded(nn.Linear(4, 2))
+        optimizer = torch.optim.Adafactor(net.parameters())
+
+        def train(x):
+            net(x).square().mean().backward()
+            yield optimizer.step()
+
+        return train, gm.randn(8, 4)
+
+    assert changed(build).quickly(False, deep=True)["status"] == "pass"

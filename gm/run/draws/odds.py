@@ -12,17 +12,19 @@ from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.outputs import Output, Outputs
 from gm.run.decisions import is_sampled
 from gm.run.operators import Call
-from gm.run.stream import Interceptor, Proceed
+from gm.run.steps.prints import StepOutputs
+from gm.run.steps.progress import Follower
+from gm.run.stream import Proceed
 from gm.tensors.kinds import is_inexact
 
 ODDS = "(odds)"  # the path of that output
 
 
-class Odds(Interceptor):
+class Odds(Follower):
     """It comes first, so that it sees the choices that the model goes on with, which may be replayed ones."""
 
     def __init__(self) -> None:
-        self._kept: list[Tensor] = []
+        self._kept: dict[int, list[Tensor]] = {}  # by step
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if not is_sampled(call):
@@ -37,12 +39,15 @@ class Odds(Interceptor):
         if odds.numel():
             is_choice = call.operator.name == "multinomial"
             kept = odds.gather(-1, result).mean(-1) / odds.sum(-1) if is_choice else odds.mean()
-            self._kept.append(kept.reshape(-1))
+            self._kept.setdefault(self.progress.step, []).append(kept.reshape(-1))
         return result
 
     def added_to(self, outputs: Outputs) -> Outputs:
         """A result that is all floating-point shows a fault by itself."""
         if not self._kept or all(is_inexact(leaf) for output in outputs for leaf in output.fields.values()):
             return outputs
-        odds = Output(ODDS, Elementwise(), {"": torch.cat([each.cpu() for each in self._kept])}, gradient=True)
-        return dataclasses.replace(outputs, by_path=outputs.by_path | {ODDS: odds})
+        by_path = dict(outputs.by_path)
+        for step, kept in self._kept.items():
+            path = f"{step}.{ODDS}" if isinstance(outputs, StepOutputs) else ODDS
+            by_path[path] = Output(path, Elementwise(), {"": torch.cat([each.cpu() for each in kept])}, gradient=True)
+        return dataclasses.replace(outputs, by_path=by_path)

@@ -10,14 +10,19 @@ import hashlib
 
 import torch
 
+_USED = 1 << 32  # where the count starts for a generator of the user's that has drawn before the pass
+
 
 class Positions:
     def __init__(self) -> None:
         self._counts: dict[bytes, int] = {}
 
     def of(self, generator: torch.Generator) -> int:
-        """A generator counts from 0 where the pass finds it, since torch versions build a model with other draws."""
-        return self._counts.get(_state(generator), 0)
+        """How far it had come before the pass is not portable: torch versions build a model with other draws."""
+        known = self._counts.get(_state(generator))
+        if known is not None:
+            return known
+        return 0 if generator is torch.default_generator or is_fresh(generator) else _USED
 
     def advance(self, generator: torch.Generator, count: int) -> None:
         torch.empty(1, dtype=torch.int64, device=generator.device).random_(generator=generator)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gm.run.draws.positions import is_fresh
 from gm.run.state.saved import Impurity
 
 
@@ -81,9 +82,9 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _seed_of(generator: Any) -> str:
-    """NumPy and Python do not keep the seed, so a hash of their state stands for it."""
+    """NumPy and Python do not keep the seed, so a hash of their state stands for it. torch's differs by device."""
     if isinstance(generator, torch.Generator):
-        return str(generator.initial_seed())
+        return str(generator.initial_seed()) + ("" if is_fresh(generator) else ", after earlier draws")
     return hashlib.sha256(repr(_plain(_state_of(generator))).encode()).hexdigest()
 
 

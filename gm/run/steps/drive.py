@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +42,10 @@ class Driver:
         self._relay = _Relay(self._progress)
         self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
 
+    def informs(self, follower: Follower) -> None:
+        """Tell one more interceptor of the pass how far the run has come."""
+        follower.progress = self._progress
+
     def take(self, steps: object) -> list[Any]:
         """What each step has yielded, as it was at that moment."""
         if not isinstance(steps, Iterator):
@@ -54,8 +57,12 @@ class Driver:
         taken: list[Any] = []
         with Training(recorder, self._followers, self._device, self._exact).followed(), torch.enable_grad():
             try:
-                for value in itertools.islice(steps, self._count or MAX_STEPS + 1):
-                    taken.append(self._keep(value))
+                while len(taken) < (self._count or MAX_STEPS + 1):
+                    taken.append(self._keep(next(steps)))
+            except StopIteration as end:
+                if end.value is not None:
+                    raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
+                recorder.close_run()
             finally:
                 getattr(steps, "close", lambda: None)()
         if not taken:

@@ -29,6 +29,7 @@ from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
+_OVERFLOWN = 1e20  # that, also once a GradScaler's factor is taken out
 _ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
 _DEPTH, _MAX_TENSORS = 4, 8  # of a module's output, as in the trace
 
@@ -38,7 +39,7 @@ class Prints:
     columns: tuple[Column, ...]  # in the order in which a step computes them
     values: Tensor  # [step, column, projection]; zero where a step has no such thing
     sizes: Mapping[str, float]  # about the norm of each tensor that the model holds
-    is_scaled: bool = False  # the gradients are a GradScaler's multiples
+    is_scaled: bool = False  # a GradScaler is on, which skips the steps whose gradients overflow
 
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool)
@@ -48,9 +49,9 @@ class Prints:
         """The same only if all gradients and weights are."""
         return hashlib.sha256(self.values[:, self.of_kind("gradient", "update")].numpy().tobytes()).hexdigest()[:32]
 
-    def first_not_finite(self) -> tuple[int, str] | None:
-        """The step and the weight. Gradients may overflow, since a GradScaler relies on that."""
-        found = ((size_of(self.values) > _NOT_FINITE / 1e3) & self.of_kind("update")).nonzero().tolist()
+    def first_not_finite(self, kind: ColumnKind = "update") -> tuple[int, str] | None:
+        """The step and the tensor. Gradients may overflow in a healthy run, since a GradScaler relies on that."""
+        found = ((size_of(self.values) > _OVERFLOWN) & self.of_kind(kind)).nonzero().tolist()
         return (found[0][0], self.columns[found[0][1]].name) if found else None
 
 
@@ -108,8 +109,8 @@ class Recorder(Follower):
         with unobserved():
             for name, tensor in reversed(self._tensors().items()):
                 if (gradient := gradient_of(tensor)) is not None and _is_plain(gradient):
-                    self._row[Column(self._round, "gradient", name)] = _project(gradient)
-        self._may_update = True
+                    self._row[Column(self._round, "gradient", name)] = _project(gradient) / self.progress.scale
+        self._may_update, self.progress.scale = True, 1.0
 
     def close_step(self, yielded: Any) -> None:
         self._take_updates()
@@ -119,6 +120,20 @@ class Recorder(Follower):
             places = [self._places.setdefault(column, len(self._places)) for column in self._row]
             self._rows.append((places, _stacked(list(self._row.values()))))
         self._row, self._round, self._may_update = {}, 0, False
+
+    def close_run(self) -> None:
+        """What changes the weights after the last `yield` is one more round of the last step."""
+        self._take_updates()
+        with unobserved():
+            changes: dict[Column, Tensor] = {}
+            for column, row in self._row.items():
+                if column.kind == "update":
+                    last = Column(_ROUNDS, "update", column.name)
+                    changes[last] = changes[last] + row if last in changes else row
+            if self._rows and changes:
+                places, rows = self._rows.pop()
+                places += [self._places.setdefault(column, len(self._places)) for column in changes]
+                self._rows.append((places, _stacked([*rows, *changes.values()])))
 
     def prints(self) -> Prints:
         """After the run."""

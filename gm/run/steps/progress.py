@@ -16,6 +16,7 @@ class Progress:
     step: int = 0
     phase: Phase = "forward"  # `update` lasts from a backward pass to the next call of a module
     is_scaled: bool = False  # a GradScaler has multiplied a loss
+    scale: float = 1.0  # by this, since the last backward pass
 
 
 class Follower(Interceptor):

@@ -99,8 +99,11 @@ class Training:
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def scale(scaler: Any, outputs: Any) -> Any:
-            self._progress.is_scaled |= scaler.is_enabled()
-            return original(scaler, outputs)
+            scaled = original(scaler, outputs)
+            if scaler.is_enabled():
+                with unobserved():
+                    self._progress.is_scaled, self._progress.scale = True, scaler.get_scale()
+            return scaled
 
         return scale
 

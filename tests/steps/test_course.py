@@ -1,0 +1,41 @@
+"""Faults that a run's float64 pass cannot have, since it knows no autocast and no GradScaler."""
+
+import contextlib
+
+import pytest
+import torch
+from runs import place
+from torch import nn
+
+import gm
+
+pytestmark = pytest.mark.skipif(torch.__version__ < (2, 4), reason="it has no GradScaler for the CPU")
+
+
+def mixed(change):
+    net = gm.seeded(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)))
+
+    def train(x, y):
+        optimizer, scaler = torch.optim.SGD(net.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        with torch.autocast("cpu") if change == "stale cache" else contextlib.nullcontext():
+            for step in range(5):
+                with torch.autocast("cpu"):
+                    output = net(x)
+                loss = (output.float() - y).square().mean()
+                optimizer.zero_grad()
+                scaler.scale(loss).backward()
+                if change != "clipped while scaled":
+                    scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(net.parameters(), 10)
+                scaler.step(optimizer)
+                scaler.update()
+                yield loss * (1.05 if change == "drift" and step > 2 and output.dtype == torch.bfloat16 else 1)
+
+    return train, (gm.randn(16, 8), gm.randn(16, 4, seed=1))
+
+
+def test_drift_excuses_no_run_that_leaves_its_course(changed):
+    case = changed(mixed)
+    assert place(case.quickly("clipped while scaled")) == ("fail", "precision", 0, "update")
+    assert place(case.quickly("stale cache")) == ("fail", "precision", 1, "backward")
+    assert case.quickly("drift")["status"] == "pass"
