@@ -27,9 +27,14 @@ def change(model, field, how):
     model.register_forward_hook(lambda _, x, found: [found[0] | {field: how(found[0][field])}])
 
 
+def lower_threshold(model):
+    """In each pass, since gm rewinds the attributes to those of the model that the case built."""
+    model.roi_heads.register_forward_pre_hook(lambda heads, _: setattr(heads, "nms_thresh", 0.45))
+
+
 CHANGES = {
     "none": lambda model: None,
-    "threshold": lambda model: setattr(model.roi_heads, "nms_thresh", 0.45),
+    "threshold": lower_threshold,
     "shift": lambda model: change(model, "boxes", lambda boxes: boxes + boxes.new_tensor([1, 0, 1, 0])),
     "label": lambda model: change(model, "labels", lambda labels: labels + (torch.arange(100) == 50).to(labels.device)),
 }
