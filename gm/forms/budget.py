@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import torch
@@ -15,11 +15,13 @@ from gm.compare.differences import failures, metrics_of
 from gm.compare.kernel import clipped
 from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.key import Precision
+from gm.names import output_name
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, Golden
 from gm.tensors.kinds import comparable, is_inexact, widened
 
 _BY_POSITION = ("elementwise", "masked", "sketch")  # comparators whose fields line up element by element
+_LOSSLESS = 1e-6  # an RMS error that float32's own rounding explains
 _DEVIATIONS = 4  # rows are matched under a limit for each element, and 1 normal error in 16,000 exceeds 4 RMS
 
 
@@ -34,6 +36,22 @@ def spent(outputs: Outputs, golden: Golden, precision: Precision, budget: float)
         for difference in _differences(outputs.by_path[expected.path], expected, precision, budget)
     ]
     return sorted(found, key=lambda difference: -difference.ratio)
+
+
+def doubts(outputs: Outputs, used: Sequence[Difference], budget: float) -> Iterator[str]:
+    """Why a pass within the budget may say little. `outputs` are the expected ones."""
+    errors = [each.error for each in used if each.error is not None]
+    is_whole = False
+    for output in outputs:
+        for field, tensor in tensors_of(output.fields).items():
+            is_whole |= not is_inexact(tensor)
+            if not is_inexact(tensor) and tensor.numel() and output.comparator.kind in _BY_POSITION:
+                others = 1 - int(comparable(tensor).unique(return_counts=True)[1].max()) / tensor.numel()
+                if 0 < others <= budget:
+                    name = output_name(field_path(output.path, field))
+                    yield f"A constant would fit the budget in place of {name}. Return the scores behind it too."
+    if errors and not is_whole and max(errors) < _LOSSLESS:
+        yield "The form has a budget and loses nothing. Make sure that it converts some layer."
 
 
 def rms_of(tensor: Tensor) -> float:
@@ -76,7 +94,11 @@ def _differences(actual: Output, expected: Output, precision: Precision, budget:
 
 
 def _over(path: str, error: float, budget: float, words: str) -> Difference:
-    detail = words.format(f"{100 * error:.3g}%") if error < UNBOUNDED else "an error without bound"
+    detail = (
+        words.format(f"{100 * error:.3g}%")
+        if error < UNBOUNDED
+        else "a new NaN or infinity, a lost mask, or values for zeros"
+    )
     ratio = clipped(error / budget)
     return Difference(path=path, kind="distance", ratio=ratio, detail=detail, error=clipped(error), limit=budget)
 

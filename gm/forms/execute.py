@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ from gm.run.model_parts import ModelParts
 from gm.run.runner import weighting
 from gm.tensors.kinds import dense, is_inexact
 from gm.tensors.tree import Tree, flatten
+
+_BAKED = (
+    "The trace keeps a value or a branch of these inputs, at {}. It may be wrong for others, which gm does not try."
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ def execute(engine: Engine, source: Source, recipe: Recipe, device: torch.device
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", Caveat)
+        warnings.simplefilter("always", torch.jit.TracerWarning)
         model, inputs = stack.enter_context(prepared(source, recipe, device))
         stack.enter_context(_fresh_compiler())
         stack.enter_context(float32_flags(recipe.flags))
@@ -67,6 +73,9 @@ def execute(engine: Engine, source: Source, recipe: Recipe, device: torch.device
         stack.enter_context(torch.set_grad_enabled(manner.backward or manner.yields or wants_grad))
         product = _Pass(engine, model, inputs, device, manner).product(recipe)
     caveats = dict.fromkeys(str(each.message) for each in caught if each.category is Caveat)
+    baked = next((each for each in caught if each.category is torch.jit.TracerWarning), None)
+    if baked and not engine.is_built_in:
+        caveats[_BAKED.format(f"{Path(baked.filename).name}:{baked.lineno}")] = None
     return replace(product, caveats=tuple(caveats))
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import msgspec
 
-from gm.compare.differences import failures
+from gm.compare.differences import failures, metrics_of
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import Outputs, stored_outputs
 from gm.deep.reference import reference_failures
 from gm.environment.flags import Flags
-from gm.forms.budget import spent
+from gm.forms.budget import doubts, spent
 from gm.forms.comparison import FormRuns, FormVerdict, Standard
 from gm.forms.source import Recipe
 from gm.forms.steps.verdict import judge_run
@@ -39,6 +39,8 @@ def judge_form(runs: FormRuns, standard: Standard) -> FormVerdict:
         golden = runs.beside(recipe, golden) if eager.yields else golden
         lossy = runs.compare(recipe, golden, lambda outputs, _: spent(outputs, golden, precision, budget))
         verdict = FormVerdict(lossy, ("output",), budget)
+        if not lossy.failed:
+            caveats += doubts(stored_outputs(golden, metrics_of(lossy.ranks[0])), lossy.differences, budget)
     else:
         verdict = judge_run(runs, standard) if eager.yields else _exactly(runs, recipe, golden, standard)
     return replace(verdict, caveats=(*caveats, *verdict.caveats))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -39,7 +39,15 @@ def yields(model: Model) -> bool:
 
 def in_place(model: Model, convert: Callable[[nn.Module], Model]) -> Model:
     """Convert the modules that a model calls, and leave the code around them as it is."""
-    detours = [_Detour(module, convert(module)) for module in _called_by(model)]
+    return methods_in_place(model, lambda module: {"forward": convert(module)})
+
+
+def methods_in_place(model: Model, convert: Callable[[nn.Module], Mapping[str, Model]]) -> Model:
+    """`convert` gives what stands in for each of a module's methods, by name."""
+    detours = [_Detour(module, *method) for module in _called_by(model) for method in convert(module).items()]
+    is_run = yields(model)
+    if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):  # it was bound before its detour
+        model = vars(model.__self__).get(model.__name__, model)
 
     def require_used() -> None:
         if not any(detour.is_used for detour in detours):
@@ -57,7 +65,7 @@ def in_place(model: Model, convert: Callable[[nn.Module], Model]) -> Model:
         yield from model(*args, **kwargs)
         require_used()
 
-    return steps if yields(model) else call
+    return steps if is_run else call
 
 
 def _called_by(model: Model) -> list[nn.Module]:
@@ -67,16 +75,17 @@ def _called_by(model: Model) -> list[nn.Module]:
 
 
 class _Detour:
-    """Sends a module's calls to its converted form, which may in turn call the module."""
+    """Sends the calls of a module's method to its converted form, which may in turn call the method."""
 
-    def __init__(self, module: nn.Module, converted: Model) -> None:
-        self._module, self._converted, self._own = module, converted, module.forward
+    def __init__(self, module: nn.Module, name: str, converted: Model) -> None:
+        self._module, self._name, self._converted, self._own = module, name, converted, getattr(module, name)
         self.is_used = False
-        module.forward = self._forward
+        setattr(module, name, self._call)
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.is_used, self._module.forward = True, self._own
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        self.is_used = True
+        setattr(self._module, self._name, self._own)
         try:
             return self._converted(*args, **kwargs)
         finally:
-            self._module.forward = self._forward
+            setattr(self._module, self._name, self._call)
