@@ -11,7 +11,8 @@ import gm
 from gm.store.format import decode, encode
 from gm.store.pointer import dump_pointer, parse_pointer
 
-ONE = Path(__file__).parents[1] / "formats/1"
+FORMATS = Path(__file__).parents[1] / "formats"
+ONE, TWO = FORMATS / "1", FORMATS / "2"
 
 
 @pytest.fixture
@@ -64,7 +65,30 @@ def test_regenerate_keeps_the_values_of_format_1(released):
         gm.assert_close({name: new.tensors[name] for name in old.tensors}, old.tensors, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("path", sorted(ONE.glob("goldens/*/*.safetensors")), ids=lambda path: path.parent.name)
+def test_format_2_still_checks_its_cases_deeply(project):
+    shutil.copytree(TWO, project.root, dirs_exist_ok=True)
+    project.gm("accept", "--from", "candidates").expect(0)
+    results = project.gm("verify", "--precision", "fp32", "--device", "cpu", "--deep", "--json").expect(0).results
+    assert [(each["status"], each["checks"]) for each in results] == [
+        ("pass", ["output", "reference", "operators"])
+    ] * 7
+
+
+def test_format_2_still_sees_a_small_change_and_places_it(project):
+    shutil.copytree(TWO, project.root, dirs_exist_ok=True)
+    source = project.root / "goldens/cases.py"
+    text = source.read_text(encoding="utf-8").replace("momentum=0.9", "momentum=0.901")
+    source.write_text(text, encoding="utf-8")
+    result = project.gm("verify", "steps", "--precision", "fp32", "--json").expect(1).result
+    assert (result["cause"], result["step"], result["phase"]) == ("model", 1, "update")
+    source.write_text(text.replace("nn.Tanh()", "nn.Softsign()"), encoding="utf-8")
+    result = project.gm("verify", "short_weights", "--json").expect(1).result
+    assert (result["cause"], result["where"]) == ("model", "1")
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FORMATS.glob("*/goldens/*/*.safetensors")), ids=lambda path: f"{path.parts[-4]}-{path.parent.name}"
+)
 def test_nothing_is_lost_on_the_way_back_to_bytes(path):
     data, text = path.read_bytes(), path.with_suffix(".safetensors.dvc").read_bytes().replace(b"\r\n", b"\n")
     assert encode(decode(data, path.name)) == data
