@@ -3,6 +3,7 @@
 python benchmarks/verify.py
 """
 
+import inspect
 import runpy
 import shutil
 import sys
@@ -23,9 +24,14 @@ def bare():
         for function in runpy.run_path(str(path)).values():
             for case in getattr(function, "__dict__", {}).get("__gm_cases__", ()):
                 model, inputs = case.build()
-                with torch.set_grad_enabled(case.options.backward):
-                    output = model(inputs.requires_grad_() if case.options.backward else inputs)
-                if case.options.backward:
+                backward = case.options.backward
+                with torch.set_grad_enabled(backward or inspect.isgeneratorfunction(model)):
+                    output = model(
+                        *inputs if type(inputs) is tuple else [inputs.requires_grad_() if backward else inputs]
+                    )
+                    if inspect.isgenerator(output):
+                        list(output)
+                if backward:
                     output.backward(torch.ones_like(output))
 
 
@@ -38,7 +44,7 @@ def count_passes(folder):
 
     shutil.copytree(ROOT / "goldens", folder / "goldens", ignore=lambda _, names: [n for n in names if ".py" not in n])
     store, passes, running, own = Store(Project.at(folder)), Counter(), [], Runner._pass
-    Runner._pass = lambda *arguments: passes.update(running[-1:]) or own(*arguments)
+    Runner._pass = lambda *given, **named: passes.update(running[-1:]) or own(*given, **named)
     work = find_work(store, ())
     check_work(store, work, Request(Policy("regenerate"), device="cpu"), lambda *step: running.append(step[-1]))
     each = [passes[case.name] / len(case.precisions) for case in work.cases]
@@ -48,12 +54,14 @@ def count_passes(folder):
 
 
 def main():
+    verify = (sys.executable, "-m", "gm", "verify", "--device", "cpu", "--precision", "fp32")
     contenders = {
-        "gm verify": command(sys.executable, "-m", "gm", "verify", "--device", "cpu", folder=ROOT),
+        "gm verify": command(*verify, folder=ROOT),
+        "gm verify --deep": command(*verify, "--deep", folder=ROOT),
         "bare script": command(sys.executable, __file__, "bare", folder=ROOT),
     }
-    found = medians(contenders, 5)
-    show(f"Ratio {found['gm verify'] / found['bare script']:.2f}", found)
+    found = medians(contenders, 3)
+    show("Ratios " + ", ".join(f"{each / found['bare script']:.2f}" for each in found.values()), found)
     with tempfile.TemporaryDirectory() as temporary:
         count_passes(Path(temporary))
 
