@@ -42,7 +42,7 @@ def test_a_case_sees_its_input_and_a_middle_layer(name):
     with built(CASES[name], torch.device("cpu")) as runner:
         model, inputs = runner.model, runner.inputs
         assert not fails(name, model(*inputs.args))
-        assert fails(name, model(*inputs.map(lambda _, x: x * 0.99).args))
+        assert fails(name, model(*inputs.map(lambda _, x: x * 0.99 if x.is_floating_point() else x.roll(1, -1)).args))
         weights = [weight for label, weight in model.named_parameters() if weight.ndim > 1 and "weight" in label]
         weights[len(weights) // 2].mul_(1.1)
         assert fails(name, model(*inputs.args))

@@ -41,7 +41,7 @@ class Reference:
 
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     """`real` is the model's own result, whose dtypes say how finely the reference has to be stored."""
-    run, trials, tipped = float64.run(), [], []
+    run, trials, tipped = float64.run(), list[Trial](), []
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
     moved_trace = None if float64.runner.options.backward else Tracer(False)  # tracing gradients changes the pass

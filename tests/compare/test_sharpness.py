@@ -2,6 +2,7 @@
 
 import math
 
+import msgspec
 import pytest
 import torch
 from calibrated import Calibrated
@@ -11,16 +12,16 @@ import gm
 from gm.compare import rules
 from gm.compare.comparators.base import Comparator
 from gm.compare.differences import is_identical
-from gm.compare.outputs import split
-from gm.compare.sharpness import sees
+from gm.compare.outputs import split, stored_outputs
+from gm.compare.sharpness import least_failing, sees
 from gm.result import UNBOUNDED
 
 X = gm.randn(32, 20, seed=0)
 FAINT = X * torch.tensor([1e-3] + [1.0] * 19)
 
 
-def seen(golden, path="output", **options):
-    return sees(golden.golden, "fp32", split(golden.value, golden.options.rules), **options)[path]
+def seen(golden, path="output"):
+    return sees(golden.golden, "fp32", split(golden.value, golden.options.rules))[path]
 
 
 def scaled_slices(value, change):
@@ -49,7 +50,10 @@ def test_it_is_the_smallest_change_that_fails_in_every_slice(golden):
 
 
 def test_faint_slices_can_be_left_out():
-    assert seen(Values(FAINT), ignore_faint=True) < 1e-3 < seen(Values(FAINT))
+    """A golden keeps the figure that its own check reports, so both are computed anew here."""
+    (output,) = stored_outputs(Values(FAINT).golden, {})
+    limit = msgspec.structs.replace(output.limits["fp32"], sees=None)
+    assert least_failing(output, limit, ignore_faint=True) < 1e-3 < least_failing(output, limit, ignore_faint=False)
 
 
 @pytest.mark.parametrize("filler", [0.0, -1e9, -math.inf, math.nan])
