@@ -161,6 +161,6 @@ def _signature(value: Any) -> Hashable:
 def line_of(call: Call) -> Hashable:
     """The model's own line that made the call. A backward pass has none."""
     frame = call.frame
-    while frame is not None and frame.f_code.co_filename.startswith(_TORCH):
+    while frame and (frame.f_code.co_filename.startswith(_TORCH) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
     return None if frame is None or frame.f_code.co_filename.startswith(_GM) else (frame.f_code, frame.f_lineno)

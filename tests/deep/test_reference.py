@@ -122,7 +122,7 @@ def test_a_16_bit_weight_that_another_cpu_rounds_the_other_way_is_no_alarm(chang
         assert case.result(64)["cause"] == "weights"
 
 
-@pytest.mark.parametrize("place", ["1", "2"])
+@pytest.mark.parametrize("place", ["1", "2"] if torch.__version__ >= (2, 0) else ["1"])  # 1.13 runs no such hook
 def test_a_fault_in_the_backward_pass_names_its_module(changed, place):
     def build(change):
         model = gm.seeded(nn.Sequential(nn.Linear(8, 16), nn.ReLU(inplace=True), nn.Linear(16, 16), nn.Tanh()))
