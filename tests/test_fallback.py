@@ -1,5 +1,6 @@
 """Selection is pure, so made-up keys serve."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,6 +48,7 @@ def goldens(of=None):
 baselines = st.builds(lambda at: entry(at.at("fp32"), "baseline"), keys([CPU, H100]))
 
 
+@pytest.mark.slow
 @quick
 @given(baselines, goldens(), keys(), st.randoms(use_true_random=False))
 def test_file_order_is_ignored(baseline, others, running, random):
@@ -54,6 +56,7 @@ def test_file_order_is_ignored(baseline, others, running, random):
     assert select(random.sample(entries, len(entries)), running) == select(entries, running)
 
 
+@pytest.mark.slow
 @quick
 @given(baselines, goldens(keys([CPU, A100])), goldens(keys([H100])), keys([CPU, A100, ("rocm", "gfx942")]))
 def test_a_golden_for_one_gpu_never_changes_another_platforms_choice(baseline, others, added, running):

@@ -42,6 +42,7 @@ def test_the_same_verdict_as_torch(pairs, dtype, tolerance, equal_nan):
     assert verdict(gm.assert_close, actual, expected, **options) == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [lambda t: t, lambda t: t.permute(2, 0, 1), lambda t: t[None, :, ::2]])
 def test_one_bad_element_is_found_in_any_piece(monkeypatch, layout):
     monkeypatch.setattr(fast_path, "_CPU_BYTES", 64)

@@ -25,6 +25,7 @@ def detector():
     return Recorded(lambda x: [detections(x @ WEIGHT)], X, also=("bf16",))
 
 
+@pytest.mark.slow
 def test_detections_match_in_any_order(detector):
     assert detector.record.outputs[0].comparator.kind == "detections"
     assert detector.passes([{name: rows[SHUFFLE] for name, rows in detections(DRIFTED).items()}])
@@ -167,6 +168,7 @@ def test_a_users_own_comparator_gets_a_measured_limit():
         assert "UpToSign distance" in golden.failures({"vectors": DRIFTED * 1.005})[0].detail
 
 
+@pytest.mark.slow
 def test_a_users_own_comparator_through_the_store(project):
     case = """
     class UpToSign:

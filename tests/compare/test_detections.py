@@ -47,6 +47,7 @@ def test_a_tie_excuses_no_other_row_no_new_label_and_no_repeat():
     assert not golden.passes(changed(TIED, 7, boxes=TIED["boxes"][6], labels=6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3,), (17, 3), (1, 28, 28), (1, 500, 500)], ids=str)
 def test_an_extra_field_gets_no_allowance_when_its_box_crosses_a_pixel(shape):
     found = changed(table(extra=gm.rand(8, *shape, seed=0)), 0, boxes=[10.0, 10.0, 40.0, 40.0])

@@ -41,6 +41,7 @@ def with_kernel(way, fault, dtype=torch.bfloat16):
     return model, tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["operator", "branch"])
 def test_a_wrong_kernel_is_named(changed, way):
     case = changed(lambda fault: with_kernel(way, fault))
@@ -51,6 +52,7 @@ def test_a_wrong_kernel_is_named(changed, way):
         assert result["checks"] == ["output", "reference", "operators"]
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_under_autocast_can_only_diverge(changed):
     case = changed(lambda fault: with_kernel("operator", fault, torch.float32), precisions=("fp32", "bf16"))
     results = case.results("sums")
@@ -62,6 +64,7 @@ def test_a_wrong_kernel_under_autocast_can_only_diverge(changed):
     assert case.result("tile")["status"] == "fail", "only that much was accepted"
 
 
+@pytest.mark.slow
 def test_an_unsound_operator_is_not_recorded_unasked(changed):
     case = changed(lambda fault: with_kernel("operator", fault))
     for path in (case.project.root / "goldens/case").iterdir():
@@ -107,6 +110,7 @@ def test_the_script_shows_the_fault_until_it_is_mended(project, way):
     assert "agrees" in project.run(sys.executable, "out/repro.py").expect(0).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
 def test_an_angle_that_is_newly_cast_is_no_tie(changed, dtype, experts):
@@ -125,6 +129,7 @@ class Norm(nn.Module):
         return (x - mean) * (variance.abs() + 1e-5).rsqrt()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 100), (torch.bfloat16, 6)])
 def test_a_variance_that_cancels_is_no_tie(changed, dtype, offset):
     def build(cancels):
@@ -168,6 +173,7 @@ def test_one_huge_channel_hides_no_wrong_kernel(changed, way):
     assert below["status"] == "pass" and "The module 1 runs code at this precision" in below["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_branch_on_a_weights_dtype_is_a_kernel_too(changed):
     def build(fault):
         model, tokens = language_model(torch.bfloat16)

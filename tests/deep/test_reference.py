@@ -16,6 +16,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "precisions"), SETTINGS)
 def test_one_percent_fails_and_equal_refactors_pass(changed, dtype, precisions):
     def build(change):
@@ -106,6 +107,7 @@ def test_another_dtype_is_a_finding_of_weights_or_inputs(changed, cast):
     assert "and was float32" in result["diagnosis"]["summary"]
 
 
+@pytest.mark.slow
 @sums_16_bits_soundly
 def test_a_16_bit_weight_that_another_cpu_rounds_the_other_way_is_no_alarm(changed):
     def build(change):
@@ -122,6 +124,7 @@ def test_a_16_bit_weight_that_another_cpu_rounds_the_other_way_is_no_alarm(chang
         assert case.result(64)["cause"] == "weights"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["1", "2"] if torch.__version__ >= (2, 0) else ["1"])  # 1.13 runs no such hook
 def test_a_fault_in_the_backward_pass_names_its_module(changed, place):
     def build(change):
@@ -153,6 +156,7 @@ def test_a_difference_only_in_padding_offers_the_mask(changed):
     assert 'compare=gm.Masked(by="keep")' in changed(build).use(True).gm("verify").expect(1).out
 
 
+@pytest.mark.slow
 @sums_16_bits_soundly
 def test_a_change_that_only_float64_shows_needs_a_reason_and_is_reviewed(changed):
     def build(change):

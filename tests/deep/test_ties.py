@@ -27,6 +27,7 @@ def quantised(change):
     return run, gm.randn(64, 256)
 
 
+@pytest.mark.slow
 def test_a_tipped_rounding_passes_with_its_place_and_hides_no_fault(changed):
     case = changed(quantised)
     tied = case.result("reordered")
@@ -47,6 +48,7 @@ def test_a_tie_in_float64_itself_is_found_by_moving_last_bits(changed):
     assert result["status"] == "pass" and "aten.argmax" in result["warnings"][0]
 
 
+@pytest.mark.slow
 @sums_16_bits_soundly
 def test_experts_that_16_bits_choose_otherwise(changed):
     def build(change):

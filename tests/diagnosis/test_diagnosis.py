@@ -69,6 +69,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CAUSES)
 def test_the_cause_and_its_place(project, name):
     change, cause, where = CAUSES[name]
@@ -77,6 +78,7 @@ def test_the_cause_and_its_place(project, name):
     assert result["diagnosis"].get("passes", 0) <= 20
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_backward_pass_alone_names_its_module(project):
     result = failure(project, wrapped("one.outer", "(lambda y: y * 2 - y.detach())(own(x))"), backward=True)
     assert (result["cause"], result["where"]) == ("model", "one.outer")
@@ -99,6 +101,7 @@ def test_a_module_whose_rows_noise_reorders_is_still_named(project):
     assert project.gm("verify", "--json").expect(1).result["where"] == "1"
 
 
+@pytest.mark.slow
 def test_a_failure_fits_a_screen_and_diagnose_shows_all(project):
     failure(project, wrapped("two.inner", "own(x) * 1.01"), backward=True)
     lines = project.gm("verify").expect(1).out.splitlines()

@@ -184,6 +184,7 @@ def net():
     assert place(found["bad-script"]) == ("fail", "form", "2")
 
 
+@pytest.mark.slow
 def test_a_run_of_steps_is_converted_in_place(check):
     text = """
 def slower(train, inputs):

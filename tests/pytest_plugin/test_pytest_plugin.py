@@ -43,6 +43,7 @@ def test_missing_then_recorded_then_changed(project):
     assert not project.pending()
 
 
+@pytest.mark.slow
 def test_recording_failing_and_a_test_that_is_gone_in_this_process(project, capsys, monkeypatch):
     def run(*flags):
         with project.entered():

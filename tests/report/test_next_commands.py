@@ -84,6 +84,7 @@ def test_recording_what_is_missing_and_nothing_else(project, name):
     assert [case["case"] for case in project.gm("status", "--json").json["cases"]] == [name]
 
 
+@pytest.mark.slow
 def test_recording_an_exact_golden(project, name):
     changed(project, name)
     with another_torch(NEWER):
@@ -91,6 +92,7 @@ def test_recording_an_exact_golden(project, name):
         project.gm("verify", "--exact", "--", name).expect(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--no-diagnose",)])
 def test_a_change_that_is_meant(project, name, flags):
     changed(project, name, middle="x.relu()")
@@ -99,6 +101,7 @@ def test_a_change_that_is_meant(project, name, flags):
     assert standing(project, name) == SUPERSEDED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "words", "after"),
     [
@@ -119,6 +122,7 @@ def test_the_choice_under_another_torch(project, name, command, words, after):
     assert standing(project, name) == after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -163,6 +167,7 @@ def test_a_failure_in_a_lane_is_recorded_there(project, name):
     assert standing(project, name) == SUPERSEDED
 
 
+@pytest.mark.slow
 def test_accepting_after_a_review(project, name):
     changed(project, name, middle="x.relu()")
     project.gm("verify").expect(1)
@@ -171,6 +176,7 @@ def test_accepting_after_a_review(project, name):
     assert standing(project, name) == SUPERSEDED and not project.pending()
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_backend(project, name):
     changed(project, name, middle="torch.ops.faulty.tanh(x)")
     project.cases(FAULTY_OPERATOR, "goldens/faulty.py")
@@ -183,6 +189,7 @@ def test_a_fault_of_the_backend(project, name):
     assert standing(project, name) == DIVERGED
 
 
+@pytest.mark.slow
 def test_measuring_the_spread(project, name):
     unordered = "sum(x / 8 + 1e3 * at for at in __import__('random').Random().sample([-7, -5, -3, -1, 1, 3, 5, 7], 8))"
     changed(project, name, middle=f"({unordered}).tanh()")

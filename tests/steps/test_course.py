@@ -34,6 +34,7 @@ def mixed(change):
     return train, (gm.randn(16, 8), gm.randn(16, 4, seed=1))
 
 
+@pytest.mark.slow
 def test_drift_excuses_no_run_that_leaves_its_course(changed):
     case = changed(mixed)
     assert place(case.quickly("clipped while scaled")) == ("fail", "precision", 0, "update")

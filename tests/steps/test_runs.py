@@ -50,6 +50,7 @@ def epochs(change):
     return train, gm.randn(12, 4)
 
 
+@pytest.mark.slow
 def test_a_step_may_be_an_epoch(changed):
     case = changed(epochs)
     assert case.quickly("in parts", deep=True)["status"] == "pass"
@@ -57,6 +58,7 @@ def test_a_step_may_be_an_epoch(changed):
     assert case.quickly("overflow")["status"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_chaotic_run_is_sharp_at_first_and_says_where_it_ends(changed):
     def build(change):
         def iterate(x):

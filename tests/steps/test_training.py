@@ -15,6 +15,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_each_fault_has_its_step_and_phase_at_the_coarsest_precision(changed):
     case = changed(lambda change: training(change, steps=4, noisy=True), precisions=PRECISIONS)
     assert not any(result["warnings"] for result in case.recorded)
@@ -23,12 +24,14 @@ def test_each_fault_has_its_step_and_phase_at_the_coarsest_precision(changed):
         assert (*place(result), result["where"]) == ("fail", "model", step, phase, where), fault
 
 
+@pytest.mark.slow
 def test_weights_that_differ_fail_although_the_run_yields_nothing(changed):
     case = changed(lambda change: training(change, steps=1, yields=lambda _: None))
     assert case.result(False)["checks"] == ["output"]
     assert "model, step 0, update, 0.weight" in case.use("decay").gm("verify").text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < (2, 4), reason="it has no fused optimizer and no GradScaler for the CPU")
 def test_other_kernels_and_a_scaler_pass_and_lost_accuracy_does_not(changed):
     case = changed(lambda change: training(change, steps=2), precisions=PRECISIONS)

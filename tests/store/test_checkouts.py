@@ -131,6 +131,7 @@ def test_a_misspelt_setting_gets_a_suggestion(recorded):
     assert "Did you mean 'max-git-mb'" in recorded.gm("verify").expect(2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attributes", ["", "* text\n"], ids=["autocrlf", "all-text"])
 def test_git_that_converts_line_ends(project, tmp_path, monkeypatch, attributes):
     settings = tmp_path / "gitconfig"

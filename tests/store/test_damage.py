@@ -64,6 +64,7 @@ def test_bytes_swapped_in_with_dvc_add_are_noticed(recorded):
     assert "other bytes than gm accepted" in net["message"] and other["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_byte_of_a_candidate_is_noticed(project):
     project.net()
     project.gm("verify").expect(1)

@@ -135,6 +135,7 @@ def two_that_differ(recorded):
     return "--from", red_run(recorded, "new"), "--from", odd
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [slice(0, 4), slice(2, 4), slice(0, 0)], ids=["both", "alone", "from pending"])
 def test_a_candidate_held_after_its_baseline_was_written_can_still_be_accepted(recorded, two_that_differ, again):
     first = recorded.gm("accept", *two_that_differ, "-m", "GELU", "--json").expect(1)
