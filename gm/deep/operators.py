@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gm.deep.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is_judged, unit_of
-from gm.environment.detect import CPU
+from gm.environment.detect import CPU, TORCH_RELEASE
 from gm.environment.flags import Flags
 from gm.run.decisions import kind_of
 from gm.run.operators import ATTENTION, Call, Operator
@@ -31,12 +31,12 @@ _SIXTEEN_BIT_LIMIT = RelativeError(1.3, 10)
 _TF32_LIMIT = RelativeError(2.5, 20)
 # float32 kernels trade more of their accuracy: bicubic upsampling reaches 213 units, and Winograd's convolution 100.
 _FLOAT32_LIMIT = RelativeError(400, 4_000)
-# torch's healthy kernels for these round to 16 bits more than once, and get this many times the limit. Those with 16
-# add up term after term, as do most backward kernels, and that covers about 3,000 terms. The others are twice what
-# benchmarks/operators.py found.
+_TERM_BY_TERM = 16  # times the limit, for a kernel that sums in 16 bits: that covers about 3,000 terms
+# torch's healthy kernels for these round to 16 bits more than once, and get this many times the limit. Most backward
+# kernels sum term by term. The other factors are twice what benchmarks/operators.py found.
 _ROUNDS_OFTEN = {
-    **dict.fromkeys(("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "col2im"), 16),
-    **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), 16),
+    **dict.fromkeys(("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "col2im"), _TERM_BY_TERM),
+    **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), _TERM_BY_TERM),
     **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
 }
 _PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2}  # the CPU's plain kernel adds up a batch item by item
@@ -198,6 +198,8 @@ def _limit_of(call: Call) -> RelativeError | None:
     if unit > unit_of(torch.float32):
         often = _PRODUCT_ROUNDS_OFTEN if call.operator.factors else _ROUNDS_OFTEN
         factor = max((times for word, times in often.items() if _is_among(call.operator, [word])), default=1)
+        if call.operator.factors and TORCH_RELEASE < (2, 2) and tensors[0].device == CPU:
+            factor = _TERM_BY_TERM  # as these releases multiply matrices there
         return _SIXTEEN_BIT_LIMIT.times(unit * factor)
     if _may_multiply(call.operator):
         flags = Flags.current(tensors[0].device)
