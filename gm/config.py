@@ -69,6 +69,7 @@ class Lane(msgspec.Struct, frozen=True, rename="kebab"):
 class Config(msgspec.Struct, frozen=True, rename="kebab"):
     cases: str | tuple[str, ...] = f"{GOLDENS}/*.py"
     max_git_mb: float = 10  # a fifth of the size at which GitHub warns; every version stays in the history
+    sketch_above_kb: Annotated[float, msgspec.Meta(gt=0)] | None = None  # larger tensors are kept as sketches
     lanes: dict[str, Lane] = {}
 
 

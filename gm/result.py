@@ -115,6 +115,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     weights: Precision | None = None  # if the model's weights are 16-bit
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
+    renamed_from: str | None = None  # for `missing`: a case that nothing checks any more, whose golden this passes
 
     @property
     def failed(self) -> bool:

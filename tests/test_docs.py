@@ -13,7 +13,7 @@ import gm.api
 from gm.cli import app
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 RUN_ELSEWHERE = (
     "migrating.md",
@@ -51,14 +51,14 @@ def test_docstring_examples_run():
 
 
 def test_every_public_name_loads_and_is_listed():
-    listed = (ROOT / "docs/api.md").read_text()
+    listed = (ROOT / "docs/reference/api.md").read_text()
     assert [name for name in gm.__all__ if getattr(gm, name) and f"`{name}" not in listed] == []
 
 
 def test_every_command_and_flag_is_listed():
     commands = typer.main.get_command(app).commands
     flags = {max(option.opts, key=len) for command in commands.values() for option in command.params}
-    assert [name for name in commands if f"gm {name}" not in (ROOT / "docs/cli.md").read_text()] == []
+    assert [name for name in commands if f"gm {name}" not in (ROOT / "docs/reference/cli.md").read_text()] == []
     assert sorted(flag for flag in flags if flag.startswith("--") and flag not in MANUAL) == []
 
 

@@ -67,7 +67,7 @@ def case(
     allow: Words = (),
     forms: Forms = (),
 ) -> Any:
-    """Declare a function that returns `(model, inputs)`, built on the CPU, as a case. See docs/cases.md."""
+    """Declare a function that returns `(model, inputs)`, built on the CPU, as a case. See docs/guides/cases.md."""
     options = Options.parse(backward, compare, tolerance, libraries, allow)
     asked = {parse_precision(precision) for precision in as_words(precisions)}
     if not asked:

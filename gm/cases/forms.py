@@ -19,7 +19,7 @@ _NAME = re.compile(r"\w[\w.+-]*")  # what needs no quotes after `--form`
 
 @dataclass(frozen=True)
 class Form:
-    """Another way to run a model, which is checked against the eager model's golden. See docs/forms.md.
+    """Another way to run a model, which is checked against the eager model's golden. See docs/guides/forms.md.
 
     `convert(model, inputs)` gets a freshly built model, and returns a callable for the same inputs.
     """

@@ -190,7 +190,7 @@ def _run(store: Store, request: Request, placement: Placement, as_json: bool) ->
     from gm.report.terminal import progress, say
 
     with quiet_stdout(as_json), progress() as advance:
-        return dispatch(store, request, placement, advance, lambda text: say(text, error=True))
+        return dispatch(store, request, placement, advance, lambda text: say(text, error=True), lambda _: None)
 
 
 COMMANDS = (regenerate, verify)

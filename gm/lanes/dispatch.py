@@ -10,11 +10,16 @@ from gm.config import Lane
 from gm.errors import UsageError
 from gm.result import Result
 from gm.store.store import Store
-from gm.workflows.request import Placement, Progress, Request
+from gm.workflows.request import OnResult, Placement, Progress, Request
 
 
 def dispatch(
-    store: Store, request: Request, placement: Placement, progress: Progress, tell: Callable[[str], None]
+    store: Store,
+    request: Request,
+    placement: Placement,
+    progress: Progress,
+    tell: Callable[[str], None],
+    found: OnResult,
 ) -> list[Result]:
     """Check what the request names, in the environments that the placement means. Candidates are left pending."""
     device = None if placement.names_lanes else _device_here(request, placement)
@@ -22,7 +27,7 @@ def dispatch(
         from gm.workflows.check.suite import check_work, find_work
 
         work = find_work(store, request.cases).having(request.forms).share(request.shard)
-        return check_work(store, work, msgspec.structs.replace(request, device=device), progress)
+        return check_work(store, work, msgspec.structs.replace(request, device=device), progress, found)
 
     from gm.lanes.choose import Target, describe_lanes, fitting_lanes, named_lanes
     from gm.lanes.fleet import run_lanes

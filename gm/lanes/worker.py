@@ -77,7 +77,7 @@ def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.
 def _check(store: Store, piece: Work, request: Request) -> list[Result]:
     if piece.owners:
         return check_owned_apart(store.project, request, piece.owners)
-    return check_work(store, piece, request, lambda *_: None)
+    return check_work(store, piece, request, lambda *_: None, lambda _: None)
 
 
 def _device(order: Order, shard: int) -> torch.device:

@@ -26,6 +26,14 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
     """`sources` are the artifacts that a pending result came from."""
     if result.status == "pending":
         return _pending(result, sources)
+    if result.renamed_from:
+        return [
+            Advice(
+                f"It passes the golden of {result.renamed_from}, which nothing checks. If it was renamed",
+                commands.move(result.renamed_from, result.case),
+            ),
+            Advice("Else, to record it", commands.regenerate(result)),
+        ]
     if result.status == "missing" or (result.status == "fail" and result.message and result.cause is None):
         return [Advice("To record it", commands.regenerate(result))]
     return _failed(result) if result.status == "fail" else []

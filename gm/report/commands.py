@@ -27,18 +27,30 @@ def accept(cases: Sequence[str], sources: Sequence[str], *, reason: bool = False
     return shlex.join(words) + _decision("-m", "--", reason, choice)
 
 
+def move(old: str, new: str) -> str:
+    return shlex.join(["gm", "mv", *["--"] * (old.startswith("-") or new.startswith("-")), old, new])
+
+
 def verify(case: str) -> str:
     return shlex.join(["gm", "verify", case_argument(case)])
 
 
 def diagnose(result: Result) -> str:
-    return shlex.join(["gm", "diagnose", case_argument(result.case), *(["--form", result.form] if result.form else [])])
+    return shlex.join(
+        [
+            "gm",
+            "diagnose",
+            case_argument(result.case),
+            *(["--form", result.form] if result.form else []),
+            *_lane(result),
+        ]
+    )
 
 
 def repro(result: Result) -> str:
     if result.test:
         return "gm.diagnose(..., repro=DIR)"
-    return shlex.join(["gm", "diagnose", case_argument(result.case), "--repro", "DIR"])
+    return shlex.join(["gm", "diagnose", case_argument(result.case), *_lane(result), "--repro", "DIR"])
 
 
 def _lane(result: Result) -> list[str]:

@@ -18,6 +18,7 @@ from gm.variant import EAGER, Variant, form_variants
 
 Mode = Literal["verify", "regenerate", "regenerate failing"]
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, and the one that starts
+OnResult = Callable[[Result], None]  # gets each result once, as soon as it is final and its candidates are pending
 _Item = TypeVar("_Item")
 
 

@@ -1,4 +1,4 @@
-"""The rules by which a case's candidates become goldens, as a pure function. docs/goldens.md states them."""
+"""The rules by which a case's candidates become goldens, as a pure function. docs/guides/goldens.md states them."""
 
 from __future__ import annotations
 

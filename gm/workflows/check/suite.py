@@ -16,7 +16,7 @@ from gm.store.store import Store
 from gm.variant import EAGER
 from gm.workflows.check.case import check_case
 from gm.workflows.pytest_child.run import check_owned
-from gm.workflows.request import Progress, Request, Shard
+from gm.workflows.request import OnResult, Progress, Request, Shard
 
 _NO_CASE = "it has goldens, and no case file here declares it; `gm prune` removes those of cases that are gone"
 
@@ -94,7 +94,7 @@ def find_work(store: Store, patterns: Sequence[str]) -> Work:
     return Work(cases, {case: test for case, test in owners.items() if matches(case, patterns)}, errors)
 
 
-def check_work(store: Store, work: Work, request: Request, progress: Progress) -> list[Result]:
+def check_work(store: Store, work: Work, request: Request, progress: Progress, found: OnResult) -> list[Result]:
     device, pending = resolve_device(request.device), Pending(store.project.pending)
     store.expected_cases = [case.name for case in work.cases]
     results, steps = list(work.errors), len(work.cases) + bool(work.owners)

@@ -301,7 +301,7 @@ def test_what_a_candidate_says_stays_text(recorded):
 def test_the_github_actions_recipe_passes_actionlint(project):
     if shutil.which("actionlint") is None:
         pytest.skip("needs actionlint")
-    page = (Path(__file__).parents[3] / "docs/ci.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/guides/ci.md").read_text(encoding="utf-8")
     project.write(".github/workflows/goldens.yml", page.partition("```yaml\n")[2].partition("```")[0])
     project.run("actionlint").expect(0)
 

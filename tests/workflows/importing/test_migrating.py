@@ -1,4 +1,4 @@
-"""The examples of docs/migrating.md, each run on the files that the old tool leaves."""
+"""The examples of docs/guides/migrating.md, each run on the files that the old tool leaves."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 pytestmark = pytest.mark.extras
-GUIDE = (Path(__file__).parents[3] / "docs/migrating.md").read_text(encoding="utf-8")
+GUIDE = (Path(__file__).parents[3] / "docs/guides/migrating.md").read_text(encoding="utf-8")
 
 
 def example(title):
