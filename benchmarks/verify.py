@@ -46,7 +46,9 @@ def count_passes(folder):
     store, passes, running, own = Store(Project.at(folder)), Counter(), [], Runner._pass
     Runner._pass = lambda *given, **named: passes.update(running[-1:]) or own(*given, **named)
     work = find_work(store, ())
-    check_work(store, work, Request(Policy("regenerate"), device="cpu"), lambda *step: running.append(step[-1]))
+    check_work(
+        store, work, Request(Policy("regenerate"), device="cpu"), lambda *step: running.append(step[-1]), lambda _: None
+    )
     each = [passes[case.name] / len(case.precisions) for case in work.cases]
     print(
         f"Recording: {min(each):.1f} to {max(each):.1f} passes per precision, and at most {max(passes.values())} in all"

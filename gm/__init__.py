@@ -1,4 +1,4 @@
-"""Golden outputs for PyTorch models. docs/reference/api.md describes each public name; everything below `gm.` is private.
+"""Golden outputs for PyTorch models. docs/reference/api.md lists the public names; all below `gm.` is private.
 
 Names load on first use, so that importing gm, as pytest does in every run, does not import torch.
 """

@@ -1,4 +1,4 @@
-"""What gm stores: the record inside a golden, and the short one in its pointer. docs/reference/format.md specifies both."""
+"""What gm stores: the record inside a golden, and the short one in its pointer. See docs/reference/format.md."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ _SLICE_SAMPLES = 8  # of noise: one more draw exceeds 32 times the largest of so
 _MOST_SLICES = 2_048  # of an axis, so that a bound takes a few kB at most
 _LOCAL_FLOOR = 1e-12  # of a tensor's RMS: some thousand float64 roundings, for slices that no probe moved
 
-# For values that gm cannot run again, as multiples of the output's RMS. See "Values only" in docs/reference/tolerance.md.
+# For values that gm cannot run again, as multiples of their RMS. See "Values only" in docs/reference/tolerance.md.
 DEFAULT_SHARE: dict[Precision, float] = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 3e-2, "bf16": 2e-1}
 _DEFAULT_FLOAT64 = 1e-10  # the float32 figure, times the ratio of the epsilons, with room for library functions
 
