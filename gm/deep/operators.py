@@ -101,7 +101,7 @@ class _Judge(Interceptor):
         if self._exact_on_cpu or any(tensor.device.type == "mps" for tensor in call.tensors()):
             call = call.map(_copy_on_cpu)
         elif call.operator.writes or "batch_norm" in call.operator.name:  # which updates its statistics unannounced
-            call = call.map(_copy)
+            call = call.cloned()
         if call.operator.writes:
             call = call.map(widening.widen)
         try:
@@ -238,10 +238,6 @@ def _with_exact_scores(call: Call) -> Call:
     """Attention kernels keep their scores in float32, and round only what multiplies the values."""
     values = call.argument("value")
     return call.map(lambda x: x.double() if is_inexact(x) and x is not values else x)
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _copy_on_cpu(value: Any) -> Any:

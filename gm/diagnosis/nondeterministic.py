@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gm.compare.differences import distances
 from gm.compare.outputs import with_values
@@ -111,13 +110,9 @@ class _Twice(Interceptor):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if self.culprit or call.operator.kind in ("view", "random", "blank"):
             return proceed(call)
-        copy = call.map(_cloned) if call.operator.writes else call
+        copy = call.cloned() if call.operator.writes else call
         other, result = copy.run(), proceed(call)
         pairs = zip(call.results_of(result), copy.results_of(other), strict=True)
         if any(a.shape != b.shape or not bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in pairs):
             self.culprit = call.operator.label, call.module
         return result
-
-
-def _cloned(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value

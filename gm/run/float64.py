@@ -100,7 +100,7 @@ class Float64:
             placed(runner.parts, None, widen if way.copies else None),
             setting(torch.backends.mkldnn, "enabled", False),
             without_fused_transformer(),
-            _float64_by_default(),
+            by_default(torch.float64),
             _constants_of(own or torch.float32),
         ]
         unrounded = [Unrounded()] if may_give_images() else []
@@ -115,9 +115,10 @@ def brief(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _float64_by_default() -> Iterator[None]:
+def by_default(dtype: torch.dtype | None) -> Iterator[None]:
+    """Set the dtype of the tensors that a model makes as it runs. None leaves it as it is."""
     before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype or before)
     try:
         yield
     finally:

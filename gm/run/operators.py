@@ -64,6 +64,11 @@ class Call:
     within_attention: bool = False
     moment: tuple[int, Phase] | None = None  # in a run: the step and its phase
 
+    @property
+    def place(self) -> str:
+        """For people: `aten.topk in router`."""
+        return " in ".join(filter(None, [self.operator.label, self.module]))
+
     def run(self) -> Any:
         return self.operator.function(*self.args, **self.kwargs)
 
@@ -92,6 +97,10 @@ class Call:
 
     def map(self, change: Callable[[Any], Any]) -> Call:
         return self.with_arguments(mapped(change, self.args), mapped(change, self.kwargs))
+
+    def cloned(self) -> Call:
+        """The call on copies of its tensors, which it may write into."""
+        return self.map(lambda value: value.clone() if isinstance(value, Tensor) else value)
 
 
 @functools.cache
