@@ -66,7 +66,7 @@ def pointers_at(project: Project, commit: str | None) -> Pointers:
     else:
         blobs = {path: blob for path, blob in files_at(project.root, commit, GOLDENS).items() if _is_pointer(path)}
         contents = read_blobs(project.root, blobs.values())
-        texts = {path: contents.get(blob, b"") for path, blob in blobs.items()}
+        texts = {path: contents[blob] for path, blob in blobs.items()}
     found: Pointers = {}
     for pointer in (Pointer.at(path, texts[path]) for path in sorted(texts) if _is_pointer(path)):
         found.setdefault(pointer.folder, {})[pointer.name] = pointer
@@ -88,7 +88,7 @@ def revisions(
     texts = read_blobs(project.root, (blob for own in edits for edit in own for blob in (edit.old, edit.new) if blob))
 
     def pointer(path: str, blob: str | None) -> Pointer | None:
-        return Pointer.at(path, texts.get(blob, b"")) if blob else None
+        return Pointer.at(path, texts[blob]) if blob else None
 
     for commit, own in zip(history, edits, strict=True):
         if own:

@@ -16,7 +16,7 @@ from gm.config import Project
 from gm.errors import UsageError
 from gm.store.atomic import TEMPORARY_SUFFIX, write_atomically
 from gm.store.dvc import Dvc, run_dvc
-from gm.store.git import require_readable, top_level
+from gm.store.git import top_level
 
 # With the first rule in place DVC writes no .gitignore files of its own, which would conflict in merges.
 _IGNORED = ("*.safetensors", f"*{TEMPORARY_SUFFIX}", "/.pending/", "/.aside/", "__pycache__/")
@@ -42,7 +42,6 @@ def set_up(project: Project, remote: str | None) -> Dvc:
 
 
 def _start_dvc(root: Path) -> None:
-    require_readable(root)
     repository = top_level(root)
     run_dvc(root, "init", *(["--no-scm"] if repository is None else ["--subdir"] * (repository != root)))
 

@@ -23,6 +23,7 @@ from gm.store.objects import Objects, read_if_whole
 from gm.store.pointer import DATA_SUFFIX, POINTER_SUFFIX, dump_pointer, parse_pointer, read_pointer
 
 _log = logging.getLogger("gm")
+_EDITS = "diff --no-ext-diff --no-color HEAD -- *.py"
 _FETCHED_WHOLE = 100e6  # bytes: at 50 MB/s this takes about as long as starting DVC once more
 
 
@@ -36,13 +37,18 @@ class Store:
 
     @functools.cached_property
     def head(self) -> str | None:
-        return head_commit(self.project.root)
+        """The commit to note in a candidate. A check needs no history, so it goes on where git fails."""
+        with contextlib.suppress(StoreError):
+            return head_commit(self.project.root)
+        return None
 
     @functools.cached_property
     def edits(self) -> str:
-        """A hash of the uncommitted changes to Python files. Empty if there are none."""
-        changes = git(self.project.root, "diff", "--no-ext-diff", "--no-color", "HEAD", "--", "*.py")
-        return md5_of(changes) if changes else ""
+        """A hash of the uncommitted changes to Python files. Empty if there are none, or if git cannot tell."""
+        with contextlib.suppress(StoreError):
+            if self.head and (changes := git(self.project.root, *_EDITS.split())):
+                return md5_of(changes)
+        return ""
 
     def data_path(self, entry: Entry) -> Path:
         return self.project.goldens.joinpath(folder_name(entry.meta.case), entry.name + DATA_SUFFIX)

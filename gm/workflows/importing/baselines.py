@@ -20,7 +20,6 @@ from gm.result import Result
 from gm.run.options import Options
 from gm.schema import Golden, Provenance
 from gm.store.format import encode, md5_of
-from gm.store.git import head_commit
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.tensors.tree import ROOT, Tree, descend, flatten, rebuild
@@ -121,7 +120,7 @@ def _provenance(subject: Subject, file: Path) -> Provenance:
     return Provenance(
         case=subject.case,
         test=subject.test,
-        commit=head_commit(subject.store.project.root),
+        commit=subject.store.head,
         revision=baseline.meta.revision if baseline else None,
         against=baseline.stamp if baseline else None,
         replaces=baseline.meta.md5 if baseline else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from gm.cases.discover import discover
 from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
-from gm.store.git import git
+from gm.store.git import git, in_repository
 from gm.workflows.pytest_child.collect import collect_tests
 from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
@@ -45,8 +46,14 @@ def find_orphans(project: Project, stored: Stored) -> Orphans:
 
 def _looked_up(project: Project) -> set[str]:
     """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
-    printed = git(project.root, "grep", "--untracked", "-h", "-A1", "-F", "lookup(", "--", "*.py") or b""
-    return {found[2] for found in _LOOKUP.finditer(printed.decode(errors="replace"))}
+    root = project.root
+    if in_repository(root):
+        listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "*.py") or b""
+        paths = [root / os.fsdecode(name) for name in listed.split(b"\0")]
+    else:
+        paths = list(root.rglob("*.py"))
+    texts = (path.read_text("utf-8", errors="replace") for path in paths if path.is_file())
+    return {found[2] for text in texts for found in _LOOKUP.finditer(text)}
 
 
 def _among_cases(project: Project, stored: Stored, found: Orphans) -> None:
