@@ -46,7 +46,8 @@ def dispatch(
             f"You asked for {asked}, and this process has {describe_devices()}. No lane claims it, and nothing was "
             f"written. {describe_lanes(lanes)}{lane_to_paste(asked)}"
         )
-    return run_lanes(store, targets, request, placement, progress, tell, Intake(store, request.policy).take_all)
+    take = Intake(store, request.policy).take_all
+    return run_lanes(store, targets, request, placement, progress, tell, take, found)
 
 
 def _device_here(request: Request, placement: Placement) -> str | None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,12 +16,13 @@ from gm.fallback import current
 from gm.lanes.choose import Target
 from gm.lanes.intake import LaneResults, results_only
 from gm.lanes.lane_run import LaneRun
+from gm.lanes.signals import signals_interrupt, uninterrupted
 from gm.lanes.snapshot import snapshot
 from gm.names import matches
 from gm.result import Result
 from gm.schema import Entry
 from gm.store.store import Store
-from gm.workflows.request import Placement, Progress, Request
+from gm.workflows.request import OnResult, Placement, Progress, Request
 
 _POLL_SECONDS = 0.2  # progress that looks live, at little cost to a network disk
 
@@ -36,38 +35,59 @@ def run_lanes(
     progress: Progress,
     tell: Callable[[str], None],
     take: Callable[[LaneResults], list[Result]] | None = None,
+    found: OnResult = lambda _: None,
 ) -> list[Result]:
     """Run a request in each lane and return the results. The pending folder and remembered keys are not touched.
 
-    A caller that wants more passes `take`, which gets each lane's results while their candidates still exist.
+    A caller that wants more passes `take`, which gets results as they arrive, while their candidates still exist.
+    `found` gets each result that `take` makes of them, also those that were finished when an interrupt came.
     """
     if os.name != "posix":
         raise UsageError("Lanes, --jobs and --timeout need Linux or macOS. On Windows, use WSL or --shard.")
     _fetch(store, targets, request, tell)
     take = take or functools.partial(results_only, policy=request.policy)
-    with _scratch(store.project) as scratch, _signals_interrupt(), contextlib.ExitStack() as stack:
+    with _scratch(store.project) as scratch, signals_interrupt(), contextlib.ExitStack() as stack:
         code = snapshot(scratch)
         runs = [stack.enter_context(LaneRun(store, target, request, placement, code, tell)) for target in targets]
+        taken: dict[LaneRun, list[Result]] = {run: [] for run in runs}
+
+        def gather(run: LaneRun) -> None:
+            with uninterrupted():  # or a result could be lost, or be handed over twice
+                # While no lane has a result, a refusal may yet become the error of the whole command.
+                arrived = run.arrivals(with_refusal=any(taken.values()))
+                for result in take(arrived) if arrived.results else ():
+                    taken[run].append(result)
+                    found(result)
+
         try:
-            _drive(runs, progress)
-        finally:  # after Ctrl-C too, what is finished is taken
-            for run in runs:
-                run.cancel()
-            results = [result for run in runs for result in take(run.results())]
-        if all(run.refusal for run in runs):
+            _drive(runs, progress, gather)
+        finally:
+            with contextlib.ExitStack() as ending:  # each step is taken, whatever a second Ctrl-C cuts short
+                for step in (gather, LaneRun.cancel):
+                    for run in reversed(runs):
+                        ending.callback(step, run)
+        if all(run.refusal for run in runs) and not any(taken.values()):
             raise UsageError("\n".join(dict.fromkeys(str(run.refusal) for run in runs)) + "\nNothing was written.")
-    return results
+        for run in runs:
+            gather(run)
+    return [result for run in runs for result in run.in_order(taken[run])]
 
 
-def _drive(runs: Sequence[LaneRun], progress: Progress) -> None:
-    """Lanes on Slurm queue at once. The others take turns, as they may share this machine's GPUs and memory."""
-    queued = [run for run in runs if run.is_on_slurm]
-    for run in queued:
-        run.start()
-    for run in (*(run for run in runs if run not in queued), *queued):
-        if run not in queued:
-            run.start()
-        while run.is_running(progress):
+def _drive(runs: Sequence[LaneRun], progress: Progress, gather: Callable[[LaneRun], None]) -> None:
+    """Lanes on one machine take turns, as they may share its GPUs and memory. The others run at once."""
+    waiting, running = sorted(runs, key=lambda run: run.machine == ""), list[LaneRun]()
+    while waiting or running:
+        for run in list(waiting):
+            if run.machine is None or all(run.machine != other.machine for other in running):
+                waiting.remove(run)
+                running.append(run)
+                run.start()
+        for run in list(running):
+            if not run.is_running():
+                running.remove(run)
+            gather(run)
+            run.announce(progress)
+        if running:
             time.sleep(_POLL_SECONDS)
 
 
@@ -104,17 +124,3 @@ def _scratch(project: Project) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory(prefix="gm-", ignore_cleanup_errors=True) as temporary:
         yield Path(temporary)
-
-
-@contextlib.contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """A cancelled CI job or a closed terminal ends the shards as Ctrl-C does. `nohup` keeps its meaning."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)

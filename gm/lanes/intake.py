@@ -22,7 +22,7 @@ from gm.workflows.request import Policy
 
 @dataclass(frozen=True)
 class LaneResults:
-    """What one lane hands back."""
+    """What one lane hands back at one time."""
 
     target: Target
     key: Key | None  # as probed there; None if the lane ran nothing

@@ -60,19 +60,28 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._shards: Shards | None = None
         self._endings: dict[int, str] = {}
         self._work_lists: dict[int, WorkList] = {}
-        self._announced: set[Path] = set()
+        self._announced: set[str] = set()
+        self._handed: set[str] = set()  # the groups whose results the caller has
+        self._errors_handed: list[Result] = []
+        self._kept = 0
         self._is_needed = False  # for its logs, or for a rerun
         self.refusal: str | None = None  # why the lane ran nothing
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._lock.release()
-        will_resume = kind is KeyboardInterrupt and self._order.request.policy.records and self._shards is not None
-        if not self._is_needed and not will_resume:
+        if self._kept:
+            runs = self._show(self._run.path.parent)
+            self._note(f"kept {self._kept} finished before. To run them again, delete {runs}")
+        is_cut_short = kind is not None and issubclass(kind, KeyboardInterrupt)
+        will_resume = is_cut_short and self._order.request.policy.records
+        has_unused_work = self.refusal and self._run.outcomes(kept=True)
+        if not (self._is_needed or will_resume or has_unused_work):
             shutil.rmtree(self._run.path, ignore_errors=True)
 
     @property
-    def is_on_slurm(self) -> bool:
-        return self._target.lane.slurm is not None
+    def machine(self) -> str | None:
+        """Where it runs: empty for this machine, and None if a scheduler decides."""
+        return None if self._target.lane.slurm is not None else ""
 
     def start(self) -> None:
         lane, root = self._target.lane, self._store.project.root
@@ -92,51 +101,61 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         except GmError as error:
             self._refuse(str(error))
 
-    def is_running(self, progress: Progress) -> bool:
+    def is_running(self) -> bool:
         if self._shards is None:
             return False
         for shard in self._numbers:
             if shard not in self._endings and (ending := self._shards.ending(shard)):
                 self._endings[shard] = ending
         self._read_work_lists()
-        total = sum(map(len, self._shares()))
-        for group in filter(None, (receive(self._run.current(shard), CaseGroup) for shard in self._numbers)):
-            if total and (outcome := self._run.outcome(group.name)) not in self._announced:
-                self._announced.add(outcome)
-                lane = f" (lane {self._target.name})" if self._target.name else ""
-                progress(len(self._announced.union(self._run.outcomes())) - 1, total, group.name + lane)
+        has_ended = len(self._endings) == len(self._numbers)
+        if has_ended and not self._work_lists:
+            self._is_needed = True
+            self._refuse(f"It {self._endings[1]} before it ran a case.\n{self._log_text(1)}")
         if self.refusal:
             self.cancel()
-        return not self.refusal and len(self._endings) < len(self._numbers)
+        return not self.refusal and not has_ended
+
+    def announce(self, progress: Progress) -> None:
+        total = sum(map(len, self._shares()))
+        for group in filter(None, (receive(self._run.current(shard), CaseGroup) for shard in self._numbers)):
+            if total and group.name not in self._announced:
+                self._announced.add(group.name)
+                lane = f" (lane {self._target.name})" if self._target.name else ""
+                progress(len(self._announced | self._handed) - 1, total, group.name + lane)
 
     def cancel(self) -> None:
         if self._shards is not None and len(self._endings) < len(self._numbers):
             with contextlib.suppress(OSError):
                 self._run.stop.touch()
             self._shards.cancel()
-            self._endings = dict.fromkeys(self._numbers, "was interrupted") | self._endings
 
-    def results(self) -> LaneResults:
-        """One result at least for every case, in the order of a run in one process."""
+    def arrivals(self, *, with_refusal: bool) -> LaneResults:
+        """The results since the last call. Unless the run is cancelled, every case gets one at least."""
         self._read_work_lists()
-        if self._shards is not None and not self._work_lists:
-            self._is_needed = True
-            self._refuse(f"It {self._endings[1]} before it ran a case.\n{self._log_text(1)}")
-        if self.refusal or self._shards is None:
-            self._is_needed |= bool(self._run.outcomes(kept=True))
-            errors = [self._error(f"lane {self._target.name}", self.refusal)] if self.refusal else []
-            return LaneResults(self._target, None, errors, self._run.pending)
-        work_list = next(iter(self._work_lists.values()))
-        found = [result for shard, share in enumerate(self._shares(), 1) for result in self._of_shard(shard, share)]
-        if kept := sum(bool(o and o.kept) for o in (receive(path, Outcome) for path in self._run.outcomes())):
-            self._note(f"kept {kept} finished before. To run them again, delete {self._show(self._run.path.parent)}")
-        found.sort(key=lambda result: result.case)
-        return LaneResults(self._target, work_list.key, [*work_list.errors, *found], self._run.pending)
+        first = next(iter(self._work_lists.values()), WorkList())
+        if self.refusal:
+            errors = [self._error(f"lane {self._target.name}", self.refusal)] if with_refusal else []
+        else:
+            errors = list(first.errors)
+        results = [error for error in errors if error not in self._errors_handed]
+        self._errors_handed += results
+        for shard, share in enumerate([] if self.refusal else self._shares(), 1):
+            results += self._of_shard(shard, [group for group in share if group.name not in self._handed])
+        return LaneResults(self._target, None if self.refusal else first.key, results, self._run.pending)
+
+    def in_order(self, results: Sequence[Result]) -> list[Result]:
+        """As a run in one process lists them."""
+        first = {error.case for error in self._errors_handed}
+        return sorted(results, key=lambda result: "" if result.case in first else result.case)
 
     def _of_shard(self, shard: int, share: Sequence[CaseGroup]) -> list[Result]:
         results, lost = list[Result](), list[str]()
         for group in share:
             outcome = receive(self._run.outcome(group.name), Outcome)
+            if outcome is None and shard not in self._endings:
+                break  # a shard works in order
+            self._handed.add(group.name)
             self._is_needed |= outcome is None or outcome.cut
             if outcome is None:
                 lost += group.cases
@@ -144,11 +163,13 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
                 results += [self._error(r.case, f"{r.message}\nlog: {self._log(shard)}") for r in outcome.results]
             else:
                 results += outcome.results
+                self._kept += outcome.kept
+        if not lost:
+            return results
         ending = f"Shard {shard} of {len(self._numbers)} {self._endings[shard]}"
-        for case in lost[:1]:
-            told = f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}\n{self._rerun(lost)}"
-            results.append(self._error(case, told))
-        return results + [self._error(case, f"{ending}.\nlog: {self._log(shard)}") for case in lost[1:]]
+        told = f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}\n{self._rerun(lost)}"
+        others = (self._error(case, f"{ending}.\nlog: {self._log(shard)}") for case in lost[1:])
+        return [*results, self._error(lost[0], told), *others]
 
     def _read_work_lists(self) -> None:
         for shard in self._numbers:
