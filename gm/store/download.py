@@ -31,7 +31,7 @@ def download(dvc: Dvc, hashes: Collection[str], *, from_git: bool) -> None:
 
 
 def _absent(dvc: Dvc, hashes: Collection[str]) -> set[str]:
-    absent = {md5 for md5 in hashes if dvc.cache.read(md5) is None}
+    absent = {md5 for md5 in hashes if not dvc.cache.has(md5)}
     for md5 in absent:
         with contextlib.suppress(OSError):  # DVC would take a damaged object for a whole one
             dvc.cache.path(md5).unlink()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import contextlib
 import importlib.util
 import os
@@ -10,31 +9,25 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gm.errors import StoreError
+from gm.store.dvc_settings import Options, Settings, is_url, read_settings, remotes_in
 from gm.store.objects import Objects
-
-Settings = Mapping[str, Mapping[str, str]]  # by section, then by option
-
-# The options that DVC takes relative to the file that sets them (`Config._map_dirs` in DVC 3.67), besides a local url.
-_PATH_OPTIONS = re.compile(r"dir|credentialpath|configpath|keyfile|cert_path|key_path|gdrive_\w+_file(_path)?")
-_VALUE = re.compile(r"""("{3}|'{3}|"|')(?P<quoted>.*?)\1\s*(#.*)?|(?P<bare>[^#]*?)\s*(#.*)?""")
-_REMOTE_SECTION = re.compile(r'remote "(.*)"')
 
 
 @dataclass(frozen=True)
 class Remote:
     name: str
     url: str
-    options: Mapping[str, str]
+    options: Options
 
     @property
     def folder(self) -> Objects | None:
         """The remote if it is a folder, which gm can read and write without starting DVC."""
-        return None if "://" in self.url else Objects(Path(self.url))
+        return None if is_url(self.url) else _objects(self.url, self.options)
 
     def __str__(self) -> str:
         """Without any password that the URL holds."""
@@ -50,23 +43,22 @@ class Dvc:
     def search(cls, start: Path) -> Dvc | None:
         for folder in (start, *start.parents):
             if (folder / ".dvc").is_dir():
-                return cls(folder, _settings(folder))
+                return cls(folder, read_settings(folder))
             if (folder / ".git").exists():
                 break
         return None
 
     @property
     def cache(self) -> Objects:
-        return Objects(Path(self.settings.get("cache", {}).get("dir", self.root / ".dvc" / "cache")))
+        """`cache.local` names a remote that serves as the cache."""
+        options = self.settings.get("cache", {})
+        named = (remote.folder for remote in self.remotes if remote.name == options.get("local", "").lower())
+        return next(named, None) or _objects(options.get("dir") or self.root / ".dvc" / "cache", options)
 
     @property
     def remotes(self) -> list[Remote]:
         """The default comes first. The others may still hold what was recorded before a switch."""
-        found = [
-            Remote(named[1], options["url"], options)
-            for section, options in self.settings.items()
-            if (named := _REMOTE_SECTION.fullmatch(section)) and "url" in options
-        ]
+        found = [Remote(name, options["url"], options) for name, options in remotes_in(self.settings).items()]
         return sorted(found, key=lambda remote: remote.name != self._default_name)
 
     @property
@@ -85,7 +77,7 @@ class Dvc:
     @property
     def git_store(self) -> Objects | None:
         """The default remote if it is the one that lives in git."""
-        return self.store_folder if self.local_remote == self.store_folder else None
+        return self.local_remote if self.local_remote == self.store_folder else None
 
     def require_remote(self) -> Remote:
         if self.remote is None:
@@ -114,6 +106,10 @@ class Dvc:
         return self.settings.get("core", {}).get("remote", "").lower()
 
 
+def _objects(folder: str | Path, options: Options) -> Objects:
+    return Objects(Path(folder), is_shared=options.get("shared", "").lower() == "group")
+
+
 def dvc_command() -> list[str] | None:
     if importlib.util.find_spec("dvc") is not None:
         # -P is newer than Python 3.10, and `-m dvc` would let a project's own modules shadow DVC's imports.
@@ -139,30 +135,3 @@ def run_dvc(folder: Path, *arguments: str, **variables: str) -> str:
         printed = (done.stderr or done.stdout).partition("Having any troubles?")[0]
         raise StoreError(f"`dvc {arguments[0]}` failed:\n{printed.strip()}")
     return done.stdout
-
-
-def _settings(root: Path) -> Settings:
-    """DVC's settings, read weakest first, with every path made absolute."""
-    user = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "dvc"  # noqa: PTH111
-    folders = [os.environ.get("DVC_SYSTEM_CONFIG_DIR", "/etc/xdg/dvc"), os.environ.get("DVC_GLOBAL_CONFIG_DIR", user)]
-    settings: dict[str, dict[str, str]] = {}
-    for path in (*(Path(folder) / "config" for folder in folders), root / ".dvc/config", root / ".dvc/config.local"):
-        for section, option, value in _read_config(path):
-            is_path = (option == "url" or _PATH_OPTIONS.fullmatch(option)) and "://" not in value
-            absolute = os.path.normpath(path.parent / Path(value).expanduser()) if is_path else value
-            settings.setdefault(section, {})[option] = absolute
-    return settings
-
-
-def _read_config(path: Path) -> Iterator[tuple[str, str, str]]:
-    parser = configparser.RawConfigParser(strict=False)
-    try:
-        parser.read_file(line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines())
-    except OSError:
-        return
-    except (configparser.Error, UnicodeError) as error:
-        raise StoreError(f"{path} cannot be read: {error}") from error
-    for section in parser.sections():
-        for option, text in parser.items(section):
-            value = _VALUE.fullmatch(text)
-            yield section.strip("'").lower(), option, (value["quoted"] or value["bare"] or "") if value else text

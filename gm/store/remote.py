@@ -19,11 +19,21 @@ import msgspec
 
 from gm.errors import StoreError
 from gm.store.dvc import Dvc, Remote, run_dvc
+from gm.store.dvc_settings import Options, remote_section
 
 _ANSWER_SECONDS = 5  # the time that s3fs allows for a connection
 _ATTEMPTS = "2"  # for each S3 request: botocore's default is five with growing pauses, and s3fs retries on top of that
 _WEB_SCHEMES = {"http": "http", "https": "https", "webdav": "http", "webdavs": "https"}
 _POINTER = "wanted.dvc"
+# The variables by which DVC's drivers are given a file. A relative one would be looked for in the scratch project.
+_FILE_VARIABLES = (
+    "AWS_CA_BUNDLE",
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+)
 
 
 def fetch(dvc: Dvc, remote: Remote, hashes: Collection[str]) -> None:
@@ -52,11 +62,8 @@ def _run(dvc: Dvc, remote: Remote, hashes: Collection[str], *command: str) -> st
         (scratch / ".dvc" / "config").write_text(_config(dvc, remote), encoding="utf-8")
         outs = [{"md5": md5, "hash": "md5", "path": md5} for md5 in sorted(set(hashes))]
         (scratch / _POINTER).write_bytes(msgspec.json.encode({"outs": outs}))  # JSON is YAML
-        attempts = os.environ.get("AWS_MAX_ATTEMPTS", _ATTEMPTS)
         try:
-            return run_dvc(
-                scratch, *command, _POINTER, DVC_SITE_CACHE_DIR=str(scratch / ".dvc/site"), AWS_MAX_ATTEMPTS=attempts
-            )
+            return run_dvc(scratch, *command, _POINTER, DVC_SITE_CACHE_DIR=str(scratch / ".dvc/site"), **_variables())
         except StoreError as error:
             raise StoreError(f"The remote {remote} could not be used. {error}") from error
 
@@ -64,13 +71,33 @@ def _run(dvc: Dvc, remote: Remote, hashes: Collection[str], *command: str) -> st
 def _config(dvc: Dvc, remote: Remote) -> str:
     sections = {
         "core": {"no_scm": "true", "check_update": "false", "remote": remote.name},
-        "cache": {**dvc.settings.get("cache", {}), "dir": str(dvc.cache.root)},
-        **{f"'remote \"{other.name}\"'": other.options for other in dvc.remotes},
+        "cache": {"dir": str(dvc.cache.root), **({"shared": "group"} if dvc.cache.is_shared else {})},
+        f"'{remote_section(remote.name)}'": _with_certificates(dvc, remote),
     }
     return "".join(
         f"[{section}]\n" + "".join(f"{option} = '''{value}'''\n" for option, value in options.items())
         for section, options in sections.items()
     )
+
+
+def _with_certificates(dvc: Dvc, remote: Remote) -> Options:
+    """DVC looks for a relative `ssl_verify` from wherever it is started, which is the project's root as a rule."""
+    given = remote.options.get("ssl_verify", "true")
+    if given.lower() in ("true", "false"):
+        return remote.options
+    found = next((path for path in (dvc.root / given, Path(given).absolute()) if path.exists()), None)
+    if found is None:
+        raise StoreError(
+            f"The remote {remote} checks certificates against {dvc.root / given}, which is not there. Correct it with "
+            f"`dvc remote modify {remote.name} ssl_verify PATH`."
+        )
+    return {**remote.options, "ssl_verify": str(found)}
+
+
+def _variables() -> dict[str, str]:
+    given = {name: Path(os.environ[name]) for name in _FILE_VARIABLES if os.environ.get(name)}
+    files = {name: str(path.absolute()) for name, path in given.items() if path.exists()}
+    return {**files, "AWS_MAX_ATTEMPTS": os.environ.get("AWS_MAX_ATTEMPTS", _ATTEMPTS)}
 
 
 def _require_answer(remote: Remote) -> None:

@@ -16,6 +16,7 @@ from gm.config import Project
 from gm.errors import UsageError
 from gm.store.atomic import TEMPORARY_SUFFIX, write_atomically
 from gm.store.dvc import Dvc, run_dvc
+from gm.store.dvc_settings import is_url, remote_section
 from gm.store.git import top_level
 
 # With the first rule in place DVC writes no .gitignore files of its own, which would conflict in merges.
@@ -30,7 +31,7 @@ def set_up(project: Project, remote: str | None) -> Dvc:
         _start_dvc(root)
     dvc = _reloaded(root)
     if remote is not None:
-        _make_default(dvc, remote if "://" in remote else str(Path(remote).expanduser().resolve()))
+        _make_default(dvc, remote if is_url(remote) else str(Path(remote).expanduser().resolve()))
     elif dvc.remote is None:
         _make_default(dvc, str(dvc.store_folder.root))
     _add_lines(project.goldens / ".gitignore", _IGNORED)
@@ -57,7 +58,7 @@ def _make_default(dvc: Dvc, url: str) -> None:
             _require_supported(url)
             stem, url = ("store", "store") if url == str(dvc.store_folder.root) else ("goldens", url)
             names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-            name = next(name for name in names if f'remote "{name}"' not in dvc.settings)
+            name = next(name for name in names if remote_section(name) not in dvc.settings)
             lines += [f"['remote \"{name}\"']", f"    url = {_quoted(url)}"]
         _set_default(lines, name)
 
@@ -66,7 +67,7 @@ def _require_supported(url: str) -> None:
     """DVC judges the URL, in a project of no value."""
     if re.search(r"[\r\n\ud800-\udfff]|'''", url):
         raise UsageError(f"DVC's settings cannot hold {url!r}. Give the remote a plainer name.")
-    if "://" in url:
+    if is_url(url):
         with tempfile.TemporaryDirectory(prefix="gm-") as folder:
             (Path(folder) / ".dvc").mkdir()
             run_dvc(Path(folder), "remote", "add", "goldens", urllib.parse.quote(url, safe=string.punctuation))

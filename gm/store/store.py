@@ -14,12 +14,12 @@ from gm.errors import StoreError
 from gm.fallback import current
 from gm.names import folder_name
 from gm.schema import Entry, Golden
-from gm.store.atomic import write_atomically
+from gm.store.atomic import Bytes, read_blocks, write_atomically
 from gm.store.download import download
 from gm.store.dvc import Dvc, dvc_command
 from gm.store.format import decode, md5_of
 from gm.store.git import git, head_commit
-from gm.store.objects import Objects, read_if_whole
+from gm.store.objects import Objects, is_whole, md5_of_file, read_if_whole
 from gm.store.pointer import DATA_SUFFIX, POINTER_SUFFIX, dump_pointer, parse_pointer, read_pointer
 
 _log = logging.getLogger("gm")
@@ -118,12 +118,16 @@ class Store:
         """A whole copy that needs no download."""
         return read_if_whole(self.data_path(entry), entry.meta.md5) or self.read_object(entry.meta.md5)
 
-    def write(self, entry: Entry, data: bytes) -> None:
+    def is_local(self, entry: Entry) -> bool:
+        """Whether `read_local` would find a copy. None is held in memory."""
+        return is_whole(self.data_path(entry), entry.meta.md5) or self._has_object(entry.meta.md5)
+
+    def write(self, entry: Entry, data: Bytes) -> None:
         """Store a golden. The caller holds the lock. A kill leaves the old golden or the new one."""
         self.require_room(entry.meta.case, len(data))
         self.put_back(entry, data, dump_pointer(entry))
 
-    def put_back(self, entry: Entry, data: bytes, pointer: bytes) -> None:
+    def put_back(self, entry: Entry, data: Bytes, pointer: bytes) -> None:
         """`write`, for a golden that has a pointer already."""
         dvc = self.require_dvc()
         try:
@@ -150,7 +154,7 @@ class Store:
         directory = self.project.goldens / folder
         return [directory / name for name in sorted(_list(directory)) if name.endswith(POINTER_SUFFIX)]
 
-    def check_out(self, entry: Entry, data: bytes) -> None:
+    def check_out(self, entry: Entry, data: Bytes) -> None:
         """Make the working file and the cache hold a golden, as `dvc pull` would."""
         path = self.data_path(entry)
         if self.dvc:
@@ -161,10 +165,10 @@ class Store:
     def move_aside_if_unknown(self, path: Path) -> None:
         """Keep a working file whose bytes exist nowhere else."""
         try:
-            md5 = md5_of(path.read_bytes())
+            md5 = md5_of_file(path)
         except FileNotFoundError:
             return
-        if self.read_object(md5) is None:
+        if not self._has_object(md5):
             aside = self.aside(path, f"{md5}{DATA_SUFFIX}")
             aside.parent.mkdir(parents=True, exist_ok=True)
             path.replace(aside)
@@ -180,7 +184,7 @@ class Store:
 
         `from_git` also looks in the history of `.dvc/store`. A check does not, so that a broken remote is noticed.
         """
-        absent = {entry.meta.md5 for entry in entries if self.read_local(entry) is None} - self._asked_for
+        absent = {entry.meta.md5 for entry in entries if not self.is_local(entry)} - self._asked_for
         self._asked_for |= absent
         if absent and self.dvc:
             download(self.dvc, absent, from_git=from_git)
@@ -241,6 +245,9 @@ class Store:
             entries.append(entry)
         return entries
 
+    def _has_object(self, md5: str) -> bool:
+        return any(objects.has(md5) for objects in self._object_folders())
+
     def _object_folders(self) -> list[Objects]:
         if self.dvc is None:
             return []
@@ -249,9 +256,9 @@ class Store:
     def _keep_data(self, pointer: Path) -> None:
         """The working file may be the only copy of the golden that is being replaced."""
         with contextlib.suppress(FileNotFoundError):
-            data = pointer.with_suffix("").read_bytes()
-            if (md5 := md5_of(data)).encode() in pointer.read_bytes():
-                self.require_dvc().cache.write(md5, data)
+            working = pointer.with_suffix("")
+            if (md5 := md5_of_file(working)).encode() in pointer.read_bytes():
+                self.require_dvc().cache.write(md5, read_blocks(working))
 
     def _likely_needed_with(self, entry: Entry) -> list[Entry]:
         others: list[Entry] = []

@@ -26,7 +26,8 @@ def folder(path):
 
 def repository(path):
     box = folder(path)
-    box.git("init", "--initial-branch=main")
+    box.git("init")
+    box.git("symbolic-ref", "HEAD", "refs/heads/main")
     return box
 
 

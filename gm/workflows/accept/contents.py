@@ -31,6 +31,7 @@ class Contents:
         self._current = {entry.meta.md5 for entry in current(entries)}
         self._baseline = baseline_of(entries)
         self._goldens: dict[str, Golden] = {}
+        self._sizes = {entry.meta.md5: entry.size for entry in entries}
         self._known_as: dict[str, str] = {}  # for an amended golden, the hash that candidates know it by
 
     def load(self, file: CandidateFile) -> CandidateFacts:
@@ -83,20 +84,22 @@ class Contents:
         self._known_as[new_md5] = self._known_as.get(md5, md5)
         return new_md5
 
-    def to_write(self, entry: Entry, baseline: Entry | None) -> tuple[Entry, bytes]:
-        """Complete an entry of a ruling, and give its bytes. `baseline` is the one after the ruling."""
-        golden = self.golden(entry.meta.md5)
+    def to_write(self, entry: Entry, baseline: Entry | None) -> tuple[Entry, Golden]:
+        """Complete an entry of a ruling, and give its contents. `baseline` is the one after the ruling."""
+        md5 = entry.meta.md5
         if not entry.is_baseline and not entry.meta.divergent and baseline and self.golden(baseline.meta.md5).reference:
-            golden = golden.with_reference(None)
-        data = encode(golden)
+            md5 = self._keep(self.golden(md5).with_reference(None))
+        golden = self.golden(md5)
         meta = msgspec.structs.replace(
-            entry.meta, format=golden.record.format, md5=md5_of(data), outputs=describe_outputs(golden)
+            entry.meta, format=golden.record.format, md5=md5, outputs=describe_outputs(golden)
         )
-        return Entry(entry.name, len(data), meta), data
+        return Entry(entry.name, self._sizes[md5], meta), golden
 
     def _keep(self, golden: Golden) -> str:
         """The hash is computed, since the one in a candidate's file is only a claim."""
-        md5 = md5_of(encode(golden))
+        data = encode(golden)
+        md5 = md5_of(data)
+        self._sizes[md5] = len(data)
         if md5 not in self._current:  # an equal candidate must not hide that the stored data is lost
             self._goldens[md5] = golden
         return md5

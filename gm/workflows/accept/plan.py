@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gm.errors import StoreError
 from gm.fallback import baseline_of
 from gm.result import Result
-from gm.schema import Entry
+from gm.schema import Entry, Golden
 from gm.store.pending import Candidate, CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.contents import Contents
@@ -21,14 +21,14 @@ from gm.workflows.request import Decision
 @dataclass(frozen=True)
 class Plan:
     entries: list[Entry]  # the case's goldens after the writes
-    writes: list[tuple[Entry, bytes]]  # in order: the baseline comes first
+    writes: list[tuple[Entry, Golden]]  # in order: the baseline comes first
     results: list[Result]
     done: list[CandidateFile]  # no longer needed once the writes are made
     held: list[tuple[CandidateFile, Candidate]]  # still pending
 
 
 def plan_accept(store: Store, files: Sequence[CandidateFile], decision: Decision) -> Plan:
-    """Load the candidates of one case, apply the rules, and turn their ruling into bytes and results."""
+    """Load the candidates of one case, apply the rules, and turn their ruling into goldens and results."""
     case = files[0].provenance.case
     entries = store.entries(case)
     contents, loaded, refused = Contents(store, entries), dict[CandidateFacts, CandidateFile](), list[Result]()

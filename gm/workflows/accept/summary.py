@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from gm.schema import Golden, OutputRecord, tensor_name
 from gm.tensors.kinds import is_inexact, widened
 
 _OUTPUTS_SHOWN = 6
+_BLOCK = 1 << 20  # elements that are widened at once, so that a large output is not copied whole
 
 
 def describe_outputs(golden: Golden) -> tuple[str, ...]:
@@ -23,9 +26,15 @@ def _describe(golden: Golden, output: OutputRecord) -> str:
     kind = "" if output.comparator.kind == "elementwise" else output.comparator.kind
     parts = [" ".join(filter(None, [output.path, kind, field, f"{output.dtypes[field]}{list(tensor.shape)}"]))]
     if is_inexact(tensor) and tensor.numel():
-        parts.append(f"mean size {float(widened(tensor).abs().nan_to_num(0.0, 0.0).mean()):.4g}")
+        parts.append(f"mean size {_mean_size(tensor):.4g}")
     if output.tolerance is not None:
         parts.append(f"your rtol {output.tolerance.rtol:g} and atol {output.tolerance.atol:g}")
     elif bound := limit.bounds.get(field):
         parts.append(f"{limit.source} limit {bound.atol:.2g}")
     return ", ".join(parts)
+
+
+def _mean_size(tensor: Tensor) -> float:
+    blocks = tensor.reshape(-1).split(_BLOCK)
+    means = (float(widened(block).abs().nan_to_num(0.0, 0.0).mean()) for block in blocks)
+    return sum(mean * (len(block) / tensor.numel()) for mean, block in zip(means, blocks, strict=True))

@@ -35,9 +35,9 @@ class Side:
 class Reader:
     """Reads goldens of any commit, each once. One serves one case, so that its memory is freed after."""
 
-    def __init__(self, store: Store, unwritten: Iterable[tuple[Entry, bytes]] = ()) -> None:
+    def __init__(self, store: Store, unwritten: Iterable[tuple[Entry, Golden]] = ()) -> None:
         self._store = store
-        self._read = {entry.meta.md5: decode(data, entry.name) for entry, data in unwritten}
+        self._read = {entry.meta.md5: golden for entry, golden in unwritten}
 
     def golden(self, entry: Entry) -> Golden:
         if entry.meta.md5 not in self._read:

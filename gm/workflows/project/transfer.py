@@ -10,7 +10,7 @@ from gm.schema import Entry, Value
 from gm.store import remote as network
 from gm.store.git import SHORT_COMMIT, tracked_files
 from gm.store.history import every_version
-from gm.store.objects import read_if_whole
+from gm.store.objects import is_whole
 from gm.store.store import Store
 
 
@@ -77,7 +77,7 @@ def pull(store: Store, patterns: Sequence[str] = ()) -> Transfer:
             problems.append(
                 Problem(store.show(entry), "The remote has no whole copy. Run `gm push` where it was recorded.")
             )
-        elif read_if_whole(store.data_path(entry), entry.meta.md5) is None or dvc.cache.read(entry.meta.md5) is None:
+        elif not is_whole(store.data_path(entry), entry.meta.md5) or not dvc.cache.has(entry.meta.md5):
             try:
                 store.check_out(entry, data)
             except OSError as error:
@@ -111,7 +111,7 @@ def absent_from_remote(store: Store, entries: Sequence[Entry]) -> list[Entry]:
     dvc = store.require_dvc()
     remote = dvc.require_remote()
     if folder := remote.folder:
-        return [entry for entry in entries if folder.read(entry.meta.md5) is None]
+        return [entry for entry in entries if not folder.has(entry.meta.md5)]
     absent = network.absent(dvc, remote, [entry.meta.md5 for entry in entries]) if entries else set()
     return [entry for entry in entries if entry.meta.md5 in absent]
 

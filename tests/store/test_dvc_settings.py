@@ -1,0 +1,117 @@
+"""gm reads DVC's settings, and lays out its folders, as DVC itself does."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from gm.errors import StoreError
+from gm.store import remote as network
+from gm.store.dvc import Dvc
+
+pytestmark = pytest.mark.extras
+dvc_config = pytest.importorskip("dvc.config")
+dvc_fs = pytest.importorskip("dvc.fs")
+
+SETTINGS = {
+    "relative paths": {".dvc/config": "[cache]\ndir = ../big\n['remote \"a\"']\nurl = ~/goldens"},
+    "quotes, comments and capitals": {
+        ".dvc/config": "[Core]\n  Remote = Mine # ours\n[ 'Remote  \"Mine\"' ]\nURL = 's3://b/x#y'\n"
+        "profile = \"it's\"\nregion = '''a, b'''\nconfigpath = aws/config"
+    },
+    "a list": {".dvc/config": "[cache]\ntype = reflink, copy\n['remote \"a\"']\nurl = /a\ntype = symlink,copy"},
+    "a folder with :// in its name": {".dvc/config": "['remote \"a\"']\nurl = ../odd/a://b"},
+    "a value that names another": {".dvc/config": "['remote \"a\"']\nregion = eu\nurl = s3://b-%(region)s"},
+    "a remote within a remote": {
+        ".dvc/config": "[core]\nremote = b\n['remote \"a\"']\nurl = ../share\nshared = group\n"
+        "['remote \"b\"']\nurl = remote://A/goldens\n['remote \"c\"']\nurl = remote://b/old"
+    },
+    "a remote as the cache": {".dvc/config": "[cache]\nlocal = a\n['remote \"a\"']\nurl = ../big\nshared = group"},
+    "four levels": {
+        "system/dvc/config": "[cache]\ndir = big\nshared = group\n['remote \"a\"']\nurl = s3://system\nregion = eu",
+        "user/dvc/config": "[core]\nremote = a\n['remote \"a\"']\nurl = s3://user\ncredentialpath = keys",
+        ".dvc/config": "['remote \"a\"']\nurl = s3://project\nprofile = team",
+        ".dvc/config.local": "['remote \"a\"']\nprofile = me",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_settings_are_read_as_dvc_reads_them(project, monkeypatch, kind):
+    from dvc.repo import Repo
+
+    monkeypatch.setenv("DVC_GLOBAL_CONFIG_DIR", "")
+    monkeypatch.setenv("DVC_SYSTEM_CONFIG_DIR", "")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(project.root / "user"))
+    monkeypatch.setenv("XDG_CONFIG_DIRS", os.pathsep.join([str(project.root / "system"), str(project.root / "other")]))
+    for name, text in SETTINGS[kind].items():
+        project.write(name, text)
+    ours, theirs = Dvc.search(project.root), dvc_config.Config(project.root / ".dvc", validate=False)
+
+    def flat(options):
+        return {name: ",".join(value) if isinstance(value, list) else value for name, value in options.items()}
+
+    assert {remote.name: remote.options for remote in ours.remotes} == {
+        name: flat(dvc_fs.get_fs_config(theirs, name=name)) for name in theirs["remote"]
+    }
+    assert (ours.remote.name if ours.remote else "") == theirs["core"].get("remote", "").lower()
+    assert all(bool(remote.folder) != remote.url.startswith("s3:") for remote in ours.remotes)
+    with Repo(str(project.root)) as repo:
+        assert ours.cache.path("0" * 32) == Path(repo.cache.local.oid_to_path("0" * 32))
+        assert ours.cache.is_shared == (repo.cache.local._dir_mode == 0o2775)
+
+
+def test_settings_that_dvc_refuses_are_an_error(project):
+    project.write(".dvc/config.local", "[core\n")
+    assert "config.local cannot be read" in project.gm("status").expect(2).err
+
+
+def modes(folder):
+    return {(path.is_dir(), oct(stat.S_IMODE(path.stat().st_mode))) for path in (folder, *folder.glob("files/**/*"))}
+
+
+@pytest.mark.slow
+def test_a_shared_cache_and_remote_get_the_modes_that_dvc_gives(project, tmp_path):
+    from dvc.repo import Repo
+
+    def share(owner):
+        cache, remote = tmp_path / owner / "cache", tmp_path / owner / "remote"
+        settings = f"[core]\nremote = a\n[cache]\ndir = {cache}\nshared = group\n"
+        project.write(".dvc/config", f"{settings}['remote \"a\"']\nurl = {remote}\nshared = group\n")
+        return cache, remote
+
+    before = os.umask(0o077)
+    try:
+        theirs = share("dvc")
+        with project.entered(), Repo() as repo:
+            repo.add(str(project.write("data.txt", "data")))
+            repo.push()
+        ours = share("gm")
+        project.net()
+        project.record()
+        project.gm("push").expect(0)
+    finally:
+        os.umask(before)
+    assert modes(ours[0]) == modes(ours[1]) == {(True, "0o2775"), (False, "0o444")}
+    assert modes(theirs[0]) == modes(ours[0])
+    assert modes(theirs[1] / "files/md5") <= modes(ours[1])
+
+
+def test_relative_certificates_are_found_from_the_scratch_project(project, monkeypatch):
+    project.write(".dvc/config", "[core]\nremote = a\n['remote \"a\"']\nurl = s3://bucket\nssl_verify = keys/ca.pem")
+    dvc, seen = Dvc.search(project.root), []
+
+    def run_dvc(scratch, *_, **variables):
+        seen.append(dvc_config.Config(scratch / ".dvc")["remote"]["a"]["ssl_verify"])
+        seen.append(variables["AWS_CA_BUNDLE"])
+
+    monkeypatch.setattr(network, "run_dvc", run_dvc)
+    monkeypatch.setattr(network, "_require_answer", lambda _: None)
+    with pytest.raises(StoreError, match=r"keys/ca\.pem, which is not there"):
+        network.fetch(dvc, dvc.remote, ["0" * 32])
+    certificate = project.write("keys/ca.pem", "")
+    monkeypatch.chdir(certificate.parent)
+    monkeypatch.setenv("AWS_CA_BUNDLE", "ca.pem")
+    network.fetch(dvc, dvc.remote, ["0" * 32])
+    assert seen == [str(certificate)] * 2
