@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from gm.compare.outputs import Outputs
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of, passes_clearly
-from gm.environment.detect import has_tf32
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.result import Experiment
 
@@ -26,7 +25,7 @@ def find(investigation: Investigation) -> Finding | None:
 
 
 def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Finding | None:
-    settings = _one_by_one(own, investigation.runner.device)
+    settings = _one_by_one(own)
     if not settings:
         return None
     is_self_set = own != investigation.run.flags
@@ -41,15 +40,15 @@ def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Finding |
     for name, flags in settings.items() if len(settings) > 1 else ():
         alone[name] = investigation.attempt(f"{name} alone", functools.partial(_run, investigation, flags, is_self_set))
     culprit = max(settings, key=lambda name: (alone[name].ratio or 0.0) if alone else 0.0)
-    by_model = culprit not in _one_by_one(investigation.run.flags, investigation.runner.device)
+    by_model = culprit not in _one_by_one(investigation.run.flags)
     who = "which the model switches on for itself" if by_model else "which is on"
     return Finding(
         "precision", culprit, f"It passes at strict fp32. The difference comes from {culprit}, {who}.", switch=culprit
     )
 
 
-def _one_by_one(flags: Flags, device: torch.device) -> dict[str, Flags]:
-    matmul = "matmul TF32" if has_tf32(device) else "matmul bfloat16"
+def _one_by_one(flags: Flags) -> dict[str, Flags]:
+    matmul = "matmul bfloat16" if flags.matmul == "medium" else "matmul TF32"
     each = {
         "cuDNN TF32": Flags(cudnn_tf32=flags.cudnn_tf32),
         matmul: Flags(matmul=flags.matmul),

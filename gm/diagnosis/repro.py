@@ -78,7 +78,8 @@ is_off = differs({device!r}, run({device!r}))
 _CASE = """
 from gm.cases.build import modules_of  # the fault is in the project's own code, which the case file loads
 
-modules = modules_of({root!r}, {case!r})
+with torch.backends.__allow_nonbracketed_mutation():  # the flags stay free, whatever the case imports
+    modules = modules_of({root!r}, {case!r})
 """
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +11,13 @@ from torch import nn
 
 from gm.diagnosis.investigation import Investigation
 from gm.run.runner import Context
-from gm.run.settings import setting, without_fused_transformer
+from gm.run.settings import plain_attention, setting, without_fused_transformer
+
+# What this torch has, so that each line that gm prints runs where it was printed.
+_ATTENTION = [f"enable_{kernel}_sdp" for kernel in ("flash", "mem_efficient", "cudnn")]
+_ATTENTION = [name for name in _ATTENTION if hasattr(torch.backends.cuda, name)]
+_REDUCTIONS = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+_REDUCTIONS = [name for name in _REDUCTIONS if hasattr(torch._C, f"_get_cublas_{name}")]
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,11 @@ def _sums_in_16_bits(investigation: Investigation) -> bool:
     )
 
 
-def _plain_attention() -> Context:
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    return sdpa_kernel(SDPBackend.MATH)
-
-
 @contextlib.contextmanager
 def _full_reductions() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
-            with contextlib.suppress(AttributeError, AssertionError):  # older torch has only the first
+        for name in _REDUCTIONS:
+            if getattr(torch.backends.cuda.matmul, name):  # writing False back would also allow split-K again
                 stack.enter_context(setting(torch.backends.cuda.matmul, name, False))
         yield
 
@@ -56,7 +55,9 @@ def _full_reductions() -> Iterator[None]:
 SWITCHES = (
     Switch(
         "fused transformer path",
-        "torch.backends.mha.set_fastpath_enabled(False)",
+        "torch.backends.mha.set_fastpath_enabled(False)"
+        if hasattr(torch.backends, "mha")
+        else "torch.overrides.BaseTorchFunctionMode().__enter__()",
         without_fused_transformer,
         _has_attention_module,
         is_one_operator=True,
@@ -75,14 +76,13 @@ SWITCHES = (
     ),
     Switch(
         "attention kernels",
-        "for k in ('flash', 'mem_efficient', 'cudnn'): getattr(torch.backends.cuda, f'enable_{k}_sdp')(False)",
-        _plain_attention,
-        lambda _: importlib.util.find_spec("torch.nn.attention") is not None,
+        "; ".join(f"torch.backends.cuda.{name}(False)" for name in _ATTENTION),
+        plain_attention,
+        lambda _: hasattr(nn.functional, "scaled_dot_product_attention"),
     ),
     Switch(
         "reduced-precision reductions",
-        "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = "
-        "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False",
+        "".join(f"torch.backends.cuda.matmul.{name} = " for name in _REDUCTIONS) + "False",
         _full_reductions,
         _sums_in_16_bits,
     ),

@@ -13,13 +13,16 @@ from typing import Any
 
 import torch
 
+from gm.environment.arithmetic import has_autocast, has_tf32, require_float32
+from gm.environment.flags import AUTOCAST_DTYPES
 from gm.errors import UsageError
 from gm.key import Key, Precision, cpu_architecture, public_version
 from gm.requirement import Selector
 
 CPU = torch.device("cpu")
 TORCH_RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-_FIRST_TF32_SM = 8
+_FIRST_BF16_SM = 8  # earlier GPUs emulate it, and only in some kernels
+_NO_TF32 = "tf32 needs a GPU that has it, such as an NVIDIA GPU of SM 8.0 or later"
 _DRIVER_QUERY_SECONDS = 10  # nvidia-smi takes a second or two where the driver is not kept loaded
 
 
@@ -88,24 +91,26 @@ def detect_context(device: torch.device) -> dict[str, str]:
 
 
 def why_unsupported(device: torch.device, precision: Precision) -> str | None:
-    """Why this device cannot run at a precision, or None if it can."""
+    """Why this device cannot run at a precision, or None if it can. Raises if it has no true float32."""
+    for each in (device, CPU):  # which makes the baseline of any device
+        require_float32(each)
     if precision == "fp32":
         return None
     if precision == "tf32":
-        return None if has_tf32(device) else "tf32 needs an NVIDIA GPU of SM 8.0 or later"
+        return None if has_tf32(device) else why_switched_off(device, precision) or _NO_TF32
     if device.type == "cpu" and precision == "fp16" and not _cpu_has_fp16():
         return "this CPU has no fp16 arithmetic that torch can use"
-    if device.type == "cuda" and precision == "bf16" and not torch.version.hip and _capability(device) < _FIRST_TF32_SM:
+    if device.type == "cuda" and precision == "bf16" and not torch.version.hip and _capability(device) < _FIRST_BF16_SM:
         return "bf16 needs a GPU of SM 8.0 or later"
-    if device.type == "mps" and not getattr(torch.amp, "is_autocast_available", lambda _: False)("mps"):
-        return "this torch has no autocast on MPS"
+    if not has_autocast(device, AUTOCAST_DTYPES[precision]):
+        return f"this torch has no autocast to {precision} on {device.type}"
     return None
 
 
-def has_tf32(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-        return False
-    return _capability(device) >= _FIRST_TF32_SM
+def why_switched_off(device: torch.device, precision: Precision) -> str | None:
+    """The setting that takes a precision away from this device, if there is one."""
+    is_off = precision == "tf32" and device.type == "cuda" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+    return "NVIDIA_TF32_OVERRIDE=0 switches tf32 off; unset it" if is_off and not has_tf32(device) else None
 
 
 def cudnn_version(number: int | None) -> str:

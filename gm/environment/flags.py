@@ -1,35 +1,18 @@
-"""torch's precision flags: reading them, setting them for a run, and putting them back.
-
-torch has two interfaces to them. Once the newer one has been used, reading the older one can raise.
-"""
+"""The flags that give a run its precision: what they are now, and setting them for a while."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from gm.environment.detect import has_tf32
-from gm.errors import UsageError
+from gm.environment import arithmetic, tf32
 from gm.key import Precision
 
 AUTOCAST_DTYPES: dict[Precision, torch.dtype] = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_OWNERS = (
-    "",
-    "cudnn",
-    "mkldnn",
-    "cuda.matmul",
-    "cudnn.conv",
-    "cudnn.rnn",
-    "mkldnn.matmul",
-    "mkldnn.conv",
-    "mkldnn.rnn",
-)
+_MATMUL: dict[Precision, str] = {"fp32": "highest", "tf32": "high", "bf16": "medium"}
 
 
 @dataclass(frozen=True)
@@ -44,58 +27,28 @@ class Flags:
 
     @classmethod
     def current(cls, device: torch.device) -> Flags:
-        """The flags as they are now, less those that mean nothing on this device."""
-        autocast = autocast_dtype(device.type)
-        if has_tf32(device):
-            return cls(_cudnn_tf32(), _matmul(), autocast)
-        return cls(False, "medium" if device.type == "cpu" and _matmul() == "medium" else "highest", autocast)
+        """The flags as they are now, by what they really do on this device."""
+        arithmetic.require_float32(device)
+        cudnn, matmul = device.type == "cuda" and tf32.cudnn_allows_tf32(), tf32.matmul_precision(device)
+        return cls(
+            cudnn and arithmetic.of_convolution(device, cudnn_tf32=True) != "fp32",
+            _MATMUL[arithmetic.of_matmul(device, matmul)],
+            autocast_dtype(device.type),
+        )
 
     @property
     def precision(self) -> Precision:
         if self.autocast is not None:
             return "fp16" if self.autocast == torch.float16 else "bf16"
-        return (
-            "bf16"
-            if self.matmul == "medium" and not torch.cuda.is_available()
-            else "tf32"
-            if self != STRICT
-            else "fp32"
-        )
+        return "bf16" if self.matmul == "medium" else "fp32" if self == STRICT else "tf32"
 
 
 STRICT = Flags()
 
 
-@contextlib.contextmanager
-def float32_flags(flags: Flags) -> Iterator[None]:
+def float32_flags(flags: Flags) -> contextlib.AbstractContextManager[None]:
     """Set the TF32 flags. On the way out, also undo whatever the code inside set."""
-    with flags_restored():
-        _set(flags.cudnn_tf32, flags.matmul)
-        for name, owner in _new_owners().items():  # a wider setting of the newer interface would still win
-            on = flags.cudnn_tf32 if name.startswith("cudnn.") else flags.matmul != "highest" and "matmul" in name
-            if "." in name and not on and owner.fp32_precision not in ("none", "ieee"):
-                _set_new(owner, "ieee")
-        if flags.matmul == "highest" and _matmul() != "highest":
-            raise UsageError("TF32 cannot be switched off here. Unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.")
-        yield
-
-
-@contextlib.contextmanager
-def flags_restored() -> Iterator[None]:
-    cudnn, matmul = _cudnn_tf32(), _matmul()
-    saved = [(owner, owner.fp32_precision) for owner in _new_owners().values()]
-    with contextlib.suppress(RuntimeError):
-        cudnn = torch.backends.cudnn.allow_tf32
-    with contextlib.suppress(RuntimeError):
-        matmul = torch.get_float32_matmul_precision()
-    try:
-        yield
-    finally:
-        _set(cudnn, matmul)
-        for owner, value in saved:
-            for attempt in ("none", value):  # inherit from the wider setting where that gives the same
-                if owner.fp32_precision != value:
-                    _set_new(owner, attempt)
+    return tf32.switched(flags.cudnn_tf32, flags.matmul)
 
 
 @contextlib.contextmanager
@@ -106,48 +59,6 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
         return
     with torch.autocast(device.type, dtype=dtype, enabled=dtype is not None, cache_enabled=False):
         yield
-
-
-def unfrozen() -> contextlib.AbstractContextManager[None]:
-    """Importing torch's test utilities freezes its flags against changes that are not undone. gm undoes its own."""
-    return getattr(torch.backends, "__allow_nonbracketed_mutation")()
-
-
-def _set(cudnn_tf32: bool, matmul: str) -> None:
-    with warnings.catch_warnings(), unfrozen():
-        warnings.simplefilter("ignore")  # torch 2.9 deprecates the older interface, which its own code still reads
-        torch.backends.cudnn.allow_tf32 = cudnn_tf32
-        torch.set_float32_matmul_precision(matmul)
-
-
-def _set_new(owner: Any, value: str) -> None:
-    with unfrozen():
-        owner.fp32_precision = value
-
-
-@functools.cache
-def _new_owners() -> dict[str, Any]:
-    """The objects that have an `fp32_precision`, widest first. There are none before torch 2.9."""
-    if not hasattr(torch.backends, "fp32_precision"):
-        return {}
-    return {name: functools.reduce(getattr, filter(None, name.split(".")), torch.backends) for name in _OWNERS}
-
-
-def _cudnn_tf32() -> bool:
-    owners = _new_owners()
-    if not owners:
-        return torch.backends.cudnn.allow_tf32
-    return "tf32" in (owners["cudnn.conv"].fp32_precision, owners["cudnn.rnn"].fp32_precision)
-
-
-def _matmul() -> str:
-    owners = _new_owners()
-    if not owners:
-        asked = torch.get_float32_matmul_precision()
-        return "high" if asked == "highest" and torch.backends.cuda.matmul.allow_tf32 else asked
-    if owners["mkldnn.matmul"].fp32_precision == "bf16":
-        return "medium"
-    return "high" if owners["cuda.matmul"].fp32_precision == "tf32" else "highest"
 
 
 def autocast_dtype(kind: str) -> torch.dtype | None:

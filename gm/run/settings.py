@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gm.environment.flags import unfrozen
-
 
 @contextlib.contextmanager
 def setting(owner: Any, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
-    with unfrozen():
+    with _unfrozen():
         setattr(owner, name, value)
     try:
         yield
     finally:
-        with unfrozen():
+        with _unfrozen():
             setattr(owner, name, before)
 
 
@@ -27,7 +26,7 @@ def setting(owner: Any, name: str, value: object) -> Iterator[None]:
 def without_fused_transformer() -> Iterator[None]:
     """Before torch 2.2 there is no switch, but any function mode makes torch leave the fused path."""
     if not hasattr(torch.backends, "mha"):
-        with _Passing():
+        with torch.overrides.BaseTorchFunctionMode():
             yield
         return
     before = torch.backends.mha.get_fastpath_enabled()
@@ -38,6 +37,17 @@ def without_fused_transformer() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-class _Passing(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
+def plain_attention() -> contextlib.AbstractContextManager[Any]:
+    """Attention without its fused kernels."""
+    if not hasattr(torch.nn.functional, "scaled_dot_product_attention"):
+        return contextlib.nullcontext()
+    if importlib.util.find_spec("torch.nn.attention") is None:  # before torch 2.3
+        return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+def _unfrozen() -> contextlib.AbstractContextManager[None]:
+    """Importing torch's test utilities freezes its flags against changes that are not undone. gm undoes its own."""
+    return getattr(torch.backends, "__allow_nonbracketed_mutation")()

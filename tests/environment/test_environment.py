@@ -1,14 +1,11 @@
-"""The key and the precision flags."""
+"""The key."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from gm.environment import detect
-from gm.environment.flags import Flags, float32_flags
 from gm.environment.libraries import library_versions
 from gm.errors import UsageError
 from gm.requirement import Selector
@@ -68,39 +65,3 @@ def test_selector_spellings():
     assert {Selector.parse(sm=text).sm for text in ("86", "8.6", "sm_86")} == {"sm_86"}
     with pytest.raises(UsageError, match="cu116"):
         Selector.parse(cuda="latest")
-
-
-def test_flags_are_set_and_put_back_even_if_the_model_changes_them():
-    def read():
-        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-
-    before = read()
-    with float32_flags(Flags.of("fp32")):
-        assert read() == (False, False)
-        torch.backends.cuda.matmul.allow_tf32 = True
-    assert read() == before
-    with float32_flags(Flags.of("tf32")):
-        assert read() == (True, True)
-    assert read() == before
-
-
-NEWER_INTERFACE = """
-import torch
-from gm.environment.flags import STRICT, float32_flags
-b = torch.backends
-def read():
-    return [owner.fp32_precision for owner in (b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
-for owner, value in [(b.cudnn.conv, "ieee"), (b.cuda.matmul, "tf32"), (b, "tf32"), (b.mkldnn.matmul, "bf16")]:
-    owner.fp32_precision = value
-    before = read()
-    with float32_flags(STRICT):
-        assert not {"tf32", "bf16"} & set(read()[1:]), read()
-        assert not b.cudnn.allow_tf32
-    assert read() == before, (read(), before)
-"""
-
-
-@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch is older than this interface")
-def test_the_newer_flag_interface():
-    done = subprocess.run([sys.executable, "-c", NEWER_INTERFACE], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gm.run.draws.positions import Positions, is_fresh
 from gm.run.draws.recipes import RECIPES, Source
 from gm.run.operators import Call, operator_of
+from gm.run.settings import plain_attention
 from gm.run.stream import Dispatch, Interceptor, Proceed
 from gm.tensors.kinds import is_dense
 
@@ -109,9 +110,4 @@ def _place(call: Call) -> str:
 
 
 def _attention_path(call: Call) -> AbstractContextManager[Any]:
-    if not call.argument("dropout_p"):
-        return contextlib.nullcontext()
-    if not hasattr(torch.nn, "attention"):  # before torch 2.3
-        kernel = getattr(torch.backends.cuda, "sdp_kernel", None)
-        return kernel(enable_flash=False, enable_mem_efficient=False) if kernel else contextlib.nullcontext()
-    return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    return plain_attention() if call.argument("dropout_p") else contextlib.nullcontext()
