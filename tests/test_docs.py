@@ -15,14 +15,23 @@ from gm.cli import app
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
-RUN_ELSEWHERE = (
-    "migrating.md",
-)  # by tests/workflows/importing/test_migrating.py, which makes the files that they import
+RUN_ELSEWHERE = ("migrating.md", "tutorial.md")  # by test_migrating.py and test_tutorial.py
 
 
 def examples(page):
     """A block marked `python` is whole, and its first line may name its file. One marked `py` is an excerpt."""
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def absent(words, text):
+    """Those that the text lacks as whole words. A hyphen is part of a word, as in a flag."""
+    return sorted(word for word in words if not re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", text))
+
+
+def test_a_word_does_not_stand_for_one_that_it_begins():
+    text = "`randn`, `gm statuses`, `--all-lanes`, `seeded(model)` and `--json`."
+    lacking = ["--all", "`rand", "gm status"]
+    assert absent([*lacking, "`randn", "`seeded", "--json"], text) == lacking
 
 
 @pytest.mark.slow
@@ -52,14 +61,15 @@ def test_docstring_examples_run():
 
 def test_every_public_name_loads_and_is_listed():
     listed = (ROOT / "docs/reference/api.md").read_text()
-    assert [name for name in gm.__all__ if getattr(gm, name) and f"`{name}" not in listed] == []
+    assert all(getattr(gm, name) for name in gm.__all__)
+    assert absent((f"`{name}" for name in gm.__all__), listed) == []
 
 
 def test_every_command_and_flag_is_listed():
     commands = typer.main.get_command(app).commands
     flags = {max(option.opts, key=len) for command in commands.values() for option in command.params}
-    assert [name for name in commands if f"gm {name}" not in (ROOT / "docs/reference/cli.md").read_text()] == []
-    assert sorted(flag for flag in flags if flag.startswith("--") and flag not in MANUAL) == []
+    assert absent((f"gm {name}" for name in commands), (ROOT / "docs/reference/cli.md").read_text()) == []
+    assert absent((flag for flag in flags if flag.startswith("--")), MANUAL) == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
