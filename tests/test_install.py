@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from sandbox import Sandbox
+from tutorial import FIRST_STEPS, follow
 
 pytestmark = pytest.mark.extras
 CHECKOUT = Path(__file__).parent.parent
@@ -56,10 +57,9 @@ def git_url(source, folder):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_new_user_installs_gm_and_uses_it(source, environment, tmp_path, package):
+def test_a_new_user_installs_gm_and_follows_the_tutorial(source, environment, tmp_path, package):
     box = Sandbox(tmp_path / "project")
     box.cases(OWNED, "tests/test_head.py")
-    box.git("init")
     assert "No module named 'gm'" in box.run("python", "-c", "import gm").expect(1).err
     box.run("python", "-m", "pip", "install", package(source, tmp_path / "dist")).expect(0)
 
@@ -73,15 +73,14 @@ def test_a_new_user_installs_gm_and_uses_it(source, environment, tmp_path, packa
 
     assert Path(shutil.which("gm")).parent == environment.parents[2] / "bin"
     assert box.run("gm", "--version").expect(0).out.strip() == version
-    box.run("gm", "init").expect(0)
-    box.run("gm", "regenerate").expect(0)
+    follow(FIRST_STEPS, box.root)
     assert "1 written" in box.run("python", "-m", "pytest", "--gm-regenerate").expect(0).out
     box.commit("Add goldens")
 
     clone = box.clone()
     results = clone.run("gm", "verify", "--json", "--html", "report.html").expect(0).results
     assert {result["case"] for result in results if result["status"] == "pass"} == {
-        "example",
+        "classifier",
         "tests/test_head.py::test_head",
     }
-    assert "example" in (clone.root / "report.html").read_text(encoding="utf-8")
+    assert "classifier" in (clone.root / "report.html").read_text(encoding="utf-8")
