@@ -189,6 +189,8 @@ class Provenance(Value, frozen=True, kw_only=True):
     tied: tuple[str, ...] = ()  # hashes of the goldens that it passed against only by a deep check's experiment
     cause: Cause | None = None
     where: str | None = None
+    step: int | None = None  # of a run: the first that differs, and the part of it
+    phase: Phase | None = None
     declared: bool = False
     context: dict[str, str] = {}
 
@@ -222,12 +224,20 @@ class Record(Value, frozen=True, kw_only=True):
         return self.draws == "torch" or self.format == 1 or self.origin != "run"
 
 
+class Former(Value, frozen=True):
+    """A name that a case once had, and its revision when it was renamed."""
+
+    case: str
+    revision: str
+
+
 class Meta(Value, frozen=True, kw_only=True):
     """The `meta` of a pointer: what a reviewer reads, and all that selection needs."""
 
     format: int
     case: str
     test: str | None = None
+    formerly: tuple[Former, ...] = ()  # oldest first
     key: Key
     revision: str
     divergent: bool = False

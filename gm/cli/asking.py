@@ -10,9 +10,15 @@ import typer
 if TYPE_CHECKING:
     from gm.choice import Choice
     from gm.result import Result
+    from gm.store.pending import CandidateFile
     from gm.store.store import Store
     from gm.workflows.accept.apply import Names
     from gm.workflows.request import Decision
+
+_MEANINGS: dict[Choice, str] = {
+    "supersede": "[s]upersede: the case changed",
+    "diverge": "[d]iverge: only this environment differs",
+}
 
 
 def ask_about_pending(
@@ -52,10 +58,11 @@ class Asker:
         return finished + results
 
     def _ask(self, results: list[Result]) -> Decision | None:
+        from gm.workflows.accept.results import only_choice
         from gm.workflows.request import Decision
 
         needs_choice = any(result.needs == "choice" for result in results)
-        choice = ask_choice() if needs_choice else self._given.choice
+        choice = ask_choice(only_choice(results)) if needs_choice else self._given.choice
         if needs_choice and choice is None:
             return None
         reason = self._given.reason or ask_reason(self._reason)
@@ -69,10 +76,19 @@ def ask_letter(question: str, letters: str, default: str) -> str:
     return answer
 
 
-def ask_choice() -> Choice | None:
-    choices: dict[str, Choice | None] = {"s": "supersede", "d": "diverge", "l": None}
-    question = "[s]upersede: the case changed; [d]iverge: only this environment differs; [l]eave pending"
-    return choices[ask_letter(question, "".join(choices), "l")]
+def ask_choice(only: Choice | None) -> Choice | None:
+    offered = {choice[0]: choice for choice in _MEANINGS if only in (None, choice)}
+    question = "; ".join([*(_MEANINGS[choice] for choice in offered.values()), "[l]eave pending"])
+    return offered.get(ask_letter(question, "".join(offered) + "l", "l"))
+
+
+def ask_about_commit(commit: str, candidates: Sequence[CandidateFile]) -> bool:
+    from gm.report.changes import one_line
+    from gm.store.git import SHORT_COMMIT
+
+    cases = ", ".join(dict.fromkeys(candidate.provenance.case for candidate in candidates))
+    fact = f"Candidates of {cases} were made at commit {commit[:SHORT_COMMIT]}, which is not on this branch."
+    return typer.confirm(f"{one_line(fact)} Accept candidates from that commit?")
 
 
 def ask_reason(previous: str | None) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gm.cli.asking import ask_about_pending
+from gm.cli.asking import ask_about_commit, ask_about_pending
 from gm.cli.changes import Markdown, emit_changes, require_one_format
 from gm.cli.shared import (
     Cases,
@@ -68,15 +68,31 @@ def accept(
     reason: Reason = None,
     supersede: Supersede = False,
     diverge: Diverge = False,
+    any_commit: Annotated[
+        bool, typer.Option("--any-commit", help="Also take candidates from a commit that is not on this branch.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make candidates goldens. It needs no GPU."""
+    from gm.report import commands
     from gm.workflows.accept.apply import accept
+    from gm.workflows.accept.branch import from_other_branches, not_taken
+    from gm.workflows.accept.pending import open_candidates
 
     store, decision = open_store(), decision_of(reason, supersede, diverge)
     cases, sources = _sorted_out(cases, sources)
     with _candidates(store, sources) as files:
-        results = accept(store, files, decision, cases, files)
+        strangers = {} if any_commit else from_other_branches(store, open_candidates(store, files, cases)[0].values())
+        kept_back = [
+            candidate
+            for commit, own in strangers.items()
+            if not (is_interactive(as_json) and ask_about_commit(commit, own))
+            for candidate in own
+        ]
+        paths = files.keys() - {candidate.path for candidate in kept_back}
+        results = accept(store, [path for path in files if path in paths], decision, cases, files)
+        again = commands.accept(cases, list(map(str, sources)), reason=bool(decision.reason), choice=decision.choice)
+        results += not_taken(kept_back, f"{again} --any-commit")
         if not results:
             raise UsageError(_nothing(store, cases, sources))
         results = ask_about_pending(store, results, decision, files) if is_interactive(as_json) else results

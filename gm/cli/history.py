@@ -64,6 +64,21 @@ def restore(
     emit(done, as_json, lambda: [*lines, *map(_kept, done.kept_aside), last])
 
 
+def mv(
+    old: Annotated[
+        str, typer.Argument(metavar="OLD", help="A case, a test, a test class, a test file or a folder of tests.")
+    ],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Its new name. End both with * to change how names start.")],
+    as_json: Json = False,
+) -> None:
+    """Give the goldens of a renamed case or test its new name, with every key and their history."""
+    from gm.report.history import move_lines
+    from gm.workflows.history.move import move
+
+    moved = move(open_store(), old, new)
+    emit(moved, as_json, lambda: move_lines(moved))
+
+
 def prune(
     cases: Cases = None,
     redundant: Annotated[
@@ -83,6 +98,8 @@ def prune(
         listing = list_prunable(store, cases or (), redundant=redundant)
     listed = [item for _, item in listing.goldens]
     lines = [*(f"{item.kind:<10}{item.golden}: {item.why}" for item in listed), *(f"note: {n}" for n in listing.notes)]
+    if any(item.kind == "orphaned" for item in listed):
+        lines.append("If a case or a test was renamed, keep its goldens with `gm mv OLD NEW`.")
     for line in () if as_json else lines:
         say(one_line(line))
     removes = bool(listed) and (yes or (is_interactive(as_json) and typer.confirm(f"Remove these {len(listed)}?")))
@@ -99,4 +116,4 @@ def _kept(copy: str) -> str:
     return f"A pointer that was never committed is kept as {copy}."
 
 
-COMMANDS = (log, diff, restore, prune)
+COMMANDS = (log, diff, restore, mv, prune)

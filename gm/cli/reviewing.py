@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gm.cli.asking import Asker, ask_letter
+from gm.cli.asking import Asker, ask_about_commit, ask_letter
 from gm.cli.changes import print_case
 from gm.report.advice import after_accept
 from gm.report.terminal import print_result, say
@@ -13,6 +13,7 @@ from gm.result import Result
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.apply import Names, accept
+from gm.workflows.accept.branch import from_other_branches
 from gm.workflows.accept.pending import discard
 from gm.workflows.history.changes import CaseChanges, Changes
 from gm.workflows.request import Decision
@@ -25,6 +26,7 @@ def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[Candidat
     for problem in found.problems:
         print_result(problem)
     asker, counts, results = Asker(store, Decision(), names), Counter[str](), list[Result]()
+    trusted: dict[str, bool] = {}  # the answer for each commit outside this branch
     for number, case in enumerate(found.cases, 1):
         answer = _ask(case, f"[{number}/{len(found.cases)}] ")
         if answer == "q":
@@ -34,11 +36,15 @@ def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[Candidat
             counts["rejected"] += 1
         elif answer == "a":
             refused = {name for problem in found.problems for name in problem.candidates}
+            for commit, strangers in from_other_branches(store, [by_case[case.case]]).items():
+                if commit not in trusted:
+                    trusted[commit] = ask_about_commit(commit, strangers)
+                refused |= set() if trusted[commit] else {candidate.name for candidate in strangers}
             paths = [candidate.path for candidate in by_case[case.case] if candidate.name not in refused]
             own = asker.settle(accept(store, paths, Decision(), names=names))
             for result in own:
                 print_result(result)
-            counts["accepted"] += all(result.status in ("written", "unchanged") for result in own)
+            counts["accepted"] += bool(own) and all(result.status in ("written", "unchanged") for result in own)
             results += own
     left = len(found.cases) - counts.total()
     say(f"\n{counts['accepted']} accepted, {counts['rejected']} rejected, {left} left", style="bold")

@@ -13,7 +13,6 @@ from gm.workflows.history.changes import CaseChanges, Change, Changes, Gap
 
 _OUTPUTS_SHOWN = 3  # for each comparison, so that a case with a few lanes fits a screen
 _MARKDOWN_LENGTH = 60_000  # GitHub takes 65,536 characters in a comment
-_NEEDS = {"reason": "a reason", "choice": "a reason, and a choice of supersede or diverge"}
 _ACTIONS = {"add": "new", "replace": "changed", "remove": "removed", "keep": "unchanged", "compare": "compared"}
 
 
@@ -24,10 +23,11 @@ def one_line(text: str) -> str:
 
 def title(case: CaseChanges) -> str:
     old, new = case.old_revision, case.new_revision
+    name = f"{case.case} (renamed from {case.renamed_from})" if case.renamed_from else case.case
     if old == new:
-        return one_line(case.case)
+        return one_line(name)
     what = "a new case" if old is None else "removed" if new is None else f"revision {old} -> {new}"
-    return one_line(f"{case.case}: {what}")
+    return one_line(f"{name}: {what}")
 
 
 def case_lines(case: CaseChanges, *, full: bool = False) -> list[Line]:
@@ -37,7 +37,7 @@ def case_lines(case: CaseChanges, *, full: bool = False) -> list[Line]:
         lines.append(Line(f"  {_ACTIONS[change.action]:<10}{_label(change)}", "golden"))
         lines += _facts(change, full)
     lines += [Line(f"  {name}: {text}", "warning") for name, text in _remarks(case)]
-    lines += [Line(f"  needs: {_NEEDS[case.needs]}")] if case.needs else []
+    lines += [Line(f"  needs: {_needs(case)}")] if case.needs else []
     return [Line(one_line(line.text), line.role) for line in lines]
 
 
@@ -57,15 +57,16 @@ def markdown(found: Changes, heading: str, nothing: str) -> list[str]:
 
 def _case_markdown(case: CaseChanges) -> Iterator[str]:
     yield from (f"### {_code(title(case))}", "")
-    yield "| Golden | Change | New vs old | New vs baseline | Old vs baseline | Why |"
-    yield "|---|---|---|---|---|---|"
+    if case.changes:
+        yield "| Golden | Change | New vs old | New vs baseline | Old vs baseline | Why |"
+        yield "|---|---|---|---|---|---|"
     for change in case.changes:
         gaps = (change.new_to_old, change.new_to_baseline, change.old_to_baseline)
         cells = [_code(_label(change)), _ACTIONS[change.action], *(_code(_worst(gap)) if gap else "" for gap in gaps)]
         cells.append(_code(change.reason or _cause(change)))
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
     remarks = [("widens", f"{change.name}: {text}") for change in case.changes for text in change.widens]
-    needs = [("needs", _NEEDS[case.needs])] if case.needs else []
+    needs = [("needs", _needs(case))] if case.needs else []
     if remarks := [*remarks, *_remarks(case), *needs]:
         yield from ("", *(f"- **{name}** {_code(text)}" for name, text in remarks))
 
@@ -81,7 +82,13 @@ def _label(change: Change) -> str:
 
 
 def _cause(change: Change) -> str:
-    return ", ".join(filter(None, [change.cause, change.where]))
+    step = None if change.step is None else f"step {change.step}"
+    return ", ".join(filter(None, [change.cause, change.where, step, change.phase]))
+
+
+def _needs(case: CaseChanges) -> str:
+    choice = f"--{case.open_choice}" if case.open_choice else "a choice of supersede or diverge"
+    return f"a reason, and {choice}" if case.needs == "choice" else "a reason"
 
 
 def _facts(change: Change, full: bool) -> Iterator[Line]:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from gm.report.changes import one_line
 from gm.store.git import SHORT_COMMIT
 from gm.workflows.history.log import Log, Logged, Step
+from gm.workflows.history.move import Moved
 
-_ACTIONS = {"add": "added", "replace": "replaced", "supersede": "superseded", "remove": "removed"}
+_ACTIONS = {"add": "added", "replace": "replaced", "supersede": "superseded", "remove": "removed", "rename": "renamed"}
 
 
 def log_lines(log: Log) -> list[str]:
@@ -21,6 +22,20 @@ def log_lines(log: Log) -> list[str]:
     return [one_line(line) for line in (*lines[1:], *shallow)]
 
 
+def move_lines(moved: Moved) -> list[str]:
+    lines = [
+        f"renamed   {each.old} -> {each.new} ({_counted(len(each.goldens), 'golden')}"
+        + (f", {_counted(len(each.candidates), 'candidate')})" if each.candidates else ")")
+        for each in moved.renamed
+    ]
+    last = "Check them with `gm verify`, then commit goldens/." if lines else "They have the new name already."
+    return [*map(one_line, lines), last]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _heading(step: Step) -> str:
     if step.commit is None:
         return "not committed"
@@ -28,7 +43,8 @@ def _heading(step: Step) -> str:
 
 
 def _golden(golden: Logged, is_one_case: bool) -> str:
-    name = golden.name if is_one_case else f"{golden.case}: {golden.name}"
+    case = f"{golden.renamed_from} -> {golden.case}" if golden.renamed_from else golden.case
+    name = golden.name if is_one_case and not golden.renamed_from else f"{case}: {golden.name}"
     return ", ".join(
         filter(None, [name, golden.revision and f"revision {golden.revision}", "divergent" * golden.divergent])
     )

@@ -6,6 +6,7 @@ An empty answer always means that nothing is there: whatever else goes wrong is 
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -121,17 +122,35 @@ def merge_base(folder: Path, one: str, other: str) -> str:
     return printed.decode().strip()
 
 
+def tested_commit(folder: Path) -> str | None:
+    """HEAD, or the pull request's own commit if HEAD is the merge that GitHub makes to test it, and no clone has."""
+    head = head_commit(folder)
+    text = (_read(folder, "cat-file", "commit", head) or b"").decode(errors="replace") if head else ""
+    merge = re.search(r"^parent (\w+)\nparent (\w+)\n.*?\n\nMerge \2 into \1$", text, re.DOTALL | re.MULTILINE)
+    return merge[2] if merge else head
+
+
+def was_on_branch(folder: Path, commit: str) -> bool:
+    """Whether HEAD comes from a commit, or this branch stood at it before a rebase or an amend."""
+    if (found := find_commit(folder, commit)) is None:
+        return False
+    if _read(folder, "merge-base", "--is-ancestor", found, "HEAD", no=[1]) is not None:
+        return True
+    branch = os.fsdecode(_read(folder, "symbolic-ref", "--quiet", "HEAD", no=[1]) or b"").strip()
+    return bool(branch) and found.encode() in (_read(folder, "rev-list", "--walk-reflogs", branch, "--") or b"").split()
+
+
 def files_at(folder: Path, commit: str, below: str) -> dict[str, str]:
     """A commit's blobs, by their path from `folder`."""
     rows = (row.split("\t", 1) for row in _fields(_read(folder, "ls-tree", "-r", "-z", commit, "--", below)) if row)
     return {path: about.split()[2] for about, path in rows}
 
 
-def commits(folder: Path, below: str) -> list[Commit]:
-    """The ancestors of HEAD that changed a file below a path, newest first."""
+def commits(folder: Path, *below: str) -> list[Commit]:
+    """The ancestors of HEAD that changed a file below one of some paths, newest first."""
     found: list[Commit] = []
     head = head_commit(folder)
-    fields = _fields(_read(folder, *_LOG.split(), head, "--", below) if head else None)
+    fields = _fields(_read(folder, *_LOG.split(), head, "--", *below) if head else None)
     for text in fields:
         if (line := text.lstrip("\n")).startswith(":"):
             sides = line.count(":") + 1  # a mode and a blob for each parent, and for the commit itself

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,10 +80,10 @@ def case_in(pointers: Iterable[Pointer]) -> str:
 
 
 def revisions(
-    project: Project, folder: str | None = None
+    project: Project, folders: Sequence[str] = ()
 ) -> Iterator[tuple[Commit, list[tuple[Pointer | None, Pointer | None]]]]:
-    """Each commit that changed pointers, newest first, with every such pointer before and after."""
-    history = commits(project.root, f"{GOLDENS}/{folder}" if folder else GOLDENS)
+    """Each commit that changed pointers, newest first, with each before and after. No `folders` stands for all."""
+    history = commits(project.root, *([f"{GOLDENS}/{folder}" for folder in folders] or [GOLDENS]))
     edits = [[edit for edit in commit.edits if _is_pointer(edit.path)] for commit in history]
     texts = read_blobs(project.root, (blob for own in edits for edit in own for blob in (edit.old, edit.new) if blob))
 

@@ -18,7 +18,7 @@ from gm.store.atomic import Bytes, read_blocks, write_atomically
 from gm.store.download import download
 from gm.store.dvc import Dvc, dvc_command
 from gm.store.format import decode, md5_of
-from gm.store.git import git, head_commit
+from gm.store.git import git, tested_commit
 from gm.store.objects import Objects, is_whole, md5_of_file, read_if_whole
 from gm.store.pointer import DATA_SUFFIX, POINTER_SUFFIX, dump_pointer, parse_pointer, read_pointer
 
@@ -39,7 +39,7 @@ class Store:
     def head(self) -> str | None:
         """The commit to note in a candidate. A check needs no history, so it goes on where git fails."""
         with contextlib.suppress(StoreError):
-            return head_commit(self.project.root)
+            return tested_commit(self.project.root)
         return None
 
     @functools.cached_property
@@ -141,6 +141,14 @@ class Store:
         with contextlib.suppress(OSError):  # the write is committed, and the next read makes the working file
             self.check_out(entry, data)
 
+    def copy(self, pointer: Path, entry: Entry) -> None:
+        """Store the golden of a pointer as another case's. The caller holds the lock. No data need be at hand."""
+        try:
+            self._keep_data(pointer)
+            write_atomically(self.pointer_path(entry), dump_pointer(entry))
+        except OSError as error:
+            raise StoreError(f"{self.show(entry)} could not be written: {error}. Run the command again.") from error
+
     def remove(self, pointer: Path) -> None:
         """Remove a golden, and keep its data in the cache. The caller holds the lock."""
         self._keep_data(pointer)
@@ -239,8 +247,8 @@ class Store:
                 raise StoreError(f"{source} cannot be read: {error}") from error
             if folder_name(entry.meta.case) != folder:
                 raise StoreError(
-                    f"{source} belongs to the case {entry.meta.case!r}. Move the folder back or delete it, then "
-                    "record the case under its new name with `gm regenerate`."
+                    f"{source} belongs to the case {entry.meta.case!r}. If that case was renamed, run "
+                    "`gm mv OLD NEW`, which also takes pointers from here. Else move the pointer back."
                 )
             entries.append(entry)
         return entries

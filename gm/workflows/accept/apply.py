@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -61,7 +62,9 @@ def left_pending(results: Sequence[Result]) -> list[Result]:
     """The final statuses of a regenerate that accepts nothing."""
     replace = msgspec.structs.replace
     return [
-        replace(result, status="pending", message=None) if result.candidates else _unchanged_if_passed(result)
+        replace(result, status="pending", message=None, renamed_from=None).warned(*_if_renamed(result, None))
+        if result.candidates
+        else _unchanged_if_passed(result)
         for result in results
     ]
 
@@ -121,7 +124,20 @@ def _settled(store: Store, result: Result, by_path: dict[str, Result]) -> Result
         cause=found.cause if found.status == "refused" else result.cause,
         differences=result.differences or found.differences,
         candidates=result.candidates if is_open else (),
-    ).warned(*found.warnings)
+        renamed_from=None,
+    ).warned(*found.warnings, *_if_renamed(result, None if is_open else found.golden))
+
+
+def _if_renamed(result: Result, written: str | None) -> list[str]:
+    """Recording a renamed case afresh would leave behind its other keys and its history."""
+    if result.renamed_from is None:
+        return []
+    undo = f"delete {written.rpartition('/')[0]} and " if written else ""
+    move = shlex.join(["gm", "mv", result.renamed_from, result.case])
+    return [
+        f"It passes the golden of {result.renamed_from}, which nothing checks. If it was renamed, {undo}run `{move}` "
+        "to keep every key and the history."
+    ]
 
 
 def _accepted_by_another(store: Store, result: Result) -> Result:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
+from gm.choice import Choice
 from gm.result import Result, Status
 from gm.schema import Entry, Provenance
 from gm.store.git import SHORT_COMMIT
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
+from gm.workflows.accept.branch import is_on_this_branch
 from gm.workflows.accept.contents import Contents
 from gm.workflows.accept.outcomes import (
     Amending,
@@ -46,6 +50,12 @@ def unreadable(file: CandidateFile, error: Exception) -> Result:
     return replace(_about(file, "refused"), message=str(error))
 
 
+def only_choice(results: Iterable[Result]) -> Choice | None:
+    """The choice that is left for a case, if one of its candidates rules out the other."""
+    left = {result.open_choice for result in results if result.needs == "choice"} - {None}
+    return left.pop() if len(left) == 1 else None
+
+
 def other_code(made: Provenance, store: Store) -> str | None:
     """A warning if a candidate was made from other code than is here."""
     head = store.head
@@ -54,6 +64,8 @@ def other_code(made: Provenance, store: Store) -> str | None:
     if not made.commit or not head or made.commit == head:
         return None
     then, here = made.commit[:SHORT_COMMIT], head[:SHORT_COMMIT]
+    if not is_on_this_branch(store, made.commit):
+        return f"The candidate was made at commit {then}, which is not on this branch."
     return f"The candidate was made at commit {then}, and HEAD is {here}. Make sure that the case is the same in both."
 
 
@@ -87,6 +99,8 @@ def _result(outcome: CandidateOutcome, ruling: Ruling, store: Store) -> Result:
                 message=_why_ruled_out(outcome.ruled_out) if outcome.ruled_out else None,
                 cause=candidate.provenance.cause,
                 where=candidate.provenance.where,
+                step=candidate.provenance.step,
+                phase=candidate.provenance.phase,
                 differences=tuple(outcome.differences),
             )
         case _:

@@ -13,7 +13,7 @@ from gm.schema import BASELINE
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.accept.plan import Plan, plan_accept
-from gm.workflows.accept.results import other_code
+from gm.workflows.accept.results import only_choice, other_code
 from gm.workflows.history.changes import Action, CaseChanges, Change, Changes
 from gm.workflows.history.compare import Reader, Side, contrast
 from gm.workflows.request import Decision
@@ -57,6 +57,7 @@ class _Reviewer:
             new_revision=self._new.meta.revision if self._new else None,
             changes=tuple(self._change(candidate, result) for candidate, result in shown),
             needs="choice" if "choice" in needs else "reason" if "reason" in needs else None,
+            open_choice=only_choice([*bare.results, *self._plan.results]),
             stale=tuple(
                 entry.name
                 for entry in current(self._before)
@@ -84,6 +85,8 @@ class _Reviewer:
             divergent=result.divergent,
             cause=provenance.cause,
             where=provenance.where,
+            step=provenance.step,
+            phase=provenance.phase,
             candidate=candidate.name,
             commit=provenance.commit,
         )

@@ -266,7 +266,9 @@ class _Rules:
         return entry if md5 == entry.meta.md5 else self._write(entry.name, msgspec.structs.replace(entry.meta, md5=md5))
 
     def _write(self, name: str, meta: Meta) -> Entry:
-        entry, ruling = Entry(name, 0, meta), self._ruling
+        ruling = self._ruling
+        formerly = max((other.meta.formerly for other in ruling.entries), key=len, default=())
+        entry = Entry(name, 0, msgspec.structs.replace(meta, formerly=formerly))
         ruling.entries = [*(other for other in ruling.entries if other.name != name), entry]
         ruling.writes.append(entry)
         return entry

@@ -26,7 +26,7 @@ def _describe(golden: Golden, output: OutputRecord) -> str:
     kind = "" if output.comparator.kind == "elementwise" else output.comparator.kind
     parts = [" ".join(filter(None, [output.path, kind, field, f"{output.dtypes[field]}{list(tensor.shape)}"]))]
     if is_inexact(tensor) and tensor.numel():
-        parts.append(f"mean size {_mean_size(tensor):.4g}")
+        parts.append(f"mean size {mean_size(tensor):.4g}")
     if output.tolerance is not None:
         parts.append(f"your rtol {output.tolerance.rtol:g} and atol {output.tolerance.atol:g}")
     elif bound := limit.bounds.get(field):
@@ -34,7 +34,7 @@ def _describe(golden: Golden, output: OutputRecord) -> str:
     return ", ".join(parts)
 
 
-def _mean_size(tensor: Tensor) -> float:
+def mean_size(tensor: Tensor) -> float:
     blocks = tensor.reshape(-1).split(_BLOCK)
     means = (float(widened(block).abs().nan_to_num(0.0, 0.0).mean()) for block in blocks)
     return sum(mean * (len(block) / tensor.numel()) for mean, block in zip(means, blocks, strict=True))

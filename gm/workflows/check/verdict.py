@@ -114,12 +114,22 @@ class Verdict:
             where=diagnosis.where if diagnosis else refused.where if refused else None,
             open_choice=self._open_choice,
             default_choice=self._default_choice,
+            renamed_from=self._renamed_from,
             match=self.selection.match if self.selection else None,
             golden=self.subject.store.show(entry) if entry else None,
             golden_key=entry.key if entry else None,
             divergent=entry is not None and entry.meta.divergent,
             environment=(*self.key.changes_since(entry.key), *changes(entry.meta.context, context)) if entry else (),
         )
+
+    @functools.cached_property
+    def _renamed_from(self) -> str | None:
+        if self.subject.entries or not self.outputs.by_path:
+            return None
+
+        from gm.workflows.check.renamed import former_name  # a case that has goldens does without it
+
+        return former_name(self.subject.store, self.subject.case, self.key, self.outputs)
 
     @property
     def _open_choice(self) -> Choice | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
+from gm.choice import Choice
 from gm.key import Key
 from gm.result import Difference, Needs, Result
-from gm.schema import Cause, Value
+from gm.schema import Cause, Phase, Value
 
 Action = Literal["add", "replace", "remove", "keep", "compare"]
 
@@ -33,6 +34,8 @@ class Change(Value, frozen=True, kw_only=True, omit_defaults=False):
     divergent: bool = False
     cause: Cause | None = None
     where: str | None = None
+    step: int | None = None  # of a run: the first that differs, and the part of it
+    phase: Phase | None = None
     environment: tuple[str, ...] = ()  # how it differs from the old one's
     new_to_old: Gap | None = None
     new_to_baseline: Gap | None = None  # None where that would repeat `new_to_old`, or the new one is the baseline
@@ -45,10 +48,12 @@ class Change(Value, frozen=True, kw_only=True, omit_defaults=False):
 
 class CaseChanges(Value, frozen=True, kw_only=True, omit_defaults=False):
     case: str
+    renamed_from: str | None = None
     old_revision: str | None = None
     new_revision: str | None = None
     changes: tuple[Change, ...] = ()
     needs: Needs | None = None
+    open_choice: Choice | None = None  # the one choice left, if the other is ruled out
     stale: tuple[str, ...] = ()  # goldens that the new revision leaves behind
     missing_lanes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -13,7 +13,8 @@ from gm.names import matches
 from gm.result import Result
 from gm.schema import BASELINE, Entry
 from gm.store.git import SHORT_COMMIT, merge_base, resolve
-from gm.store.history import Pointer, case_in, pointers_at
+from gm.store.history import Pointer, Pointers, case_in, pointers_at
+from gm.store.lineage import Lineage, counterparts, paired
 from gm.store.store import Store
 from gm.workflows.history.changes import CaseChanges, Change, Changes
 from gm.workflows.project.transfer import require_known
@@ -26,6 +27,14 @@ class _Pair:
     case: str
     old: list[Entry]
     new: list[Entry]
+    renamed_from: str | None
+
+    @classmethod
+    def of(cls, old: list[Entry], new: list[Entry]) -> _Pair:
+        """Both sides get the new side's name, so that a golden that was only renamed is equal on both."""
+        now = Lineage.of(new or old)
+        was = old[0].meta.case if old and old[0].meta.case != now.case else None
+        return cls(now.case, list(map(now.adopt, old)), list(map(now.adopt, new)), was)
 
     @property
     def changed(self) -> list[tuple[Entry, Entry | None]]:
@@ -53,29 +62,27 @@ def diff_revisions(store: Store, revisions: Sequence[str], patterns: Sequence[st
     """As in git: with no revision it is HEAD, and with fewer than two the new side is the working tree."""
     commits = _sides(store, revisions)
     old, new = (pointers_at(store.project, commit) for commit in commits)
-    cases = {
-        folder: case_in([*new.get(folder, {}).values(), *old.get(folder, {}).values()])
-        for folder in sorted(old.keys() | new.keys())
-        if patterns or old.get(folder) != new.get(folder)
+    folders = [(was, now) for was, now in paired(old, new) if patterns or old.get(was) != new.get(now)]
+    later = _present_names(store, new) if patterns and commits[1] else {}
+    names = {
+        (was, now): [*(case_in(own.values()) for own in (new.get(now), old.get(was)) if own)] for was, now in folders
     }
-    require_known(patterns, cases.values(), " on either side")
+    names |= {(was, now): [*names[was, now], later[now]] for was, now in folders if now in later}
+    require_known(patterns, [name for own in names.values() for name in own], " on either side")
     pairs, found, problems = [], [], []
-    for folder, case in cases.items():
-        if matches(case, patterns) and old.get(folder) != new.get(folder):
+    for (was, now), own in names.items():
+        if any(matches(name, patterns) for name in own) and old.get(was) != new.get(now):
             try:
-                sides = (
-                    _parsed(side.get(folder, {}), commit) for side, commit in zip((old, new), commits, strict=True)
-                )
-                pairs.append(_Pair(case, *sides))
+                pairs.append(_Pair.of(_parsed(old.get(was, {}), commits[0]), _parsed(new.get(now, {}), commits[1])))
             except StoreError as error:
-                problems.append(Result(case=case, precision=None, status="error", message=str(error)))
+                problems.append(Result(case=own[0], precision=None, status="error", message=str(error)))
     store.prefetch([entry for pair in pairs for entry in pair.needed], from_git=True)
     for pair in pairs:
         try:
             found.append(_case_changes(store, pair))
         except StoreError as error:
             problems.append(Result(case=pair.case, precision=None, status="error", message=str(error)))
-    return Changes(tuple(case for case in found if case.changes), tuple(problems))
+    return Changes(tuple(case for case in found if case.changes or case.renamed_from), tuple(problems))
 
 
 def diff_keys(store: Store, revisions: Sequence[str], patterns: Sequence[str], keys: Sequence[str]) -> Changes:
@@ -83,7 +90,10 @@ def diff_keys(store: Store, revisions: Sequence[str], patterns: Sequence[str], k
     if len(patterns) != 1 or len(keys) > 2 or len(revisions) > 1:
         raise UsageError("--key compares two goldens of one case: gm diff [REV] --case CASE --key OLD --key NEW.")
     commit = resolve(store.project.root, revisions[0]) if revisions else None
-    stored = {case_in(own.values()): own for own in pointers_at(store.project, commit).values()}
+    then = pointers_at(store.project, commit)
+    later = _present_names(store, then) if commit else {}
+    stored = {case_in(own.values()): own for own in then.values()}
+    stored |= {name: then[folder] for folder, name in later.items()}
     require_known(patterns, stored)
     case, *others = [patterns[0]] if patterns[0] in stored else [name for name in stored if matches(name, patterns)]
     if others:
@@ -100,6 +110,12 @@ def diff_keys(store: Store, revisions: Sequence[str], patterns: Sequence[str], k
     change = msgspec.structs.replace(change, divergent=new.meta.divergent)
     notes = [f"{entry.name} is stale." for entry in (old, new) if entry not in current(entries)]
     return Changes((CaseChanges(case=case, changes=(change,), notes=tuple(notes)),), ())
+
+
+def _present_names(store: Store, then: Pointers) -> dict[str, str]:
+    """By folder, the name of each case that has been renamed since."""
+    now = pointers_at(store.project, None)
+    return {was: case_in(now[folder].values()) for was, folder in counterparts(then, now).items() if was != folder}
 
 
 def _sides(store: Store, revisions: Sequence[str]) -> tuple[str, str | None]:
@@ -140,6 +156,7 @@ def _case_changes(store: Store, pair: _Pair) -> CaseChanges:
     removed = [Change(name=entry.name, key=entry.key, action="remove") for entry in pair.old if entry.name not in names]
     return CaseChanges(
         case=pair.case,
+        renamed_from=pair.renamed_from,
         old_revision=old.meta.revision if old else None,
         new_revision=new.meta.revision if new else None,
         changes=(*(_contrasts(store, pair) if pair.changed else ()), *removed),

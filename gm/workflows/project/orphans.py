@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,13 +12,13 @@ from gm.cases.discover import discover
 from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
-from gm.store.git import git, in_repository
+from gm.store.git import git
+from gm.workflows.check.unchecked import looked_up
 from gm.workflows.pytest_child.collect import collect_tests
 from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
 
 Stored = Mapping[str, list[Entry]]
-_LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
 
 
 @dataclass
@@ -37,23 +36,11 @@ def find_orphans(project: Project, stored: Stored) -> Orphans:
     if any(line.startswith(b"S ") for line in listed):
         found.notes.append("No golden was judged orphaned, because this is a sparse checkout.")
         return found
-    looked_up = _looked_up(project)
-    stored = {case: entries for case, entries in stored.items() if case not in looked_up}
+    in_use = looked_up(project)
+    stored = {case: entries for case, entries in stored.items() if case not in in_use}
     _among_cases(project, {case: own for case, own in stored.items() if not own[0].meta.test}, found)
     _among_tests(project, {case: own for case, own in stored.items() if own[0].meta.test}, found)
     return found
-
-
-def _looked_up(project: Project) -> set[str]:
-    """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
-    root = project.root
-    if in_repository(root):
-        listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "*.py") or b""
-        paths = [root / os.fsdecode(name) for name in listed.split(b"\0")]
-    else:
-        paths = list(root.rglob("*.py"))
-    texts = (path.read_text("utf-8", errors="replace") for path in paths if path.is_file())
-    return {found[2] for text in texts for found in _LOOKUP.finditer(text)}
 
 
 def _among_cases(project: Project, stored: Stored, found: Orphans) -> None:

@@ -9,7 +9,8 @@ from gm.names import matches, suggestion
 from gm.schema import Entry, Value
 from gm.store import remote as network
 from gm.store.git import SHORT_COMMIT, tracked_files
-from gm.store.history import every_version
+from gm.store.history import every_version, pointers_at
+from gm.store.lineage import renamed_in
 from gm.store.objects import is_whole
 from gm.store.store import Store
 
@@ -29,7 +30,13 @@ class Transfer(Value, frozen=True, omit_defaults=False):
 
 def push(store: Store, patterns: Sequence[str] = ()) -> Transfer:
     """Only whole copies are sent: DVC itself would send a damaged one, and call a missing one done."""
-    versions = [version for version in every_version(store.project) if matches(version.entry.meta.case, patterns)]
+    renamed = renamed_in(pointers_at(store.project, None)).values() if patterns else ()
+    former = {name for lineage in renamed if matches(lineage.case, patterns) for name in lineage.names}
+    versions = [
+        version
+        for version in every_version(store.project)
+        if version.entry.meta.case in former or matches(version.entry.meta.case, patterns)
+    ]
     entries, problems = _entries(store, patterns, [version.entry.meta.case for version in versions])
     in_use = {entry.meta.md5 for entry in entries}
     past = {version.entry.meta.md5: version for version in versions if version.entry.meta.md5 not in in_use}
@@ -94,16 +101,10 @@ def unshared(store: Store, entries: Sequence[Entry]) -> list[Problem]:
     if folder and not dvc.git_store and not folder.root.is_dir():
         message = f"The remote's folder {folder.root} is not there. Mount it, or if it is new, run `gm push`."
     problems = [Problem(store.show(entry), message) for entry in absent]
-    tracked = tracked_files(dvc.git_store.root.parent) if dvc.git_store else None
-    for entry in entries if dvc.git_store and tracked is not None else ():
-        if (
-            dvc.git_store
-            and tracked is not None
-            and entry not in absent
-            and dvc.git_store.path(entry.meta.md5) not in tracked
-        ):
-            where = store.project.show(dvc.git_store.root)
-            problems.append(Problem(store.show(entry), f"Its data is not tracked by git. Run `git add {where}`."))
+    if (kept := dvc.git_store) and (tracked := tracked_files(kept.root.parent)) is not None:
+        message = f"Its data is not tracked by git. Run `git add {store.project.show(kept.root)}`."
+        untracked = (entry for entry in entries if entry not in absent and kept.path(entry.meta.md5) not in tracked)
+        problems += [Problem(store.show(entry), message) for entry in untracked]
     return problems
 
 

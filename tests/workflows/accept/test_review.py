@@ -7,12 +7,15 @@ import sys
 import tarfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import pytest
 from markdown_it import MarkdownIt
 from sandbox import another_torch
+from typer.testing import CliRunner
 
+from gm.cli import app
 from gm.store import artifacts
 from gm.store.pending import CandidateFile, Pending
 from gm.store.store import Store
@@ -303,7 +306,57 @@ def test_the_github_actions_recipe_passes_actionlint(project):
         pytest.skip("needs actionlint")
     page = (Path(__file__).parents[3] / "docs/guides/ci.md").read_text(encoding="utf-8")
     project.write(".github/workflows/goldens.yml", page.partition("```yaml\n")[2].partition("```")[0])
+    project.write(".github/workflows/ci.yml", (Path(__file__).parents[3] / ".github/workflows/ci.yml").read_text())
     project.run("actionlint").expect(0)
+
+
+def test_a_candidate_from_another_branch_waits_for_consent(recorded):
+    recorded.git("checkout", "-b", "theirs")
+    recorded.commit("Another pull request")
+    source = red_run(recorded, "theirs")
+    recorded.git("checkout", "--force", "main")
+    assert "not on this branch" in recorded.gm("review", "--from", source).expect(0).out
+    refused = recorded.gm("accept", "--from", source, "-m", "GELU", "--json").expect(1).result
+    assert refused["message"].endswith(f'gm accept --from {source} -m "why" --any-commit')
+    assert recorded.is_clean()
+    with mock.patch("gm.cli.candidates.is_interactive", return_value=True):
+        for command, keys in ((["accept", "-m", "GELU"], "n\n"), (["review"], "a\nn\n"), (["review"], "a\ny\nGELU\n")):
+            assert recorded.is_clean()
+            with recorded.entered():
+                shown = CliRunner().invoke(app, [*command, "--from", source], input=keys, catch_exceptions=False).output
+            assert "Accept candidates from that commit?" in shown
+    assert not recorded.is_clean()
+    recorded.git("checkout", ".")
+    assert statuses(recorded.gm("accept", "--from", source, "-m", "GELU", "--any-commit", "--json")) == ["written"]
+
+
+@pytest.mark.parametrize("since", [("commit", "--allow-empty", "-m", "More"), ("commit", "--amend", "-m", "Other")])
+def test_a_candidate_of_this_branch_needs_no_consent(recorded, since):
+    """CI tests GitHub's merge of the branch, which the laptop does not have."""
+    recorded.git("checkout", "-b", "mine")
+    recorded.net(activation="GELU()")
+    recorded.commit("Use GELU")
+    ci = recorded.clone("ci")
+    mine, main = ci.git("rev-parse", "HEAD", "origin/main").split()
+    ci.git("checkout", "--detach", main)
+    ci.git("merge", "--no-ff", mine, "-m", f"Merge {mine} into {main}")
+    source = red_run(ci, "mine")
+    recorded.git(*since)
+    assert statuses(recorded.gm("accept", "--from", source, "-m", "GELU", "--json").expect(0)) == ["written"]
+
+
+def test_review_gives_the_step_and_only_the_choice_that_is_open(recorded):
+    recorded.net(activation="GELU()")
+    recorded.gm("verify").expect(1)
+    file = CandidateFile.open(*recorded.pending())
+    made = msgspec.structs.replace(file.provenance, cause="backend", step=0, phase="update")
+    Pending(file.path.parent).add(file.load(), made)
+    shown = recorded.gm("review").expect(0).out
+    assert "backend, act, step 0, update" in shown
+    assert "needs: a reason, and --supersede" in shown
+    with mock.patch("gm.cli.candidates.is_interactive", return_value=True), recorded.entered():
+        asked = CliRunner().invoke(app, ["review"], input="a\ns\nwhy\n", catch_exceptions=False).output
+    assert "[s]upersede" in asked and "[d]iverge" not in asked and "1 accepted" in asked
 
 
 def test_an_abandoned_experiment_is_not_taken_for_the_artifact(recorded):

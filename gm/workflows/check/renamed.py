@@ -1,0 +1,95 @@
+"""Finding the former name of a case that has no golden: a case that nothing checks, whose golden it passes.
+
+Pointers give each output's shape and mean size, so only a few goldens are read however many are missing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gm.compare.differences import failures
+from gm.compare.outputs import Outputs
+from gm.errors import StoreError
+from gm.fallback import baseline_of, select
+from gm.key import Key
+from gm.schema import Entry
+from gm.store.store import Store
+from gm.tensors.kinds import is_inexact
+from gm.workflows.accept.summary import mean_size
+from gm.workflows.check.unchecked import Unchecked
+
+_TRIED = 3  # goldens that are read for one check: the nearest is the right one, unless several hold the same values
+_NEAR = 0.1  # of the mean size: several times what bf16, the coarsest precision, moves it by
+_GIST = re.compile(r"\w(\[[\d, ]*\])(?:, mean size (\d+(?:\.\d+)?(?:e[+-]\d+)?))?")  # as `describe_outputs` writes it
+
+
+@dataclass(frozen=True)
+class _Stored:
+    case: str
+    entries: Sequence[Entry]
+    outputs: Sequence[tuple[str, float]]  # the shape and the mean size, or 0, of the baseline's first tensors
+
+
+def former_name(store: Store, case: str, key: Key, outputs: Outputs) -> str | None:
+    """Only a hint, so a store that cannot be read gives none."""
+    with contextlib.suppress(StoreError):
+        unchecked, by_output = _survey(store)
+        tried = 0
+        for stored in _nearest_first(by_output.get(_first_word(next(iter(outputs)).path), ()), case, outputs):
+            selection = select(stored.entries, key)
+            if selection is None or not unchecked.is_unchecked(stored.case, selection.entry.meta.test):
+                continue
+            golden = store.read(selection.entry)
+            if key.precision in golden.record.precisions and not failures(outputs, golden, key.precision):
+                return stored.case
+            if (tried := tried + 1) == _TRIED:
+                break
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _survey(store: Store) -> tuple[Unchecked, dict[str, list[_Stored]]]:
+    """The cases that may be unchecked, by their first output. Case files are loaded only once one is near."""
+    unchecked, found = Unchecked(store.project), dict[str, list[_Stored]]()
+    for case, entries in store.scan()[0].items():
+        meta = baseline.meta if (baseline := baseline_of(entries)) else None
+        if meta and meta.outputs and (meta.test is None or unchecked.is_gone(meta.test)):
+            gists = [(gist[1], float(gist[2] or 0)) for line in meta.outputs if (gist := _GIST.search(line))]
+            found.setdefault(_first_word(meta.outputs[0]), []).append(_Stored(case, entries, gists))
+    return unchecked, found
+
+
+def _nearest_first(pool: Sequence[_Stored], case: str, outputs: Outputs) -> Iterator[_Stored]:
+    sizes: dict[str, list[float]] = {}
+    for field in (field for output in outputs for field in output.fields.values()) if pool else ():
+        if isinstance(field, Tensor):
+            size = float(f"{mean_size(field):.4g}") if is_inexact(field) and field.numel() else 0.0
+            sizes.setdefault(str(list(field.shape)), []).append(size)
+    near = [(gap, stored) for stored in pool if (gap := _gap(stored, sizes)) <= _NEAR]
+    near.sort(key=lambda pair: (pair[0], -_likeness(pair[1].case, case)))
+    return (stored for _, stored in near)
+
+
+def _gap(stored: _Stored, sizes: Mapping[str, Sequence[float]]) -> float:
+    """A shape that the result lacks does not rule a golden out, since the number of detections may vary."""
+    gaps = [
+        min(abs(size - then) / (max(size, then) or 1) for size in sizes[shape]) if shape in sizes else _NEAR
+        for shape, then in stored.outputs
+    ]
+    return max(gaps, default=0.0)
+
+
+def _likeness(one: str, other: str) -> int:
+    """A rename mostly leaves the start of a name, or its end."""
+    return sum(map(operator.eq, one, other)) + sum(map(operator.eq, reversed(one), reversed(other)))
+
+
+def _first_word(text: str) -> str:
+    return text.partition(" ")[0]

@@ -1,0 +1,99 @@
+"""Whether nothing checks a case any more, as far as that shows without running a test."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from gm.config import Project
+from gm.store.git import git, in_repository
+
+_LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
+_TESTLESS_BASES = re.compile(r"(.*\.)?(object|TestCase|GoldenMixin)")
+
+
+class Unchecked:
+    """Each file is read once, and only when it is asked about."""
+
+    def __init__(self, project: Project) -> None:
+        self._project, self._parsed = project, functools.cache(_parse)
+
+    def is_unchecked(self, case: str, test: str | None) -> bool:
+        return (self.is_gone(test) if test else self._is_undeclared(case)) and case not in self._looked_up
+
+    def is_gone(self, test: str) -> bool:
+        """False wherever an import, a base class or a decorator could still make the test."""
+        file, *names = test.partition("[")[0].split("::")
+        if not (self._project.root / file).is_file():
+            return True
+        scope: ast.AST | None = self._parsed(self._project.root / file)
+        if scope is None:
+            return False
+        for name in names:
+            makers = [node for node in _nodes_of(scope) if _may_make(node, name)]
+            if not makers:
+                return all(_TESTLESS_BASES.fullmatch(ast.unparse(base)) for base in getattr(scope, "bases", ()))
+            if len(makers) > 1 or not isinstance(makers[0], ast.ClassDef):
+                break
+            scope = makers[0]
+        return False
+
+    def _is_undeclared(self, case: str) -> bool:
+        return self._declared is not None and case not in self._declared
+
+    @functools.cached_property
+    def _declared(self) -> set[str] | None:
+        """None if a case file does not load, since that may hold any case."""
+        from gm.cases.discover import discover
+
+        with torch.random.fork_rng(devices=[]):
+            found = discover(self._project)
+        return None if found.errors else set(found.cases)
+
+    @functools.cached_property
+    def _looked_up(self) -> set[str]:
+        return looked_up(self._project)
+
+
+def looked_up(project: Project) -> set[str]:
+    """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
+    root = project.root
+    if in_repository(root):
+        listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "*.py") or b""
+        paths = [root / os.fsdecode(name) for name in listed.split(b"\0")]
+    else:
+        paths = list(root.rglob("*.py"))
+    texts = (path.read_text("utf-8", errors="replace") for path in paths if path.is_file())
+    return {found[2] for text in texts for found in _LOOKUP.finditer(text)}
+
+
+def _parse(path: Path) -> ast.Module | None:
+    try:
+        return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def _nodes_of(scope: ast.AST) -> Iterator[ast.AST]:
+    """Without the insides of its functions and classes."""
+    for node in ast.iter_child_nodes(scope):
+        yield node
+        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield from _nodes_of(node)
+
+
+def _may_make(node: ast.AST, name: str) -> bool:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return node.name == name or (bool(node.decorator_list) and name.startswith(f"{node.name}_"))
+        case ast.alias():
+            return (node.asname or node.name) in (name, "*")
+        case ast.Name():
+            return node.id in (name, "globals", "setattr")
+    return False
