@@ -90,19 +90,32 @@ def diagnose(
     device: Device = None,
     precisions: Precisions = None,
     forms: Forms = None,
+    lane: Annotated[str | None, typer.Option(metavar="NAME", help="In this lane of pyproject.toml.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the full evidence for a case, layer by layer."""
-    store = open_store()
-    with quiet_stdout(as_json):
-        from gm.workflows.check.diagnose import diagnose_cases
-        from gm.workflows.request import Request
+    from gm.report.terminal import progress, say
+    from gm.workflows.request import Request
 
-        results = diagnose_cases(
-            store,
-            Request(cases=tuple(cases), device=device, precisions=precisions_of(precisions), forms=forms_of(forms)),
-            repro,
-        )
+    store = open_store()
+    request = Request(
+        cases=tuple(cases),
+        device=device,
+        precisions=precisions_of(precisions),
+        forms=forms_of(forms),
+        evidence=True,
+        repro=None if repro is None else str(repro),
+    )
+    with quiet_stdout(as_json):
+        if lane is None:
+            from gm.workflows.check.diagnose import diagnose_cases
+
+            results = diagnose_cases(store, request)
+        else:
+            from gm.lanes.diagnose import diagnose_in_lane
+
+            with progress() as advance:
+                results = diagnose_in_lane(store, request, lane, advance, lambda text: say(text, error=True))
     emit_results(results, as_json, full=True)
 
 

@@ -17,12 +17,14 @@ import msgspec
 from gm.errors import GmError
 from gm.lanes.build import built_python
 from gm.lanes.choose import Target
-from gm.lanes.intake import LaneResults, is_as_asked
-from gm.lanes.processes import Processes
+from gm.lanes.intake import Commit, LaneResults, is_as_asked
+from gm.lanes.portable import LaneError
+from gm.lanes.portable.processes import Processes, interpreter, shard_commands
 from gm.lanes.protocol import LOG_LINES, CaseGroup, Order, Outcome, RunFolder, WorkList, receive, send
-from gm.lanes.resume import hold, signature, take_over
+from gm.lanes.resume import hold, signature, take_over, unfinished
 from gm.lanes.slurm import SlurmArray
 from gm.lanes.snapshot import digest
+from gm.lanes.ssh.shards import SshShards
 from gm.names import case_argument, folder_name
 from gm.result import Result
 from gm.store.store import Store
@@ -55,7 +57,8 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._order = _order(store, target, request, placement, code)
         name = f"{folder_name(target.name or 'here')}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(os.urandom(8))[:4]}"
         self._run = RunFolder(code.parent / "runs" / name)
-        self._lock = hold(self._run)
+        self._held = contextlib.ExitStack()
+        self._commit = Commit(store.head, store.edits) if target.lane.ssh else None
         self._numbers = range(1, self._order.shards + 1)
         self._shards: Shards | None = None
         self._endings: dict[int, str] = {}
@@ -68,7 +71,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self.refusal: str | None = None  # why the lane ran nothing
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._lock.release()
+        self._held.close()
         if self._kept:
             runs = self._show(self._run.path.parent)
             self._note(f"kept {self._kept} finished before. To run them again, delete {runs}")
@@ -81,25 +84,36 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
     @property
     def machine(self) -> str | None:
         """Where it runs: empty for this machine, and None if a scheduler decides."""
-        return None if self._target.lane.slurm is not None else ""
+        return None if self._target.lane.slurm is not None else self._target.lane.ssh.rpartition("@")[2]
 
     def start(self) -> None:
-        lane, root = self._target.lane, self._store.project.root
+        self._run.path.mkdir(parents=True)
+        self._held.enter_context(hold(self._run))
+        send(self._run.order, self._order)
         try:
-            launcher = [word.replace("{root}", str(root)) for word in lane.launcher]
-            command = [*launcher, self._python(), str(self._code), "supervisor", str(self._run.path)]
-            commands = [[*command, str(shard)] for shard in self._numbers]
-            self._run.path.mkdir(parents=True)
-            self._lock.acquire()
-            send(self._run.order, self._order)
-            take_over(self._store, self._run, self._order)
-            if lane.slurm is None:
-                self._shards = Processes(commands, self._run.path, root)
-            else:
-                self._shards = array = SlurmArray(commands, self._run, root, str(self._target.name), lane.slurm)
-                self._note(f"submitted Slurm job {array.id}, with logs in {self._show(array.log(1).parent)}")
-        except GmError as error:
+            self._shards = self._start_far() if self._target.lane.ssh else self._start_near()
+        except (GmError, LaneError) as error:
             self._refuse(str(error))
+
+    def _start_near(self) -> Shards:
+        lane, root = self._target.lane, self._store.project.root
+        python = built_python(lane, root, self._note) if lane.requirements else interpreter(lane.python, root)
+        launched = lane.launcher, str(python or sys.executable)
+        commands = shard_commands(*launched, root, self._code, self._run.path, self._order.shards)
+        take_over(self._store, self._run, self._order)
+        if lane.slurm is None:
+            return Processes(commands, self._run.path, root)
+        array = SlurmArray(commands, self._run, root, str(self._target.name), lane.slurm)
+        self._note(f"submitted Slurm job {array.id}, with logs in {self._show(array.log(1).parent)}")
+        return array
+
+    def _start_far(self) -> Shards:
+        shards = SshShards(self._store.project, self._target.lane, self._run, self._code, self._note)
+        self._held.callback(shards.cancel)
+        shards.open(unfinished(self._run, self._order))
+        take_over(self._store, self._run, self._order)
+        shards.start(self._order)
+        return shards
 
     def is_running(self) -> bool:
         if self._shards is None:
@@ -142,7 +156,8 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._errors_handed += results
         for shard, share in enumerate([] if self.refusal else self._shares(), 1):
             results += self._of_shard(shard, [group for group in share if group.name not in self._handed])
-        return LaneResults(self._target, None if self.refusal else first.key, results, self._run.pending)
+        key = None if self.refusal else first.key
+        return LaneResults(self._target, key, results, self._run.pending, self._commit)
 
     def in_order(self, results: Sequence[Result]) -> list[Result]:
         """As a run in one process lists them."""
@@ -184,16 +199,6 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         known = {shard: found for shard, found in self._work_lists.items() if found.shares}
         first = next(iter(known.values()), None)
         return [known.get(shard, first).shares[shard - 1] for shard in self._numbers] if first else []
-
-    def _python(self) -> str:
-        """A link is not followed, since that would leave its virtual environment."""
-        lane, root = self._target.lane, self._store.project.root
-        if lane.requirements:
-            return str(built_python(lane, root, self._note))
-        if "/" not in lane.python:
-            return lane.python or sys.executable
-        path = root / Path(lane.python).expanduser()
-        return str(path / "bin" / "python" if path.is_dir() else path)
 
     def _rerun(self, cases: Sequence[str]) -> str:
         if self._order.request.policy.records:

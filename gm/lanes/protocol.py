@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from gm.key import Key
+from gm.lanes.portable import LOG_LINES as LOG_LINES
 from gm.names import folder_name
 from gm.requirement import Selector
 from gm.result import Result
@@ -16,7 +17,6 @@ from gm.schema import Value
 from gm.store.atomic import write_atomically
 from gm.workflows.request import Request
 
-LOG_LINES = 20  # enough for a short traceback
 GROUP_HEADING = "gm: running "  # starts the part of a worker's log that belongs to one group
 _Message = TypeVar("_Message", bound=Value)
 
@@ -70,6 +70,11 @@ class RunFolder:
     @property
     def pending(self) -> Path:
         return self.path / "pending"
+
+    @property
+    def repro(self) -> Path:
+        """Holds the script that `gm diagnose --repro` asks for."""
+        return self.path / "repro"
 
     @property
     def stop(self) -> Path:

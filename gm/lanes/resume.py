@@ -19,15 +19,16 @@ from gm.fallback import baseline_of, current, holder_of, select
 from gm.key import Key
 from gm.lanes.protocol import Order, Outcome, RunFolder, receive, send
 from gm.lanes.snapshot import digest
+from gm.lanes.ssh.working_tree import listed
 from gm.result import Result
-from gm.store.git import git
+from gm.store.git import in_repository
 from gm.store.pending import CandidateFile
 from gm.store.pointer import POINTER_SUFFIX
 from gm.store.store import Store
 
 _DAY = 24 * 3600
 _TRUSTED_SECONDS = _DAY  # covers a run overnight, and bounds the harm of a change to a file that git ignores
-_KEPT_SECONDS = 7 * _DAY  # the logs of a run on Friday are still there after the weekend
+KEPT_SECONDS = 7 * _DAY  # the logs of a run on Friday are still there after the weekend
 
 
 def signature(project: Project, lane: Lane, order: Order, code: Path) -> str:
@@ -58,6 +59,11 @@ def hold(run: RunFolder) -> filelock.BaseFileLock:
     return filelock.FileLock(run.path / "lock", timeout=0)
 
 
+def unfinished(run: RunFolder, order: Order) -> list[RunFolder]:
+    """The runs whose work `take_over` would look at."""
+    return [old for old, theirs in _abandoned(run) if order.signature and theirs.signature == order.signature]
+
+
 def take_over(store: Store, run: RunFolder, order: Order) -> None:
     """Offer the workers of this run what the same command finished before, and clear old runs away."""
     for old, theirs in _abandoned(run):
@@ -67,7 +73,7 @@ def take_over(store: Store, run: RunFolder, order: Order) -> None:
                 if outcome and (valid := _still_valid(store, old, outcome)):
                     _move_candidates(valid, old, run)
                     send(run.outcome(valid.group, kept=True), valid)
-        elif time.time() - old.order.stat().st_mtime < _KEPT_SECONDS:
+        elif time.time() - old.order.stat().st_mtime < KEPT_SECONDS:
             continue
         shutil.rmtree(old.path, ignore_errors=True)
 
@@ -119,12 +125,11 @@ def _move_candidates(outcome: Outcome, old: RunFolder, run: RunFolder) -> None:
 def _sources(project: Project) -> Iterator[bytes]:
     """Size and time of what git tracks and of all other Python files. Accepting changes pointers and .dvc."""
     root = project.root
-    tracked = git(root, "ls-files", "-z")
-    new = git(root, "ls-files", "-z", "--others", "--exclude-standard", "--", "*.py")
-    if tracked is None or new is None:
-        paths = set(root.rglob("*.py")) - set(project.goldens.glob(".*/**/*.py"))
+    if in_repository(root):
+        kinds = (["--cached", "--recurse-submodules"], ["--others", "--exclude-standard", "--", "*.py"])
+        paths = {path for kind in kinds for path in listed(root, *kind)}
     else:
-        paths = {root / os.fsdecode(name) for name in (tracked + new).split(b"\0") if name}
+        paths = set(root.rglob("*.py")) - set(project.goldens.glob(".*/**/*.py"))
     for path in sorted({*paths, *project.case_files()} - {root / "pyproject.toml"}):
         if not path.name.endswith(POINTER_SUFFIX) and not path.is_relative_to(root / ".dvc"):
             with contextlib.suppress(OSError):

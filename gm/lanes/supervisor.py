@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from gm.lanes.processes import describe_exit, signal_group
+from gm.lanes.portable.processes import describe_exit, signal_group
 from gm.lanes.protocol import GROUP_HEADING, LOG_LINES, CaseGroup, Order, Outcome, RunFolder, receive, send
 from gm.result import Result
 from gm.workflows.crashes import is_plumbing

@@ -20,6 +20,7 @@ from gm.lanes.protocol import GROUP_HEADING, CaseGroup, Order, Outcome, RunFolde
 from gm.lanes.resume import environment_stamp, standing
 from gm.result import Result
 from gm.store.store import Store
+from gm.workflows.check.diagnose import diagnose_work, require_fit_for_repro
 from gm.workflows.check.suite import Work, check_work, find_work
 from gm.workflows.pytest_child.run import check_owned_apart
 from gm.workflows.request import Request, Shard
@@ -34,6 +35,7 @@ def main(folder: str, shard: int) -> None:
     try:
         store, device = Store(Project.at(Path(order.root))), _device(order, shard)
         work = find_work(store, order.request.cases).having(order.request.forms).share(order.request.shard)
+        require_fit_for_repro(work, order.request)
     except GmError as error:
         send(run.work_list(shard), WorkList(refusal=str(error)))
     else:
@@ -59,7 +61,7 @@ def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.
             continue
         send(run.current(shard), group)
         print(f"\n{GROUP_HEADING}{group.name}", file=sys.stderr)
-        results, damage = _check(store, groups[group.name], request), _damage(device)
+        results, damage = _check(store, groups[group.name], request, run), _damage(device)
         if damage and not any(result.status == "error" for result in results):
             results = [Result(case=case, precision=None, status="error", message=damage) for case in group.cases]
         standings = tuple(standing(store, result) for result in results)
@@ -74,10 +76,22 @@ def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.
     return True
 
 
-def _check(store: Store, piece: Work, request: Request) -> list[Result]:
+def _check(store: Store, piece: Work, request: Request, run: RunFolder) -> list[Result]:
+    if request.evidence:
+        results = diagnose_work(store, piece, request, None if request.repro is None else run.repro)
+        return [_renamed(result, str(run.repro), request.repro or "") for result in results]
     if piece.owners:
         return check_owned_apart(store.project, request, piece.owners)
     return check_work(store, piece, request, lambda *_: None, lambda _: None)
+
+
+def _renamed(result: Result, folder: str, callers: str) -> Result:
+    """The caller moves the script, so what is said of it names the caller's folder."""
+    return msgspec.structs.replace(
+        result,
+        message=result.message and result.message.replace(folder, callers),
+        warnings=tuple(warning.replace(folder, callers) for warning in result.warnings),
+    )
 
 
 def _device(order: Order, shard: int) -> torch.device:

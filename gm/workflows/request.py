@@ -74,6 +74,8 @@ class Request(Value, frozen=True):
     shard: Shard | None = None
     forms: tuple[str, ...] = ()  # empty for all that each case declares
     timeout: float | None = None  # minutes after which a case is stopped, so that its ranks can be stopped sooner
+    evidence: bool = False  # `gm diagnose`: the full evidence, and no candidates
+    repro: str | None = None  # with `evidence`: the folder for a script that shows a `backend` fault
 
     @property
     def wants_eager(self) -> bool:

@@ -2,10 +2,16 @@
 
 import os
 import subprocess
+import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from troubles import add_lanes
+
+from gm.config import Lane
+from gm.errors import UsageError
+from gm.lanes import build
 
 pytestmark = pytest.mark.extras
 OLDEST = """
@@ -43,3 +49,44 @@ def test_a_build_that_fails_says_why_and_is_not_kept(recorded, tmp_path, monkeyp
     for _ in range(2):
         printed = recorded.gm("verify", "--lane", "broken").expect(2).err
         assert "building" in printed and "uv could not build it" in printed and "absent.txt" in printed
+
+
+def publish(index, name, version):
+    wheel = index / name / f"{name}-{version}-py3-none-any.whl"
+    wheel.parent.mkdir(parents=True)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        info = f"{name}-{version}.dist-info"
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    (wheel.parent / "index.html").write_text(f'<a href="{quote(wheel.name)}">{wheel.name}</a>')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("own", "wanted", "installed"),
+    [
+        ("2.5.0+cu121", "torch", "2.5.0+cu121"),
+        (None, "torch", "2.6.0"),
+        ("2.5.0+cu121", "torch==2.6.0", None),
+        ("2.6.0+cu121", "torch===2.6.0", None),
+    ],
+)
+def test_a_stale_package_comes_from_the_default_index_and_torch_does_not(tmp_path, monkeypatch, own, wanted, installed):
+    publish(tmp_path / "default", "torch", "2.6.0")
+    publish(tmp_path / "default", "helper", "2.0")
+    publish(tmp_path / "own", "helper", "1.0")
+    if own:
+        publish(tmp_path / "own", "torch", own)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "default").as_uri())
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setattr(build, "_own_requirements", lambda: ["helper>=2"])
+    lane = Lane(requirements=(wanted,), index=(tmp_path / "own").as_uri())
+    if installed is None:
+        with pytest.raises(UsageError, match="torch 2.6.0 from another index would be another build"):
+            build.built_python(lane, tmp_path, print)
+        assert not list(tmp_path.glob("cache/gm/lanes/*/gm-requirements.txt"))
+    else:
+        found = build.built_python(lane, tmp_path, print).parent.parent.glob("lib/*/site-packages/[ht]*.dist-info")
+        assert sorted(path.stem for path in found) == ["helper-2.0", f"torch-{installed}"]

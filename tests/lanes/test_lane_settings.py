@@ -64,6 +64,11 @@ def test_values_are_read_as_they_were_meant(tmp_path):
         ('python = "x"\nrequirements = ["torch"]', "not both"),
         ('python-version = "3.10"', "go with `requirements`"),
         ("jobs = 0", "jobs"),
+        ('ssh = "-p 22 host"', "takes a destination"),
+        ('ssh = "host:folder"', "takes a destination"),
+        ('ssh = "host"\nslurm = {}', "do not go together"),
+        ('send = "data"', "go with `ssh`"),
+        ('ssh = "host"\nsend = "/data"', "takes globs"),
         ('launcher = "a \'b"', "cannot be split"),
     ],
 )

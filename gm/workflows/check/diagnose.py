@@ -22,18 +22,26 @@ from gm.variant import Variant
 from gm.workflows.check.case import why_not_here
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
-from gm.workflows.check.suite import find_work
+from gm.workflows.check.suite import Work, find_work
 from gm.workflows.check.verdict import Subject
 from gm.workflows.pytest_child.run import check_owned
 from gm.workflows.request import Policy, Request
 
 
-def diagnose_cases(store: Store, request: Request, repro: Path | None) -> list[Result]:
+def diagnose_cases(store: Store, request: Request) -> list[Result]:
     work = find_work(store, request.cases).having(request.forms)
-    if repro is not None and (work.owners or len(work.cases) != 1):
+    require_fit_for_repro(work, request)
+    return diagnose_work(store, work, request, None if request.repro is None else Path(request.repro))
+
+
+def require_fit_for_repro(work: Work, request: Request) -> None:
+    if request.repro is not None and (work.owners or len(work.cases) != 1):
         raise UsageError(
             "--repro takes one case from a case file. For a test's model, call gm.diagnose(..., repro=DIR)."
         )
+
+
+def diagnose_work(store: Store, work: Work, request: Request, repro: Path | None) -> list[Result]:
     results = [*work.errors, *(result for case in work.cases for result in _diagnose_case(store, case, request, repro))]
     return results + (check_owned(store.project, request, work.owners) if work.owners else [])
 

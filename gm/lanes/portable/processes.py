@@ -1,7 +1,5 @@
 """Shards as processes of this machine, with or without a launcher in front."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -9,13 +7,13 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from gm.errors import UsageError
+from gm.lanes.portable import LaneError
 
 _GRACE_SECONDS = 5  # for a launcher to pass the signal on and clean up
 
 
 class Processes:
-    def __init__(self, commands: Sequence[Sequence[str]], folder: Path, root: Path) -> None:
+    def __init__(self, commands: "Sequence[Sequence[str]]", folder: Path, root: Path) -> None:
         self._folder = folder
         self._processes: list[subprocess.Popen[bytes]] = []
         try:
@@ -28,7 +26,7 @@ class Processes:
     def log(self, shard: int) -> Path:
         return self._folder / f"shard-{shard}.log"
 
-    def ending(self, shard: int) -> str | None:
+    def ending(self, shard: int) -> "str | None":
         code = self._processes[shard - 1].poll()
         return None if code is None else describe_exit(code)
 
@@ -42,19 +40,34 @@ class Processes:
             signal_group(process, signal.SIGKILL)
             process.poll()
 
-    def _start(self, command: Sequence[str], shard: int, root: Path) -> subprocess.Popen[bytes]:
+    def _start(self, command: "Sequence[str]", shard: int, root: Path) -> "subprocess.Popen[bytes]":
         with self.log(shard).open("ab") as log:
             try:
                 return subprocess.Popen(
                     command, cwd=root, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
                 )
             except OSError as error:
-                raise UsageError(
+                raise LaneError(
                     f"{command[0]} cannot be started: {error.strerror}. Check the lane's `launcher` and `python`."
                 ) from error
 
 
-def signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+def shard_commands(
+    launcher: "Sequence[str]", python: str, root: Path, code: Path, run: Path, shards: int
+) -> "list[list[str]]":
+    command = [*(word.replace("{root}", str(root)) for word in launcher), python, str(code), "supervisor", str(run)]
+    return [[*command, str(shard)] for shard in range(1, shards + 1)]
+
+
+def interpreter(python: str, root: Path) -> str:
+    """What a lane's `python` stands for. A link is not followed, since that would leave its virtual environment."""
+    if "/" not in python:
+        return python
+    path = root / Path(python).expanduser()
+    return str(path / "bin" / "python" if path.is_dir() else path)
+
+
+def signal_group(process: "subprocess.Popen[bytes]", number: int) -> None:
     """Signal a process that leads its own session, and whatever it started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)

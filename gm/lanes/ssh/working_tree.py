@@ -1,0 +1,180 @@
+"""The files that an ssh lane is sent, and what each of them holds."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import hashlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from gm.config import Project
+from gm.errors import StoreError, UsageError
+from gm.lanes.portable.mirror import LINK, contents, to_wire
+from gm.lanes.portable.wire import CHUNK
+from gm.store.atomic import write_atomically
+from gm.store.git import git, in_repository, top_level
+from gm.store.pointer import POINTER_SUFFIX
+
+_OWN_FOLDERS = (".git", ".dvc", ".lanes", ".pending", ".aside", "__pycache__")  # .dvc can hold a remote's password
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_SETTLED_SECONDS = 2  # FAT's clock, the coarsest: a younger file could change again and keep its time
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    contents: str  # as a listing gives them
+
+    @property
+    def link(self) -> str | None:
+        return self.contents.removeprefix(LINK) if self.contents.startswith(LINK) else None
+
+
+@dataclass(frozen=True)
+class WorkingTree:
+    """A whole repository, since a project in a subfolder may import from its neighbours. Names start at its top."""
+
+    root: str
+    scratch: str  # gm's files lie inside the project there too, where a launcher's container sees them
+    sources: dict[str, Source]
+
+    @property
+    def code(self) -> str:
+        return f"{self.scratch}/gm"
+
+    @classmethod
+    def of(cls, project: Project, globs: Sequence[str], code: Path) -> WorkingTree:
+        root = project.root.resolve()
+        top = top_level(root) or root
+        paths = set(_files(top))
+        if not any(path.is_relative_to(root) for path in paths):  # the repository around it ignores it
+            top, paths = root, set(_walk(root))
+        data = {file for path in paths for output in _dvc_outputs(path) for file in _walk(output)}
+        data |= {file for glob in globs if not glob.startswith("!") for file in _matching(root, glob)}
+        data = {path for path in data if path.is_relative_to(top) and path.is_file()}
+        paths |= data | {root / path.relative_to(project.root) for path in project.case_files()}
+        left_out = [glob[1:].rstrip("/") for glob in globs if glob.startswith("!")]
+        scratch = (root / project.scratch.relative_to(project.root)).relative_to(top).as_posix()
+        hashes, sources = _Hashes(code.parent / "hashes.json"), dict[str, Source]()
+        for path in paths:
+            name = path.relative_to(top)
+            if not set(name.parts).isdisjoint(_OWN_FOLDERS) or _is_left_out(os.path.relpath(path, root), left_out):
+                continue
+            if path.is_symlink() and path not in data:  # DVC can link data to its cache
+                sources[name.as_posix()] = Source(path, LINK + to_wire(_target(path, top)))
+            elif path.is_file():
+                sources[name.as_posix()] = Source(path, hashes.contents(path))
+        for path in _walk(code):
+            sources[f"{scratch}/gm/{path.relative_to(code).as_posix()}"] = Source(path, hashes.contents(path))
+        hashes.save()
+        return cls(to_wire(root.relative_to(top).as_posix()), to_wire(scratch), _without_shadowed_links(sources))
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """What git tracks or would add, with the same of each submodule. Without git, everything."""
+    if not in_repository(folder):
+        yield from _walk(folder)
+        return
+    tracked, new = (listed(folder, *kind) for kind in (["--cached"], ["--others", "--exclude-standard"]))
+    environments = {path.parent for path in new if path.name == _ENVIRONMENT_MARKS[0]} - {folder}
+    for path in (*tracked, *(path for path in new if environments.isdisjoint(path.parents))):
+        if path.parent.resolve() != path.parent:  # its folder has become a link
+            continue
+        if path.is_symlink() or not path.is_dir():
+            yield path
+        elif (path / ".git").exists():
+            yield from _files(path)
+
+
+def listed(folder: Path, *options: str) -> list[Path]:
+    """What `git ls-files` lists in a repository."""
+    if (printed := git(folder, "ls-files", "-z", *options)) is None:
+        raise StoreError(f"git could not list the files in {folder}. Run `git status` there to see why.")
+    return [folder / os.fsdecode(name) for name in printed.split(b"\0") if name]
+
+
+def _walk(path: Path, *, is_start: bool = True) -> Iterator[Path]:
+    if not path.is_dir() or (path.is_symlink() and not is_start):
+        yield path
+    elif is_start or not (path.name in _OWN_FOLDERS or any((path / mark).exists() for mark in _ENVIRONMENT_MARKS)):
+        for inner in path.iterdir():
+            yield from _walk(inner, is_start=False)
+
+
+def _dvc_outputs(path: Path) -> list[Path]:
+    """The files and folders that a `.dvc` file or a `dvc.lock` stands for, goldens among them."""
+    if path.name.endswith(POINTER_SUFFIX):
+        return [path.with_suffix("")]
+    if not (path.suffix == ".dvc" or path.name == "dvc.lock") or not path.is_file():
+        return []
+    try:
+        found = yaml.safe_load(path.read_bytes())
+        stages = {"": found}
+        if path.name == "dvc.lock":
+            plan = path.with_suffix(".yaml")
+            planned = yaml.safe_load(plan.read_bytes()).get("stages", {}) if plan.is_file() else {}
+            stages = {name: planned.get(name.partition("@")[0], {}) | s for name, s in found.get("stages", {}).items()}
+        outputs = ((stage.get("wdir", ""), out["path"]) for stage in stages.values() for out in stage.get("outs", ()))
+        return [Path(os.path.normpath(path.parent.joinpath(*output))) for output in outputs]
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not a file that DVC can read, so its data cannot be sent: {error}") from error
+
+
+def _matching(root: Path, glob: str) -> list[Path]:
+    if not (found := list(root.glob(glob))):
+        raise UsageError(f"Its `send` names {glob!r}, and nothing in {root} matches that.")
+    return [file for path in found for file in _walk(Path(os.path.normpath(path)))]
+
+
+def _is_left_out(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for glob in globs for pattern in (glob, f"{glob}/*"))
+
+
+def _target(link: Path, top: Path) -> str:
+    """A link into the tree stays inside the copy."""
+    target = os.readlink(link)  # noqa: PTH115 (which would tidy it)
+    is_inward = Path(target).is_absolute() and link.resolve().is_relative_to(top)
+    return os.path.relpath(link.resolve(), link.parent) if is_inward else target
+
+
+def _without_shadowed_links(sources: dict[str, Source]) -> dict[str, Source]:
+    """A link to a folder gives way to data that is sent from behind it."""
+    folders = {parent.as_posix() for name in sources for parent in Path(name).parents}
+    return {to_wire(name): sources[name] for name in sorted(sources.keys() - folders)}
+
+
+class _Hashes:
+    """Remembers each file's hash by its size and times, so that large data is read only when it changes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._before, self._now = path, dict[str, str](), dict[str, str]()
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            self._before = msgspec.json.decode(path.read_bytes(), type=dict[str, str])
+
+    def contents(self, path: Path) -> str:
+        found = path.stat()
+        stamp = f"{os.fsencode(path)!r} {found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+        is_settled = time.time() - found.st_ctime > _SETTLED_SECONDS
+        if (sha256 := self._before.get(stamp)) is None:
+            hashed = hashlib.sha256()
+            with path.open("rb") as file:
+                while chunk := file.read(CHUNK):
+                    hashed.update(chunk)
+            sha256 = hashed.hexdigest()
+        if is_settled:
+            self._now[stamp] = sha256
+        return contents(sha256, is_executable=is_executable(path))
+
+    def save(self) -> None:
+        write_atomically(self._path, msgspec.json.encode(self._now), durable=False)
+
+
+def is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o100)
