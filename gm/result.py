@@ -16,6 +16,7 @@ from gm.schema import Cause, Phase, Value
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 Needs = Literal["reason", "choice"]
 Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
+Unchecked = Literal["no case", "no check", "skipped"]  # why a golden that could be checked here was not
 ExperimentKind = Literal["run", "fingerprint", "repeat", "switch"]
 Check = Literal["output", "reference", "operators"]
 OTHER_DRAWS = "draws"  # the probe that finds the draws of a run not to be those of its golden
@@ -76,6 +77,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     layers: tuple[Layer, ...] = ()
     passes: int = 0  # forward passes spent
     module: str | None = None  # the parts of `where`, and the operator at fault
+    module_class: str | None = None
     switch: str | None = None
     operator: str | None = None
     mask: str | None = None  # the input that marks every failing position with 0
@@ -116,13 +118,23 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
     renamed_from: str | None = None  # for `missing`: a case that nothing checks any more, whose golden this passes
+    unchecked: Unchecked | None = None
 
     @property
     def failed(self) -> bool:
         return self.status in ("fail", "missing", "error", "refused") or self.needs is not None
 
+    def strictly(self) -> Result:
+        """The result under `--strict`, where a golden that was left unchecked fails."""
+        return msgspec.structs.replace(self, status="fail") if self.unchecked else self
+
     def warned(self, *warnings: str) -> Result:
         return msgspec.structs.replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+
+
+def not_checked(case: str, test: str | None, why: Unchecked | None, message: str) -> Result:
+    """The result of a golden that no check reached. `why` is None if none could have here."""
+    return Result(case=case, test=test, precision=None, status="unsupported", message=message, unchecked=why)
 
 
 def exit_code(results: Sequence[Result]) -> int:

@@ -97,7 +97,8 @@ def _default_device(request, monkeypatch):
 @pytest.fixture(scope="session")
 def _template(tmp_path_factory, _fork_servers):
     box = Sandbox(tmp_path_factory.mktemp("template"))
-    box.git("init", "--initial-branch=main")
+    box.git("init")
+    box.git("symbolic-ref", "HEAD", "refs/heads/main")  # git 2.25 has no --initial-branch
     for sample in box.root.glob(".git/hooks/*.sample"):  # half of the files that each test would copy
         sample.unlink()
     if importlib.util.find_spec("dvc"):

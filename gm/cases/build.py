@@ -13,7 +13,7 @@ import torch
 
 from gm.cases import streams
 from gm.cases.declare import Case
-from gm.cases.discover import discover
+from gm.cases.discover import discover, working_in
 from gm.config import Project
 from gm.environment.flags import STRICT, float32_flags
 from gm.errors import UsageError
@@ -26,7 +26,7 @@ from gm.run.runner import Runner
 def built(case: Case, device: torch.device) -> Iterator[Runner]:
     """Cases may share a model, so it goes back to the CPU, and to the state it had, afterwards."""
     model, inputs = made(case)
-    with placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):
+    with working_in(case.root), placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):
         runner = Runner(model, inputs, case.options, device)
         try:
             yield runner
@@ -37,7 +37,7 @@ def built(case: Case, device: torch.device) -> Iterator[Runner]:
 def made(case: Case) -> tuple[Callable[..., Any], object]:
     """The model and the inputs, as the case returns them."""
     seed_everything()
-    with float32_flags(STRICT):
+    with working_in(case.root), float32_flags(STRICT):
         pair = case.build()
     if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not callable(pair[0]):
         raise UsageError(

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from gm.errors import UsageError
@@ -30,6 +31,8 @@ class Case:
     options: Options
     place: tuple[str, int]  # file and line
     forms: Mapping[str, str | Form] = field(default_factory=dict)  # by name
+    root: Path | None = None  # of its project, once it has been discovered
+    origin: object = None  # shared by the cases of one use of the decorator
 
     def runs_on(self, backend: str) -> bool:
         """A ROCm build of torch calls its GPUs `cuda`, and so do its users."""
@@ -90,6 +93,7 @@ def case(
                 options,
                 place,
                 named_forms,
+                origin=declare,
             )
             for entry in _grid(params)
         ]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import traceback
 import types
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gm.cases import streams
 from gm.cases.declare import CASES_ATTRIBUTE, Case, collecting
+from gm.cases.sketching import with_sketching
+from gm.cases.tracked import pull_hint
 from gm.config import Project
 from gm.errors import GmError
 from gm.names import folder_name
 
 _PACKAGE = str(Path(__file__).parent.parent)
+_HINT = "__gm_hint__"  # set on an error while its relative paths can still be read
 
 
 @dataclass
@@ -48,12 +53,31 @@ def load_cases(project: Project, path: Path) -> list[Case]:
     streams.restart(path.name)
     collecting.append([])
     try:
-        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
+        with working_in(project.root):
+            exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     finally:
         declared = collecting.pop()
     functions = [value for value in vars(module).values() if isinstance(value, types.FunctionType)]
     imported = [case for function in functions for case in getattr(function, CASES_ATTRIBUTE, ())]
-    return list({id(case): case for case in (*declared, *imported)}.values())
+    return [
+        replace(case, root=project.root, options=with_sketching(case.options, project, case.name))
+        for case in {id(case): case for case in (*declared, *imported)}.values()
+    ]
+
+
+@contextlib.contextmanager
+def working_in(root: Path | None) -> Iterator[None]:
+    """Run a case's code in its project's root, so that its relative paths mean the same wherever gm was started."""
+    before = Path.cwd()
+    os.chdir(root or before)
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(AttributeError):  # a frozen exception takes no hint
+            setattr(error, _HINT, getattr(error, _HINT, None) or pull_hint(error))
+        raise
+    finally:
+        os.chdir(before)
 
 
 def user_traceback(error: BaseException) -> str:
@@ -64,13 +88,13 @@ def user_traceback(error: BaseException) -> str:
         return str(error) + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else "")
     if theirs or isinstance(error, SyntaxError):
         report.stack = traceback.StackSummary.from_list(theirs)
-    return "".join(report.format()).rstrip()
+    return "\n".join(filter(None, ["".join(report.format()).rstrip(), getattr(error, _HINT, None) or pull_hint(error)]))
 
 
 def _add(found: Discovery, case: Case, project: Project) -> None:
     first = found.cases.setdefault(case.name, case)
-    is_reimport = first.place == case.place and first.options is not case.options
-    if first is not case and not is_reimport:
+    is_reimport = first.place == case.place and first.origin is not case.origin
+    if first.build is not case.build and not is_reimport:
         places = " and ".join(f"{project.show(Path(file))}:{line}" for file, line in (first.place, case.place))
         found.errors[case.name] = f"Two cases are named {case.name!r}, at {places}. Give one another `name`."
     if case.name in found.errors:

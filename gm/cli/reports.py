@@ -20,8 +20,11 @@ Html = Annotated[
 Junit = Annotated[Path | None, typer.Option("--junit", metavar="FILE", readable=False, help="Also write JUnit XML.")]
 
 
-def write_reports(store: Store, results: Sequence[Result], html: Path | None, junit: Path | None) -> None:
-    """Never raises, and prints only to standard error: a report must not change the verdict or spoil the JSON."""
+def write_reports(store: Store | None, results: Sequence[Result], html: Path | None, junit: Path | None) -> None:
+    """Never raises, and prints only to standard error: a report must not change the verdict or spoil the JSON.
+
+    Without a `store` the page has no plots, which a run that is being stopped has no time for.
+    """
     if junit is not None:
         from gm.report.junit import junit_xml
 
@@ -30,16 +33,18 @@ def write_reports(store: Store, results: Sequence[Result], html: Path | None, ju
         _write("--html", html, lambda: _page(store, results))
 
 
-def _page(store: Store, results: Sequence[Result]) -> bytes:
+def _page(store: Store | None, results: Sequence[Result]) -> bytes:
     from gm.report.html import html_page
 
     return html_page(results, lambda result: _plots(store, result))
 
 
-def _plots(store: Store, result: Result) -> Plots:
+def _plots(store: Store | None, result: Result) -> Plots:
     """torch is imported only if something failed, and one failure's plots cannot cost the page."""
     from gm.workflows.plots import Plots
 
+    if store is None:
+        return Plots(absent="The run was stopped.")
     try:
         from gm.workflows.plotting import plots_of
 

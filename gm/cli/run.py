@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,15 +27,15 @@ from gm.cli.shared import (
     is_interactive,
     open_store,
     precisions_of,
-    quiet_stdout,
     selector_of,
 )
 from gm.errors import GmError, UsageError
+from gm.names import suggestion
 from gm.requirement import Selector
+from gm.variant import EAGER
 
 if TYPE_CHECKING:
     from gm.result import Result
-    from gm.store.store import Store
     from gm.workflows.request import Placement, Policy, Request
 
 
@@ -95,7 +96,9 @@ def regenerate(
     as_json: Json = False,
 ) -> None:
     """Record goldens for this environment. A result that contradicts a golden needs a reason."""
+    from gm.cli.following import Follower
     from gm.report.terminal import say
+    from gm.workflows.project.size import size_hint
     from gm.workflows.request import Policy
 
     store, decision = open_store(), decision_of(reason, supersede, diverge)
@@ -106,13 +109,15 @@ def regenerate(
     policy = Policy(
         "regenerate failing" if failing else "regenerate", diagnose=not no_diagnose, choice=decision.choice, deep=deep
     )
-    results = _run(store, _request(policy, cases, device, precisions, shard), placement, as_json)
+    results = Follower(as_json=as_json).run(store, _request(policy, cases, device, precisions, shard), placement)
 
     from gm.workflows.accept.apply import left_pending, settle
 
     if obstacle is None:
         results = settle(store, results, decision)
         results = ask_about_pending(store, results, decision) if is_interactive(as_json) else results
+        if hint := size_hint(store, results):
+            say(hint, style="yellow", error=True)
     else:
         results = left_pending(results)
         if any(result.candidates for result in results):
@@ -127,6 +132,9 @@ def regenerate(
 def verify(
     cases: Cases = None,
     exact: Annotated[bool, typer.Option("--exact", help="Fail where only a fallback golden exists.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if a golden that could be checked here was not.")
+    ] = False,
     device: Device = None,
     precisions: Precisions = None,
     forms: Forms = None,
@@ -145,17 +153,35 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check cases against their goldens, name the cause of each failure, and leave candidates."""
+    from gm.cli.following import Follower
+    from gm.report.terminal import Ticker, say
     from gm.workflows.project.form_status import remember_forms
+    from gm.workflows.project.size import untracked_warning
     from gm.workflows.request import Policy
 
     store, placement = open_store(), _placement(selector_of(cuda, sm, torch), lanes, all_lanes, jobs, timeout)
     request = _request(
         Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard, forms
     )
-    results = _run(store, request, placement, as_json)
+    ticker = None if as_json else Ticker()
+    on_stop = functools.partial(write_reports, None, html=html, junit=junit)
+    results = Follower(as_json=as_json, strict=strict, ticker=ticker, on_stop=on_stop).run(store, request, placement)
     remember_forms(store.project, results, is_whole=not request.forms)
+    if ticker:
+        ticker.sum_up(results)
     write_reports(store, results, html, junit)
-    emit_results(results, as_json)
+    if warning := untracked_warning(store, results):
+        say(warning, style="yellow", error=True)
+    _require_forms_ran(request, results)
+    emit_results(results, as_json, are_shown=True)
+
+
+def _require_forms_ran(request: Request, results: list[Result]) -> None:
+    """A test's forms are known only once it has run, so a misspelt one shows no sooner."""
+    ran = {EAGER, *(result.form for result in results if result.form)}
+    for name in request.forms if request.shard is None and not any(result.failed for result in results) else ():
+        if name not in ran:
+            raise UsageError(f"No check that ran has the form {name!r}.{suggestion(name, ran)}")
 
 
 def _request(
@@ -183,14 +209,6 @@ def _placement(
         raise UsageError("--jobs and --timeout take a number above 0.")
     names = tuple(name.strip() for text in lanes or () for name in text.split(","))
     return Placement(selector, names, all_lanes, jobs, timeout)
-
-
-def _run(store: Store, request: Request, placement: Placement, as_json: bool) -> list[Result]:
-    from gm.lanes.dispatch import dispatch
-    from gm.report.terminal import progress, say
-
-    with quiet_stdout(as_json), progress() as advance:
-        return dispatch(store, request, placement, advance, lambda text: say(text, error=True), lambda _: None)
 
 
 COMMANDS = (regenerate, verify)

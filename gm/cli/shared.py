@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import msgspec
 import typer
 
+from gm.cli.stopping import INTERRUPTED
 from gm.errors import GmError, UsageError
 from gm.key import PRECISIONS, Precision, parse_precision
 from gm.requirement import Selector
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from gm.workflows.request import Decision
 
 _CANNOT_RUN = 2
-_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def open_store() -> Store:
@@ -109,7 +109,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            _stop("Interrupted. Candidates that were finished stay pending.", as_json, _INTERRUPTED)
+            _stop("Interrupted. Candidates that were finished stay pending.", as_json, INTERRUPTED)
         except (GmError, OSError) as error:
             _stop(str(error), as_json, _CANNOT_RUN)
         except Exception as error:  # Python's own exit code, 1, would read as a failed check
@@ -130,14 +130,19 @@ def emit(value: object, as_json: bool, lines: Callable[[], Iterable[str]], code:
 
 
 def emit_results(
-    results: Sequence[Result], as_json: bool, *, full: bool = False, sources: Sequence[str] = ()
+    results: Sequence[Result],
+    as_json: bool,
+    *,
+    full: bool = False,
+    sources: Sequence[str] = (),
+    are_shown: bool = False,
 ) -> NoReturn:
     from gm.report.terminal import print_results, say
     from gm.result import exit_code
 
     if as_json:
         print_json({"results": results})
-    else:
+    elif not are_shown:
         print_results(results, full=full, sources=sources)
     if exit_code(results) == _CANNOT_RUN:
         say(

@@ -15,6 +15,7 @@ from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.elementwise import Elementwise, Numbers
 from gm.compare.comparators.pixels import Pixels
+from gm.compare.comparators.sketch import Sketch
 from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.errors import UsageError
 from gm.key import Precision
@@ -212,7 +213,12 @@ def _place(
         used.add(f"compare {taker}")
         yield node, rules.compare[taker].at(node), own
     elif default := next((comparator for comparator in _DEFAULTS if comparator.takes(node, tree)), None):
-        yield node, default, own
+        is_large = (
+            type(default) is Elementwise
+            and rules.sketching
+            and rules.sketching.takes(node.path, tree.leaves[node.path])
+        )
+        yield node, Sketch() if is_large else default, own
     else:
         for child in node.children:
             yield from _place(child, tree, rules, used, offers[0] if offers else None, own)

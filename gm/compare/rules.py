@@ -5,9 +5,11 @@ from __future__ import annotations
 import fnmatch
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from gm.compare.comparators.base import Comparator
 from gm.compare.comparators.choices import Choices
@@ -20,9 +22,27 @@ from gm.compare.comparators.sketch import Sketch
 from gm.compare.comparators.unordered import Unordered
 from gm.errors import StoreError, UsageError
 from gm.schema import ComparatorSpec, Tolerance
+from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import ROOT
 
 COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch, Masked, Pixels)
+
+
+_FLOAT_BYTES = 4  # floats count as float32, so that every precision and the reference agree on what is large
+
+
+@dataclass(frozen=True)
+class Sketching:
+    """Which tensors are kept as sketches although `compare` does not name them."""
+
+    above_bytes: float
+    recorded: Callable[[], Mapping[str, bool]]  # by path: whether the golden has a sketch
+
+    def takes(self, path: str, leaf: object) -> bool:
+        if not isinstance(leaf, Tensor):
+            return False
+        size = _FLOAT_BYTES * (1 + leaf.is_complex()) if is_inexact(leaf) else leaf.element_size()
+        return self.recorded().get(path, leaf.numel() * size > self.above_bytes)
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,7 @@ class Rules:
     compare: dict[str, Comparator] = field(default_factory=dict)
     tolerance: dict[str, Tolerance] = field(default_factory=dict)
     blanket: Tolerance | None = None  # a tolerance that names no path
+    sketching: Sketching | None = None
 
     @classmethod
     def parse(cls, compare: object = None, tolerance: object = None) -> Rules:

@@ -53,12 +53,19 @@ class Cases(pytest.Collector):
 
         found = discover(self.gm.store.project)
         for name, text in found.errors.items():
-            yield BrokenFile.from_parent(self, name=name, text=text)
+            yield Failing.from_parent(self, name=name, text=text)
         for name, case in found.cases.items():
             yield CaseItem.from_parent(self, name=name, case=case, gm=self.gm)
+        if self.config.getoption("gm_strict") and not self.gm.ledger.request.policy.records:
+            from gm.workflows.check.unreached import without_a_case
+
+            store = self.gm.store
+            for result in without_a_case(store, store.scan()[0], found):
+                if result.unchecked:
+                    yield Failing.from_parent(self, name=result.case, text=message(result.strictly()))
 
 
-class BrokenFile(pytest.Item):
+class Failing(pytest.Item):
     """A failing test and not a collection error, which would keep the other cases from running."""
 
     def __init__(self, *, text: str, **kwargs: Any) -> None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gm.api import Found
+from gm.cases.sketching import with_sketching
 from gm.compare.outputs import split_tree
 from gm.environment.detect import detect_key, why_unsupported
 from gm.environment.flags import Flags
@@ -63,7 +64,8 @@ class GoldenFixture:
         from gm.cases.declare import forms_by_name
         from gm.workflows.check.given_model import check_given_model, runner_for
 
-        options, subject = Options.parse(backward, compare, tolerance, libraries, allow), self._subject(name)
+        subject = self._subject(name)
+        options = self._sketching(Options.parse(backward, compare, tolerance, libraries, allow), subject)
         named_forms = forms_by_name(forms)
         with runner_for(model, inputs, options, device) as runner:
             at = (
@@ -72,10 +74,13 @@ class GoldenFixture:
                 else Flags(autocast=Flags.current(runner.device).autocast).precision
             )
             if reason := why_unsupported(runner.device, at):
-                pytest.skip(f"gm: {reason}")
+                self._ledger.skip(self._item, reason)
             if not self._ledger.wants(subject.case, at):
+                self._ledger.leave_out(self._item, subject.case)
                 return runner.run(Flags.of(at)).value
             value, checked = check_given_model(subject, runner, inputs, Variant(at), self._ledger.request, named_forms)
+        if not checked:  # it has none of the forms that were asked for
+            self._ledger.leave_out(self._item, subject.case)
         self._finish(*checked)
         return value
 
@@ -93,16 +98,15 @@ class GoldenFixture:
     ) -> None:
         """Check values that you computed, with a limit that follows from their dtype, precision and scale."""
         __tracebackhide__ = True
-        options, subject, tree = (
-            Options.parse(False, compare, tolerance, libraries, allow),
-            self._subject(name),
-            flatten(output),
-        )
+        subject, tree = self._subject(name), flatten(output)
+        options = self._sketching(Options.parse(False, compare, tolerance, libraries, allow), subject)
         where = infer_device(tree, device)
         key = detect_key(where, infer_precision(tree, where, precision), library_versions((), options.libraries, None))
         if self._ledger.wants(subject.case, key.precision):
             outputs, policy = split_tree(tree, options.rules), self._ledger.request.policy
             self._finish(check_values(subject, key, where, outputs, policy, options.allow, bool(device or precision)))
+        else:
+            self._ledger.leave_out(self._item, subject.case)
 
     def lookup(self, name: str, *, device: str | torch.device | None = None, precision: str | None = None) -> Found:
         """The golden of a case from a case file, with its measured limit."""
@@ -117,6 +121,10 @@ class GoldenFixture:
         case = next(c for n in itertools.count(1) if (c := base if n == 1 else f"{base}#{n}") not in self._taken)
         self._taken.add(case)
         return Subject.of(self._store, case, self._test)
+
+    def _sketching(self, options: Options, subject: Subject) -> Options:
+        anew = self._ledger.request.policy.choice == "supersede"
+        return with_sketching(options, self._store.project, subject.case, anew=anew)
 
     def _note(self, result: Result) -> None:
         self._ledger.add(self._item, Checked(result))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 import pytest
@@ -12,17 +13,18 @@ import pytest
 from gm.choice import Choice
 from gm.errors import GmError
 from gm.names import matches
-from gm.report.text import headline, message, tally
-from gm.result import Result, Status
+from gm.pytest_plugin.audit import Audit
+from gm.pytest_plugin.summary import summary
+from gm.result import Result, Status, not_checked
 from gm.store.pending import Pending
 from gm.store.store import Store
+from gm.workflows.project.size import size_hint
+from gm.workflows.pytest_child.collect import CollectedTests, skip_reason
 from gm.workflows.pytest_child.run import ChildRequest
 from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
     from gm.workflows.check.candidate import Checked
-
-_WARNED_SHOWN = 20  # a suite of 16-bit values warns of every check
 
 
 @dataclass
@@ -37,9 +39,11 @@ class Held:
 class _Running:
     checks: list[Held] = field(default_factory=list)
     taken: set[str] = field(default_factory=set)
+    left_out: set[str] = field(default_factory=set)  # checks that the command line did not ask for
     reports: list[pytest.TestReport] = field(default_factory=list)  # each subtest's, and then the test's own
     reported: int = 0  # how many checks there were at the last report
     marks_skips: bool = False  # the test itself says which checks belong to a skipped subtest
+    is_unsupported: bool = False  # gm itself skipped it, for a precision that this device lacks
 
     def setback(self) -> pytest.TestReport | None:
         """The first phase that did not pass. A skipped subtest is none."""
@@ -64,7 +68,7 @@ class Ledger:
         )
         self._store, self._decision = store, Decision(option("gm_reason"), choice)
         self._from_parent = msgspec.json.decode(request_file.read_bytes(), type=ChildRequest) if request_file else None
-        self._tests = set(self._from_parent.owners.values()) if self._from_parent else set()
+        self._config, self._is_strict = config, option("gm_strict") and not self._from_parent and not policy.records
         self._pending = Pending(store.project.pending)
         self._results: list[Result] = []
         self._notes: list[str] = []
@@ -79,16 +83,25 @@ class Ledger:
         return "::".join([self._files[item.path], *classes, item.name])
 
     def is_asked_for(self, item: pytest.Item) -> bool:
-        return self.test_id(item) in self._tests
+        return self._audit.has(self.test_id(item))
 
     def wants(self, case: str, precision: str) -> bool:
         """The command line can ask for one check of a test and not for its others."""
         request = self.request
         return matches(case, request.cases) and precision in (request.precisions or (precision,))
 
+    def leave_out(self, item: pytest.Item, case: str) -> None:
+        """Note that a test came to a check which was not asked for, so that its golden does not count as unchecked."""
+        item.stash.setdefault(_RUNNING, _Running()).left_out.add(case)
+
     def names_taken(self, item: pytest.Item) -> set[str]:
         """Those of a test's checks so far, under either name of the fixture."""
         return item.stash.setdefault(_RUNNING, _Running()).taken
+
+    def skip(self, item: pytest.Item, reason: str) -> NoReturn:
+        """Skip a test that this device cannot run, which `--gm-strict` does not hold against it."""
+        item.stash.setdefault(_RUNNING, _Running()).is_unsupported = True
+        pytest.skip(f"gm: {reason}")
 
     def add(self, item: pytest.Item, checked: Checked) -> None:
         self.checks_of(item).append(Held(checked))
@@ -109,22 +122,29 @@ class Ledger:
             return None
         setback, skip = running.setback(), next((each for each in running.reports if each.skipped), None)
         results = [self._saved(held.checked, setback or (skip if held.is_skipped else None)) for held in running.checks]
-        if self._from_parent and (stop := setback or skip) and not any(result.failed for result in results):
-            results += self._stopped(item, stop, {result.case for result in results})
+        results += self._unreached(item, running, setback or skip, any(result.failed for result in results))
         running.checks.clear()  # this frees the tensors
         del item.stash[_RUNNING]  # and lets a rerun start afresh
         return msgspec.json.encode(results).decode() if results else None
 
+    def uncollected(self, tests: CollectedTests) -> str:
+        """As JSON, the results of the goldens whose tests will not run. Under pytest, deselecting is a choice."""
+        results = self._audit.uncollected(tests, also_deselected=self._from_parent is not None)
+        return msgspec.json.encode(list(results)).decode()
+
     def receive(self, results: str) -> None:
-        self._results += msgspec.json.decode(results, type=list[Result])
+        found = msgspec.json.decode(results, type=list[Result])
+        self._results += [result.strictly() for result in found] if self._is_strict else found
+        self._tell_parent(results)
 
     def note_error(self, name: str, text: str) -> None:
-        self._results.append(Result(case=name, precision=None, status="error", message=text))
+        self.receive(msgspec.json.encode([Result(case=name, precision=None, status="error", message=text)]).decode())
 
     def finish(self) -> bool:
         """Accept what was recorded. False if something is left that makes the run fail."""
-        if self._from_parent:
-            Path(self._from_parent.report).write_bytes(msgspec.json.encode(self._results))
+        self._tell_parent("null")
+        if self._is_strict:
+            return not any(result.unchecked for result in self._results)
         if self._from_parent or not self.request.policy.records:
             return True
         from gm.workflows.accept.apply import left_pending, settle
@@ -139,28 +159,33 @@ class Ledger:
             return False
         if obstacle:
             self._notes.append(f"As {obstacle}, the candidates stay in {self._pending.folder}, for `gm accept --from`.")
+        self._notes += filter(None, [size_hint(self._store, self._results)])
         return not any(result.failed for result in self._results)
 
     def summary(self) -> list[str]:
-        """Under verify a failure has its own report already."""
-        if not self._results:
-            return []
-        lines, records = [], self.request.policy.records
-        warned = [result for result in self._results if result.warnings and not result.failed]
-        shown = set(map(id, warned[:_WARNED_SHOWN]))
-        for result in self._results:
-            if (result.failed and records) or id(result) in shown:
-                lines += message(result).splitlines()
-            elif result.status == "written":
-                lines.append(f"written {headline(result)}")
-        if len(warned) > _WARNED_SHOWN:
-            lines.append(f"{len(warned) - _WARNED_SHOWN} more checks have warnings, which `gm verify` shows.")
-        if not records and any(result.candidates for result in self._results):
-            lines.append("Candidates were left: `gm review` shows them, and `gm accept` makes them goldens.")
-        environments = dict.fromkeys(
-            msgspec.structs.replace(r.key, libraries={}).environment for r in self._results if r.key
-        )
-        return [*lines, *self._notes, f"gm: {tally(self._results)} on {'; '.join(environments) or 'no device'}"]
+        return summary(self._results, self._notes, records=self.request.policy.records)
+
+    @functools.cached_property
+    def _audit(self) -> Audit:
+        """Under `--gm-strict` it covers the goldens of the folders, files and tests that pytest was given."""
+        if self._from_parent or not self._is_strict:
+            return Audit(self._store, self._from_parent.owners if self._from_parent else {})
+        root, here = self._store.project.root, self._config.invocation_params.dir
+        parts = (argument.partition("::") for argument in self._config.args)
+        given = [((here / path).resolve(), inner) for path, _, inner in parts]
+
+        def is_given(test: str) -> bool:
+            file, _, name = test.partition("::")
+            path = (root / file).resolve()
+            return any(path.is_relative_to(top) and matches(name, [inner] * bool(inner)) for top, inner in given)
+
+        owners = {case: entries[0].meta.test for case, entries in self._store.scan()[0].items()}
+        return Audit(self._store, {case: test for case, test in owners.items() if test and is_given(test)})
+
+    def _tell_parent(self, line: str) -> None:
+        if self._from_parent:
+            with Path(self._from_parent.report).open("ab") as report:
+                report.write(line.encode() + b"\n")
 
     def _saved(self, checked: Checked, setback: pytest.TestReport | None) -> Result:
         policy = self.request.policy
@@ -176,17 +201,23 @@ class Ledger:
             message=note,
         )
 
-    def _stopped(self, item: pytest.Item, setback: pytest.TestReport, seen: set[str]) -> list[Result]:
-        """For the command line: a test that fails by itself is an error, and a skipped one checks nothing."""
-        assert self._from_parent is not None
+    def _unreached(
+        self, item: pytest.Item, running: _Running, stop: pytest.TestReport | None, has_failed_check: bool
+    ) -> list[Result]:
+        """The goldens that a test did not get to. For the command line, a test that fails by itself is an error."""
+        if not self._from_parent and not self._is_strict:
+            return []
         test = self.test_id(item)
-        unreached = [case for case, owner in self._from_parent.owners.items() if owner == test and case not in seen]
-        if setback.skipped:
-            return [
-                Result(case=case, test=test, precision=None, status="unsupported", message="its test was skipped")
-                for case in unreached
-            ]
+        cases = self._audit.unreached(test, {held.checked.result.case for held in running.checks} | running.left_out)
+        if stop is None:
+            return [self._audit.not_made(case, test) for case in cases]
+        if stop.skipped and running.is_unsupported:
+            return [not_checked(case, test, None, skip_reason(stop)) for case in cases]
+        if stop.skipped:
+            return [self._audit.skipped(case, test, stop) for case in cases]
+        if has_failed_check or not self._from_parent:
+            return [not_checked(case, test, None, "its test failed before this check") for case in cases]
         return [
-            Result(case=case, test=test, precision=None, status="error", message=setback.longreprtext)
-            for case in unreached or [test]
+            Result(case=case, test=test, precision=None, status="error", message=stop.longreprtext)
+            for case in cases or [test]
         ]

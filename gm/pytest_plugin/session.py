@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from gm.config import Project
     from gm.pytest_plugin.ledger import Ledger
     from gm.store.store import Store
+    from gm.workflows.pytest_child.collect import CollectedTests
 
 SESSION = pytest.StashKey["Session"]()
 _RESULTS_ATTRIBUTE = "gm_results"
+_NO_FAILURE = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class Session:
@@ -35,6 +37,20 @@ class Session:
         self.config = config
         self.request_file = os.environ.get(CHILD_REQUEST_VARIABLE)
         self._is_worker = hasattr(config, "workerinput")
+        self._has_uncollected = False
+        self._audits = bool(self.request_file) or option("gm_strict")
+
+    def pytest_sessionstart(self) -> None:
+        if not self._audits:
+            return
+        from gm.workflows.pytest_child.collect import Listener
+
+        try:
+            self.ledger  # noqa: B018 (without a project, --gm-strict has nothing to hold the tests to)
+        except GmError as error:
+            raise pytest.UsageError(f"--gm-strict: {error}") from error
+        if not getattr(self.config.option, "lf", False):  # --last-failed hides tests from the collection
+            self.config.pluginmanager.register(Listener(self._note_collection))
 
     @functools.cached_property
     def project(self) -> Project | None:
@@ -75,7 +91,7 @@ class Session:
         streams.restart(collector.path.name)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if self.request_file and report.failed:
+        if self.request_file and report.failed and not self._is_worker:
             self.ledger.note_error(report.nodeid, report.longreprtext)
 
     @pytest.hookimpl(wrapper=True)
@@ -89,8 +105,15 @@ class Session:
         streams.restart()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._is_in_use and report.failed and call.excinfo and hasattr(report.longrepr, "addsection"):
+            from gm.cases.tracked import pull_hint
+
+            if hint := pull_hint(call.excinfo.value):
+                report.longrepr.addsection("gm", hint)  # type: ignore[union-attr]
         if self._is_in_use and (results := self.ledger.close_phase(item, report)):
             setattr(report, _RESULTS_ATTRIBUTE, results)
         return report
@@ -99,8 +122,16 @@ class Session:
         if not self._is_worker and (results := getattr(report, _RESULTS_ATTRIBUTE, None)):
             self.ledger.receive(results)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """xdist's controller collects nothing. Every worker collects the same, so one's account is enough."""
+        results = getattr(node, "workeroutput", {}).get(_RESULTS_ATTRIBUTE)
+        if results and not self._has_uncollected:
+            self._has_uncollected = True
+            self.ledger.receive(results)
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._is_in_use and not self._is_worker and not self.ledger.finish() and not session.exitstatus:
+        if self._is_in_use and not self._is_worker and not self.ledger.finish() and session.exitstatus in _NO_FAILURE:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -109,6 +140,13 @@ class Session:
             for line in lines:
                 terminalreporter.line(line)
 
+    def _note_collection(self, tests: CollectedTests) -> None:
+        results = self.ledger.uncollected(tests)
+        if self._is_worker:
+            self.config.workeroutput[_RESULTS_ATTRIBUTE] = results  # type: ignore[attr-defined]
+        else:
+            self.ledger.receive(results)
+
     @property
     def _is_in_use(self) -> bool:
-        return bool(self.request_file) or "ledger" in vars(self)
+        return "ledger" in vars(self)

@@ -31,6 +31,14 @@ def move(old: str, new: str) -> str:
     return shlex.join(["gm", "mv", *["--"] * (old.startswith("-") or new.startswith("-")), old, new])
 
 
+def review(cases: Sequence[str]) -> str:
+    return shlex.join(["gm", "review", *map(case_argument, cases)])
+
+
+def prune(case: str) -> str:
+    return shlex.join(["gm", "prune", case_argument(case)])
+
+
 def verify(case: str) -> str:
     return shlex.join(["gm", "verify", case_argument(case)])
 

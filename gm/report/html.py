@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from gm.report import charts
 from gm.report.advice import next_steps
+from gm.report.findings import findings, title_of
 from gm.report.grid import grid
 from gm.report.text import evidence, place_of, printable, tally
 from gm.result import Result, exit_code
@@ -21,6 +22,7 @@ from gm.workflows.plots import Plots
 # Together these keep the page of 1,000 failing cases to a few megabytes.
 PLOTTED = 24  # failures with plots, each of up to 70 kB, and 150 kB more with images
 DESCRIBED = 1_000  # failures with a section of their own, each of about 1 kB
+_NAMED = 30  # cases that a finding links to: a few lines
 _TEXT_LENGTH = 2_000  # characters of any one text: a traceback of about 15 frames
 
 
@@ -38,10 +40,13 @@ def html_page(results: Sequence[Result], plots_of: Callable[[Result], Plots]) ->
         rows=rows,
         failures=failures[:DESCRIBED],
         failed=len(failures),
+        findings=findings(results)[:DESCRIBED] if len(failures) > 1 else [],
+        numbers={id(result): number for number, result in failures[:DESCRIBED]},
         described={number for number, _ in failures[:DESCRIBED]},
         causes=Counter(result.cause or result.status for _, result in failures).most_common(),
         plots={number: plots_of(result) for number, result in drawable[:PLOTTED]},
         plotted=PLOTTED,
+        named=_NAMED,
         unplotted={number for number, _ in drawable[PLOTTED:]},
         style=Markup(style),
         script=Markup(script),
@@ -51,11 +56,11 @@ def html_page(results: Sequence[Result], plots_of: Callable[[Result], Plots]) ->
 
 
 def _varied(failures: list[tuple[int, Result]]) -> list[tuple[int, Result]]:
-    """One failure of each cause, then a second of each, so that a hundred alike cannot crowd out the odd one."""
+    """One failure of each finding, then a second of each, so that a hundred alike cannot crowd out the odd one."""
     seen, turns = Counter[str](), {}
     for number, result in failures:
-        seen[result.cause or result.status] += 1
-        turns[number] = seen[result.cause or result.status]
+        seen[title := title_of(result)] += 1
+        turns[number] = seen[title]
     return sorted(failures, key=lambda failure: turns[failure[0]])
 
 
@@ -77,7 +82,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "evidence": evidence, "place": place_of, "advice": next_steps}
+    environment.globals |= {"charts": charts, "evidence": evidence, "place": place_of, "advice": next_steps, "id": id}
     return environment
 
 

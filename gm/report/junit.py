@@ -11,11 +11,12 @@ from gm.report.text import headline, message, printable
 from gm.result import Result
 
 _NOT_XML = re.compile("[\ufffe\uffff]")  # all that XML 1.0 forbids and `printable` lets through
-_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error"}
+_FACTS = ("status", "form", "key", "match", "golden", "cause", "step", "phase", "where")
 
 
 def junit_xml(results: Sequence[Result]) -> bytes:
-    """One suite per lane, and one test per case, precision and form."""
+    """One suite per lane, and one test per case, precision and form, within the schema of Jenkins' xUnit plugin."""
     root, suites = Element("testsuites", name="gm"), dict[str, Element]()
     for result in results:
         name = _text(f"gm.{result.lane}") if result.lane else "gm"
@@ -23,7 +24,7 @@ def junit_xml(results: Sequence[Result]) -> bytes:
             suites[name] = SubElement(root, "testsuite", name=name)
         suites[name].append(_test(result, name))
     for element in (root, *suites.values()):
-        for attribute, tag in {"tests": "testcase", **_COUNTS}.items():
+        for attribute, tag in (_COUNTS if element is root else _COUNTS | {"skipped": "skipped"}).items():
             element.set(attribute, str(sum(1 for _ in element.iter(tag))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
@@ -33,18 +34,14 @@ def _test(result: Result, suite: str) -> Element:
     variant = "-".join(filter(None, [result.precision, result.form]))
     name = f"{result.case}[{variant}]" if variant else result.case
     test = Element("testcase", classname=suite, name=_text(name))
-    properties = SubElement(test, "properties")
-    for field in ("status", "form", "key", "match", "golden", "cause", "step", "phase", "where"):
-        if (value := getattr(result, field)) not in (None, ""):
-            SubElement(properties, "property", name=field, value=_text(str(value)))
     if result.failed:
         tag = "error" if result.status == "error" else "failure"
         outcome = SubElement(test, tag, type=_text(result.cause or result.status), message=_text(_summary(result)))
         outcome.text = _text(message(result))
     elif result.status == "unsupported":
         SubElement(test, "skipped", message=_text(result.message or result.status))
-    elif result.warnings:
-        SubElement(test, "system-out").text = _text(message(result))
+    facts = [f"{name}: {value}" for name in _FACTS if (value := getattr(result, name)) not in (None, "")]
+    SubElement(test, "system-out").text = _text("\n".join([*facts, *(f"warning: {text}" for text in result.warnings)]))
     return test
 
 

@@ -12,7 +12,7 @@ from gm.names import output_name
 from gm.report.advice import next_steps
 from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result
 
-Role = Literal["plain", "golden", "warning", "next"]
+Role = Literal["plain", "golden", "warning", "next", "finding"]
 _OUTPUTS_SHOWN = 8  # with the cause, the golden and the advice, a failure then fits a screen of 24 lines
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -49,7 +49,7 @@ def headline(result: Result) -> str:
     if result.status in ("pass", "written", "unchanged"):
         where = result.match if result.status == "pass" else result.golden
         return printable(f"{title}: {where}" + ", divergent" * result.divergent)
-    return printable(f"{title}: {result.message}" if result.status == "unsupported" else title)
+    return printable(f"{title}: {result.message}" if _is_skip(result) else title)
 
 
 def place_of(result: Result) -> list[str]:
@@ -59,7 +59,7 @@ def place_of(result: Result) -> list[str]:
 
 def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[Line]:
     """The lines below the headline. `full` adds every output, every probe and every layer."""
-    lines = result.message.splitlines() if result.message and result.status != "unsupported" else []
+    lines = result.message.splitlines() if result.message and not _is_skip(result) else []
     if result.status in ("fail", "pending") or full:
         lines += evidence(result.diagnosis, result.differences, full=full)
     if result.form and result.status == "error":
@@ -121,7 +121,7 @@ def describe(difference: Difference) -> str:
 
 def tally(results: Sequence[Result]) -> str:
     """Such as `3 exact, 2 fallback, 1 failed`."""
-    words = {"fail": "failed", "error": "could not run"}
+    words = {"fail": "failed", "error": "could not run", "unsupported": "skipped"}
     counts = Counter(str(r.match) if r.status == "pass" else words.get(r.status, r.status) for r in results)
     order = ["exact", "fallback", "written", "unchanged", "failed"]
     if counts.keys() & {"exact", "fallback", "failed"}:
@@ -134,6 +134,10 @@ def times(ratio: float) -> str:
     if ratio >= UNBOUNDED:
         return "far over"
     return f"{ratio:,.0f}x" if 100 <= ratio < 1e7 else f"{ratio:.3g}x" if ratio >= 1 else f"{ratio:.2g}x"
+
+
+def _is_skip(result: Result) -> bool:
+    return result.status == "unsupported" or result.unchecked is not None
 
 
 def _is_telling(probe: Experiment, diagnosis: Diagnosis) -> bool:

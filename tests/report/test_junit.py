@@ -6,9 +6,23 @@ from gm.cli.reports import write_reports
 from gm.report.junit import junit_xml
 from gm.result import Result
 
+# What the schema of Jenkins' xUnit plugin, junit-10.xsd, allows of the elements that gm writes: attributes, children.
+OUTCOME = {"type", "message"}, set()
+ALLOWED = {
+    "testsuites": ({"name", "time", "tests", "failures", "errors"}, {"testsuite"}),
+    "testsuite": ({"name", "time", "tests", "failures", "errors", "skipped"}, {"testcase", "properties"}),
+    "testcase": ({"name", "time", "classname"}, {"skipped", "error", "failure", "system-out", "system-err"}),
+    "system-out": (set(), set()),
+    **dict.fromkeys(("skipped", "error", "failure"), OUTCOME),
+}
+
 
 def parsed(*results):
-    return ElementTree.fromstring(junit_xml(results))
+    root = ElementTree.fromstring(junit_xml(results))
+    for element in root.iter():
+        attributes, children = ALLOWED[element.tag]
+        assert element.attrib.keys() <= attributes and {child.tag for child in element} <= children
+    return root
 
 
 def test_a_real_failure_has_its_cause_and_its_next_step(recorded):
@@ -18,7 +32,7 @@ def test_a_real_failure_has_its_cause_and_its_next_step(recorded):
     assert test.attrib == {"classname": "gm", "name": "net[fp32]"}
     assert test.find("failure").attrib == {"type": "model", "message": "net (fp32): model, act"}
     assert 'gm regenerate net -m "why"' in test.find("failure").text
-    assert test.find("properties/property[@name='golden']").get("value") == "goldens/net/baseline.safetensors"
+    assert "golden: goldens/net/baseline.safetensors" in test.find("system-out").text.splitlines()
 
 
 def test_each_lane_is_a_suite_with_its_own_counts():
@@ -29,7 +43,7 @@ def test_each_lane_is_a_suite_with_its_own_counts():
         Result(case="b", precision=None, status="error", message="Traceback\n  here\nKeyError: 1", lane="cu116"),
     )
     counts = [[e.get(name) for name in ("name", "tests", "failures", "errors", "skipped")] for e in (root, *root)]
-    assert counts == [["gm", "4", "1", "1", "1"], ["gm", "2", "0", "0", "1"], ["gm.cu116", "2", "1", "1", "0"]]
+    assert counts == [["gm", "4", "1", "1", None], ["gm", "2", "0", "0", "1"], ["gm.cu116", "2", "1", "1", "0"]]
     assert root.find(".//error").get("message") == "KeyError: 1"
     assert "It checks little." in root.find(".//system-out").text
 

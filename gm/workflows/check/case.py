@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import time
 
@@ -9,14 +10,16 @@ import torch
 
 from gm.cases.build import built
 from gm.cases.declare import Case
+from gm.cases.sketching import with_sketching
 from gm.environment.detect import detect_key, why_unsupported
-from gm.key import Precision
+from gm.key import PRECISIONS, Precision
 from gm.result import Result
 from gm.store.store import Store
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
+from gm.workflows.check.unreached import undeclared_precisions
 from gm.workflows.check.verdict import Subject
 from gm.workflows.request import Request
 
@@ -48,13 +51,15 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
         for each in request.form_variants(case.forms, asked)
         if (reason := reasons[each.precision])
     ]
-    order, forms = ["fp32", *case.precisions], [None, *case.forms]
+    order, forms = PRECISIONS, [None, *case.forms]
     shown = [item for item in (*checked, *skipped) if request.lists(item.result)]
     return sorted(shown, key=lambda item: (forms.index(item.result.form), order.index(item.result.precision or "fp32")))
 
 
 def _check(store: Store, case: Case, device: torch.device, request: Request, variants: list[Variant]) -> list[Checked]:
     subject, deadline = Subject.of(store, case.name), request.timeout and time.monotonic() + 60 * request.timeout
+    if request.policy.choice == "supersede":
+        case = dataclasses.replace(case, options=with_sketching(case.options, store.project, case.name, anew=True))
     with built(case, device) as runner:
         check = ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu"))
         checked = check_model(check, variants)
@@ -62,7 +67,10 @@ def _check(store: Store, case: Case, device: torch.device, request: Request, var
             from gm.workflows.check.forms import check_case_forms
 
             checked += check_case_forms(check, case, forms, deadline)
-        return checked
+    dropped = (
+        [] if request.policy.records or request.precisions else undeclared_precisions(subject.entries, case, device)
+    )
+    return checked + [Checked(result) for result in dropped]
 
 
 def why_not_here(case: Case, device: torch.device, precision: Precision) -> str | None:

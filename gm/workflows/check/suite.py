@@ -15,10 +15,9 @@ from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.variant import EAGER
 from gm.workflows.check.case import check_case
+from gm.workflows.check.unreached import without_a_case
 from gm.workflows.pytest_child.run import check_owned
 from gm.workflows.request import OnResult, Progress, Request, Shard
-
-_NO_CASE = "it has goldens, and no case file here declares it; `gm prune` removes those of cases that are gone"
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,9 @@ def find_work(store: Store, patterns: Sequence[str]) -> Work:
         for folder, error in broken.items()
         if folder not in reported and matches(folder, patterns)
     ]
-    known = [*found.cases, *owners, *broken]
+    gone = without_a_case(store, {case: own for case, own in stored.items() if matches(case, patterns)}, found)
+    errors += gone
+    known = [*found.cases, *owners, *broken, *(result.case for result in gone)]
     for pattern in patterns if not found.errors else ():
         if not any(matches(name, [pattern]) for name in known):
             raise UsageError(
@@ -85,12 +86,6 @@ def find_work(store: Store, patterns: Sequence[str]) -> Work:
             f"There are no cases in {store.project.root}. Write one in goldens/*.py with @gm.case (`gm init` makes an "
             "example), or record a test's goldens with `pytest --gm-regenerate`."
         )
-    if not patterns and not found.errors:
-        errors += [
-            Result(case=case, precision=None, status="unsupported", message=_NO_CASE)
-            for case, entries in stored.items()
-            if case not in found.cases and case not in owners and all(e.meta.origin != "imported" for e in entries)
-        ]
     return Work(cases, {case: test for case, test in owners.items() if matches(case, patterns)}, errors)
 
 
@@ -98,10 +93,14 @@ def check_work(store: Store, work: Work, request: Request, progress: Progress, f
     device, pending = resolve_device(request.device), Pending(store.project.pending)
     store.expected_cases = [case.name for case in work.cases]
     results, steps = list(work.errors), len(work.cases) + bool(work.owners)
+    for result in results:
+        found(result)
     for done, case in enumerate(work.cases):
         progress(done, steps, case.name)
-        results += [item.save(pending, request.policy) for item in check_case(store, case, device, request)]
+        for result in [each.save(pending, request.policy) for each in check_case(store, case, device, request)]:
+            results.append(result)
+            found(result)
     if work.owners:
         progress(len(work.cases), steps, f"{len(set(work.owners.values()))} tests")
-        results += check_owned(store.project, request, work.owners)
+        results += check_owned(store.project, request, work.owners, found)
     return results

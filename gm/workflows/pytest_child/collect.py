@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ class CollectedTests(msgspec.Struct):
     collected: set[str] = set()
     selected: set[str] = set()
     complete_files: set[str] = set()  # collected with nothing in them skipped or broken
+    skipped_files: dict[str, str] = {}  # with the reason
 
 
 def collect_tests(project: Project, files: Sequence[Path]) -> CollectedTests:
@@ -38,9 +39,11 @@ def collect_tests(project: Project, files: Sequence[Path]) -> CollectedTests:
         return msgspec.json.decode(report.read_bytes(), type=CollectedTests) if report.exists() else CollectedTests()
 
 
-class _Listener:
-    def __init__(self, report: Path) -> None:
-        self._report, self._tests = report, CollectedTests()
+class Listener:
+    """A plugin that notes what pytest collects, and then calls `done`."""
+
+    def __init__(self, done: Callable[[CollectedTests], object]) -> None:
+        self._done, self._tests = done, CollectedTests()
         self._files: dict[str, str] = {}  # by node id
         self._incomplete: set[str] = set()
 
@@ -50,6 +53,8 @@ class _Listener:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if file := self._files.get(report.nodeid):
             (self._tests.complete_files if report.passed else self._incomplete).add(file)
+            if report.skipped:
+                self._tests.skipped_files[file] = skip_reason(report)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._tests.collected.add(_id_of(item))
@@ -57,11 +62,18 @@ class _Listener:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._tests.selected = set(map(_id_of, session.items))
         self._tests.complete_files -= self._incomplete
-        self._report.write_bytes(msgspec.json.encode(self._tests))
+        self._done(self._tests)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Listener(Path(os.environ[_REPORT_VARIABLE])))
+    report = Path(os.environ[_REPORT_VARIABLE])
+    config.pluginmanager.register(Listener(lambda tests: report.write_bytes(msgspec.json.encode(tests))))
+
+
+def skip_reason(report: pytest.CollectReport | pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped").lstrip(": ")
+    return getattr(report, "wasxfail", "")
 
 
 def _id_of(item: pytest.Item) -> str:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from gm.config import Project
-from gm.result import Result
+from gm.result import Result, not_checked
 from gm.schema import Value
 from gm.workflows import CHILD_REQUEST_VARIABLE
 from gm.workflows.crashes import is_plumbing
-from gm.workflows.request import Request
+from gm.workflows.request import OnResult, Request
 
 _LINES_SHOWN = 30
 _OPTIONS = ("-q", "--maxfail=0", "--continue-on-collection-errors")
 _FINISHED = (0, 1, 5)  # pytest's exit codes for passed, failed, and no tests
-_NOT_MADE = "its test no longer makes this check; `gm prune` removes the golden"
+_POLL_SECONDS = 0.2  # results that look live
+FILE_GONE = "its test file is gone"
 
 Owners = Mapping[str, str]  # case: test
 
@@ -32,7 +35,7 @@ class ChildRequest(Value, frozen=True):
 
     request: Request
     owners: dict[str, str]
-    report: str  # the file for the results
+    report: str  # the file to which it adds each test's results, as a line of JSON
 
 
 @dataclass(frozen=True)
@@ -45,35 +48,34 @@ class ChildRun:
 
     @property
     def not_made(self) -> list[str]:
-        """The cases that no test checked. After an error that belongs to no case, that cannot be told."""
-        if self.crash or any(r.status == "error" and r.case not in self.owners for r in self.reported):
-            return []
-        seen = {result.case for result in self.reported}
-        return [case for case in self.owners if case not in seen]
+        """The cases whose tests are gone, or pass without making their check."""
+        return [result.case for result in self.reported if result.unchecked == "no check"]
 
-    def results(self, *, blame: bool = False) -> list[Result]:
-        """A golden whose test is gone is `unsupported`. With `blame`, a crash is the error of every case."""
-        results = [*self.reported]
-        for case in self.not_made:
-            test = self.owners[case]
-            results.append(Result(case=case, test=test, precision=None, status="unsupported", message=_NOT_MADE))
-        if self.crash:
-            blamed: Mapping[str, str | None] = self.owners if blame else {"pytest": None}
-            results += [
-                Result(case=case, test=test, precision=None, status="error", message=self.crash)
-                for case, test in blamed.items()
-            ]
-        return results
+    def crashed(self, *, blame: bool = False) -> list[Result]:
+        """The crash as a result, if there was one. With `blame`, it is the error of every case."""
+        blamed: Mapping[str, str | None] = self.owners if blame else {"pytest": None}
+        return [
+            Result(case=case, test=test, precision=None, status="error", message=self.crash)
+            for case, test in blamed.items()
+            if self.crash
+        ]
 
 
-def check_owned(project: Project, request: Request, owners: Owners) -> list[Result]:
-    return run_tests(project, request, owners).results()
+def _ignore(_: Result) -> None:
+    pass
+
+
+def check_owned(project: Project, request: Request, owners: Owners, found: OnResult = _ignore) -> list[Result]:
+    run = run_tests(project, request, owners, found)
+    for result in run.crashed():
+        found(result)
+    return [*run.reported, *run.crashed()]
 
 
 def check_owned_apart(project: Project, request: Request, owners: Owners) -> list[Result]:
     """If one test takes pytest or the CUDA context down, each test that it cost gets a process of its own."""
     run = run_tests(project, request, owners)
-    results = run.results()
+    results = list(run.reported)
     errors = [result for result in results if result.status == "error"]
     if not run.crash and not any(map(_is_cuda_error, errors)):
         return results
@@ -81,45 +83,91 @@ def check_owned_apart(project: Project, request: Request, owners: Owners) -> lis
     results = [result for result in results if result.test and result.test in finished]
     for test in dict.fromkeys(test for test in owners.values() if test not in finished):
         own = {case: owner for case, owner in owners.items() if owner == test}
-        results += run_tests(project, request, own).results(blame=True)
+        alone = run_tests(project, request, own)
+        results += alone.crashed(blame=True) or alone.reported
     return results
 
 
-def run_tests(project: Project, request: Request, owners: Owners, *, use_pending: bool = True) -> ChildRun:
+def run_tests(
+    project: Project, request: Request, owners: Owners, found: OnResult = _ignore, *, use_pending: bool = True
+) -> ChildRun:
     """Run the tests that own some goldens. Without `use_pending`, no candidate is left and none is withdrawn."""
-    files = sorted({file for test in owners.values() if (project.root / (file := test.partition("::")[0])).is_file()})
-    if not files:
-        return ChildRun(owners, ())
+    present = {case: test for case, test in owners.items() if (project.root / test.partition("::")[0]).is_file()}
+    results = [not_checked(case, test, "no check", FILE_GONE) for case, test in owners.items() if case not in present]
+    for result in results:
+        found(result)
+    if not present:
+        return ChildRun(owners, results)
     with tempfile.TemporaryDirectory(prefix="gm-") as folder:
-        report, asked = Path(folder) / "results.json", Path(folder) / "request.json"
-        asked.write_bytes(msgspec.json.encode(ChildRequest(request, dict(owners), str(report))))
+        report, asked, log = (Path(folder) / name for name in ("results.jsonl", "request.json", "log"))
+        asked.write_bytes(msgspec.json.encode(ChildRequest(request, present, str(report))))
         variables = {CHILD_REQUEST_VARIABLE: str(asked)}
         variables |= {"GM_DEVICE": request.device} if request.device else {}
         variables |= {} if use_pending else {"GM_PENDING_DIR": str(Path(folder) / "pending")}
         plugin = ["-p", "gm"] if os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") else []
-        done = run_pytest(project, [*_OPTIONS, *plugin, *(f"./{file}" for file in files)], variables)
-        has_finished = report.exists() and done.returncode in _FINISHED
-        results = msgspec.json.decode(report.read_bytes(), type=list[Result]) if report.exists() else []
-    if has_finished:
-        return ChildRun(owners, results)
-    stopped = f"pytest stopped with exit code {done.returncode} before it had finished the tests that own goldens:"
-    lines = [line for line in done.stdout.strip().splitlines() if not is_plumbing(line)]
-    return ChildRun(owners, results, "\n".join([stopped, *lines[-_LINES_SHOWN:]]))
+        files = sorted({"./" + test.partition("::")[0] for test in present.values()})
+        with (
+            report.open("x+b") as lines,
+            _started(project, [*_OPTIONS, *plugin, *files], variables, log) as child,
+        ):
+            reader = _Reader(lines, found)
+            reader.follow(child)
+        results += reader.results
+        if reader.has_ended and child.returncode in _FINISHED:
+            return ChildRun(owners, results)
+        printed = [line for line in log.read_text(errors="replace").strip().splitlines() if not is_plumbing(line)]
+    stopped = f"pytest stopped with exit code {child.returncode} before it had finished the tests that own goldens:"
+    return ChildRun(owners, results, "\n".join([stopped, *printed[-_LINES_SHOWN:]]))
 
 
 def run_pytest(
     project: Project, arguments: Sequence[str], variables: Mapping[str, str]
 ) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [sys.executable, "-m", "pytest", *arguments],
-        cwd=project.root,
-        env={**os.environ, **variables},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
+    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
+        log = Path(folder) / "log"
+        with _started(project, arguments, variables, log) as child:
+            return subprocess.CompletedProcess(child.args, child.wait(), log.read_text(errors="replace"))
+
+
+@contextlib.contextmanager
+def _started(
+    project: Project, arguments: Sequence[str], variables: Mapping[str, str], log: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A pytest process, which is killed if it outlives the context."""
+    command, env = [sys.executable, "-m", "pytest", *arguments], {**os.environ, **variables}
+    with log.open("wb") as out:
+        child = subprocess.Popen(command, cwd=project.root, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
+    try:
+        yield child
+    finally:
+        child.kill()
+        child.wait()
+
+
+class _Reader:
+    """Reads the child's report while it is written. A line of `null` says that pytest got to its end."""
+
+    def __init__(self, lines: IO[bytes], found: OnResult) -> None:
+        self._lines, self._found, self._rest = lines, found, b""
+        self.results: list[Result] = []
+        self.has_ended = False
+
+    def follow(self, child: subprocess.Popen[bytes]) -> None:
+        try:
+            while child.returncode is None:
+                self._read()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(_POLL_SECONDS)
+        finally:
+            self._read()
+
+    def _read(self) -> None:
+        *whole, self._rest = (self._rest + self._lines.read()).split(b"\n")
+        for results in (msgspec.json.decode(line, type=list[Result] | None) for line in whole):
+            self.has_ended |= results is None
+            for result in results or ():
+                self.results.append(result)
+                self._found(result)
 
 
 def _is_cuda_error(result: Result) -> bool:

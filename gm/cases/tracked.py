@@ -1,0 +1,51 @@
+"""Telling that a file which a case misses is one that DVC tracks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+_WORDS = 200  # of a message: libraries name the file in their first sentences
+_NAME = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"(),]*[./][^\s'"(),]*\w)""")
+
+
+def pull_hint(error: BaseException) -> str | None:
+    """The `dvc pull` that would bring what an error names. A relative name is taken from the current folder."""
+    for name in _named(error):
+        with contextlib.suppress(OSError, ValueError):  # most words are no paths
+            path = Path(os.path.abspath(name))  # noqa: PTH100 (a link into DVC's cache is not followed)
+            if not path.exists() and (tracked := next(filter(_is_tracked, (path, *path.parents[:-1])), None)):
+                shown = os.path.relpath(tracked)
+                return f"DVC tracks {shown}, and it is not here. In {Path.cwd()}, run: dvc pull {shlex.quote(shown)}"
+    return None
+
+
+def _named(error: BaseException | None) -> Iterator[str]:
+    """Many loaders raise an error of their own, with the file's name only in its text."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(name := getattr(error, "filename", None), (str, os.PathLike)):
+            yield os.fspath(name)
+        for text in (argument for argument in error.args if isinstance(argument, str)):
+            yield from ("".join(groups) for groups in _NAME.findall(text)[:_WORDS])
+        error = error.__cause__ or error.__context__
+
+
+def _is_tracked(path: Path) -> bool:
+    """By a pointer of its own, or as the output of a pipeline's stage."""
+    return path.with_name(f"{path.name}.dvc").is_file() or any(path in _outputs(folder) for folder in path.parents)
+
+
+def _outputs(folder: Path) -> list[Path]:
+    try:
+        stages = yaml.safe_load((folder / "dvc.lock").read_bytes())["stages"].values()
+        return [folder / out["path"] for stage in stages for out in stage.get("outs", ())]
+    except (OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        return []

@@ -1,0 +1,84 @@
+"""Failures grouped by what they share, so that one change reads as one finding however many checks it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gm.report import commands
+from gm.report.text import Line, printable
+from gm.result import Diagnosis, Result
+
+_CASES_NAMED = 6  # about a line of them
+_CASES_IN_A_COMMAND = 30  # beyond that, it is easier to review them all and skip some
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    results: tuple[Result, ...]
+
+    @property
+    def cases(self) -> list[str]:
+        return list(dict.fromkeys(result.case for result in self.results))
+
+    @property
+    def extent(self) -> str:
+        """Such as `4 checks in 2 cases`."""
+        checks, cases = len(self.results), len(self.cases)
+        return _counted(checks, "check") + f" in {_counted(cases, 'case')}" * (cases < checks)
+
+    @property
+    def command(self) -> str | None:
+        """What shows the candidates that these failures left."""
+        cases = list(dict.fromkeys(result.case for result in self.results if result.candidates))
+        if not cases or any(result.renamed_from for result in self.results):
+            return None
+        return commands.review(cases if len(cases) <= _CASES_IN_A_COMMAND else [])
+
+
+def title_of(result: Result) -> str:
+    """What a failure shares with the others of its finding: its cause, and the class of the module at fault."""
+    if result.unchecked:
+        return f"not checked: {result.message}"
+    if result.status == "error":
+        raised = [line for line in (result.message or "").splitlines() if line.strip() and not line.startswith("log: ")]
+        by_pytest = [line[1:].strip() for line in raised if line.startswith("E ")]
+        return "could not run: " + next(iter(by_pytest), raised[-1].strip() if raised else "")
+    if result.cause is None:
+        return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
+    found = result.diagnosis
+    parts = [result.form, *((_module_class(found), found.operator or found.switch) if found else ())]
+    return ", ".join(["refused: " * (result.status == "refused") + result.cause, *filter(None, parts)])
+
+
+def findings(results: Sequence[Result]) -> list[Finding]:
+    """The largest comes first."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        if result.failed:
+            groups.setdefault(title_of(result), []).append(result)
+    return sorted((Finding(title, tuple(own)) for title, own in groups.items()), key=lambda each: -len(each.results))
+
+
+def finding_lines(results: Sequence[Result]) -> list[Line]:
+    found = findings(results)
+    lines = [
+        Line(f"{_counted(sum(len(each.results) for each in found), 'failure')}, {_counted(len(found), 'finding')}:")
+    ]
+    for number, finding in enumerate(found, 1):
+        cases = finding.cases
+        more = f" and {len(cases) - _CASES_NAMED} more" * (len(cases) > _CASES_NAMED)
+        lines.append(Line(f"{number}. {finding.title} ({finding.extent})", "finding"))
+        lines.append(Line(f"   {', '.join(cases[:_CASES_NAMED])}{more}"))
+        if finding.command:
+            lines.append(Line(f"   to see what changed, and accept it if it is meant: {finding.command}"))
+    return [Line(printable(line.text), line.role) for line in lines]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _module_class(found: Diagnosis) -> str | None:
+    return found.module_class or next((layer.type for layer in found.layers if layer.module == found.module), None)

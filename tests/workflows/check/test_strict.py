@@ -1,0 +1,139 @@
+"""`--strict`: a golden that could be checked here and was not."""
+
+import shutil
+
+import msgspec
+import pytest
+
+from gm.config import Project
+from gm.store.store import Store
+
+pytestmark = pytest.mark.slow
+
+TESTS = """
+import os
+import pytest
+
+CHANGED = bool(os.environ.get("CHANGED"))
+
+def test_three(golden):
+    for name in "a" if CHANGED else "abc":
+        golden.check(gm.randn(4, seed=0), name)
+
+@pytest.mark.skipif(CHANGED, reason="flaky")
+def test_skipped(golden):
+    golden.check(gm.randn(4))
+
+if not CHANGED:
+    def test_deleted(golden):
+        golden.check(gm.randn(4))
+
+def test_short(golden):
+    golden.check(gm.randn(4).bfloat16())
+"""
+ONE = "def test_one(golden):\n    golden.check(gm.randn(4))\n"
+UNCHECKED = {
+    "tests/test_a.py::test_three::b": "no check",
+    "tests/test_a.py::test_three::c": "no check",
+    "tests/test_a.py::test_skipped": "skipped",
+    "tests/test_a.py::test_deleted": "no check",
+    "tests/test_gone.py::test_one": "no check",
+    "tests/test_optional.py::test_one": "skipped",
+}
+
+
+def record_tests(project, *arguments):
+    project.pytest("--gm-regenerate", *arguments).expect(0)
+    if project.pending():
+        project.gm("accept").expect(0)
+
+
+@pytest.fixture
+def changed(project, monkeypatch):
+    project.cases(TESTS, "tests/test_a.py")
+    project.cases(ONE, "tests/test_gone.py")
+    project.cases(ONE, "tests/test_optional.py")
+    record_tests(project)
+    (project.root / "tests/test_gone.py").unlink()
+    project.cases(f"import pytest\npytest.importorskip('absent_package')\n{ONE}", "tests/test_optional.py")
+    monkeypatch.setenv("CHANGED", "1")
+    return project
+
+
+def test_a_deleted_case_file_fails_only_under_strict(recorded):
+    recorded.net("other")
+    recorded.record()
+    recorded.gm("verify", "--strict").expect(0)
+    (recorded.root / "goldens/net.py").unlink()
+    assert "skipped   net: no case file declares it" in recorded.gm("verify").expect(0).out
+    done = recorded.gm("verify", "--strict").expect(1)
+    assert "FAIL      net: no case file declares it" in done.out and "gm prune net" in done.out
+    recorded.gm("verify", "--strict", "other").expect(0)
+    recorded.gm("verify", "--strict", "*e*").expect(1)
+    assert "no case file declares it" in recorded.pytest("--gm-cases", "--gm-strict").expect(1).out
+
+
+def test_a_dropped_precision_is_unchecked_and_one_that_cannot_run_here_is_not(project):
+    project.net(options='precisions=("fp32", "bf16")')
+    project.record()
+    project.net(options='precisions=("fp32", "tf32")')
+    project.record()
+    results = project.gm("verify", "--strict", "--json").expect(1).results
+    assert [(r["precision"], r["status"]) for r in results] == [
+        ("fp32", "pass"),
+        ("tf32", "unsupported"),
+        ("bf16", "fail"),
+    ]
+    project.gm("verify", "--strict", "--precision", "fp32").expect(0)
+
+
+def test_verify_tells_a_skip_from_a_check_that_is_gone(changed):
+    results = changed.gm("verify", "--strict", "--json").expect(1).results
+    assert {r["case"]: r["unchecked"] for r in results if r["status"] != "pass"} == UNCHECKED
+    printed = changed.gm("verify").expect(0).out
+    assert "skipped   tests/test_a.py::test_skipped: its test was skipped (flaky)" in printed
+    assert "its test file was skipped (could not import 'absent_package'" in printed
+    assert "2 exact, 0 fallback, 0 failed, 6 skipped" in printed
+
+
+def test_checks_that_an_option_leaves_out_are_not_called_gone(project):
+    project.cases(TESTS, "tests/test_a.py")
+    record_tests(project)
+    done = project.gm("verify", "--strict", "--precision", "bf16", "--json").expect(0)
+    assert done.result["case"] == "tests/test_a.py::test_short"
+    assert "has the form 'onxx'" in project.gm("verify", "--form", "onxx").expect(2).err
+
+
+@pytest.mark.parametrize("workers", [(), ("-n", "2")])
+def test_pytest_holds_what_it_was_given_to_account(changed, workers):
+    printed = changed.pytest("--gm-strict", *workers).expect(1).out
+    assert sorted(line.split()[1][:-1] for line in printed.splitlines() if line.startswith("FAIL ")) == sorted(
+        UNCHECKED
+    )
+    if not workers:
+        changed.pytest().expect(0)
+        changed.pytest("--gm-strict", "tests/test_a.py::test_short").expect(0)
+        changed.pytest("--gm-strict", "tests/test_a.py::test_three").expect(1)
+
+
+def test_a_test_that_waits_for_a_gpu_is_excused_only_if_it_says_so(changed):
+    store = Store(Project.at(changed.root))
+    for case in ("tests/test_a.py::test_skipped", "tests/test_optional.py::test_one"):
+        (baseline,) = store.entries(case)
+        key = msgspec.structs.replace(baseline.key, backend="cuda", arch="sm_90")
+        entry = msgspec.structs.replace(baseline, name=key.slug, meta=msgspec.structs.replace(baseline.meta, key=key))
+        store.write(entry, store.read_bytes(baseline))
+    changed.cases(TESTS.replace("flaky", "needs a GPU"), "tests/test_a.py")
+    results = changed.gm("verify", "--strict", "*test_skipped", "*optional*", "--json").expect(1).results
+    assert {r["case"].rpartition("::")[2]: r["status"] for r in results} == {
+        "test_skipped": "unsupported",
+        "test_one": "fail",
+    }
+
+
+def test_verify_warns_of_data_that_git_does_not_track(recorded):
+    assert recorded.gm("verify").expect(0).err == ""
+    recorded.git("rm", "-r", "--cached", "--quiet", ".dvc/store")
+    assert "Run `git add .dvc/store`" in recorded.gm("verify").expect(0).err
+    shutil.rmtree(recorded.root / ".git")
+    assert recorded.gm("verify").expect(0).err == ""
