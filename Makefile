@@ -7,7 +7,7 @@ export DVC_NO_ANALYTICS := 1
 .PHONY: verify quick test test-oldest lint
 
 verify: .venv/.verify
-	$(BIN)/gm verify
+	$(BIN)/gm verify --strict
 
 # The tests that start no Python process and are not marked `slow`.
 quick: .venv/.test
