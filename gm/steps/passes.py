@@ -19,6 +19,7 @@ from gm.run.runner import Context, Runner
 from gm.run.steps.prints import Prints, StepOutputs
 from gm.run.steps.progress import Dating, FirstForward, FirstSteps
 from gm.schema import Phase
+from gm.steps.fused import FusedSteps
 from gm.steps.rounding import rounding_errors
 from gm.steps.ties import Ties
 
@@ -53,14 +54,14 @@ class StepPasses(DeepPasses):
 
     def examine(self, run: Pass, screen: Screen | None = None) -> Examination:
         """Modules are judged in the first forward pass: after it, the weights are no longer those of float64."""
-        tape, decisions, ties, operators = Tape(), Decisions(), Ties(), None
+        tape, decisions, ties, fused, operators = Tape(), Decisions(), Ties(), FusedSteps(), None
 
         def first(within: Sequence[Context]) -> Outputs:
             return run([FirstSteps(_JUDGED_STEPS if screen else COMPARED_STEPS), Dating(), *within])
 
         try:
-            real = first([FirstForward(tape), FirstForward(decisions), ties, *filter(None, [screen])])
-            operators = screen.faults(first) if screen else None
+            real = first([FirstForward(tape), FirstForward(decisions), ties, *([fused, screen] if screen else [])])
+            operators = [*screen.faults(first), *fused.faults] if screen else None
             if not tape.is_whole:
                 raise Unavailable("what its modules compute does not fit in memory")
             forcing = Forcing(tape)
