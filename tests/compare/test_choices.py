@@ -61,3 +61,16 @@ def test_the_classes_of_generated_steps_are_checked():
     golden = Values(generated(LOGITS, -LOGITS), compare=COMPARE)
     (difference,) = golden.failures(generated(LOGITS, traded(-LOGITS, 2, 3_000)))
     assert "row 2, step 1" in difference.detail
+
+
+@pytest.mark.parametrize("classes", [10, 5_000])
+def test_a_tie_excuses_only_a_pick_that_the_new_scores_make(classes):
+    def tied(gap):
+        logits = LOGITS[:, :classes].clone()
+        logits[-1, :2] = torch.tensor([6 + gap, 6])
+        return logits
+
+    golden = Values(chosen(tied(5e-6)), compare=COMPARE)
+    assert golden.passes(chosen(tied(-5e-6)))
+    (difference,) = golden.failures(chosen(tied(-5e-6)) | {"logits": tied(5e-6)})
+    assert "chose 1, expected 0, and no tie explains that: its own scores rank it 2, not 1" in difference.detail

@@ -31,6 +31,7 @@ from gm.tensors.tree import Tree, descend, fields_under
 _ALL_SCORES = 2_048  # classes; of a vocabulary larger than this, one step's scores would take 200 kB
 _TOP_SCORES = 256  # kept of a larger one: far more than rounding can bring into a tie for the first places
 _TIE = 2  # limits: two scores are tied if each can move by its own and meet the other
+_LAST_BITS = 2  # roundings at a size of 1 or more: a pick may be made after a softmax, which merges such scores
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,18 @@ class _Table:
         classes = torch.arange(scores.shape[2]) if self.classes is None else self.classes[:, : picks.shape[1], None]
         return torch.where(picks[..., None] == classes, scores[:, :, None], -math.inf).amax(3)
 
+    def ranks_of(self, picks: Tensor) -> tuple[Tensor, Tensor]:
+        """How many scores are above each pick's: clearly, and if those count that are equal but for their last bits."""
+        own, scores = self.score_of(picks)[..., None], self.scores[:, : picks.shape[1], None].double()
+        unit = max(torch.finfo(self.scores.dtype).eps, torch.finfo(torch.float32).eps)
+        slack = _LAST_BITS * unit * own.abs().nan_to_num(posinf=0.0).clamp(min=1)
+        return (scores > own + slack).sum(3), (scores >= own - slack).sum(3) - 1
+
 
 class Choices(Comparator):
     """Compare integer choices that may differ only where the golden's scores were tied within their limit.
+
+    A choice that differs must also follow from the result's own scores.
 
     `scores` is the path of the scores in the same result. If it leads to one tensor per step, as `generate` returns,
     the choices are a generated sequence, which is compared up to the first such tie. `generated=True` says the same
@@ -244,14 +254,19 @@ def _choice_difference(path: str, now: _Table, before: _Table, limit: Tensor) ->
     room = limit_of(wanted).clamp(min=0) + limit_of(picks).clamp(min=0)
     repeated = (picks[..., None] == picks[..., None, :]).sum(3) > 1
     ratio = torch.where(changed, torch.where(repeated, math.inf, (gap / room).nan_to_num(0.0, math.inf)), -1.0)
+    (best, worst), (wanted_best, wanted_worst) = now.ranks_of(picks), before.ranks_of(wanted)
+    is_unfounded = changed & (ratio <= 1) & ((best > wanted_worst) | (worst < wanted_best))
+    ratio = ratio.masked_fill(is_unfounded, math.inf)
     at = tuple((ratio == ratio.max()).nonzero()[0].tolist())
+    why = f"whose scores were {float(gap[at]):.3g} apart (a tie is {float(room[at]):.2g})"
+    if is_unfounded[at]:
+        why = f"and no tie explains that: its own scores rank it {int(best[at]) + 1}, not {int(wanted_best[at]) + 1}"
     place = f"step {at[1]}" if before.picks.shape[1] > 1 else f"place {at[2]}"
     return Difference(
         path=path,
         kind="choice",
         ratio=min(float(ratio[at]), UNBOUNDED),
-        detail=f"row {at[0]}, {place}: chose {int(picks[at])}, expected {int(wanted[at])}, "
-        f"whose scores were {float(gap[at]):.3g} apart (a tie is {float(room[at]):.2g})",
+        detail=f"row {at[0]}, {place}: chose {int(picks[at])}, expected {int(wanted[at])}, {why}",
         count=int((ratio > 1).sum()),
         total=before.picks.numel(),
     )
