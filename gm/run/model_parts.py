@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -28,7 +29,8 @@ _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 class ModelParts:
     roots: dict[str, nn.Module] = field(default_factory=dict)
     loose: dict[str, Tensor] = field(default_factory=dict)
-    packages: set[str] = field(default_factory=set)  # top-level, of the functions and objects on the way
+    packages: set[str] = field(default_factory=set)  # top-level, of the callables on the way
+    kinds: set[type] = field(default_factory=set)  # the classes on the way, and those of its objects
     starts: dict[str, object] = field(default_factory=dict)  # the model, and the inputs that no pass gets a copy of
 
     @classmethod
@@ -85,7 +87,10 @@ class ModelParts:
         return list({id(t): t for t in (*self.state().values(), *filter(is_plain, reach.tensors))}.values())
 
     def defining_packages(self) -> set[str]:
-        kinds = {base for kind in set(map(type, self.modules().values())) for base in kind.__mro__}
+        modules = self.modules().values()
+        helpers = {type(each) for held in (self.starts, *map(vars, modules)) for each in held.values()} | self.kinds
+        kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+        kinds |= {base for kind in helpers for base in kind.__mro__ if _is_written_with_torch(base)}
         return self.packages | {kind.__module__.partition(".")[0] for kind in kinds}
 
     def _search(self, value: object, name: str, depth: int, seen: set[int]) -> None:
@@ -96,12 +101,20 @@ class ModelParts:
             self.roots[name + "'" * (name in self.roots)] = value
         elif isinstance(value, Tensor):
             self.loose[name + "'" * (name in self.loose)] = value
-        elif not isinstance(value, (type, types.ModuleType)):
+        elif isinstance(value, type):
+            self.kinds.add(value)
+        elif not isinstance(value, types.ModuleType):
+            self.kinds.add(type(value))
             if callable(value) and isinstance(module := getattr(value, "__module__", None), str):
                 self.packages.add(module.partition(".")[0])
             for label, item in _reachable(value):
                 is_call = isinstance(value, (types.FunctionType, types.MethodType, functools.partial))
                 self._search(item, label if is_call or not name else f"{name}.{label}", depth + 1, seen)
+
+
+def _is_written_with_torch(kind: type) -> bool:
+    """A scheduler is no module and cannot be called, and yet it computes. A path or a progress bar does not."""
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("torch") is torch
 
 
 def _reachable(value: object) -> Iterator[tuple[str, object]]:

@@ -1,5 +1,6 @@
 """The key."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -65,3 +66,20 @@ def test_selector_spellings():
     assert {Selector.parse(sm=text).sm for text in ("86", "8.6", "sm_86")} == {"sm_86"}
     with pytest.raises(UsageError, match="cu116"):
         Selector.parse(cuda="latest")
+
+
+@pytest.mark.extras
+@pytest.mark.slow
+def test_a_scheduler_is_in_the_key_and_a_progress_bar_is_not():
+    kind, bar = pytest.importorskip("diffusers").DDIMScheduler, pytest.importorskip("tqdm").tqdm
+    scheduler, holder = kind(), torch.nn.Identity()
+    holder.scheduler = scheduler
+    ways = [
+        (lambda x: [scheduler.step(x, t, x) for t in bar([1])], ()),
+        (lambda x: kind().step(x, 1, x), ()),
+        (lambda x, given: given.step(x, 1, x), (torch.ones(1), scheduler)),
+        (holder, ()),
+    ]
+    for model, inputs in ways:
+        packages = ModelParts.of(model, inputs).defining_packages()
+        assert set(library_versions(packages, (), Path(__file__).parent)) == {"diffusers"}
