@@ -126,7 +126,7 @@ class Replay(Interceptor):
 
     def _note(self, call: Call, own: Tensor, kept: Tensor) -> None:
         if self.tipped is None and not _is_same_step(own, kept):
-            self.tipped = " in ".join(filter(None, [call.operator.label, call.module]))
+            self.tipped = call.place
 
 
 class SteadyOrder(Interceptor):

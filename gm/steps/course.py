@@ -1,4 +1,4 @@
-"""Whether the real run takes the course that it takes in float64, before drift is accepted as its excuse.
+"""Whether the real run takes the course that it takes in float64.
 
 float64 knows no autocast and no GradScaler, so a run that misuses either goes wrong only in its real pass.
 """
@@ -8,22 +8,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from gm.deep.errors import unit_of
 from gm.environment.flags import Flags
-from gm.run.steps.prints import Prints, size_of
 from gm.run.steps.progress import FirstSteps
 from gm.run.widening import Nudge
 from gm.schema import ColumnKind, Phase
 from gm.steps.passes import StepPasses, prints_of
-from gm.steps.reference import lined_up
+from gm.steps.rounding import shares_off
 from gm.steps.ties import Ties
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _STEPS = 8  # enough for weights that stand still to show in the gradients, and too few for drift to compound
 _GROWTH = 4  # times what weights and inputs that are moved by a rounding of bfloat16 do to that step
-_QUANTILE = 0.25  # Adam turns a gradient that is zero but for rounding into a whole step
 _JUDGED: tuple[tuple[ColumnKind, Phase, float], ...] = (("gradient", "backward", 0.1), ("update", "update", 0.5))
 
 
@@ -51,20 +48,8 @@ def first_stray(passes: StepPasses, flags: Flags) -> Stray | None:
     )
     strays = []
     for kind, phase, floor in _JUDGED:
-        shares = _shares(real, exact, kind)
-        limits = (_GROWTH * _shares(moved, exact, kind).cummax(0).values).clamp_min(floor)
+        shares = shares_off(real, exact, kind)
+        limits = (_GROWTH * shares_off(moved, exact, kind).cummax(0).values).clamp_min(floor)
         for step in (shares > limits).nonzero()[:1, 0].tolist():
             strays.append(Stray(step, phase, float(shares[step]), float(limits[step])))
     return min(strays, key=lambda stray: stray.step, default=None)
-
-
-def _shares(run: Prints, exact: Prints, kind: ColumnKind) -> Tensor:
-    """By step: how far the run is from float64, over the parameters that have a gradient."""
-    trained = {column.name for column in exact.columns if column.kind == "gradient"}
-    columns = [c for c in exact.columns if c.kind == kind and c.round == 0 and c.name in trained]
-    theirs = lined_up(exact, columns, len(exact.values))
-    errors, sizes = size_of(lined_up(run, columns, len(theirs)) - theirs), size_of(theirs)
-    if kind == "gradient" or not columns:
-        return (errors.norm(dim=1) / sizes.norm(dim=1)).nan_to_num(0.0, 0.0)
-    shares = (errors / sizes).masked_fill(sizes == 0, torch.nan)
-    return shares.nanquantile(_QUANTILE, dim=1, interpolation="lower").nan_to_num(0.0)

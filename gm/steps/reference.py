@@ -16,15 +16,16 @@ from gm.compare.outputs import Outputs, stored_outputs
 from gm.deep.reference import FLOAT32_SLACK, reference_failures, stored_failures
 from gm.names import step_of
 from gm.result import Difference
-from gm.run.steps.prints import Prints, StepOutputs, size_of
+from gm.run.steps.prints import Prints, StepOutputs, lined_up, size_of
 from gm.run.steps.progress import FirstSteps
 from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Column, Golden
 from gm.steps.passes import StepFloat64, prints_of
 from gm.steps.ties import Ties
 
-_ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
-_ZERO_UPDATE = 1e-7  # of the largest update: Adam divides a gradient of 1e-15 by its default `eps` of 1e-8
+ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
+ZERO_UPDATE = 1e-7  # of the largest update: Adam divides a gradient of 1e-15 by its default `eps` of 1e-8
+PRINT_FLOOR = 16 * LAST_BIT  # of a fingerprint, which is stored in float32: the least relative limit of any output
 _TIE_TRIES = 12  # a last bit tips a tied decision back a third of the time or more, so 99 of 100 are found
 _MOST_TIES = 16  # each costs some passes; other last bits of the weights tip a few in 300 steps of a small network
 _SEARCH_BITS = 16  # a decision that so many last bits do not tip is no tie
@@ -114,13 +115,6 @@ def step_ratios(new: Golden, old: Golden) -> list[float]:
     return [clipped(ratio) for ratio in ratios.amax(1).tolist()] if ratios.numel() else []
 
 
-def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
-    """A run's values in these columns, and zero where it has none."""
-    places = {column: at for at, column in enumerate(prints.columns)}
-    padded = torch.nn.functional.pad(prints.values[:steps], (0, 0, 0, 1, 0, max(0, steps - len(prints.values))))
-    return padded[:, [places.get(column, -1) for column in columns]]
-
-
 def _stored_prints(reference: Golden) -> Prints:
     steps = reference.record.steps
     assert steps is not None
@@ -193,7 +187,7 @@ def zero_floor(columns: Sequence[Column], sizes: Tensor, weights: Mapping[str, f
     is_update = torch.tensor([column.kind == "update" for column in columns], dtype=torch.bool)
     is_trained = is_update & torch.tensor([column.name in trained for column in columns], dtype=torch.bool)
     longest = torch.nn.functional.pad(sizes * is_trained, (0, 1)).amax(1, keepdim=True)
-    return _ZERO_GRADIENT * (largest * is_gradient + held * is_update) + _ZERO_UPDATE * longest * is_trained
+    return ZERO_GRADIENT * (largest * is_gradient + held * is_update) + ZERO_UPDATE * longest * is_trained
 
 
 def _renamed(then: Sequence[str], now: Sequence[str]) -> dict[str, str]:

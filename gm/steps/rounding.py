@@ -11,8 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gm.run.steps.prints import Prints, size_of
-from gm.schema import ColumnKind, Phase
+from gm.run.steps.prints import Prints, lined_up, size_of
+from gm.schema import Column, ColumnKind, Phase
 
 _GROWTH = 8  # four projections measure an error within a factor of 3, on each of two machines
 _FLOAT32_FLOOR = 1e-4  # cuDNN's filter gradients and recurrent layers reach 1e-5, and one cast to float16 gives 2e-4
@@ -22,16 +22,12 @@ _QUANTILE = 0.25  # Adam turns a gradient that is zero but for rounding into a w
 
 def rounding_errors(real: Prints, exact: Prints) -> dict[Phase, float]:
     """As shares of what float64 gives with the same decisions. Empty for a run that does not train."""
-    found: dict[Phase, float] = {}
-    if real.is_scaled:  # its first gradients overflow by design
-        return found
-    error, size = _errors(real, exact, "gradient")
-    if size[0].any():
-        found["backward"] = float(error[0].norm() / size[0].norm())
-    error, size = _errors(real, exact, "update")
-    shares = [(own / whole)[whole > 0] for own, whole in zip(error, size, strict=True) if whole.any()]
-    if shares and found:
-        found["update"] = max(float(share.quantile(_QUANTILE, interpolation="lower")) for share in shares)
+    if real.is_scaled or not exact.values[:1, exact.of_kind("gradient")].any():  # scaled gradients overflow by design
+        return {}
+    steps = len(real.values)
+    found: dict[Phase, float] = {"backward": float(shares_off(real, exact, "gradient")[0])}
+    if _trained(exact, "update"):
+        found["update"] = float(shares_off(real, exact, "update")[:steps].max())
     return found
 
 
@@ -42,12 +38,18 @@ def rounding_limits(errors: Mapping[Phase, float], unit: float) -> dict[Phase, f
     return {phase: float(f"{max(floor, _GROWTH * error):.2g}") for phase, error in judged.items()}
 
 
-def _errors(real: Prints, exact: Prints, kind: ColumnKind) -> tuple[Tensor, Tensor]:
-    """[step, parameter], over the parameters that have a gradient."""
-    trained = {column.name for column in exact.columns if column.kind == "gradient"}
-    places = {column: at for at, column in enumerate(real.columns)}
-    columns = [c for c in exact.columns if c.kind == kind and c.round == 0 and c.name in trained and c in places]
-    wanted, steps = set(columns), min(len(real.values), len(exact.values))
-    ours = real.values[:steps, [places[column] for column in columns]]
-    theirs = exact.values[:steps, torch.tensor([column in wanted for column in exact.columns], dtype=torch.bool)]
-    return size_of(ours - theirs), size_of(theirs)
+def shares_off(run: Prints, exact: Prints, kind: ColumnKind) -> Tensor:
+    """By step: how far a run's gradients or updates are from those of float64, as a share of their size."""
+    columns = _trained(exact, kind)
+    theirs = lined_up(exact, columns, len(exact.values))
+    errors, sizes = size_of(lined_up(run, columns, len(theirs)) - theirs), size_of(theirs)
+    if kind == "gradient" or not columns:
+        return (errors.norm(dim=1) / sizes.norm(dim=1)).nan_to_num(0.0, 0.0)
+    shares = (errors / sizes).masked_fill(sizes == 0, torch.nan)
+    return shares.nanquantile(_QUANTILE, dim=1, interpolation="lower").nan_to_num(0.0)
+
+
+def _trained(exact: Prints, kind: ColumnKind) -> list[Column]:
+    """Of the first round, and of the parameters that have a gradient."""
+    names = {column.name for column in exact.columns if column.kind == "gradient"}
+    return [each for each in exact.columns if each.kind == kind and each.round == 0 and each.name in names]

@@ -51,7 +51,7 @@ class Ties(Follower):
         if self._step >= self._given:
             result = proceed(call)
             chosen = result[1].int() if "max_pool" in name else call.args[1] > call.args[2]
-            place = " in ".join(filter(None, [call.operator.label, call.module]))
+            place = call.place
             kept.small[site] = place, chosen if chosen.numel() <= _ON_DEVICE else chosen.cpu()
             return result
         if site not in kept.small:

@@ -80,11 +80,11 @@ def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: 
     if not verdict.failed and "nonfinite" not in passes.runner.options.allow:
         verdict = replace(verdict, rounding=_overflow(run.outputs))
     is_sound = not verdict.failed and {"reference", "operators"} <= set(verdict.checks)
-    if not (is_sound and differences and may_be_drift(differences)):
+    if not is_sound or not may_be_drift(differences) or is_unchanged(run.outputs, expected.golden):
         return verdict
-    if stray := first_stray(passes, run.flags):
+    if stray := first_stray(passes, run.flags):  # also if what the run yields does not show it
         return replace(verdict, rounding=_as_fault(stray))
-    return replace(verdict, drifts=_starts_as_examined(passes, run, expected))
+    return replace(verdict, drifts=bool(differences) and _starts_as_examined(passes, run, expected))
 
 
 def may_be_drift(differences: Sequence[Difference]) -> bool:

@@ -40,3 +40,12 @@ def test_drift_excuses_no_run_that_leaves_its_course(changed):
     assert place(case.quickly("clipped while scaled")) == ("fail", "precision", 0, "update")
     assert place(case.quickly("stale cache")) == ("fail", "precision", 1, "backward")
     assert case.quickly("drift")["status"] == "pass"
+
+
+@pytest.mark.slow
+def test_a_run_that_yields_nothing_that_moves_must_keep_its_course_too(changed):
+    def counting(change):
+        train, inputs = mixed(change)
+        return lambda x, y: (x.mean() + step for step, _ in enumerate(train(x, y))), inputs
+
+    assert place(changed(counting).quickly("stale cache")) == ("fail", "precision", 1, "backward")

@@ -57,12 +57,12 @@ class PortableDraws(Interceptor):
         if recipe is None and (whole := self._decomposed(call)) is not NotImplemented:
             return whole
         generator = _generator_of(call)
-        count, self.first = self._positions.of(generator), self.first or _place(call)
+        count, self.first = self._positions.of(generator), self.first or call.place
         if recipe and all(type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) for tensor in call.tensors()):
             with torch.no_grad():
                 result = recipe(call, Source(f"draw {count} of seed {generator.initial_seed()}"))
         else:
-            result, self.unportable = proceed(call), self.unportable or _place(call)
+            result, self.unportable = proceed(call), self.unportable or call.place
         self._positions.advance(generator, count + 1)
         return result
 
@@ -72,7 +72,7 @@ class PortableDraws(Interceptor):
         before, count = generator.get_state(), self._positions.of(generator)
         result = proceed(call)
         if not torch.equal(before, generator.get_state()):
-            self.first, self.unportable = self.first or _place(call), self.unportable or _place(call)
+            self.first, self.unportable = self.first or call.place, self.unportable or call.place
             self._positions.advance(generator, count + 1)
         return result
 
@@ -103,10 +103,6 @@ def _draws(call: Call) -> bool:
 def _generator_of(call: Call) -> torch.Generator:
     given = call.argument("generator")
     return given if isinstance(given, torch.Generator) else torch.default_generator
-
-
-def _place(call: Call) -> str:
-    return " in ".join(filter(None, [call.operator.label, call.module]))
 
 
 def _attention_path(call: Call) -> AbstractContextManager[Any]:

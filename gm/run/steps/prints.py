@@ -8,8 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 
 from gm.compare.outputs import Outputs
+from gm.run.boundary import tensors_at
 from gm.run.model_parts import ModelParts
 from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing
@@ -25,13 +25,11 @@ from gm.schema import PROJECTIONS, Column, ColumnKind
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import is_dense, is_inexact
-from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
 _OVERFLOWN = 1e20  # that, also once a GradScaler's factor is taken out
 _ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
-_DEPTH, _MAX_TENSORS = 4, 8  # of a module's output, as in the trace
 
 
 @dataclass(frozen=True)
@@ -65,6 +63,13 @@ class StepOutputs(Outputs):
 def size_of(projections: Tensor) -> Tensor:
     """About the norm of the tensor that has these projections."""
     return projections.double().square().mean(-1).sqrt()
+
+
+def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
+    """A run's values in these columns, and zero where it has none."""
+    places = {column: at for at, column in enumerate(prints.columns)}
+    padded = torch.nn.functional.pad(prints.values[:steps], (0, 0, 0, 1, 0, max(0, steps - len(prints.values))))
+    return padded[:, [places.get(column, -1) for column in columns]]
 
 
 class Recorder(Follower):
@@ -160,10 +165,10 @@ class Recorder(Follower):
                 self._weights[name] = now
 
     def _add(self, kind: ColumnKind, name: str, value: Any) -> None:
-        floats = (t for t in tensors_in(value, _DEPTH) if is_inexact(t) and is_dense(t) and _is_plain(t))
+        floats = tensors_at(value, lambda t: is_inexact(t) and is_dense(t) and _is_plain(t), leaving=kind != "input")
         column = Column(self._round, kind, name)
         with unobserved():
-            for tensor in itertools.islice(floats, 1 if kind == "input" else _MAX_TENSORS):
+            for tensor in floats:
                 row, before = _project(tensor), self._row.get(column)
                 self._row[column] = row if before is None else before.roll(1) + row.to(before.device)
 
