@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class FormRuns:
         self.engine, self.execute, self.eager = engine, execute, eager
         self.products = functools.cache(execute)
         self.has_gradients = eager.options.backward and engine.has_gradients
+
+    def without_gradients(self) -> FormRuns:
+        runs = copy.copy(self)
+        runs.has_gradients = False
+        return runs
 
     def compare(
         self, recipe: Recipe, golden: Golden, judge: Callable[[Outputs, Golden], list[Difference]]

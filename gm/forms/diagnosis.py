@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gm.compare.outputs import Outputs
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.localise.gradients import first_gradient
@@ -17,7 +19,12 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     failing = [each for own in found.by_rank for each in own if each.failed and found.failed]
     step, phase = moment_of(first_of(failing)) if failing and runs.eager.yields else (None, None)
     gradients = {output.path for outputs in (eager, *found.ranks) for output in outputs if output.gradient}
-    if step or phase not in (None, "forward"):
+    reshaped = [each for each in failing if each.kind == "structure"]
+    if returned := [each for each in reshaped if each.path not in gradients]:
+        located = _in_the_structure(returned)
+    elif lost := [each.path for each in reshaped if each.path not in found.ranks[0].by_path]:
+        located = _without_gradient(lost, runs.products(found.recipe)[0].renamed)
+    elif step or phase not in (None, "forward"):
         located = _in_a_step(first_of(failing))
     elif failing and all(each.path in gradients for each in failing):
         worst = next(outputs for outputs, own in zip(found.ranks, found.by_rank, strict=True) if own)
@@ -47,6 +54,22 @@ def _in_modules(runs: FormRuns, recipe: Recipe) -> Located:
         return locate(runs.engine, runs.execute, recipe, runner, runs.eager.unit(recipe))
 
 
+def _in_the_structure(found: Sequence[Difference]) -> Located:
+    """No values were compared, so no module is to blame."""
+    what = ", and ".join(f"{output_name(each.path)} {each.detail}" for each in found[:2])
+    advice = "Let the callable that `convert` returns give the eager model's nesting, names, shapes and dtypes."
+    return Located(output_name(found[0].path), f"Its result has another structure: {what}. {advice}")
+
+
+def _without_gradient(paths: Sequence[str], renamed: Sequence[str]) -> Located:
+    name = paths[0].removeprefix("grad.")
+    words = f"It gives no gradient for {name}{f' and {len(paths) - 1} more' * (len(paths) > 1)}."
+    if not renamed:
+        return _at_parameter(name, f"{words} Look for a tensor that the conversion freezes, detaches or folds away.")
+    advice = "Keep the names, with any prefix, or check this form in a case without `backward=True`."
+    return _at_parameter(name, f"{words} gm matches parameters by name, and the form has {renamed[0]}. {advice}")
+
+
 def _in_a_step(first: Difference) -> Located:
     step, phase = moment_of(first)
     if phase == "forward":
@@ -65,7 +88,7 @@ def _opening(runs: FormRuns, recipe: Recipe) -> str:
     if budget := runs.engine.form.budget:
         return f"The eager model passes, and this form is over its budget of {100 * budget:g}%."
     copy = f", converted from a {str(recipe.dtype).removeprefix('torch.')} copy," * (recipe.dtype is not None)
-    return f"The eager model passes, and this form{copy} does not."
+    return f"The eager model passes, and this form{copy} does not{' under torch.no_grad()' * recipe.no_grad}."
 
 
 def _about_ranks(ranks: tuple[int, ...], count: int) -> str:

@@ -21,6 +21,7 @@ from gm.forms.source import Recipe, Source, prepared
 from gm.run.options import Options
 from gm.run.runner import Runner, eagerly
 from gm.schema import Golden
+from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _AS_IT_IS = Engine(Form("plain", lambda model, _: model))
@@ -66,9 +67,21 @@ class Eager:
                 self._sharp[id(reference), gradients] = sharp_golden(runner, reference)
         return self._sharp[id(reference), gradients]
 
-    def _product(self, recipe: Recipe) -> Product:
+    def is_all_that_ran(self, product: Product, recipe: Recipe) -> bool:
+        """Whether a form has called the eager model's code as often as that does, with the very same result."""
+        if not product.calls:
+            return False
+        own = self._product(recipe, Engine.of(_AS_IT_IS.form))
+        return own.calls == product.calls and _fingerprints(own) == _fingerprints(product)
+
+    def _product(self, recipe: Recipe, engine: Engine = _AS_IT_IS) -> Product:
         with eagerly():
-            return execute(_AS_IT_IS, self.source, recipe, self.device, Manner(self.options.backward, self.yields))
+            return execute(engine, self.source, recipe, self.device, Manner(self.options.backward, self.yields))
+
+
+def _fingerprints(product: Product) -> list[object]:
+    leaves = (*(product.tree.leaves.values() if product.tree else ()), *(product.gradients or {}).values())
+    return [leaf if isinstance(leaf, str) else fingerprint(leaf).tolist() for leaf in leaves]
 
 
 def without_gradients(options: Options) -> Options:

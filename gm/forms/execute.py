@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from gm.cases.build import seed_everything
 from gm.environment.flags import autocast, float32_flags
 from gm.errors import UsageError
 from gm.forms.builtin.wrapping import yields
+from gm.forms.calls import Calls, calls_of, own_code
 from gm.forms.engine import Caveat, Engine
 from gm.forms.localise.taps import Taps, tapped
 from gm.forms.naming import views
@@ -44,6 +46,8 @@ class Product:
     marks: Marks = field(default_factory=dict)  # of a run in float64
     taps: Taps = field(default_factory=dict)
     caveats: tuple[str, ...] = ()
+    calls: Calls = field(default_factory=dict)  # of the eager model's code, by a user's form that might be no other
+    renamed: tuple[str, ...] = ()  # parameters with a gradient, whose names match none of the eager model's
 
 
 Execute = Callable[[Recipe], list[Product]]  # one for each rank
@@ -58,7 +62,8 @@ class Manner:
 
 
 def execute(engine: Engine, source: Source, recipe: Recipe, device: torch.device, manner: Manner) -> Product:
-    manner = replace(manner, backward=manner.backward and engine.has_gradients and recipe.tapping is None)
+    has_backward = manner.backward and engine.has_gradients and recipe.tapping is None and not recipe.no_grad
+    manner = replace(manner, backward=has_backward)
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("ignore")
@@ -88,7 +93,7 @@ class _Pass:
         self._inputs = leaves.map(lambda _, tensor: tensor.clone())  # the model may work in place, which a leaf forbids
 
     def product(self, recipe: Recipe) -> Product:
-        marks, gradients = Marks(), None
+        marks, gradients, code, renamed = Marks(), None, own_code(self._model), list[str]()
         with autocast(self._device, recipe.flags.autocast):
             if recipe.tapping:
                 return Product(taps=tapped(recipe.tapping, self._model, self._convert, self._briefly))
@@ -99,9 +104,21 @@ class _Pass:
                 value = take(marked(value, trained, marks) if recipe.dtype == torch.float64 else value, self._device)
         tree = flatten(gathered(value))
         if self._manner.backward and _backward(tree, models):
-            gradients = _gradients(self._leaves | _parameters(models, self._names))
+            known = _parameters(models, self._names)
+            gradients, matched = _gradients(self._leaves | known), set(map(id, known.values()))
+            own = ModelParts.of(converted).state().items()
+            renamed = [name for name, t in own if t.is_leaf and t.grad is not None and id(t) not in matched]
         on_cpu = {path: leaf if isinstance(leaf, str) else _plain(leaf) for path, leaf in tree.leaves.items()}
-        return Product(Tree(tree.layout, on_cpu), gradients, marks)
+        calls = self._calls(code, converted, recipe)
+        return Product(Tree(tree.layout, on_cpu), gradients, marks, calls=calls, renamed=tuple(renamed))
+
+    def _calls(self, code: list[CodeType], converted: Model, recipe: Recipe) -> Calls:
+        """In a second call, when all is compiled. Wrappers for several processes run the eager code by design."""
+        form = self._engine.form
+        if self._engine.is_built_in or form.processes > 1 or form.budget or recipe != Recipe(recipe.flags):
+            return {}
+        with autocast(self._device, recipe.flags.autocast):
+            return calls_of(code, lambda: self._briefly(converted))
 
     def _leaf(self, _: str, tensor: Tensor) -> Tensor:
         wants_grad = tensor.requires_grad or (self._manner.backward and is_inexact(tensor))

@@ -17,6 +17,7 @@ from gm.cases.declare import Case
 from gm.environment.flags import Flags
 from gm.forms.copying import copy_of, overlap, widened_to
 from gm.forms.engine import Tapping
+from gm.run.float64 import by_default
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
@@ -55,6 +56,7 @@ class Recipe:
     dtype: torch.dtype | None = None  # that narrower weights and inputs are widened to
     move: Move | None = None
     tapping: Tapping | None = None
+    no_grad: bool = False  # even if the case has a backward pass
 
 
 @dataclass
@@ -82,7 +84,7 @@ def prepared(source: Source, recipe: Recipe, device: torch.device) -> Iterator[t
     """A fresh model and a copy of its inputs, nested as the case gave them, on a device."""
     model, given = source()
     parts, move = ModelParts.of(model, given), recipe.move.change() if recipe.move else None
-    with placed(parts, device, functools.partial(widened_to, recipe.dtype)), _by_default(recipe.dtype):
+    with placed(parts, device, functools.partial(widened_to, recipe.dtype)), by_default(recipe.dtype):
         inputs = Inputs.of(given).map(lambda _, x: widened_to(recipe.dtype, x.detach().to(device, copy=True)), device)
         wanted = {path for path, tensor in Inputs.of(given).tensors().items() if tensor.requires_grad}
         inputs = inputs.map(lambda path, x: (move(x) if move else x).requires_grad_(path in wanted))
@@ -93,17 +95,6 @@ def prepared(source: Source, recipe: Recipe, device: torch.device) -> Iterator[t
             model,
             inputs.kwargs if isinstance(given, Mapping) else inputs.args if type(given) is tuple else inputs.args[0],
         )
-
-
-@contextlib.contextmanager
-def _by_default(dtype: torch.dtype | None) -> Iterator[None]:
-    """For the tensors that a model makes as it runs."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype or before)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def _uncompiled(model: Model) -> Model:

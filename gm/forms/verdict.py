@@ -22,6 +22,10 @@ from gm.run.float64 import brief
 from gm.schema import Golden
 
 _NO_GRADIENTS = "The form's output is outside of autograd, so its gradients were not checked."
+_ONLY_EAGER = (
+    "The form ran all of the eager model's Python code, and gave the very same result. Make sure that `convert` "
+    "changes the model, and that the form does not fall back to it."
+)
 
 
 def judge_form(runs: FormRuns, standard: Standard) -> FormVerdict:
@@ -43,7 +47,27 @@ def judge_form(runs: FormRuns, standard: Standard) -> FormVerdict:
             caveats += doubts(stored_outputs(golden, metrics_of(lossy.ranks[0])), lossy.differences, budget)
     else:
         verdict = judge_run(runs, standard) if eager.yields else _exactly(runs, recipe, golden, standard)
+    if engine.has_gradients and eager.options.backward and not verdict.decisive.failed:
+        verdict = _also_without_autograd(verdict, runs.without_gradients(), recipe, standard)
+    if not verdict.decisive.failed and eager.is_all_that_ran(products[0], recipe):
+        caveats.append(_ONLY_EAGER)
     return replace(verdict, caveats=(*caveats, *verdict.caveats))
+
+
+def _also_without_autograd(verdict: FormVerdict, runs: FormRuns, recipe: Recipe, standard: Standard) -> FormVerdict:
+    """Engines take other paths under `no_grad`. So may the eager model, and then a form may follow either of them."""
+    recipe, precision = replace(recipe, no_grad=True), standard.expected.precision
+    golden = runs.covered(standard.expected.golden)
+    try:
+        own = runs.beside(recipe, golden)
+    except Exception:  # the model needs autograd itself
+        return verdict
+    found = _exactly(runs, recipe, own if runs.eager.draws else golden, standard)
+    if found.decisive.failed and found.decisive.recipe == recipe and not runs.eager.draws:
+        judge = functools.partial(failures, precision=precision, check_dtypes=False)
+        if judge(runs.outputs([runs.eager.product(recipe)])[0], golden):
+            found = _exactly(runs, recipe, own, standard)
+    return found if found.decisive.failed else verdict
 
 
 def _exactly(runs: FormRuns, recipe: Recipe, golden: Golden, standard: Standard) -> FormVerdict:
@@ -63,7 +87,7 @@ def _exactly(runs: FormRuns, recipe: Recipe, golden: Golden, standard: Standard)
         return FormVerdict(real, ("output",), sees, tie=real.tie)
     try:
         target = eager.sharp(standard.expected.reference, gradients=runs.has_gradients)
-        sharp = runs.compare(eager.in_float32, target, _sharply)
+        sharp = runs.compare(replace(eager.in_float32, no_grad=recipe.no_grad), target, _sharply)
     except Exception as error:  # the model or the form does not run in float32
         return FormVerdict(real, ("output",), sees, gap=brief(error), tie=real.tie)
     if sharp.failed:

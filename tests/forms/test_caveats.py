@@ -47,3 +47,47 @@ gm.case(name="mask", forms=[blank])(lambda: (lambda x: x > 2, gm.randn(400)))"""
     found = check(text)
     for form, words in {"trace": "cases.py:", "idle": "loses nothing", "blank": "A constant would fit"}.items():
         assert found[form]["status"] == "pass" and words in found[form]["warnings"][0], found[form]
+
+
+def test_a_form_that_only_runs_the_eager_model_is_warned_of(check):
+    text = """
+def falling_back(model, _):
+    def call(x):
+        try:
+            return torch.ops.absent.engine(x)
+        except (AttributeError, RuntimeError):
+            return model(x)
+
+    return call
+
+def swapped(model, _):
+    model[1] = type("Own", (torch.nn.Module,), {"forward": lambda _, x: x.relu()})()
+    return model
+
+forms = {"same": lambda model, _: model, "fallback": falling_back, "swapped": swapped, "trace": torch.jit.trace}
+layers = lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
+gm.case(name="net", forms=[gm.Form(*each) for each in forms.items()])(lambda: (gm.seeded(layers()), gm.randn(8, 4)))"""
+    found = check(text)
+    assert {result["status"] for result in found.values()} == {"pass"}
+    warned = {form for form, result in found.items() if any("fall back" in each for each in result["warnings"])}
+    assert warned == {"same", "fallback"}
+
+
+def test_a_case_with_gradients_checks_the_inference_path_too(check):
+    text = """
+class Hasty(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 if torch.is_grad_enabled() else 2)
+
+def faulty(model, _):
+    return lambda x: model(x) * (1 if torch.is_grad_enabled() else 1.001)
+
+trace = lambda model, x: torch.jit.trace(model, x, check_trace=False)
+
+for name, kind in (("plain", torch.nn.Linear), ("hasty", Hasty)):
+    forms = [gm.Form(f"{name}-faulty", faulty), gm.Form(f"{name}-trace", trace)]
+    gm.case(name=name, forms=forms, backward=True)(lambda kind=kind: (gm.seeded(kind(4, 4)), gm.randn(8, 4)))"""
+    found = check(text)
+    for name in ("plain", "hasty"):
+        assert found[f"{name}-trace"]["status"] == "pass", found[f"{name}-trace"]
+        assert "does not under torch.no_grad()" in found[f"{name}-faulty"]["diagnosis"]["summary"]

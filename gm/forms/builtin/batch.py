@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from gm.environment.flags import autocast
-from gm.forms.builtin.wrapping import Model, as_module, in_place, yields
+from gm.forms.builtin.wrapping import as_module, in_place, yields
 from gm.forms.copying import copy_of
 from gm.forms.engine import Caveat
+from gm.forms.source import Model
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.state import State

@@ -11,9 +11,10 @@ import torch
 from gm.cases.forms import Form
 from gm.environment.detect import TORCH_RELEASE
 from gm.errors import UsageError
-from gm.forms.builtin.wrapping import Model, in_place, yields
+from gm.forms.builtin.wrapping import in_place, yields
 from gm.forms.copying import copy_of
 from gm.forms.engine import Caveat, Engine
+from gm.forms.source import Model
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 

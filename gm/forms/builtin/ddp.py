@@ -6,8 +6,8 @@ from torch import nn
 
 from gm.cases.forms import Form
 from gm.forms.builtin.batch import data_parallel
-from gm.forms.builtin.wrapping import Model
 from gm.forms.engine import Engine
+from gm.forms.source import Model
 
 
 def convert(model: Model, inputs: object) -> Model:

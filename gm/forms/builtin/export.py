@@ -7,8 +7,8 @@ import torch
 from gm.cases.forms import Form
 from gm.environment.detect import TORCH_RELEASE
 from gm.forms.builtin.flat import Flat
-from gm.forms.builtin.wrapping import Model
 from gm.forms.engine import Engine
+from gm.forms.source import Model
 
 
 def convert(model: Model, inputs: object) -> Model:

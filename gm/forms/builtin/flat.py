@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gm.forms.builtin.wrapping import Model, as_module
+from gm.forms.builtin.wrapping import as_module
+from gm.forms.source import Model
 from gm.run.inputs import Inputs
 from gm.tensors.tree import mapped
 

@@ -8,8 +8,8 @@ from torch import nn
 from gm.cases.forms import Form
 from gm.environment.detect import TORCH_RELEASE
 from gm.forms.builtin.batch import data_parallel
-from gm.forms.builtin.wrapping import Model
 from gm.forms.engine import Engine
+from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
 
 

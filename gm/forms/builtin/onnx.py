@@ -15,8 +15,8 @@ from torch import Tensor
 from gm.cases.forms import Form
 from gm.environment.detect import CPU, TORCH_RELEASE
 from gm.forms.builtin.flat import Flat
-from gm.forms.builtin.wrapping import Model
 from gm.forms.engine import Caveat, Engine
+from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
 from gm.run.settings import without_fused_transformer
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from gm.cases.forms import Form
-from gm.forms.builtin.wrapping import Model, methods_in_place, yields
+from gm.forms.builtin.wrapping import methods_in_place, yields
 from gm.forms.engine import Engine
+from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
 
 

@@ -9,9 +9,8 @@ from typing import Any
 from torch import nn
 
 from gm.errors import UsageError
+from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
-
-Model = Callable[..., Any]
 
 
 class Holder(nn.Module):

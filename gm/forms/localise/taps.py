@@ -8,7 +8,6 @@ scripted  each scripted module is called with the inputs that its eager twin get
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -22,6 +21,7 @@ from gm.forms.copying import copy_of
 from gm.forms.engine import Tapping
 from gm.forms.naming import views
 from gm.forms.source import Model
+from gm.run.boundary import tensors_at
 from gm.run.float64 import Unavailable
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
@@ -30,9 +30,6 @@ from gm.run.state import GlobalRandom
 from gm.run.stream import Crossing, Interceptor, Stream
 from gm.tensors.kinds import dense
 from gm.tensors.tree import flatten, mapped, tensors_in
-
-_MAX_TENSORS = 8  # of one output, as in a trace
-_DEPTH = 4  # of the containers that are looked into, as in a trace
 
 
 class Place(NamedTuple):
@@ -61,9 +58,7 @@ def tapped(tapping: Tapping, model: Model, convert: Convert, run: Run) -> Taps:
 
 
 def floats_at(value: Any, leaving: bool) -> list[Tensor]:
-    """Of a module's inputs only the first counts: the others are mostly masks."""
-    found = (t for t in tensors_in(value, _DEPTH) if (t.is_floating_point() or t.is_quantized) and not t.is_nested)
-    return list(itertools.islice(found, _MAX_TENSORS if leaving else 1))
+    return tensors_at(value, lambda t: (t.is_floating_point() or t.is_quantized) and not t.is_nested, leaving=leaving)
 
 
 def _by_hooks(model: Model, convert: Convert, run: Run) -> _Seen:

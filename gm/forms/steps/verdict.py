@@ -29,13 +29,11 @@ from gm.run.steps.prints import size_of
 from gm.run.widening import LAST_BIT
 from gm.schema import Golden, Phase
 from gm.steps.passes import COMPARED_STEPS
+from gm.steps.reference import PRINT_FLOOR, ZERO_GRADIENT, ZERO_UPDATE
 
 _EXACT = Recipe(STRICT, torch.float64)
 _SAMPLES = 2  # of four projections each: the eight that a limit needs
-_FLOOR = 16 * LAST_BIT  # of a gradient or an update, as in the eager run's reference
-# Of the step's largest of that kind. A gradient that is zero in exact arithmetic is float64's rounding, or that of a
-# float32 cast inside the model, and Adam divides it by 1e-8.
-_ZERO = {"grad": 1e-11, "update": 1e-7}
+_ZERO = {"grad": ZERO_GRADIENT, "update": ZERO_UPDATE}  # of the step's largest of that kind
 _PHASES: dict[str, Phase] = {"grad": "backward", "update": "update"}
 
 
@@ -104,7 +102,7 @@ def _limits(marks: Marks, moved: Sequence[Marks]) -> dict[Mark, float]:
         largest[mark.step, mark.kind] = max(size, largest.get((mark.step, mark.kind), 0.0))
     return {
         mark: FINE_FACTOR * max(_size(other.get(mark, row) - row) for other in moved)
-        + _FLOOR * sizes[mark]
+        + PRINT_FLOOR * sizes[mark]
         + _ZERO[mark.kind] * largest[mark.step, mark.kind]
         for mark, row in marks.items()
     }
