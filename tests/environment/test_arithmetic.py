@@ -84,7 +84,7 @@ for precision in ("fp32", "tf32"):
             errors.append(float((product(x, y) - exact).norm() / exact.norm()))
     try:
         said = why_unsupported(device, precision)
-    except gm.UsageError as error:
+    except gm.GmError as error:
         said = f"error: {error}"
     found[precision] = errors, said
 print(json.dumps(found))
@@ -103,7 +103,6 @@ ON_A_GPU = ("NVIDIA_TF32_OVERRIDE=1", "NVIDIA_TF32_OVERRIDE=0", "TORCH_ALLOW_TF3
 def test_the_probe_agrees_with_the_error_of_real_products(project, device, variable):
     name, value = variable.split("=")
     found = json.loads(project.run(sys.executable, "-c", MEASURE, device, **{name: value}).expect(0).out)
-    print(found)
     is_rounded = {precision: max(errors) > 2e-5 for precision, (errors, _) in found.items()}
     if is_rounded["fp32"]:
         assert all(said.startswith("error") and name in said for _, said in found.values())

@@ -75,7 +75,7 @@ def short_only(model, inputs):
 gm.case(name='net', forms=gm.Form('short', short_only))(lambda: net(torch.bfloat16))"""
     result = check(text)["short"]
     assert (result["status"], result["checks"]) == ("pass", ["output"])
-    assert result["sees"] > 1e-3 and "float32 copy" in result["warnings"][0]
+    assert result["sees"] > 1e-3 and "float32 copy" in result["warnings"][-1]
 
 
 def test_a_lossy_form_has_a_budget_and_shares(project, check):

@@ -27,10 +27,20 @@ OPTIMIZERS = [
 ]
 
 
+def sgd_moves_every_weight(device, dtype):
+    """In 16 bits on a CPU, that of torch 2.11 does not."""
+    weight = nn.Parameter(torch.ones(999, device=device, dtype=dtype))
+    weight.grad = torch.ones_like(weight)
+    optim.SGD([weight], 0.5, fused=True).step()
+    return bool((weight == 0.5).all())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_healthy_kernels_follow_their_formulas(device, dtype):
     for kind, options in OPTIMIZERS[: -1 if device == "cuda" else None]:
+        if kind is optim.SGD and not sgd_moves_every_weight(device, dtype):
+            continue
         weights = [nn.Parameter(gm.randn(size).to(device, dtype) * gain) for size, gain in ((1, 1), (999, 1), (70, 0))]
         optimizer, judge = kind(weights, fused=True, **options), FusedSteps()
         for step in range(4):
@@ -64,4 +74,3 @@ def test_a_wrong_kernel_is_named_where_updates_are_too_noisy_to_show_it(changed,
     with without_decay(device):
         result = case.result("fused", "--device", device)
     assert place(result) == ("fail", "backend", 0, "update") and "_fused_adamw_" in result["where"]
-    print(result["diagnosis"]["summary"])
