@@ -53,7 +53,7 @@ def _are_plain(call: Call) -> bool:
 def _values(call: Call, at: int) -> _Values:
     named = {name: call.argument(name) for name in call.operator.parameters}
     own = {name: (each[at] if each else None) if isinstance(each, list) else each for name, each in named.items()}
-    values = {name: each.double() if isinstance(each, Tensor) else each for name, each in own.items()}
+    values: _Values = {name: each.double() if isinstance(each, Tensor) else each for name, each in own.items()}
     values["grads"] = values["grads"] / (values["grad_scale"] or 1) * (-1 if values["maximize"] else 1)
     return values
 
