@@ -6,8 +6,9 @@ scales measured by a forward pass would differ in their last bits.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from gm.cases import streams
 from gm.errors import UsageError
 from gm.tensors import portable_rng
+from gm.tensors.kinds import is_inexact
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,14 +57,14 @@ def seeded(model: Model, *, seed: int = 0) -> Model:
     if not isinstance(model, nn.Module):
         raise UsageError(f"gm.seeded takes a torch.nn.Module, not a {type(model).__name__}.")
     filled: set[int] = set()
-    for prefix, module, parent in _with_parents(model, "", None):
+    for prefix, module, siblings in _with_siblings(model, "", _Siblings(None)):
         statistics = [(n, b) for n, b in module.named_buffers(recurse=False) if _is_norm(module) and n in _NORM_STATE]
         for name, tensor in (*module.named_parameters(recurse=False), *statistics):
             if isinstance(tensor, nn.parameter.UninitializedParameter):
                 raise UsageError(f"{prefix}{name} has no shape yet. Run the lazy module once before gm.seeded.")
-            if id(tensor) not in filled and (tensor.is_floating_point() or tensor.is_complex()):
+            if id(tensor) not in filled and is_inexact(tensor):
                 filled.add(id(tensor))
-                _fill(tensor, f"{seed}/{prefix}{name}", *_distribution(name, tensor, module, parent))
+                _fill(tensor, f"{seed}/{prefix}{name}", *_distribution(name, tensor, module, siblings))
     return model
 
 
@@ -79,20 +81,20 @@ def _fill(tensor: Tensor, stream: str, mean: float, deviation: float) -> None:
     target.copy_(torch.from_numpy(values).view(target.shape))
 
 
-def _distribution(name: str, tensor: Tensor, module: nn.Module, parent: nn.Module | None) -> tuple[float, float]:
+def _distribution(name: str, tensor: Tensor, module: nn.Module, siblings: _Siblings) -> tuple[float, float]:
     """The mean and the deviation of a tensor's values."""
     if "bias" in name and tensor.ndim == 1 or name == "running_mean":  # noqa: RUF021
-        return (_OPEN_GATE if _feeds_gate(module, parent) else 0.0), _BIAS
+        return (_OPEN_GATE if module is siblings.gate else 0.0), _BIAS
     if name == "running_var":
         return 1.0, _SPREAD
     if _is_norm(module):
-        scale = _BRANCH_END if _ends_branch(module, parent) else 1.0
+        scale = _BRANCH_END if module is siblings.branch_end else 1.0
         return scale, scale * _SPREAD
     if any(word in name for word in _SCALE_NAMES) or (tensor.ndim < 2 and "token" not in name):
         return _LAYER_SCALE, _LAYER_SCALE * _SPREAD
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or not ("weight" in name or "proj" in name):
         return 0.0, min(_TABLE, 4 / math.sqrt(tensor.shape[-1]))  # a table may be tied to the output layer
-    return 0.0, math.sqrt(_gain(module, parent) / _fan_in(tensor, module))
+    return 0.0, math.sqrt(siblings.gain_of(module) / _fan_in(tensor, module))
 
 
 def _fan_in(weight: Tensor, module: nn.Module) -> float:
@@ -101,32 +103,39 @@ def _fan_in(weight: Tensor, module: nn.Module) -> float:
     return len(weight) if type(module).__name__ == "Conv1D" else max(1, math.prod(weight.shape[1:]))
 
 
-def _gain(module: nn.Module, parent: nn.Module | None) -> float:
-    """A `Sequential` shows what follows a layer. Elsewhere, convolutions are nearly always rectified."""
-    if isinstance(parent, nn.Sequential):
-        siblings = list(parent)
-        for later in siblings[next(i for i, sibling in enumerate(siblings) if sibling is module) + 1 :]:
-            if _is_activation(later):
-                return _RECTIFIER_GAIN
-            if _is_layer(later):
-                break
-        return 1.0
-    return _RECTIFIER_GAIN if isinstance(module, _CONVOLUTIONS) else 1.0
+class _Siblings:
+    """What the children of one module show of each other. Each fact is found once for them all."""
 
+    def __init__(self, parent: nn.Module | None) -> None:
+        self._sequence = list(parent) if isinstance(parent, nn.Sequential) else []
+        self._block = [] if parent is None or self._sequence else list(parent.children())
 
-def _ends_branch(norm: nn.Module, parent: nn.Module | None) -> bool:
-    """The last norm of a block that holds several layers, each followed by its norm, as ResNet's do."""
-    if parent is None or isinstance(parent, nn.Sequential):
-        return False
-    own = [child for child in parent.children() if isinstance(child, _CONVOLUTIONS) or _is_norm(child)]
-    return sum(map(_is_norm, own)) > 1 and isinstance(own[0], _CONVOLUTIONS) and own[-1] is norm
+    def gain_of(self, module: nn.Module) -> float:
+        """A `Sequential` shows what follows a layer. Elsewhere, convolutions are nearly always rectified."""
+        is_rectified = self._rectified[id(module)] if self._sequence else isinstance(module, _CONVOLUTIONS)
+        return _RECTIFIER_GAIN if is_rectified else 1.0
 
+    @functools.cached_property
+    def branch_end(self) -> nn.Module | None:
+        """The last norm of a block that holds several layers, each followed by its norm, as ResNet's do."""
+        own = [child for child in self._block if isinstance(child, _CONVOLUTIONS) or _is_norm(child)]
+        return own[-1] if sum(map(_is_norm, own)) > 1 and isinstance(own[0], _CONVOLUTIONS) else None
 
-def _feeds_gate(module: nn.Module, parent: nn.Module | None) -> bool:
-    """The last of the two layers of a squeeze-and-excitation block."""
-    children = list(parent.children()) if parent is not None and not isinstance(parent, nn.Sequential) else []
-    layers = [child for child in children if _is_layer(child)]
-    return len(layers) == 2 and layers[1] is module and any("sigmoid" in type(c).__name__.lower() for c in children)
+    @functools.cached_property
+    def gate(self) -> nn.Module | None:
+        """The last of the two layers of a squeeze-and-excitation block."""
+        layers = [child for child in self._block if _is_layer(child)]
+        has_sigmoid = any("sigmoid" in type(child).__name__.lower() for child in self._block)
+        return layers[1] if len(layers) == 2 and has_sigmoid else None
+
+    @functools.cached_property
+    def _rectified(self) -> dict[int, bool]:
+        """By id, whether an activation comes before the next layer. Of a module's several places the first counts."""
+        found, is_next = {}, False
+        for module in reversed(self._sequence):
+            found[id(module)] = is_next
+            is_next = module is not None and (_is_activation(module) or (is_next and not _is_layer(module)))
+        return found
 
 
 def _is_activation(module: nn.Module) -> bool:
@@ -147,13 +156,11 @@ def _is_norm(module: nn.Module) -> bool:
     return next(module.children(), None) is None and any("Norm" in kind.__name__ for kind in type(module).__mro__)
 
 
-def _with_parents(
-    module: nn.Module, prefix: str, parent: nn.Module | None
-) -> list[tuple[str, nn.Module, nn.Module | None]]:
-    below = [
-        found for name, child in module.named_children() for found in _with_parents(child, f"{prefix}{name}.", module)
-    ]
-    return [(prefix, module, parent), *below]
+def _with_siblings(module: nn.Module, prefix: str, siblings: _Siblings) -> Iterator[tuple[str, nn.Module, _Siblings]]:
+    yield prefix, module, siblings
+    children = _Siblings(module)
+    for name, child in module.named_children():
+        yield from _with_siblings(child, f"{prefix}{name}.", children)
 
 
 def _stream(seed: int | None) -> str:
