@@ -3,7 +3,17 @@
 import os
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    wall: float
+    cpu: float
+    peak: int  # bytes of resident memory
+    output: str
 
 
 def medians(contenders, rounds):
@@ -17,16 +27,26 @@ def medians(contenders, rounds):
     return {name: statistics.median(found[1:]) for name, found in times.items()}
 
 
-def command(*words, folder):
-    """With bytecode cached, as pip leaves every package but one that is installed for editing."""
+def cost_of(*words, folder, code=0):
+    """Run a command, with bytecode cached as pip leaves every package but one that is installed for editing."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            list(map(str, words)), cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        wall, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode != code:
+            raise RuntimeError(f"{words} exited with {process.returncode}:\n{output.read()}{errors.read()}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Cost(wall, usage.ru_utime + usage.ru_stime, peak, output.read())
 
-    def run():
-        done = subprocess.run(list(map(str, words)), cwd=folder, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(done.stdout + done.stderr)
 
-    return run
+def command(*words, folder):
+    return lambda: cost_of(*words, folder=folder)
 
 
 def show(title, seconds, unit="s"):

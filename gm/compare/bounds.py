@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gm.compare.slices import largest_below, packed, slice_counts, slice_maxima
+from gm.compare.magnitudes import OCTAVES, Magnitudes, octave_floors, octaves_of
+from gm.compare.magnitudes import mask_threshold as mask_threshold
+from gm.compare.slices import Line, packed, raise_maxima, slice_counts
 from gm.key import Precision
 from gm.schema import Bound, Tolerance
+from gm.tensors.blocks import Block, blocks, parts_of
 from gm.tensors.kinds import widened
 
 # Healthy drift at strict fp32 is mostly 1 to 3 times the distance from float64. It reaches 21 times in cuDNN's RNNs.
@@ -27,8 +30,6 @@ _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SMALL_MARGIN = 2  # the line for small elements rests on fewer of them, so it gets more room
 _SMALL_GAIN = 2.0  # octaves that this line must gain on average before it is used
 _SMALL_MAX_RTOL = 0.5  # beyond this a relative limit no longer tells a value from zero
-_GAP = 6  # empty octaves that set apart the values of a mask, such as -1e4, from the rest
-MASK_SIZE = 1e3  # the smallest masks in use are -1e4; real logits stay below 1e3
 
 _SLICE_SAMPLES = 8  # of noise: one more draw exceeds 32 times the largest of so many once in 1e11
 _MOST_SLICES = 2_048  # of an axis, so that a bound takes a few kB at most
@@ -45,8 +46,12 @@ class Error:
 
     probe: str
     coarse: bool
-    values: Tensor
+    values_in: Callable[[Block], Tensor]
     scale: float = 1.0  # multiplies what this probe needs of a limit
+
+    def at(self, block: Block, finite: Tensor) -> Tensor:
+        """0 where the error or the expected value is not finite."""
+        return self.values_in(block).nan_to_num(0.0, 0.0).mul_(finite)
 
 
 @dataclass(frozen=True)
@@ -61,30 +66,20 @@ class Calibration:
     least: float = 0.0  # no absolute limit is lower
 
     def bound(self, expected: Tensor, errors: Sequence[Error], *, fit_small: bool = True) -> Bound:
-        size = widened(expected).abs().reshape(-1)
-        finite = size.isfinite()
-        size = size[finite]
+        sizes = Magnitudes(expected)
         if not self.measured:
             share = self.default_share(expected)
             rtol = max(share, torch.finfo(expected.dtype).eps)  # one step of float8 can be more than the share
-            return Bound(rtol, _rounded(share * _rms(_without_mask(size)) + _tiniest(expected.dtype)))
-        need, noise = torch.zeros_like(size), dict[str, float]()
-        for error in errors if len(size) else ():
-            values = error.values.reshape(-1)[finite].nan_to_num(0.0, 0.0)
-            largest = float(values.max())
-            factor = self.factor(expected.dtype, error.coarse, largest / (float(size.max()) or 1))
-            need = torch.maximum(need, factor * error.scale * values)
-            noise[error.probe] = max(noise.get(error.probe, 0.0), _rounded(largest))
+            return Bound(rtol, _rounded(share * sizes.rms() + _tiniest(expected.dtype)))
         rtol = self.floor(expected.dtype)
-        least = _LOCAL_FLOOR * _rms(_without_mask(size)) if self.local else rtol / 2 * _small_scale(size)
+        least = _LOCAL_FLOOR * sizes.rms() if self.local else rtol / 2 * sizes.small_scale()
         least = max(self.least, least + _tiniest(expected.dtype))
-        excess = need - rtol * size
-        atol = max(least, float(excess.max()) if len(size) else 0.0)
-        small = _fit_small(size, need, Tolerance(rtol, atol), least) if fit_small else None
-        slices: tuple[bytes, ...] = ()
-        if self.local and len(size):
-            spread = excess.new_zeros(len(finite)).masked_scatter_(finite, excess).view(expected.shape)
-            slices = _local_limits(spread, len(errors), least, _rounded(atol))
+        need = _Need(expected, rtol, _slice_counts(expected, len(errors)) if self.local else None)
+        need.cover([(error, error.scale * self._factor_of(error, expected, sizes)) for error in errors])
+        atol = max(least, need.excess)
+        small = _fit_small(need, Tolerance(rtol, atol), least) if fit_small else None
+        slices = tuple(packed(np.maximum(line, least), _rounded(atol)) for line in need.by_slice if need.has_values)
+        noise = {probe: _rounded(largest) for probe, largest in need.noise.items()}
         return Bound(_rounded(rtol), _rounded(atol), small, noise, slices)
 
     def factor(self, dtype: torch.dtype, coarse: bool, relative_noise: float) -> int:
@@ -103,36 +98,58 @@ class Calibration:
         is_double = self.precision == "fp32" and not self.python_floats and _is_truly_double(expected)
         return _DEFAULT_FLOAT64 if is_double else share
 
-
-def mask_threshold(tensor: Tensor) -> float:
-    """The size from which values are those of a mask: huge, all alike and far from the rest. Else infinity."""
-    threshold, top = math.inf, largest_below(tensor, math.inf)
-    while top >= MASK_SIZE and 0 < (rest := largest_below(tensor, top / 2)) < top / 2**_GAP:
-        threshold, top = top / 2, rest
-    return threshold
-
-
-def _local_limits(need: Tensor, samples: int, least: float, atol: float) -> tuple[bytes, ...]:
-    counts = slice_counts(need.shape, math.ceil(_SLICE_SAMPLES / max(samples, 1)))
-    maxima = slice_maxima(need.shape, [min(count, _MOST_SLICES) for count in counts], need.__getitem__)
-    return tuple(packed(np.maximum(line, least), atol) for line in maxima)
+    def _factor_of(self, error: Error, expected: Tensor, sizes: Magnitudes) -> int:
+        parts = blocks(expected.shape) if self.rounds_itself else ()  # only then does the size of the noise matter
+        largest = max(
+            (float(error.at(block, widened(expected[block]).isfinite()).max()) for block in parts), default=0.0
+        )
+        return self.factor(expected.dtype, error.coarse, largest and largest / (sizes.largest or 1))
 
 
-def _fit_small(size: Tensor, need: Tensor, first: Tolerance, least: float) -> Tolerance | None:
+class _Need:
+    """The largest limit that any probe calls for, by octave of the elements' sizes and by slice."""
+
+    def __init__(self, expected: Tensor, rtol: float, slices: Sequence[int] | None) -> None:
+        self._expected, self._rtol = expected, rtol
+        self.has_values = False  # finite ones
+        self.noise: dict[str, float] = {}  # by probe, its largest error
+        self.excess = 0.0  # over `rtol` times the element's size
+        self.by_slice: list[Line] = [np.zeros(count) for count in slices or ()]  # of that excess
+        self.by_octave = np.full(OCTAVES, -1.0)  # -1 for one that has no element
+
+    def cover(self, errors: Sequence[tuple[Error, float]]) -> None:
+        """Each error comes with the factor that a limit must exceed it by."""
+        for block in blocks(self._expected.shape):
+            size = widened(self._expected[block]).abs()
+            if not (finite := size.isfinite()).any():
+                continue
+            self.has_values, size, need = True, size.nan_to_num_(0.0, 0.0), torch.zeros_like(size)
+            for error, factor in errors:
+                values = error.at(block, finite)
+                self.noise[error.probe] = max(self.noise.get(error.probe, 0.0), float(values.max()))
+                torch.maximum(need, values.mul_(factor), out=need)
+            np.maximum.at(self.by_octave, octaves_of(size), need.reshape(-1).numpy())
+            excess = need.sub_(size.mul_(self._rtol))
+            self.excess = max(self.excess, float(excess.max()))
+            if self.by_slice:
+                raise_maxima(self.by_slice, self._expected.shape, block, excess)
+
+
+def _slice_counts(expected: Tensor, samples: int) -> list[int]:
+    counts = slice_counts(expected.shape, math.ceil(_SLICE_SAMPLES / max(samples, 1))) if expected.numel() else []
+    return [min(count, _MOST_SLICES) for count in counts]
+
+
+def _fit_small(need: _Need, first: Tolerance, least: float) -> Tolerance | None:
     """A steeper line from a lower start that still covers every element's noise, if that is much tighter.
 
     Each octave of magnitudes has one vote, so a few small elements count as much as many large ones.
     """
-    nonzero = size > 0
-    if not nonzero.any():
+    octaves = np.flatnonzero(need.by_octave[1:] >= 0) + 1
+    if not len(octaves):
         return None
-    octave = torch.frexp(size[nonzero]).exponent.long()
-    lowest = int(octave.min())
-    peak = size.new_full((int(octave.max()) - lowest + 1,), -1.0)
-    np.maximum.at(peak.numpy(), (octave - lowest).numpy(), _SMALL_MARGIN * need[nonzero].numpy())
-    edge = torch.exp2(torch.arange(len(peak), dtype=torch.float64) + lowest - 1)[peak >= 0]
-    peak = peak[peak >= 0]
-    at_zero = max(least, _SMALL_MARGIN * float(need[~nonzero].max()) if not nonzero.all() else 0.0)
+    edge, peak = torch.from_numpy(octave_floors(octaves)), _SMALL_MARGIN * torch.from_numpy(need.by_octave[octaves])
+    at_zero = max(least, _SMALL_MARGIN * float(need.by_octave[0]))
     before = first.atol + first.rtol * edge
     best, most, rtol = None, _SMALL_GAIN, first.rtol
     while rtol <= _SMALL_MAX_RTOL:
@@ -142,32 +159,6 @@ def _fit_small(size: Tensor, need: Tensor, first: Tolerance, least: float) -> To
             best, most = Tolerance(_rounded(rtol), _rounded(atol)), gain
         rtol *= 2
     return best
-
-
-def _small_scale(size: Tensor) -> float:
-    """The median of the lowest group of magnitudes, which huge elements cannot move however many they are."""
-    nonzero = size[size > 0]
-    if not len(nonzero):
-        return 0.0
-    gaps = _gaps(nonzero)
-    return float((nonzero[nonzero < gaps[0]] if gaps else nonzero).median())
-
-
-def _without_mask(size: Tensor) -> Tensor:
-    return size[size < mask_threshold(size)]
-
-
-def _gaps(nonzero: Tensor) -> list[float]:
-    """A magnitude within each run of empty octaves, lowest first."""
-    exponents = torch.frexp(nonzero).exponent
-    lowest = int(exponents.min()) if len(nonzero) else 0
-    octaves = (torch.bincount(exponents - lowest).nonzero()[:, 0] + lowest).tolist()
-    return [2.0**low for low, high in zip(octaves, octaves[1:], strict=False) if high - low > _GAP]  # noqa: RUF007
-
-
-def _rms(size: Tensor) -> float:
-    largest = float(size.max()) if len(size) else 0.0
-    return largest * float((size / largest).square().mean().sqrt()) if largest else 0.0
 
 
 def _tiniest(dtype: torch.dtype) -> float:
@@ -184,8 +175,8 @@ def _is_truly_double(values: Tensor) -> bool:
     """A Python number, or a float32 result cast up, is float64 in name only."""
     if torch.finfo(values.dtype).bits < 64 or values.ndim == 0:
         return False
-    real = torch.view_as_real(values) if values.is_complex() else values
-    return bool(((real.float().double() != real) & ~real.isnan()).any())
+    parts = parts_of(torch.view_as_real(values) if values.is_complex() else values)
+    return any(bool(((real.float().double() != real) & ~real.isnan()).any()) for real in parts)
 
 
 def _rounded(value: float) -> float:

@@ -15,7 +15,8 @@ from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
 from gm.schema import Golden, Limit, tensor_name
-from gm.tensors.kinds import comparable, dtype_name, is_inexact
+from gm.tensors.blocks import blocks
+from gm.tensors.kinds import WORDS, comparable, dtype_name, is_inexact
 from gm.tensors.tree import Leaf
 
 # Autocast on a GPU and on a CPU differ in what they keep in float32, such as softmax. cuDNN's RNNs run in float16
@@ -24,7 +25,6 @@ _AUTOCAST_DTYPES: dict[Precision, set[str]] = {
     "fp16": {"float32", "float16"},
     "bf16": {"float32", "float16", "bfloat16"},
 }
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 def failures(actual: Outputs, golden: Golden, precision: Precision, *, check_dtypes: bool = True) -> list[Difference]:
@@ -125,8 +125,12 @@ def _same_bits(actual: Leaf, expected: Leaf) -> bool:
         return isinstance(actual, str) and isinstance(expected, str) and actual == expected
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
+    return all(_same_block(actual[block], expected[block]) for block in blocks(expected.shape))
+
+
+def _same_block(actual: Tensor, expected: Tensor) -> bool:
     now, before = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
-    a, e = (tensor.view(_WORDS[tensor.element_size()]) for tensor in (now, before))
+    a, e = (tensor.view(WORDS[tensor.element_size()]) for tensor in (now, before))
     if torch.equal(a, e):
         return True
     blank = comparable(before).isnan()

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import mask_threshold
-from gm.compare.slices import blocks
+from gm.compare.magnitudes import mask_threshold
+from gm.tensors.blocks import blocks
 
 _SHARED = 0.03  # what all elements may move together, as by a scale computed in bf16: four of its steps
 _DEVIATIONS = 4  # standard errors: chance goes beyond them once in 16,000 comparisons

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gm.compare.fast_path import SCREENED, doubtful_pieces, pieces
-from gm.compare.slices import Block, blocks, is_local, local_atol
+from gm.compare.slices import is_local, local_atol
 from gm.result import UNBOUNDED
 from gm.schema import Bound, Tolerance
+from gm.tensors.blocks import Block, blocks
 from gm.tensors.kinds import comparable, widened
 
 _EXACT_PIECE = 1 << 19  # elements: the exact rule takes several temporaries of this size, some in float64
@@ -38,11 +39,19 @@ def all_close(actual: Tensor, expected: Tensor, rtol: float, atol: float, *, equ
 
 def within(actual: Tensor, expected: Tensor, bound: Bound | None) -> bool:
     """A NaN in a golden was allowed at recording, so it equals a NaN. Without a bound the tensors must be equal."""
-    if actual.dtype == expected.dtype and torch.equal(comparable(actual), comparable(expected)):
+    if actual.dtype == expected.dtype and is_equal(actual, expected):
         return True
+    parts = blocks(expected.shape, _exact_piece(actual))
     if bound is None or bound.slices or actual.dtype != expected.dtype or actual.dtype not in SCREENED:
-        return find_worst(actual, expected, bound).count == 0
-    return all(all_close(actual, expected, line.rtol, line.atol, equal_nan=True) for line in lines_of(bound))
+        found = (ratios(errors(actual[block], expected[block]), limits(expected, bound, block)) for block in parts)
+        return not any(bool((each > 1).any()) for each in found)
+    checks = ((block, line) for block in parts for line in lines_of(bound))
+    return all(all_close(actual[at], expected[at], line.rtol, line.atol, equal_nan=True) for at, line in checks)
+
+
+def is_equal(actual: Tensor, expected: Tensor) -> bool:
+    """`torch.equal` for tensors of one shape and of any one dtype."""
+    return all(torch.equal(comparable(actual[at]), comparable(expected[at])) for at in blocks(expected.shape))
 
 
 def find_worst(actual: Tensor, expected: Tensor, bound: Bound | None, *, equal_nan: bool = True) -> Worst:
@@ -67,8 +76,11 @@ def errors(actual: Tensor, expected: Tensor, *, equal_nan: bool = True) -> Tenso
     if not (actual.is_floating_point() or actual.is_complex() or expected.is_floating_point()):
         # float64 cannot tell apart neighbouring integers above 2**53
         return torch.where(comparable(actual) == comparable(expected), 0.0, (a - e).abs().clamp(min=1))
+    error = (a.detach() - e.detach()).abs()
+    if math.isfinite(error.sum()):
+        return error
     same = (a == e) | (a.isnan() & e.isnan()) if equal_nan else a == e
-    return torch.where(same, 0.0, (a - e).abs().nan_to_num(math.inf, math.inf))
+    return torch.where(same, 0.0, error.nan_to_num(math.inf, math.inf))
 
 
 def limits(expected: Tensor, bound: Bound | None, block: Block | None = None) -> Tensor:

@@ -5,9 +5,8 @@ Where an axis of `extent` indices is divided into `count` slices, index `i` is i
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,26 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gm.schema import Bound
+from gm.tensors.blocks import Block, blocks, parts_of
 from gm.tensors.kinds import comparable, widened
 
-Block = tuple[slice, ...]
 Line = NDArray[np.float64]  # one number for each slice of an axis
 
-_BLOCK = 1 << 18  # elements: a block's temporaries stay in the processor's cache
 _STEPS = 2  # to an octave: a stored limit is at most 41% above the need, and one byte spans 38 decades
 _LOWEST_STEP = 255
-
-
-def blocks(shape: Sequence[int], size: int) -> Iterator[Block]:
-    """Indices that divide a tensor into parts of at most `size` elements, in the order of the flattened tensor."""
-    whole = tuple(slice(0, extent) for extent in shape)
-    if math.prod(shape) <= size:
-        yield from [whole] if all(shape) else []
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= size)
-    step = size // math.prod(shape[axis + 1 :])
-    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        yield (*(slice(i, i + 1) for i in outer), slice(start, min(start + step, shape[axis])), *whole[axis + 1 :])
 
 
 def slice_counts(shape: Sequence[int], elements: int) -> list[int]:
@@ -49,16 +35,20 @@ def slice_range(number: int, count: int, extent: int) -> slice:
 def slice_maxima(shape: Sequence[int], counts: Sequence[int], values_in: Callable[[Block], Tensor]) -> list[Line]:
     """By axis, the largest value in each slice, or 0 if that is larger. Values are asked for a block at a time."""
     maxima = [np.zeros(count) for count in counts]
-    for block in blocks(shape, _BLOCK):
-        values = values_in(block)
-        for part, extent, top in zip(block, shape, maxima, strict=True):
-            rows = values.reshape(part.stop - part.start, -1)
-            line = rows.amax(1) if rows.shape[1] > 1 else rows[:, 0]
-            values = rows.amax(0) if len(rows) > 1 else rows
-            first, last = (index * len(top) // extent for index in (part.start, part.stop - 1))
-            starts = np.maximum(-(-np.arange(first, last + 1) * extent // len(top)) - part.start, 0)
-            top[first : last + 1] = np.maximum(top[first : last + 1], np.maximum.reduceat(line.numpy(), starts))
+    for block in blocks(shape):
+        raise_maxima(maxima, shape, block, values_in(block))
     return maxima
+
+
+def raise_maxima(maxima: Sequence[Line], shape: Sequence[int], block: Block, values: Tensor) -> None:
+    """Take one block's values into the maxima of each axis."""
+    for part, extent, top in zip(block, shape, maxima, strict=True):
+        rows = values.reshape(part.stop - part.start, -1)
+        line = rows.amax(1) if rows.shape[1] > 1 else rows[:, 0]
+        values = rows.amax(0) if len(rows) > 1 else rows
+        first, last = (index * len(top) // extent for index in (part.start, part.stop - 1))
+        starts = np.maximum(-(-np.arange(first, last + 1) * extent // len(top)) - part.start, 0)
+        top[first : last + 1] = np.maximum(top[first : last + 1], np.maximum.reduceat(line.numpy(), starts))
 
 
 def sizes_below(values: Tensor, ceiling: float | None) -> Tensor:
@@ -72,7 +62,7 @@ def sizes_below(values: Tensor, ceiling: float | None) -> Tensor:
 
 
 def largest_below(tensor: Tensor, ceiling: float) -> float:
-    parts = (sizes_below(tensor[block], ceiling) for block in blocks(tensor.shape, _BLOCK))
+    parts = (sizes_below(part, ceiling) for part in parts_of(tensor))
     return max((float(part.max()) for part in parts), default=0.0)
 
 

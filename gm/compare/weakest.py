@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gm.compare.bounds import MASK_SIZE, mask_threshold
 from gm.compare.kernel import clipped, limits, lines_of
-from gm.compare.slices import Block, Line, is_local, sizes_below, slice_counts, slice_maxima, slice_range
+from gm.compare.magnitudes import MASK_SIZE, mask_threshold
+from gm.compare.slices import Line, is_local, sizes_below, slice_counts, slice_maxima, slice_range
 from gm.schema import Bound
+from gm.tensors.blocks import Block
 
 SLICE_ELEMENTS = 16  # one of so many normal values is above 0.7 of their deviation, in all but 1 slice of 40,000
 _FAINT = 0.01  # of the median slice's largest value: far below what chance gives a slice of that many elements

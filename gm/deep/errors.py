@@ -5,20 +5,24 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
-from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.blocks import blocks
+from gm.tensors.kinds import is_dense, is_inexact, widened
 
 TF32_UNIT = 2.0**-11
 MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
 _SAMPLED = 4_096  # elements, for a median within 3%
 _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
+_PIECE, _GPU_PIECE = 1 << 21, 1 << 25  # elements at a time: 16 MB in float64, and 256 MB where launches cost more
+
+_Part = tuple[Tensor, Tensor, Tensor]
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -33,27 +37,43 @@ def is_judged(value: object) -> bool:
 
 def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, counted: Tensor | None = None) -> Tensor:
     """The two numbers of a `RelativeError`. `terms` is the size that each element would have had nothing cancelled."""
-    info, exact = torch.finfo(result.dtype), _real(exact)
+    tiny, result, exact = torch.finfo(result.dtype).tiny, _real(result), _real(exact)
+    terms, counted = (None if t is None else _real(t).expand(exact.shape) for t in (terms, counted))
+    step = 1 if exact.numel() <= _SAMPLED else _prime_from(exact.numel() // _SAMPLED)
+
+    def parts() -> Iterator[_Part]:
+        for at in blocks(exact.shape, _piece(exact)):
+            yield _error_and_size(result[at], exact[at], *(t if t is None else t[at] for t in (terms, counted)))
+
+    whole = list(parts()) if exact.numel() <= _piece(exact) else []  # one block is computed once for both loops
+    sums, samples, start = [], [], 0
+    for error, size, count in whole or parts():
+        sums.append((_norm(error), _norm(size), count))
+        samples.append(torch.stack([each.reshape(-1)[-start % step :: step] for each in (error, size)]))
+        start += error.numel()
+    errors, sizes, counts = zip(*sums, strict=True)
+    norm = _joined(sizes).clamp_(min=tiny)
+    rms = norm / functools.reduce(torch.add, counts).clamp_(min=1).sqrt()
+    sample = torch.cat(samples, 1)
+    spread = torch.maximum(_joined(errors) / norm, _median_error(sample[0], sample[1], rms))
+    worst = (error.div_(size.add_(rms)).max() for error, size, _ in whole or parts())
+    return torch.stack([spread, functools.reduce(torch.maximum, worst)])
+
+
+def _error_and_size(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> _Part:
+    """Both are 0 for the elements that do not count. The last is the number of the others."""
+    info, exact = torch.finfo(result.dtype), widened(exact)
     inside = (exact > MASK).logical_and_(exact < info.max)
     outside = (inside if counted is None else inside.logical_and_(counted)).logical_not_()
     # A GPU may flush subnormal values to zero. float16 keeps them, so there it is one of their steps.
     underflow = info.tiny * info.eps if result.dtype == torch.float16 else info.tiny
-    error = _real(result).sub(exact).abs_().masked_fill_(outside, 0).sub_(underflow).clamp_(0, _LARGEST)
-    error.nan_to_num_(_LARGEST)
-    size = exact.abs()
-    size = (size if terms is None else torch.maximum(size, _real(terms).abs().nan_to_num_(0, 0))).masked_fill_(
-        outside, 0
-    )
-    norm = torch.linalg.vector_norm(size).clamp_(min=info.tiny)
-    rms = norm / (outside.numel() - outside.sum()).clamp_(min=1).sqrt()
-    spread = torch.maximum(torch.linalg.vector_norm(error) / norm, _median_error(error, size, rms))
-    return torch.stack([spread, error.div_(size.add_(rms)).max()])
+    error = widened(result).sub(exact).abs_().masked_fill_(outside, 0).sub_(underflow).clamp_(0, _LARGEST)
+    size = exact.abs() if terms is None else torch.maximum(exact.abs(), widened(terms).abs().nan_to_num_(0, 0))
+    return error.nan_to_num_(_LARGEST), size.masked_fill_(outside, 0), outside.numel() - outside.count_nonzero()
 
 
 def _median_error(error: Tensor, size: Tensor, rms: Tensor) -> Tensor:
     """The typical element's relative error. It equals the RMS error for even noise, and no huge channel hides it."""
-    step = 1 if error.numel() <= _SAMPLED else _prime_from(error.numel() // _SAMPLED)
-    error, size = error.reshape(-1)[::step], size.reshape(-1)[::step]
     return (error / (size + _FAINT * rms)).masked_fill_(size == 0, math.nan).nanmedian().nan_to_num_(0.0)
 
 
@@ -65,9 +85,14 @@ def _prime_from(least: int) -> int:
 
 def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
     """The same in three steps, with the worst element set against the RMS alone. Any infinity makes it NaN."""
-    exact = _real(exact)
-    error, norm = _real(result).sub(exact), torch.linalg.vector_norm(exact).clamp_(min=torch.finfo(result.dtype).tiny)
-    return torch.stack([torch.linalg.vector_norm(error), error.abs_().max() * error.numel() ** 0.5]) / norm
+    result, exact, found = _real(result), _real(exact), []
+    for block in blocks(exact.shape, _piece(exact)):
+        wide = widened(exact[block])
+        error = widened(result[block]).sub(wide)
+        found.append((_norm(wide), _norm(error), error.abs_().max()))
+    sizes, errors, worst = zip(*found, strict=True)
+    norm = _joined(sizes).clamp_(min=torch.finfo(result.dtype).tiny)
+    return torch.stack([_joined(errors), functools.reduce(torch.maximum, worst) * exact.numel() ** 0.5]) / norm
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
@@ -87,4 +112,17 @@ def largest(errors: Iterable[RelativeError]) -> RelativeError:
 
 def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _piece(tensor: Tensor) -> int:
+    return _PIECE if tensor.device.type == "cpu" else _GPU_PIECE
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor)
+
+
+def _joined(norms: Sequence[Tensor]) -> Tensor:
+    """The norm of a whole tensor, from those of its blocks."""
+    return functools.reduce(torch.hypot, norms)

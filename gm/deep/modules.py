@@ -25,7 +25,8 @@ from gm.run.operators import Call
 from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.widening import is_narrow
 from gm.schema import Accuracy, RelativeError
-from gm.tensors.kinds import without_repeats
+from gm.tensors.blocks import kept
+from gm.tensors.kinds import is_inexact, without_repeats
 from gm.tensors.tree import tensors_in
 
 OUTSIDE = "(outside)"  # stands for the code that no module holds
@@ -144,7 +145,7 @@ class Tape(_Checkpoints):
         return known is not None and known() is tensor and version == tensor._version
 
     def _note_dtypes(self, owner: str, tensors: list[Tensor]) -> None:
-        for dtype in (tensor.dtype for tensor in tensors if tensor.is_floating_point() and tensor.element_size() < 4):
+        for dtype in (tensor.dtype for tensor in tensors if is_inexact(tensor) and tensor.element_size() < 4):
             self.units[owner] = max(self.units.get(owner, 0.0), unit_of(dtype))
 
 
@@ -158,11 +159,11 @@ class Forcing(_Checkpoints):
         self._errors: list[Tensor] = []
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
-        for tensor, kept in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
+        for tensor, taped in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
             own = without_repeats(tensor.data)
-            if kept is None or (kept.shape, kept.is_complex()) != (own.shape, own.is_complex()):
+            if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
-            real = kept.to(own.device)
+            real = taped.to(own.device)
             if use is not _Use.RESULT:
                 self._owners.append(owner)
                 self._errors.append(error_of(real, own) / (1 + _FEW / own.numel()))
@@ -247,7 +248,7 @@ def _judged_in(value: Any) -> list[Tensor]:
 
 
 def _kept(tensor: Tensor) -> Tensor:
-    return without_repeats(tensor.detach()).to("cpu", copy=True)
+    return kept(without_repeats(tensor.detach()))
 
 
 def _is_bulk(value: Any) -> bool:

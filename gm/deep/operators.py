@@ -23,7 +23,7 @@ from gm.run.runner import Context, Runner
 from gm.run.stream import Interceptor, Proceed
 from gm.run.widening import Nudge, Widening
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, widened
 
 # In units of one rounding. Healthy 16-bit operators reach 0.8 and 3.5, and TF32 products 1.1 and 6.1. Sums in 16 bits
 # start at 1.8, and 8 elements that are 25% off at 31.
@@ -98,7 +98,7 @@ class _Judge(Interceptor):
     def exact(self, call: Call, nudge: Nudge | None = None) -> list[Tensor]:
         """The results in float64, or none if there is no kernel for that. The call's own arguments stay as they are."""
         widening = Widening(nudge)
-        if self._exact_on_cpu or any(tensor.device.type == "mps" for tensor in call.tensors()):
+        if self._exact_on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
             call = call.map(_copy_on_cpu)
         elif call.operator.writes or "batch_norm" in call.operator.name:  # which updates its statistics unannounced
             call = call.cloned()
@@ -237,7 +237,7 @@ def _attended(call: Call, exact: Tensor) -> Tensor | None:
 def _with_exact_scores(call: Call) -> Call:
     """Attention kernels keep their scores in float32, and round only what multiplies the values."""
     values = call.argument("value")
-    return call.map(lambda x: x.double() if is_inexact(x) and x is not values else x)
+    return call.map(lambda x: widened(x) if is_inexact(x) and x is not values else x)
 
 
 def _copy_on_cpu(value: Any) -> Any:

@@ -69,6 +69,8 @@ def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Di
 
 def check_deeply(passes: DeepPasses, run: Run, expected: Expectation, differences: Sequence[Difference]) -> DeepVerdict:
     """`differences` are those of the output check. A failed reference settles the verdict, so nothing more runs."""
+    if differences:  # a diagnosis and a candidate are likely to follow
+        passes.float64.expect_trace()
     verdict = _by_the_reference(passes, expected)
     if verdict.failed or not expected.accuracies:
         return verdict

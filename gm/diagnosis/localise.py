@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -27,11 +28,16 @@ _JUMP, _NEAR = 4, 0.2
 
 def locate(investigation: Investigation, golden: Golden | None, run: Pass) -> str | None:
     """Trace one pass against a golden's trace, and keep its drift by layer in the investigation."""
+    return locate_in(investigation, golden, functools.partial(Trace.take, investigation.runner.parts, run))
+
+
+def locate_in(investigation: Investigation, golden: Golden | None, take: Callable[..., Trace]) -> str | None:
+    """The same with the trace that `take(backward=...)` gives."""
     stored, parts = Trace.stored_in(golden) if golden else None, investigation.runner.parts
     if golden is None or stored is None:
         return None
     try:
-        now = Trace.take(parts, run, backward=any(event.backward for event in stored.events))
+        now = take(backward=any(event.backward for event in stored.events))
     except Exception as error:
         investigation.note(Experiment("trace", "unavailable", brief(error)))
         return None

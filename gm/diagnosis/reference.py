@@ -5,7 +5,7 @@ from __future__ import annotations
 from gm.deep.reference import reference_failures, tipped_in
 from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
-from gm.diagnosis.localise import first_module, locate
+from gm.diagnosis.localise import first_module, locate_in
 from gm.environment.detect import CPU
 from gm.result import Experiment
 from gm.run.float64 import Float64, Unavailable
@@ -23,7 +23,7 @@ def find(investigation: Investigation) -> Finding | None:
     on_cpu = (
         _on_the_cpu(investigation, deep.slack) if investigation.on_cpu and float64.run().way.device != CPU else None
     )
-    module = locate(investigation, stored, float64.again)
+    module = locate_in(investigation, stored, float64.trace)
     gradients = [each.path for each in deep.differences if each.path.startswith("grad.")]
     if module is None and len(gradients) == len(deep.differences):
         module = _owner_of(investigation, gradients[0].removeprefix("grad."))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import msgspec
@@ -12,6 +13,7 @@ import torch
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
+from gm.compare.slices import largest_below
 from gm.key import Key
 from gm.measure.assemble import assemble
 from gm.measure.refusals import is_blind
@@ -21,6 +23,7 @@ from gm.run.float64 import Float64, Unavailable
 from gm.run.trace import Trace, Tracer
 from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Accuracy, Golden
+from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
 # Samples, and their sizes in last bits of float32. The large one finds the decisions that another last bit could tip,
@@ -41,6 +44,7 @@ class Reference:
 
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     """`real` is the model's own result, whose dtypes say how finely the reference has to be stored."""
+    float64.expect_trace()
     run, trials, tipped = float64.run(), list[Trial](), []
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
@@ -74,7 +78,7 @@ def as_stored(output: Output, real: Output | None) -> Output:
     """float32 is finer than the limit. Only a model that itself gives float64 may need that range."""
     own = tensors_of(real.fields) if real else {}
     narrowed = {
-        field: tensor.to(_NARROWER[tensor.dtype])
+        field: kept(tensor, _NARROWER[tensor.dtype])
         for field, tensor in tensors_of(output.fields).items()
         if tensor.dtype in _NARROWER and (field not in own or own[field].dtype != tensor.dtype)
     }
@@ -89,7 +93,7 @@ def _trace(float64: Float64, moved: Tracer | None) -> Trace | None:
             if moved is None:
                 moved = Tracer(backward)
                 float64.again([moved, Replay(float64.run().decisions)], Nudge(0))
-            return Trace.take(parts, float64.again, backward=backward).with_noise([moved.trace(parts)])
+            return float64.trace(backward=backward).with_noise([moved.trace(parts)])
     return None
 
 
@@ -99,4 +103,4 @@ def is_finite(outputs: Outputs) -> bool:
 
 def _largest_gradient(outputs: Outputs) -> float:
     tensors = (tensor for output in outputs if output.gradient for tensor in tensors_of(output.fields).values())
-    return max((float(t.abs().nan_to_num(0, 0).max()) for t in tensors if is_inexact(t) and t.numel()), default=0.0)
+    return max((largest_below(t, math.inf) for t in tensors if is_inexact(t)), default=0.0)

@@ -12,7 +12,8 @@ from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.remedies import remedy
 from gm.schema import Limit
-from gm.tensors.kinds import is_inexact
+from gm.tensors.blocks import parts_of
+from gm.tensors.kinds import comparable, is_inexact
 
 
 def refusal(word: Waiver, where: str, problem: str) -> Refusal:
@@ -101,6 +102,5 @@ def _is_empty(output: Output) -> bool:
 
 
 def _is_zero(output: Output) -> bool:
-    return not any(
-        bool((t.float() if t.element_size() == 1 else t).ne(0).any()) for t in tensors_of(output.fields).values()
-    )
+    parts = (part for tensor in tensors_of(output.fields).values() for part in parts_of(tensor))
+    return not any(bool(comparable(part).ne(0).any()) for part in parts)

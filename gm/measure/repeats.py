@@ -11,11 +11,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from gm.compare.bounds import DEFAULT_SHARE, mask_threshold
+from gm.compare.bounds import DEFAULT_SHARE
 from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.pixels import Pixels, least_share
 from gm.compare.kernel import errors
+from gm.compare.magnitudes import mask_threshold
 from gm.compare.outputs import Outputs
+from gm.compare.slices import largest_below
 from gm.deep.passes import DeepPasses
 from gm.environment.flags import Flags
 from gm.errors import Refusal
@@ -24,7 +26,8 @@ from gm.names import output_name
 from gm.run.decisions import Replay
 from gm.run.float64 import Unavailable, brief
 from gm.run.runner import Runner
-from gm.tensors.kinds import is_inexact, widened
+from gm.tensors.blocks import blocks
+from gm.tensors.kinds import is_inexact
 
 _LAST_BITS = 2.0**-19  # of the largest value: 16 roundings of float32, which no limit is below
 _SHRINKS = 1e-3  # float64 shrinks rounding noise by 2e-9, and anything else not at all
@@ -89,8 +92,12 @@ def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
                 moved = float(errors(theirs[field], own).mean())  # in levels: what the values moved by, unrounded
                 yield output.path, moved / 255 if moved > least_share(own) else 0.0
             is_paired = is_inexact(own) and own.numel() and field in theirs and theirs[field].shape == own.shape
-            if is_paired and (gap := float(errors(theirs[field], own).nan_to_num(0.0, 0.0).max())):
+            if is_paired and (gap := _largest_error(theirs[field], own)):
                 yield output.path, gap / max(gap, _largest(own, first if output.gradient else None))
+
+
+def _largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return max(float(errors(actual[at], expected[at]).nan_to_num(0.0, 0.0).max()) for at in blocks(expected.shape))
 
 
 def _largest(tensor: torch.Tensor, beside: Outputs | None) -> float:
@@ -98,8 +105,7 @@ def _largest(tensor: torch.Tensor, beside: Outputs | None) -> float:
     if beside is not None:
         gradients = (t for each in beside if each.gradient for t in tensors_of(each.fields).values() if t.numel())
         return max(_largest(each, None) for each in gradients)
-    size = widened(tensor).abs().nan_to_num(0.0, 0.0)
-    return float(size[size < mask_threshold(size)].max())
+    return largest_below(tensor, mask_threshold(tensor))
 
 
 def _joined(found: Sequence[Gaps]) -> Gaps:

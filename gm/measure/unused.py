@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.compare.kernel import is_equal
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
 from gm.run.operators import Call
@@ -23,7 +24,7 @@ from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Proceed
 from gm.tensors import portable_rng
-from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.kinds import comparable, is_dense, is_inexact, is_opaque
 from gm.tensors.tree import tensors_in
 
 _NAMES_SHOWN = 5
@@ -178,15 +179,18 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _can_scramble(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not torch.equal(_scrambled(tensor), tensor)
+    return is_dense(tensor) and not is_equal(_scrambled(tensor), tensor)
 
 
 def _scrambled(tensor: Tensor) -> Tensor:
     """Other values of the same kind. Integers only trade places, so that indices stay valid."""
     if not is_dense(tensor):
         return tensor
-    rolled = tensor.detach().flatten().roll(tensor.numel() // 3 + 1).view(tensor.shape)
+    values = comparable(tensor.detach())
+    rolled = values.flatten().roll(tensor.numel() // 3 + 1).view(tensor.shape)
     if not is_inexact(tensor):
-        return rolled
-    factors = (torch.from_numpy(portable_rng.uniform("scramble", _FACTORS)) / 2 + 0.5).to(tensor.device, tensor.dtype)
-    return rolled * factors.repeat(tensor.numel() // _FACTORS + 1)[: tensor.numel()].view(tensor.shape)
+        return rolled.view(tensor.dtype) if is_opaque(tensor.dtype) else rolled.to(tensor.dtype)
+    factors = (torch.from_numpy(portable_rng.uniform("scramble", _FACTORS)) / 2 + 0.5).to(tensor.device, values.dtype)
+    return (rolled * factors.repeat(tensor.numel() // _FACTORS + 1)[: tensor.numel()].view(tensor.shape)).to(
+        tensor.dtype
+    )

@@ -18,10 +18,11 @@ from gm.run.decisions import Decisions, SteadyOrder
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.settings import setting, without_fused_transformer
+from gm.run.trace import Trace, Tracer
 from gm.run.unrounded import Unrounded
 from gm.run.widening import Nudge, Widening
 from gm.tensors.images import may_give_images
-from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact
 
 
 class Unavailable(Exception):
@@ -47,6 +48,18 @@ class Float64:
 
     def __init__(self, runner: Runner, device: torch.device) -> None:
         self.runner, self._device = runner, device
+        self._expects_trace = False
+        self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
+
+    def expect_trace(self) -> None:
+        """Trace the plain pass, if that is still to be made, and so save `trace` a pass of its own."""
+        self._expects_trace = not self.runner.options.backward  # tracing gradients changes the pass
+
+    def trace(self, *, backward: bool) -> Trace:
+        self.run()
+        if backward not in self._traces:
+            self._traces[backward] = Trace.take(self.runner.parts, self.again, backward=backward)
+        return self._traces[backward]
 
     def run(self) -> Float64Run:
         """The plain pass, which is made once."""
@@ -70,18 +83,19 @@ class Float64:
             return Unavailable(f"in float64, {self.runner.unportable or 'torch'} draws other numbers")
         reasons = []
         for way in self._ways():
-            decisions, widening = Decisions(), Widening()
+            decisions, widening, tracer = Decisions(), Widening(), Tracer(False) if self._expects_trace else None
             try:
-                outputs = self._pass(way, [decisions], widening, None)
+                outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], widening, None)
             except Exception as error:
                 reasons.append(brief(error))
             else:
+                self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
                 return Float64Run(outputs, decisions, frozenset(widening.in_float32), way)
         return Unavailable(reasons[0])
 
     def _ways(self) -> list[_Way]:
         """A copy serves code that compares dtypes or writes into its weights, and the CPU a kernel with no float64."""
-        devices = dict.fromkeys([CPU] if self._device.type == "mps" else [self._device, CPU])
+        devices = dict.fromkeys([float64_device(self._device), CPU])
         choices = [True] if self.runner.writes_tensors else [False, True]
         return [_Way(device, copies) for device in devices for copies in choices]
 
@@ -95,7 +109,9 @@ class Float64:
             wide = widening.widen(tensor)
             return nudge(tensor.clone()) if nudge and wide is tensor and is_inexact(tensor) else wide
 
-        own = next((t.dtype for t in (*state, *runner.inputs.tensors().values()) if t.is_floating_point()), None)
+        own = next(
+            (t.dtype for t in (*state, *runner.inputs.tensors().values()) if is_inexact(t) and not t.is_complex()), None
+        )
         contexts: list[Context] = [
             placed(runner.parts, None, widen if way.copies else None),
             setting(torch.backends.mkldnn, "enabled", False),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Outputs, split
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
@@ -29,7 +30,9 @@ from gm.run.steps.drive import Driver, Yields
 from gm.run.stream import Interceptor, Stream
 from gm.schema import Draws
 from gm.tensors import portable_rng
-from gm.tensors.kinds import is_inexact
+from gm.tensors.blocks import set_aside
+from gm.tensors.kinds import copy_on, is_inexact
+from gm.tensors.spill import page_out
 from gm.tensors.tree import flatten
 
 Context = AbstractContextManager[Any] | Interceptor
@@ -185,12 +188,13 @@ class Runner:
         is_ordinary: bool = False,
     ) -> tuple[Any, Outputs]:
         self.passes += 1
+        page_out()
         target = elsewhere or (self.device if self._move_inputs else None)
         made: dict[str, Tensor] = {}
         odds = Odds()
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
-            copy = tensor.detach().to(target or tensor.device, copy=True)
+            copy = copy_on(tensor, target or tensor.device)
             wants_grad = tensor.requires_grad or (self.options.backward and is_inexact(tensor))
             made[f"input.{path}"] = (change(path, copy) if change else copy).requires_grad_(wants_grad)
             return made[f"input.{path}"]
@@ -221,6 +225,8 @@ class Runner:
                     gradients = _gradients(value, self.parts.state() | made)
         given = self.inputs.tensors()
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
+        for output in outputs:
+            output.fields.update({name: set_aside(tensor) for name, tensor in tensors_of(output.fields).items()})
         if is_ordinary:
             inputs.hand_back()
         return value, odds.added_to(outputs)

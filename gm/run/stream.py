@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from gm.environment.flags import autocast, autocast_dtype
 from gm.run.model_parts import ModelParts
@@ -83,7 +83,7 @@ class Stream:
             yield
 
     def finish(self, value: Any) -> None:
-        with self._aside():
+        with self._aside(), _unwatched():
             for interceptor in self._interceptors:
                 interceptor.result(value)
 
@@ -139,7 +139,9 @@ class Stream:
         listeners = self._listeners("module")
 
         def cross(crossing: Crossing, value: Any) -> Any:
-            with self._aside():
+            if not listeners:
+                return value
+            with self._aside(), _unwatched():
                 for listener in listeners:
                     value = listener(crossing, value)
             return value
@@ -187,6 +189,11 @@ class Dispatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._dispatch(func, args, kwargs or {})
+
+
+def _unwatched() -> AbstractContextManager[Any]:
+    """Leave the dispatch mode for a while. On small tensors, going through it takes longer than an operator does."""
+    return _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Dispatch) else contextlib.nullcontext()
 
 
 def _as_autocast_gives(dtype: torch.dtype, value: Any) -> Any:

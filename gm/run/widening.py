@@ -12,7 +12,7 @@ from torch import Tensor
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors import portable_rng
-from gm.tensors.kinds import chunks_of, is_dense, is_inexact, without_repeats
+from gm.tensors.kinds import chunks_of, is_dense, is_inexact, is_opaque, without_repeats
 from gm.tensors.tree import mapped
 
 LAST_BIT = 2.0**-23  # of float32
@@ -136,12 +136,16 @@ def is_narrow(value: object) -> bool:
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+    return dtype if not _is_inexact(dtype) else torch.complex128 if dtype.is_complex else torch.float64
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and not is_opaque(dtype)
 
 
 def _single(value: Any) -> Any:
     dtype = value.dtype if isinstance(value, Tensor) else value
-    if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
+    if not isinstance(dtype, torch.dtype) or not _is_inexact(dtype):
         return value
     single = torch.complex64 if dtype.is_complex else torch.float32
     return value.to(single) if isinstance(value, Tensor) else single

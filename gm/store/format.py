@@ -1,18 +1,26 @@
 """A golden as bytes: a safetensors file with one JSON record.
 
 The record is the only metadata key, because safetensors orders several keys differently from save to save. Files are
-read whole and never mapped, because a mapped tensor changes when its file does.
+copied and never mapped, because a mapped tensor changes when its file does.
 """
 
 from __future__ import annotations
 
 import hashlib
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO, TYPE_CHECKING
 
 import msgspec
 
 from gm.errors import StoreError
 from gm.schema import REFERENCE, Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Piece = bytes | memoryview
 
 _METADATA_KEY = "gm"
 _LENGTH_BYTES = 8  # safetensors starts with the header's length
@@ -31,23 +39,44 @@ def md5_of(data: bytes) -> str:
     return hashlib.md5(data, usedforsecurity=False).hexdigest()
 
 
+def md5_of_pieces(pieces: Iterable[Piece]) -> str:
+    digest = hashlib.md5(usedforsecurity=False)
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def hash_of(golden: Golden) -> str:
+    """The md5 of a golden's bytes, which are never held whole."""
+    return md5_of_pieces(pieces_of(golden))
+
+
 def encode(golden: Golden) -> bytes:
-    import safetensors.torch
+    buffer = io.BytesIO()
+    buffer.writelines(pieces_of(golden))
+    return buffer.getvalue()
+
+
+def pieces_of(golden: Golden) -> Iterator[Piece]:
+    """A golden's bytes, of which the first piece is the whole header."""
     import torch
 
-    tensors = {}
-    for name, tensor in golden.tensors.items():
-        # safetensors saves a conjugate or negative view with the wrong sign, and refuses shared memory.
-        plain = tensor.resolve_conj().resolve_neg()
-        real = torch.view_as_real(plain) if plain.is_complex() else plain
-        tensors[name] = real.clone(memory_format=torch.contiguous_format)
-    try:
-        data = safetensors.torch.save(tensors, {_METADATA_KEY: msgspec.json.encode(golden.record).decode()})
-    except safetensors.SafetensorError as error:  # newer releases refuse what they could not read back
-        raise _too_many_parts() from error
-    if _header_length(data) > _MAX_HEADER_BYTES:
+    from gm.store.layout import body_of, header_of
+
+    tensors = {
+        name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in golden.tensors.items()
+    }
+    header = header_of(tensors, {_METADATA_KEY: msgspec.json.encode(golden.record).decode()})
+    if _header_length(header) > _MAX_HEADER_BYTES:
         raise _too_many_parts()
-    return data
+    yield header
+    yield from body_of(tensors)
+
+
+def read_header(file: IO[bytes]) -> bytes:
+    """The start of a file, as far as `decode_record` needs it."""
+    length = file.read(_LENGTH_BYTES)
+    return length + file.read(min(_header_length(length), _MAX_HEADER_BYTES))
 
 
 def decode_record(data: bytes, source: str) -> Record:
@@ -65,23 +94,36 @@ def decode_record(data: bytes, source: str) -> Record:
 
 
 def decode(data: bytes, source: str) -> Golden:
-    import safetensors.torch
     import torch
 
-    record = decode_record(data, source)
+    from gm.store.layout import AbsentDtype, tensors_from
+
+    record, view, end = decode_record(data, source), memoryview(data), _LENGTH_BYTES + _header_length(data)
     try:
-        tensors = safetensors.torch.load(data)
+        tensors = tensors_from(view[_LENGTH_BYTES:end], view[end:])
         for prefix, own in (("", record), (REFERENCE, record.reference)):
             for output in own.outputs if own else ():
                 for field in (field for field, dtype in output.dtypes.items() if "complex" in dtype):
                     name = prefix + tensor_name(output.path, field)
-                    tensors[name] = torch.view_as_complex(tensors[name])
+                    tensors[name] = _as_complex(tensors[name])
         flaw = flaw_in(golden := Golden(record, tensors))
-    except (safetensors.SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except AbsentDtype as error:
+        raise StoreError(
+            f"{source} holds {error} values, which torch {torch.__version__} lacks. Use a newer torch."
+        ) from error
+    except (msgspec.DecodeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise StoreError(f"{source} is damaged: its contents cannot be read ({error!r}).") from error
     if flaw:
         raise StoreError(f"{source} is damaged: {flaw}.")
     return golden
+
+
+def _as_complex(pairs: Tensor) -> Tensor:
+    import torch
+
+    if pairs.dtype == torch.bfloat16 and hasattr(torch, "bcomplex32"):  # which `view_as_complex` does not know
+        return torch.view_as_complex(pairs.view(torch.float16)).view(torch.bcomplex32)
+    return torch.view_as_complex(pairs)
 
 
 def _header_length(data: bytes) -> int:

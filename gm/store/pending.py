@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -13,7 +16,7 @@ from gm.key import Key
 from gm.names import folder_name
 from gm.schema import Golden, Provenance, Record
 from gm.store.atomic import write_atomically
-from gm.store.format import decode, decode_record, encode, md5_of
+from gm.store.format import decode, decode_record, hash_of, md5_of, md5_of_pieces, pieces_of, read_header
 from gm.store.pointer import DATA_SUFFIX
 
 _UNSEALED = "0" * 32
@@ -40,7 +43,7 @@ class CandidateFile:
     @classmethod
     def open(cls, path: Path, name: str | None = None) -> CandidateFile:
         name = name or str(path)
-        record = decode_record(_read(path), name)
+        record = decode_record(_read(path, read_header), name)
         if record.provenance is None:
             raise StoreError(f"{name} is a golden, not a candidate. Candidates are left in goldens/.pending.")
         return cls(path, name, record, record.provenance)
@@ -78,11 +81,11 @@ class Pending:
         return plain.with_name(plain.name.replace(stem, f"{stem}.{mark}", 1))
 
     def add(self, golden: Golden, provenance: Provenance, path: Path | None = None) -> Path:
-        hashed = msgspec.structs.replace(provenance, md5=md5_of(encode(golden)), seal=_UNSEALED)
-        data = encode(golden.with_provenance(hashed))
+        hashed = msgspec.structs.replace(provenance, md5=hash_of(golden), seal=_UNSEALED)
+        sealed = msgspec.structs.replace(hashed, seal=hash_of(golden.with_provenance(hashed)))
         path = path or self.path(provenance.case, golden.record.key, baseline_only=provenance.baseline_only)
         try:
-            write_atomically(path, _with_seal(data, _UNSEALED, md5_of(data)))
+            write_atomically(path, pieces_of(golden.with_provenance(sealed)))
         except OSError as error:
             raise StoreError(
                 f"No candidate could be left in {self.folder} ({error.strerror}). Set GM_PENDING_DIR to another folder."
@@ -116,17 +119,15 @@ class Pending:
 
 
 def _is_sealed(data: bytes, provenance: Provenance) -> bool:
-    return md5_of(_with_seal(data, provenance.seal, _UNSEALED)) == provenance.seal
-
-
-def _with_seal(data: bytes, old: str, new: str) -> bytes:
     """The record is a JSON string within the header's JSON, so its quotes are escaped once."""
-    before, after = (rf"\"seal\":\"{seal}\"".encode() for seal in (old, new))
-    return data.replace(before, after, 1)
+    header = read_header(io.BytesIO(data))
+    sealed, unsealed = (rf"\"seal\":\"{seal}\"".encode() for seal in (provenance.seal, _UNSEALED))
+    return md5_of_pieces([header.replace(sealed, unsealed, 1), memoryview(data)[len(header) :]]) == provenance.seal
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path, take: Callable[[IO[bytes]], bytes] = lambda file: file.read()) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return take(file)
     except OSError as error:
         raise StoreError(f"{path} cannot be read: {error.strerror}.") from error

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gm.schema import FINGERPRINT_SIZE
 from gm.tensors import portable_rng
-from gm.tensors.kinds import comparable, dense, is_inexact
+from gm.tensors.kinds import beside_float64, comparable, dense, is_inexact
 
 _WIDTH = 1_021  # a tensor is read as rows of this many elements; prime, so that they never line up with its own rows
 _ROWS = 256  # at a time: 2 MB in float64
@@ -30,16 +30,20 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
     """In float64, on the tensor's device if that has it."""
     data = comparable(dense(tensor.detach()))
     data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
-    flat = (data.cpu() if data.device.type == "mps" else data).reshape(-1)
+    flat = beside_float64(data).reshape(-1)
     across, down = _directions(flat.device)
     squares, projections = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1)
     for number, chunk in enumerate(flat.split(_ROWS * _WIDTH)):
-        rows = across.new_zeros(-(-len(chunk) // _WIDTH), _WIDTH)
+        rows = across.new_empty(-(-len(chunk) // _WIDTH), _WIDTH)
         values = rows.view(-1)
         values[: len(chunk)] = chunk
-        values.nan_to_num_(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)  # -inf is a mask, and NaN a fault
+        values[len(chunk) :] = 0
+        own = values @ values if flat.device.type == "cpu" else None  # looking at it would make a GPU wait
+        if own is None or not float(own) < _LARGEST:
+            values.nan_to_num_(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)  # -inf is a mask, and NaN a fault
+            own = values @ values
         start = (number * _ROWS + salt * _WIDTH) % (len(down) - _ROWS)
-        squares += values @ values
+        squares += own
         projections += ((rows @ across) * down[start : start + len(rows)]).sum(0)
     return torch.cat([squares.sqrt()[None], projections])
 
@@ -67,7 +71,7 @@ def _row(value: object) -> Tensor:
     if isinstance(value, float):
         value = torch.tensor(value, dtype=torch.float64)
     if isinstance(value, Tensor) and (is_inexact(value) or value.is_quantized):
-        return fingerprint(value).to("cpu", torch.float32)
+        return fingerprint(value).cpu().float()
     if isinstance(value, Tensor):
         data = comparable(dense(value)).long().cpu().contiguous().numpy().astype("<i8").tobytes()
     else:

@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import re
+
 import torch
 from torch import Tensor
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes, for looking at bits
+_WITHOUT_FLOAT64 = ("mps",)  # kinds of device
+_NUMBERS = re.compile(r"torch\.(bool|q?u?int(8|16|32|64)|quint\dx\d|b?float(16|32|64)|float8_\w+|b?complex\d+)")
 
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def size_of(dtype: torch.dtype) -> int:
+    """The bytes of one element. Before torch 2.1 a dtype does not tell."""
+    return getattr(dtype, "itemsize", None) or torch._utils._element_size(dtype)
+
+
+@functools.cache
+def is_opaque(dtype: torch.dtype) -> bool:
+    """Whether torch stores it and cannot convert it to a number, as with packed float4, `bits8` and `uint4`."""
+    return not _NUMBERS.fullmatch(str(dtype))
+
+
 def is_inexact(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
+    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) and not is_opaque(leaf.dtype)
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -26,16 +43,42 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """The device itself if it has float64, and else the CPU. MPS has none, and nor have some of Intel's GPUs."""
+    if device.type == "xpu":
+        has_float64 = getattr(torch.xpu.get_device_properties(device), "has_fp64", True)
+    else:
+        has_float64 = device.type not in _WITHOUT_FLOAT64
+    return device if has_float64 else torch.device("cpu")
+
+
+def beside_float64(tensor: Tensor) -> Tensor:
+    """The tensor in its own dtype, on a device that has float64."""
+    return tensor if (device := float64_device(tensor.device)) == tensor.device else tensor.to(device)
+
+
 def widened(tensor: Tensor) -> Tensor:
-    held = tensor.cpu() if tensor.device.type == "mps" else tensor  # MPS has no float64
-    return held.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    """In float64 or complex128, on a device that has those. From MPS, moving and casting at once gives zeros."""
+    return beside_float64(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def comparable(tensor: Tensor) -> Tensor:
-    """torch has few kernels for its 8-bit floats and its wide unsigned integers."""
+    """torch has few kernels for 8-bit floats, complex32 and wide unsigned integers. An opaque dtype gives its bits."""
+    if is_opaque(tensor.dtype):
+        return tensor.view(WORDS[tensor.element_size()])
     if tensor.is_floating_point():
         return tensor.float() if tensor.element_size() == 1 else tensor
+    if tensor.is_complex():
+        return tensor.to(torch.complex64) if tensor.element_size() == 4 else tensor
     return tensor.long() if "uint" in str(tensor.dtype) and tensor.element_size() > 1 else tensor
+
+
+def copy_on(tensor: Tensor, device: torch.device) -> Tensor:
+    """A detached copy, also of the dtypes that torch has no kernel to copy."""
+    if is_opaque(tensor.dtype):
+        return comparable(tensor.detach()).to(device, copy=True).view(tensor.dtype)
+    is_packed = tensor.is_quantized and "x" in dtype_name(tensor)  # no operator writes into these either
+    return tensor.detach().to(device, copy=not is_packed)
 
 
 def chunks_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:

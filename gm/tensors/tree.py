@@ -20,7 +20,7 @@ from torch import Tensor
 from gm.errors import UsageError
 from gm.schema import MAX_DEPTH, Node, NodeKind
 from gm.tensors.images import is_image, pixels_of
-from gm.tensors.kinds import dense
+from gm.tensors.kinds import dense, dtype_name, is_opaque
 
 Leaf = Tensor | str  # a value that is not a tensor is held as its JSON text
 ROOT = "output"
@@ -215,6 +215,11 @@ def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
     if isinstance(value, Tensor):
         if value.is_meta:
             raise UsageError(f"{path} is a meta tensor, which has no values. Build the model on the CPU.")
+        if is_opaque(value.dtype):
+            raise UsageError(
+                f"{path} has the dtype {dtype_name(value)}, which torch cannot convert to numbers. Return it "
+                "unpacked into float32, or as `.view(torch.uint8)` to have its bits checked exactly."
+            )
         return "tensor", dense(value)
     if is_image(value):
         pixels = pixels_of(value)

@@ -8,10 +8,11 @@ import torch
 from calibrated import Calibrated
 
 import gm
-from gm.compare import kernel, slices
+from gm.compare import kernel
 from gm.errors import StoreError
 from gm.schema import Golden
 from gm.store.format import decode, encode
+from gm.tensors import blocks
 
 
 def moved(tensor, seed):
@@ -67,7 +68,7 @@ def test_limits_are_the_same_in_any_pieces(monkeypatch):
     assert all((32 * (sample.double() - value).abs() <= whole * (1 + 1e-12)).all() for sample in samples)
     for size in (1, 4, 7, 20, 80):
         monkeypatch.setattr(kernel, "_EXACT_PIECE", size)
-        monkeypatch.setattr(slices, "_BLOCK", size)
+        monkeypatch.setattr(blocks, "BLOCK", size)
         assert Calibrated(value, samples, local=True).limit.bounds[""] == bound
         actual = value + 0.99 * whole
         actual[2, 3, 5] += whole[2, 3, 5]

@@ -16,6 +16,7 @@ from gm.compare.kernel import errors, find_worst
 from gm.compare.weakest import least_change
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
+from gm.tensors.blocks import parts_of
 from gm.tensors.kinds import comparable, is_inexact
 from gm.tensors.tree import Leaf, Tree, fields_under
 
@@ -33,7 +34,10 @@ class Sample:
     scale: float = 1.0  # multiplies what this sample needs of a limit
 
     def error(self, values: Tensor) -> Error:
-        return Error(self.probe, self.coarse, values, self.scale)
+        return Error(self.probe, self.coarse, values.__getitem__, self.scale)
+
+    def error_between(self, own: Tensor, expected: Tensor) -> Error:
+        return Error(self.probe, self.coarse, lambda block: errors(own[block], expected[block]), self.scale)
 
 
 class Comparator(ABC):
@@ -92,7 +96,7 @@ class Comparator(ABC):
         for field, tensor in tensors_of(expected).items():
             if is_inexact(tensor):
                 pairs = [(sample, tensors_of(sample.fields).get(field)) for sample in samples]
-                found = [s.error(errors(t, tensor)) for s, t in pairs if t is not None and t.shape == tensor.shape]
+                found = [s.error_between(t, tensor) for s, t in pairs if t is not None and t.shape == tensor.shape]
                 bounds[field] = calibration.bound(tensor, found)
         return bounds
 
@@ -131,7 +135,8 @@ class Comparator(ABC):
         return {field: zeros(leaf) if is_inexact(leaf) else leaf for field, leaf in expected.items()}
 
     def is_finite(self, fields: Fields) -> bool:
-        return all(bool(comparable(t).isfinite().all()) for t in tensors_of(fields).values() if is_inexact(t))
+        parts = (part for tensor in tensors_of(fields).values() if is_inexact(tensor) for part in parts_of(tensor))
+        return all(bool(comparable(part).isfinite().all()) for part in parts)
 
 
 def tensors_of(fields: Fields) -> dict[str, Tensor]:

@@ -14,11 +14,11 @@ import torch
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, tensors_of
 from gm.compare.kernel import clipped, limits
-from gm.compare.slices import Block
 from gm.compare.weakest import weakest_slices
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
 from gm.tensors import portable_rng
+from gm.tensors.blocks import Block
 from gm.tensors.kinds import is_inexact, widened
 from gm.tensors.tree import Tree, fields_under, rebuild
 

@@ -18,6 +18,7 @@ from gm.errors import UsageError
 from gm.names import suggestion
 from gm.result import Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node
+from gm.tensors.blocks import set_aside
 from gm.tensors.kinds import comparable, is_dense, is_inexact
 from gm.tensors.tree import Tree
 
@@ -101,7 +102,9 @@ class Masked(Elementwise):
         now, before = actual[""], tensors_of(expected)[""]
         if not isinstance(now, Tensor) or now.shape != before.shape:
             return {}
-        return {"": torch.where(_spread(tensors_of(expected)["mask"], now), comparable(now), comparable(before))}
+        return {
+            "": set_aside(torch.where(_spread(tensors_of(expected)["mask"], now), comparable(now), comparable(before)))
+        }
 
     def is_finite(self, fields: Fields) -> bool:
         return super().is_finite(_hidden(fields, fields))
@@ -153,7 +156,7 @@ def _hidden(fields: Fields, golden: Fields, filler: float = 0) -> Fields:
     if not isinstance(tensor, Tensor) or not isinstance(mask, Tensor) or not fits(mask, tensor):
         return {"": tensor}
     filled = comparable(tensor).masked_fill(~_spread(mask, tensor), filler if is_inexact(tensor) else 0)
-    return {"": filled.to(tensor.dtype)}
+    return {"": set_aside(filled.to(tensor.dtype))}
 
 
 def _spread(mask: Tensor, tensor: Tensor) -> Tensor:

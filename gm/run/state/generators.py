@@ -20,6 +20,7 @@ class GlobalRandom:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._arguments = () if device.type == "mps" else (device,)  # there is one, and before 2.4 it cannot be named
         self._states = self._read()
 
     def impurity(self) -> Impurity | None:
@@ -31,13 +32,14 @@ class GlobalRandom:
         torch.set_rng_state(self._states["torch"])
         random.setstate(self._states["Python"])
         np.random.set_state(self._states["NumPy"])
-        if (kind := self._device.type) != "cpu":
-            getattr(torch, kind).set_rng_state(self._states[f"torch's {kind}"], self._device)
+        if (state := self._states.get(f"torch's {self._device.type}")) is not None:
+            getattr(torch, self._device.type).set_rng_state(state, *self._arguments)
 
     def _read(self) -> dict[str, Any]:
         states = {"torch": torch.get_rng_state(), "Python": random.getstate(), "NumPy": np.random.get_state()}
-        if (kind := self._device.type) != "cpu":
-            states[f"torch's {kind}"] = getattr(torch, kind).get_rng_state(self._device)
+        kind = self._device.type
+        if kind != "cpu" and hasattr(getattr(torch, kind, None), "get_rng_state"):  # 1.13 has no `torch.mps`
+            states[f"torch's {kind}"] = getattr(torch, kind).get_rng_state(*self._arguments)
         return states
 
 

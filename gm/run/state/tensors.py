@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from gm.run.model_parts import ModelParts, is_plain
 from gm.run.reach import Reach
 from gm.run.state.saved import Impurity
-from gm.tensors.kinds import is_dense
-
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from gm.tensors.kinds import WORDS, copy_on, is_dense
 
 
 class Tensors:
@@ -28,8 +26,8 @@ class Tensors:
         self._unnamed = {f"(tensor {number} of an object)": tensor for number, tensor in enumerate(unnamed)}
         self._tensors = named | self._unnamed
         self._sums = _checksums(self._tensors)
-        copied = (name for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
-        self._copies = {name: self._tensors[name].detach().clone() for name in copied if name in self._sums}
+        copied = ((name, t) for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
+        self._copies = {name: copy_on(t, t.device) for name, t in copied if name in self._sums}
         self._grads = [(t, None if t.grad is None else t.grad.clone()) for t in self._tensors.values() if t.is_leaf]
         others = (*parts.loose.values(), *self._unnamed.values())
         buffers = {id(buffer) for module in parts.modules().values() for buffer in module._buffers.values()}
@@ -90,7 +88,7 @@ def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, int]]:
     for name, tensor in tensors.items():
         if is_dense(tensor):
             data = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
-            word = _WORDS[data.element_size()]
+            word = WORDS[data.element_size()]
             sums.setdefault((data.device, word), {})[name] = data.view(word).sum(dtype=word)
     totals = {
         n: t for group in sums.values() for n, t in zip(group, torch.stack([*group.values()]).tolist(), strict=True)

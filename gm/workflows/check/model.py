@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import torch
@@ -52,9 +52,10 @@ class ModelCheck:
         return detect_key(device or self.runner.device, precision, self._libraries)
 
     def run(self, variant: Variant) -> Run:
-        """Make the pass that is checked."""
-        run = self.runs[variant] = self.runner.run(Flags.of(variant.precision))
-        return run
+        """Make the pass that is checked. The model's own value is kept only for a caller who wants it back."""
+        run = self.runner.run(Flags.of(variant.precision))
+        self.runs[variant] = run if self.is_borrowed else replace(run, value=None)
+        return self.runs[variant]
 
     def undisturbed(self) -> contextlib.AbstractContextManager[None]:
         """Leave a borrowed model and the random state as they are now, whatever passes are made inside."""

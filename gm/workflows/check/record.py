@@ -17,7 +17,7 @@ from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import Run
 from gm.schema import Golden
 from gm.steps.verdict import blind_spots
-from gm.store.format import encode, md5_of
+from gm.store.format import hash_of
 from gm.store.pending import Candidate
 from gm.variant import Variant
 from gm.workflows.check.baseline import BaselineChoice, baseline_is_behind, baseline_precisions, is_strict_cpu
@@ -156,7 +156,7 @@ def _also_to(check: ModelCheck, run: Run, new: Golden | None, verdict: Verdict, 
     if new is None:
         return stored
     fresh = dataclasses.replace(verdict, golden=None)
-    found = opposition_to_baseline(fresh, new, md5_of(encode(new)), functools.partial(check.deeply, run))
+    found = opposition_to_baseline(fresh, new, hash_of(new), functools.partial(check.deeply, run))
     return found.joined(stored) if stored.baseline is None and found.is_apart else stored.joined(found)
 
 
