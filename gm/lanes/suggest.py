@@ -31,7 +31,8 @@ def lane_to_paste(asked: Selector) -> str:
     name = (asked.cuda and f"cu{asked.cuda}") or asked.sm or (asked.torch and f"torch{asked.torch}") or "mine"
     lines = [f"{setting} = {json.dumps(value)}" for setting, value in settings.items() if value]
     if asked.needs_gpu:
-        lines.append('# If the GPU is elsewhere, add ssh = "user@host", or on a cluster slurm = { gres = "gpu:1" }')
+        lines.append('# ssh = "user@host"           # if the GPU is in another machine')
+        lines.append('# slurm = { gres = "gpu:1" }  # or in a cluster')
     title = f"[tool.gm.lanes.{re.sub(r'[._]', '', name)}]"
     return "\n".join([f"{note}Add a lane to pyproject.toml:", "", title, *lines])
 

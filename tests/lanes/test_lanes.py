@@ -139,6 +139,8 @@ def test_without_a_lane_the_message_holds_one_to_paste(recorded):
     lane = Project.at(recorded.root).config.lanes["cu116"]
     assert lane.selector == Selector(cuda="11.6", torch="1.13.1")
     assert "torch==1.13.1+cu116" in lane.requirements and lane.index.endswith("/cu116")
+    add_lanes(recorded, printed[printed.index("[tool.gm.lanes") :].replace("# ssh =", "ssh ="))
+    assert Project.at(recorded.root).config.lanes["cu116"].ssh == "user@host"
 
 
 @pytest.mark.parametrize("asked", [Selector(cuda="11.2"), Selector(cuda="11.6", torch="2.1"), Selector(sm="sm_86")])

@@ -1,11 +1,9 @@
 """The far side of an ssh lane. It takes the working tree, runs the shards, and sends back the files that they write.
 
-    caller                                  agent
-    open                             ->
-                                     <-     the files of unfinished runs, then opened
-    remove, file, link, keep, start  ->
-                                     <-     note, started, then file, log and ended as the shards work, then done
-    bye (and stop, at any time before) ->
+1. The caller sends `open`. The agent answers with the files of unfinished runs, then `opened`.
+2. The caller sends `remove`, `file` and `link` for the tree, `keep` for the run's own files, then `start`.
+3. The agent sends `started`, then `file`, `log` and `ended` as the shards work, then `done`. `stop` cuts that short.
+4. The caller sends `bye`, and only then is the run's folder removed.
 
 Whatever goes wrong here is sent as `failed`. The shards end with the connection.
 """
@@ -48,9 +46,9 @@ def main() -> None:
 
 class _Session:
     def __init__(self, wire: Wire, opening: SimpleNamespace, stack: contextlib.ExitStack) -> None:
+        """What it holds is released when the stack closes."""
         self._wire, self._opening = wire, opening
-        self._cache = Path(opening.folder).expanduser() if opening.folder else cache_folder()
-        self._cache = self._cache.resolve()
+        self._cache = (Path(opening.folder).expanduser() if opening.folder else cache_folder()).resolve()
         self._checkout = self._cache / "checkouts" / opening.checkout
         self._mirror = Mirror(_free_slot(self._checkout, stack).resolve())
         self._root = self._mirror.tree / from_wire(opening.root)

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.05  # small beside what uv takes for a command
 
 class Recipe(NamedTuple):
     interpreter: str  # a version or a path
-    index: str
+    index_url: str
     requirements: "list[str]"  # as words of uv's command line
     numpy_2_from: str  # the first torch that works with NumPy 2
 
@@ -74,9 +74,9 @@ class Builder(NamedTuple):
 
     def _build(self, recipe: Recipe, folder: Path) -> None:
         install = ["pip", "install", "--python", str(folder / "bin" / "python")]
-        install += ["--index", recipe.index] if recipe.index else []
+        install += ["--index", recipe.index_url] if recipe.index_url else []
         # By default uv takes a package only from the first index that lists it, however stale that copy is.
-        falls_back = bool(recipe.index) and "UV_INDEX_STRATEGY" not in os.environ
+        falls_back = bool(recipe.index_url) and "UV_INDEX_STRATEGY" not in os.environ
         wanted = [*install, *["--index-strategy=unsafe-first-match"] * falls_back, *recipe.requirements]
         self._require("venv", "--no-project", "--python", recipe.interpreter, str(folder))
         self._require(*wanted)

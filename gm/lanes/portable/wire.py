@@ -101,10 +101,9 @@ class Wire:
         return bytes(data)
 
     def _wait(self, *, writing: bool) -> None:
-        poll, deadline = select.poll(), time.monotonic() + PATIENCE
-        poll.register(*((self._out, select.POLLOUT) if writing else (self._in, select.POLLIN)))
+        deadline = time.monotonic() + PATIENCE
         while not self._closed.is_set() and time.monotonic() < deadline:
-            if poll.poll(_GRANULARITY * 1000):
+            if any(select.select([] if writing else [self._in], [self._out] if writing else [], [], _GRANULARITY)):
                 return
         raise Lost
 

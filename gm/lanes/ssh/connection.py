@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from gm.lanes import portable
@@ -51,11 +52,13 @@ _HINTS = {
 class Connection:
     """A running agent. `python` is the lane's own, which serves where the machine has no other."""
 
-    def __init__(self, host: str, python: str, log: Path) -> None:
+    def __init__(self, host: str, python: str, log: Path, tell: Callable[[str], None]) -> None:
         self._host, self._log = host, log
         if (ssh := shutil.which("ssh")) is None:
             raise LaneError("It runs over ssh, and there is no `ssh` on PATH here. Install OpenSSH's client.")
         may_ask = os.isatty(0) and os.isatty(2)
+        if may_ask:
+            tell(f"connecting to {host}. If ssh asks for a password or about a host key, answer it here.")
         options = ["-T", "-o", "RemoteCommand=none", *([] if may_ask else ["-o", "BatchMode=yes"])]
         with log.open("ab") as errors:
             self._ssh = subprocess.Popen(

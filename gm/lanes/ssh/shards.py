@@ -41,7 +41,7 @@ class SshShards:
         self._follower: threading.Thread | None = None
         self._is_done = False  # both sides have taken their leave
         self._loss: str | None = None  # how the shards ended that the agent did not report
-        self._connection = Connection(lane.ssh, lane.python, run.path / "ssh.log")
+        self._connection = Connection(lane.ssh, lane.python, run.path / "ssh.log", tell)
         self._wire = self._connection.wire
 
     def open(self, unfinished: Sequence[RunFolder]) -> None:
@@ -81,6 +81,8 @@ class SshShards:
                 shards=order.shards,
             )
             self._receive_until("started")
+        for shard in range(1, order.shards + 1):
+            self.log(shard).touch()
         self._follower = threading.Thread(target=self._follow, daemon=True)
         self._follower.start()
 
@@ -122,6 +124,10 @@ class SshShards:
             self._wire.send("bye")
             self._is_done, self._loss = True, f"was stopped on {self._lane.ssh}"
         except Lost:
+            with contextlib.suppress(OSError):
+                for path in self._run.path.glob("shard-*.log"):
+                    with path.open("a", encoding="utf-8") as log:
+                        print(self._connection.complaint(), file=log)
             self._loss = f"lost its connection to {self._lane.ssh}"
         except Exception as error:  # or the run would wait for ever
             self._loss = f"could not be followed ({error})"

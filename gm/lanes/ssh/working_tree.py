@@ -18,7 +18,7 @@ from gm.config import Project
 from gm.errors import StoreError, UsageError
 from gm.lanes.portable.mirror import LINK, contents, to_wire
 from gm.lanes.portable.wire import CHUNK
-from gm.store.atomic import write_atomically
+from gm.store.atomic import TEMPORARY_SUFFIX, write_atomically
 from gm.store.git import git, in_repository, top_level
 from gm.store.pointer import POINTER_SUFFIX
 
@@ -56,18 +56,21 @@ class WorkingTree:
         paths = set(_files(top))
         if not any(path.is_relative_to(root) for path in paths):  # the repository around it ignores it
             top, paths = root, set(_walk(root))
-        data = {file for path in paths for output in _dvc_outputs(path) for file in _walk(output)}
-        data |= {file for glob in globs if not glob.startswith("!") for file in _matching(root, glob)}
-        data = {path for path in data if path.is_relative_to(top) and path.is_file()}
-        paths |= data | {root / path.relative_to(project.root) for path in project.case_files()}
         left_out = [glob[1:].rstrip("/") for glob in globs if glob.startswith("!")]
+
+        def is_wanted(path: Path) -> bool:
+            is_inside = path.is_relative_to(top) and set(path.relative_to(top).parts).isdisjoint(_OWN_FOLDERS)
+            return is_inside and not _is_left_out(os.path.relpath(path, root), left_out)
+
+        # These are sent as files even where they are links, as DVC's can be to its cache.
+        data = {file for path in filter(is_wanted, paths) for output in _dvc_outputs(path) for file in _walk(output)}
+        data |= {file for glob in globs if not glob.startswith("!") for file in _matching(root, glob)}
+        data |= {root / path.relative_to(project.root) for path in project.case_files()}
         scratch = (root / project.scratch.relative_to(project.root)).relative_to(top).as_posix()
         hashes, sources = _Hashes(code.parent / "hashes.json"), dict[str, Source]()
-        for path in paths:
+        for path in filter(is_wanted, paths | data):
             name = path.relative_to(top)
-            if not set(name.parts).isdisjoint(_OWN_FOLDERS) or _is_left_out(os.path.relpath(path, root), left_out):
-                continue
-            if path.is_symlink() and path not in data:  # DVC can link data to its cache
+            if path.is_symlink() and not (path in data and path.is_file()):
                 sources[name.as_posix()] = Source(path, LINK + to_wire(_target(path, top)))
             elif path.is_file():
                 sources[name.as_posix()] = Source(path, hashes.contents(path))
@@ -104,7 +107,7 @@ def _walk(path: Path, *, is_start: bool = True) -> Iterator[Path]:
     if not path.is_dir() or (path.is_symlink() and not is_start):
         yield path
     elif is_start or not (path.name in _OWN_FOLDERS or any((path / mark).exists() for mark in _ENVIRONMENT_MARKS)):
-        for inner in path.iterdir():
+        for inner in (inner for inner in path.iterdir() if inner.suffix != TEMPORARY_SUFFIX):
             yield from _walk(inner, is_start=False)
 
 
