@@ -46,22 +46,10 @@ def environment(tmp_path, monkeypatch):
     return packages
 
 
-def wheel(source, folder):
-    source.run("python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ".").expect(0)
-    (built,) = folder.iterdir()
-    return built
-
-
-def git_url(source, folder):
-    return f"git+{source.root.as_uri()}"
-
-
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_new_user_installs_gm_and_follows_the_tutorial(source, environment, tmp_path, package):
-    box = Sandbox(tmp_path / "project")
-    box.cases(OWNED, "tests/test_head.py")
+def install(package, box, source, environment):
+    box.root.mkdir()
     assert "No module named 'gm'" in box.run("python", "-c", "import gm").expect(1).err
-    box.run("python", "-m", "pip", "install", package(source, tmp_path / "dist")).expect(0)
+    box.run("python", "-m", "pip", "install", package).expect(0)
 
     version = importlib.metadata.version("gm-goldens")
     assert {path.name for path in environment.iterdir()} == {"borrowed.pth", "gm", f"gm_goldens-{version}.dist-info"}
@@ -73,7 +61,22 @@ def test_a_new_user_installs_gm_and_follows_the_tutorial(source, environment, tm
 
     assert Path(shutil.which("gm")).parent == environment.parents[2] / "bin"
     assert box.run("gm", "--version").expect(0).out.strip() == version
+
+
+def test_a_git_url_installs_and_runs_the_tutorial(source, environment, tmp_path):
+    box = Sandbox(tmp_path / "project")
+    install(f"git+{source.root.as_uri()}", box, source, environment)
     follow(FIRST_STEPS, box.root)
+
+
+def test_a_wheel_installs_and_runs_the_tutorial_the_plugin_and_a_report(source, environment, tmp_path):
+    source.run("python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", ".").expect(0)
+    (wheel,) = (tmp_path / "dist").iterdir()
+    box = Sandbox(tmp_path / "project")
+    install(wheel, box, source, environment)
+    follow(FIRST_STEPS, box.root)
+
+    box.cases(OWNED, "tests/test_head.py")
     assert "1 written" in box.run("python", "-m", "pytest", "--gm-regenerate").expect(0).out
     box.commit("Add goldens")
 
