@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gm.cli import candidates, history, importing, look, run, setup
+from gm.cli import bisect, candidates, history, importing, look, run, setup
 from gm.cli.shared import command
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for module in (setup, run, look, candidates, history, importing):
+for module in (setup, run, look, bisect, candidates, history, importing):
     for function in module.COMMANDS:
         app.command(function.__name__.rstrip("_"))(command(function))
 

@@ -1,0 +1,43 @@
+"""Asking uv, with the user's own settings for indexes, which releases a package has."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from gm.bisect.uv import UvError, uv
+from gm.errors import UsageError
+
+# With `--universal`, a release counts even if it has no wheel for this Python, so that it can be named as a suspect.
+_NEWEST = "pip compile - --universal --python-version 3.10 --no-deps --prerelease disallow --no-header --no-annotate"
+
+
+def releases_between(package: str, low: Version, high: Version, root: Path, options: list[str]) -> list[Version]:
+    """Oldest first, without the two ends, pre-releases and yanked releases."""
+    found: list[Version] = []
+    while release := _newest(package, f">{low.public},<{(found[0] if found else high).public}", root, options):
+        found.insert(0, release)
+    return found
+
+
+def _newest(package: str, bounds: str, root: Path, options: list[str]) -> Version | None:
+    """uv lists no releases, so it is asked for one at a time."""
+    command = [*_NEWEST.split(), *options]
+    try:
+        printed = _or_wheels_only(package, bounds, root, command)
+    except UvError as error:
+        if "No solution found" in str(error):
+            return None
+        raise UsageError(f"uv could not list the releases of {package}:\n{error}") from error
+    pins = (Requirement(line).specifier for line in printed.splitlines() if "==" in line)
+    return max(Version(pin.version) for specifier in pins for pin in specifier)
+
+
+def _or_wheels_only(package: str, bounds: str, root: Path, command: list[str]) -> str:
+    """uv builds a release that has only sources, to read its metadata, and that may fail."""
+    with contextlib.suppress(UvError):
+        return uv(root, *command, given=package + bounds)
+    return uv(root, *command, "--only-binary", package, given=package + bounds)
