@@ -9,7 +9,7 @@ import contextlib
 import importlib.metadata
 import json
 import subprocess
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,14 +66,18 @@ class Overlay:
         stubs = {name: self._stub(name, found) for name, found in self.base.installed.items() if name != package}
         wanted = [f"{package}=={version}"]
         self._install(wanted)
+        if torch := self._own(stubs).get("torch"):
+            wanted += ["numpy<2"] * (version_order(torch) < version_order(_FIRST_TORCH_FOR_NUMPY_2))
+            for name, stub in stubs.items():
+                if name.startswith("nvidia-") and _is_stub(stub):  # torch loads its CUDA libraries from beside itself
+                    remove(stub)
+            self._install(wanted)
         tried = {package}
         while companion := next((name for name in self._unsatisfied(stubs) if name not in tried), None):
             tried.add(companion)
             with contextlib.suppress(UvError):  # it has no release that fits, and the case may do without it
                 self._install([*wanted, companion])
                 wanted.append(companion)
-        if torch := self._own(stubs).get("torch"):
-            self._complete_torch(torch, wanted, stubs)
         own = self._own(stubs)
         for stub in filter(_is_stub, stubs.values()):
             remove(stub)
@@ -125,14 +129,6 @@ class Overlay:
             if (name := canonicalize_name(needed.name)) in versions
             and (needed.marker is None or needed.marker.evaluate({**python, "extra": ""}))
         )
-
-    def _complete_torch(self, version: str, wanted: Collection[str], stubs: Mapping[str, Path]) -> None:
-        """torch loads its CUDA libraries from beside itself, and an old one needs NumPy 1."""
-        for name, stub in stubs.items():
-            if name.startswith("nvidia-") and _is_stub(stub):
-                remove(stub)
-        is_old = version_order(version) < version_order(_FIRST_TORCH_FOR_NUMPY_2)
-        self._install([*wanted, *["numpy<2", "scipy"] * is_old])
 
 
 def _is_stub(folder: Path) -> bool:

@@ -30,7 +30,7 @@ def target_of(project: Project, question: Question, listener: Listener) -> Targe
         return Target(None, Lane(), Selector(), question.request.device)
     (target,) = named_lanes(project.config.lanes, Placement(lanes=(question.lane,)), question.request.device)
     lane = target.lane
-    if lane.launcher or lane.slurm is not None or getattr(lane, "ssh", ""):
+    if lane.launcher or lane.slurm is not None or bool(getattr(lane, "ssh", "")):
         raise UsageError(
             f"The lane {question.lane} runs in a container or on another machine, which does not see the scratch "
             "folder. Run `gm bisect` there, without --lane."
