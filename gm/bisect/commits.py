@@ -12,7 +12,7 @@ import msgspec
 
 from gm.bisect.pinned import Pinned, pin
 from gm.bisect.probe import probe, target_of
-from gm.bisect.renames import later_names
+from gm.bisect.renames import renames
 from gm.bisect.scratch import remove, scratch_folder
 from gm.bisect.search import Boundary, Parents, search
 from gm.bisect.tree import import_variables, make_tree
@@ -23,9 +23,8 @@ from gm.errors import UsageError
 from gm.lanes.choose import Target
 from gm.names import folder_name, matches, suggestion
 from gm.result import Result
-from gm.schema import Meta
 from gm.store.git import SHORT_COMMIT, git, merge_base, resolve, top_level
-from gm.store.history import case_in, every_version, pointers_at
+from gm.store.history import Pointers, case_in, every_version, pointers_at
 from gm.store.store import Store
 from gm.workflows.request import Request
 
@@ -42,12 +41,13 @@ def bisect_commits(store: Store, question: Question, listener: Listener) -> Bise
     base = merge_base(root, good, bad)
     if base == bad:
         raise UsageError(f"--bad, {question.bad}, must come after --good, {question.good}.")
-    pinned, renames = _goldens_of(store, question, good, bad)
+    at_good = pointers_at(store.project, good)
+    pinned = _goldens_of(store, question, at_good, pointers_at(store.project, bad))
     target, checkout = target_of(store.project, question, listener), top_level(root) or root
     if git(root, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
         listener.tell("Your uncommitted changes are not part of the search.")
     with scratch_folder() as scratch:
-        history = _Commits(store, checkout, scratch, target, question.request, pinned, renames)
+        history = _Commits(store, checkout, scratch, target, question.request, pinned, at_good)
         trials, parents = Trials(history, listener), _descendants(root, base, bad)
         trials.check_good(good, len(parents), _IF_GOOD_FAILS)
         trials.check_bad(bad, len(parents), _IF_BAD_PASSES)
@@ -68,7 +68,8 @@ class _Commits:
     target: Target
     request: Request
     pinned: Sequence[Pinned]
-    renames: dict[str, list[Meta]]
+    at_good: Pointers
+    _first_names: dict[str, str] = field(default_factory=dict)  # by the name in the commit that ran last
     _absent_inputs: dict[str, list[str]] = field(default_factory=dict)  # by commit
 
     def title(self, point: str) -> str:
@@ -76,7 +77,7 @@ class _Commits:
         return f"{point[:SHORT_COMMIT]} ({printed.decode(errors='replace').strip()})"
 
     def first_name(self, case: str) -> str:
-        return next((first for first, later in self.renames.items() if case in (meta.case for meta in later)), case)
+        return self._first_names.get(case, case)
 
     def check(self, point: str, *, diagnose: bool) -> list[Result]:
         """Each commit has a folder of its own, since bytecode is cached by path, size and second."""
@@ -96,37 +97,33 @@ class _Commits:
         if absent := sorted({name for point in boundary.suspects for name in self._absent_inputs.get(point, ())}):
             yield f"DVC has no copy here of {', '.join(absent)}. If the case reads it, run `dvc fetch --all-commits`."
         pointers = pointers_at(self.store.project, bad)
-        for each in self._as_named_in(bad):
-            own = pointers.get(folder_name(each.entry.meta.case), {}).get(each.entry.name)
-            if each.entry.is_baseline and own and own.entry and own.entry.meta.revision != each.entry.meta.revision:
+        for old in (each.entry for each in self._as_named_in(bad) if each.entry.is_baseline):
+            pointer = pointers.get(folder_name(old.meta.case), {}).get(old.name)
+            if pointer and (new := pointer.entry) and new.meta.md5 != old.meta.md5 and new.meta.reason:
                 yield (
-                    f"That commit has a newer golden of {own.entry.meta.case} ({own.entry.meta.reason}), so the change "
-                    f"may be meant. To look for a later one, give --good {bad[:SHORT_COMMIT]}."
+                    f"That commit has a newer golden of {new.meta.case} ({new.meta.reason}), so the change may be "
+                    f"meant. To look for a later one, give --good {bad[:SHORT_COMMIT]}."
                 )
 
     def _as_named_in(self, commit: str) -> list[Pinned]:
-        folders = pointers_at(self.store.project, commit) if any(self.renames.values()) else {}
+        moved = renames(self.at_good, pointers_at(self.store.project, commit))
+        self._first_names = {meta.case: first for first, meta in moved.items()}
         named = []
         for each in self.pinned:
-            names = [each.entry.meta, *self.renames[each.entry.meta.case]]
-            name = next((meta for meta in reversed(names) if folder_name(meta.case) in folders), names[0])
+            name = moved.get(each.entry.meta.case, each.entry.meta)
             meta = msgspec.structs.replace(each.entry.meta, case=name.case, test=name.test)
             named.append(Pinned(msgspec.structs.replace(each.entry, meta=meta), each.data))
         return named
 
 
-def _goldens_of(store: Store, question: Question, good: str, bad: str) -> tuple[list[Pinned], dict[str, list[Meta]]]:
-    """The pinned goldens, and the later names of their cases. A case may be asked for by any of its names."""
-    patterns = question.request.cases
-    folders = {case_in(own.values()): own.values() for own in pointers_at(store.project, good).values()}
-    renames = {
-        case: later
-        for case, later in later_names(store.project, good, bad, folders).items()
-        if any(matches(name, patterns) for name in (case, *(meta.case for meta in later)))
-    }
-    where = f" at {good[:SHORT_COMMIT]}"
-    if pinned := pin(store, ([pointer.parse(where) for pointer in folders[case]] for case in renames)):
-        return pinned, renames
+def _goldens_of(store: Store, question: Question, at_good: Pointers, at_bad: Pointers) -> list[Pinned]:
+    """A case may be asked for by its name at either end."""
+    patterns, where = question.request.cases, f" at {question.good}"
+    folders = {case_in(own.values()): own.values() for own in at_good.values()}
+    later = {case: meta.case for case, meta in renames(at_good, at_bad).items()}
+    asked = (case for case in folders if matches(case, patterns) or matches(later.get(case, case), patterns))
+    if pinned := pin(store, ([pointer.parse(where) for pointer in folders[case]] for case in asked)):
+        return pinned
     versions = every_version(store.project)
     if own := [version.commit for version in versions if matches(version.entry.meta.case, patterns)]:
         hint = f" Its first one came with {own[-1][:SHORT_COMMIT]}: give that commit or a later one."

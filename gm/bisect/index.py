@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -18,14 +19,15 @@ _NEWEST = "pip compile - --universal --python-version 3.10 --no-deps --prereleas
 def releases_between(package: str, low: Version, high: Version, root: Path, options: list[str]) -> list[Version]:
     """Oldest first, without the two ends, pre-releases and yanked releases."""
     found: list[Version] = []
-    while release := _newest(package, f">{low.public},<{(found[0] if found else high).public}", root, options):
+    above = f">={low.public},!={low.public}"  # `>` would leave out its post-releases
+    while release := _newest(package, f"{above},<{(found[0] if found else high).public}", root, options):
         found.insert(0, release)
     return found
 
 
 def _newest(package: str, bounds: str, root: Path, options: list[str]) -> Version | None:
     """uv lists no releases, so it is asked for one at a time."""
-    command = [*_NEWEST.split(), *options]
+    command = [*_NEWEST.split(), "--python", sys.executable, *options]
     try:
         printed = _or_wheels_only(package, bounds, root, command)
     except UvError as error:

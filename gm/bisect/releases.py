@@ -56,7 +56,8 @@ def bisect_releases(store: Store, package: str, question: Question, listener: Li
         trials = Trials(history, listener)
         results = trials.check_good(str(good), len(later), _IF_GOOD_FAILS)
         history.goldens = _narrowed(store, pinned, results, question.request.precisions)
-        if any(r.golden_key and not str(r.golden).endswith(f"/{BASELINE}.safetensors") for r in results):
+        baselines = {store.show(each.entry) for each in pinned if each.entry.is_baseline}
+        if any(result.golden and result.golden not in baselines for result in results):
             trials.check_good(str(good), len(later), _IF_GOOD_FAILS)
         trials.check_bad(str(bad), len(later), _IF_BAD_PASSES)
         boundary = search(str(good), in_line(str(good), later), trials.judge)
@@ -118,7 +119,8 @@ class _Releases:
                 self._versions[release] = overlay.build(self.package, release)
             except UvError as error:
                 self._discard(failed=False)
-                raise CannotRun(f"{error}\nuv cannot install it for Python {self.base.version}.") from error
+                said = f"uv cannot install it for Python {self.base.version}. --lane can choose another Python."
+                raise CannotRun(f"{said}\n{error}") from error
         return overlay
 
     def _discard(self, *, failed: bool) -> None:

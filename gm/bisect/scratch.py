@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import filelock
 import platformdirs
 
 from gm.config import GOLDENS
+from gm.lanes.signals import signals_interrupt
 
 # Through a link to one of these, a run would write into the checkout or load bytecode of other code.
 _NEVER_LINKED = {".git", ".dvc", ".lanes", ".pending", ".aside", ".pytest_cache", "__pycache__"}
@@ -26,7 +25,7 @@ def scratch_folder() -> Iterator[Path]:
     parent = platformdirs.user_cache_path("gm").resolve() / "bisect"
     parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_signals_interrupt())
+        stack.enter_context(signals_interrupt())
         with filelock.FileLock(parent.with_suffix(".lock")):
             for left in parent.iterdir():
                 with contextlib.suppress(OSError), filelock.FileLock(left / "lock", timeout=0):
@@ -69,14 +68,3 @@ def is_writable_place(tree: Path, name: Path) -> bool:
     """Whether no file is in the way of a path, and no link would lead a write out of the tree."""
     above = [tree / parent for parent in name.parents]
     return ".." not in name.parts and not any(folder.is_symlink() or folder.is_file() for folder in above)
-
-
-@contextlib.contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """A cancelled job or a closed terminal cleans up as Ctrl-C does."""
-    is_main = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if is_main and signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield

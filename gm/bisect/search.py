@@ -9,6 +9,7 @@ from typing import Literal
 Verdict = Literal["good", "bad", "skip"]
 Parents = Mapping[str, Sequence[str]]  # the points after the good one, oldest first, up to and including the bad one
 Judge = Callable[[str, int], Verdict]  # gets a point, and the number of points that may still be the first bad one
+_WIDENING = 3  # each skip triples the distance kept from skips, so a lone one costs one run and a long stretch a few
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,15 @@ def in_line(good: str, later: Sequence[str]) -> Parents:
 
 
 def _most_telling(ranks: Mapping[str, int], bad: str, skipped: set[str]) -> str | None:
-    """The point furthest from both ends and from the skipped ones, whose neighbours tend not to run either.
+    """The point nearest the middle that keeps its distance from the skipped ones, whose neighbours tend not to run.
 
     A point's rank is the number of suspects that would remain if it were bad.
     """
-    marks = {0, len(ranks), *(ranks[point] for point in skipped & ranks.keys())}
+    skips = [ranks[point] for point in skipped & ranks.keys()]
+    marks, enough = {0, len(ranks), *skips}, _WIDENING ** len(skips)
     untried = [point for point in ranks if point != bad and point not in skipped]
 
     def worth(point: str) -> tuple[int, int]:
-        return min(abs(ranks[point] - mark) for mark in marks), -abs(2 * ranks[point] - len(ranks))
+        return min(enough, *(abs(ranks[point] - mark) for mark in marks)), -abs(2 * ranks[point] - len(ranks))
 
     return max(untried, key=worth, default=None)

@@ -6,6 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from gm.errors import UsageError
 from gm.lanes.build import _find_uv
 from gm.lanes.protocol import LOG_LINES
 
@@ -16,8 +17,12 @@ class UvError(Exception):
 
 def uv(root: Path, *arguments: str, given: str = "", **variables: str) -> str:
     """In the project's root, where uv finds the project's settings."""
+    try:
+        program = _find_uv()
+    except UsageError as error:
+        raise UsageError("--package needs uv. Install gm with its `lanes` extra.") from error
     done = subprocess.run(
-        [_find_uv(), "--quiet", "--color", "never", *arguments],
+        [program, "--quiet", "--color", "never", *arguments],
         cwd=root,
         env={**os.environ, **variables},
         input=given,

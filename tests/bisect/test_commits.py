@@ -83,9 +83,7 @@ def test_skips_leave_several_suspects_and_none_is_blamed(project, start):
 
 
 def test_the_golden_stays_that_of_good_through_a_rename_and_a_regeneration(project, start):
-    for path in list(project.root.glob("goldens/net/*.dvc")):
-        project.write(f"goldens/new/{path.name}", path.read_text().replace("case: net", "case: new"))
-    shutil.rmtree(project.root / "goldens/net")
+    project.gm("mv", "net", "new").expect(0)
     project.cases(CASE.replace("def net", "def new"))
     renamed = commit(project, "Rename")
     project.write("scaling.py", SCALE.format(3))
@@ -103,7 +101,6 @@ def test_the_golden_stays_that_of_good_through_a_rename_and_a_regeneration(proje
 @pytest.mark.parametrize("starts_good", [True, False])
 def test_a_branch_from_before_good_is_searched_only_if_its_start_passes(project, starts_good):
     project.cases(CASE)
-    project.write("offset.py", "OFFSET = 0")
     if starts_good:
         recorded_with(project, "scaling.py")
     fork = commit(project, "Fork", 2 if starts_good else 5)
@@ -182,6 +179,8 @@ def test_an_interruption_leaves_nothing_and_what_a_kill_left_is_removed(project,
     commit(project, "Bad", 3)
     (scratch / "killed/tree").mkdir(parents=True)
     before = everything_in(project.root)
-    monkeypatch.setattr(commits, "probe", lambda *_, **__: subprocess.run(["sh", "-c", "kill -TERM $PPID; sleep 5"]))
+    monkeypatch.setattr(
+        commits, "probe", lambda *_, **__: subprocess.run(["sh", "-c", "kill -TERM $PPID; exec sleep 5"])
+    )
     project.gm("bisect", "net", "--good", start).expect(130)
     assert everything_in(project.root) == before

@@ -1,8 +1,10 @@
 """`gm bisect --package`, over small wheels in a folder. uv is offline."""
 
-import importlib
+import dataclasses
+import importlib.metadata
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -10,6 +12,8 @@ from sandbox import Sandbox
 
 from gm.bisect.index import releases_between
 from gm.bisect.overlay import Base, Overlay
+from gm.bisect.probe import probe
+from gm.config import Lane
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 SCALE = "import torch\n\nclass Scale(torch.nn.Module):\n    def forward(self, x):\n        return x * {}\n"
@@ -45,6 +49,18 @@ def index(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     return Index(tmp_path / "index")
+
+
+@pytest.fixture(autouse=True)
+def _forks(monkeypatch):
+    """An overlay's own Python cannot be a fork, so this one gets its packages. The last test starts the real one."""
+
+    def probe_in_a_fork(root, pinned, target, *rest, **options):
+        (packages,) = Path(target.lane.python).parents[1].glob("lib/*/site-packages")
+        forked = dataclasses.replace(target, lane=Lane(env={"PYTHONPATH": str(packages)}))
+        return probe(root, pinned, forked, *rest, **options)
+
+    monkeypatch.setattr("gm.bisect.releases.probe", probe_in_a_fork)
 
 
 def record_with(box, wheel, monkeypatch, *decision):

@@ -29,7 +29,7 @@ def test_a_line_of_50_takes_at_most_six_runs():
 
 def test_a_long_stretch_that_cannot_run_is_not_walked():
     found, asked = run(in_line("0", POINTS), POINTS[43:], skipped=POINTS[14:36])
-    assert found.suspects == ("44",) and len(asked) <= 7
+    assert found.suspects == ("44",) and len(asked) <= 6 + 3  # log2(50), and log3(22)
 
 
 def test_skips_before_the_first_failure_stay_suspects():
