@@ -16,6 +16,7 @@ from gm.errors import GmError, UsageError
 from gm.lanes.build import built_python
 from gm.lanes.choose import Target, named_lanes
 from gm.lanes.fleet import run_lanes
+from gm.lanes.portable.processes import interpreter
 from gm.requirement import Selector
 from gm.result import Result
 from gm.store.store import Store
@@ -30,17 +31,13 @@ def target_of(project: Project, question: Question, listener: Listener) -> Targe
         return Target(None, Lane(), Selector(), question.request.device)
     (target,) = named_lanes(project.config.lanes, Placement(lanes=(question.lane,)), question.request.device)
     lane = target.lane
-    if lane.launcher or lane.slurm is not None or bool(getattr(lane, "ssh", "")):
+    if lane.launcher or lane.slurm is not None or lane.ssh:
         raise UsageError(
             f"The lane {question.lane} runs in a container or on another machine, which does not see the scratch "
             "folder. Run `gm bisect` there, without --lane."
         )
-    python = lane.python
-    if lane.requirements:
-        python = str(built_python(lane, project.root, listener.tell))
-    elif "/" in python:
-        path = project.root / Path(python).expanduser()
-        python = str(path / "bin" / "python" if path.is_dir() else path)
+    built = built_python(lane, project.root, listener.tell) if lane.requirements else None
+    python = str(built or interpreter(lane.python, project.root))
     plain = Lane(python=python, env=lane.env, timeout=lane.timeout)
     return Target(target.name, plain, target.selector, target.device)
 

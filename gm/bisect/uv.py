@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gm.errors import UsageError
 from gm.lanes.build import _find_uv
-from gm.lanes.protocol import LOG_LINES
+from gm.lanes.portable import LOG_LINES
 
 
 class UvError(Exception):

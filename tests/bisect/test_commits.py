@@ -184,3 +184,11 @@ def test_an_interruption_leaves_nothing_and_what_a_kill_left_is_removed(project,
     )
     project.gm("bisect", "net", "--good", start).expect(130)
     assert everything_in(project.root) == before
+
+
+def test_a_lane_on_this_machine_is_used_and_one_behind_a_launcher_is_refused(project, start):
+    bad = commit(project, "Scale more in one lane", "(3 if __import__('os').getenv('LARGER') else 2)")
+    project.write("pyproject.toml", '[tool.gm.lanes]\nlarger = {env = {LARGER = "1"}}\nboxed = {launcher = "env"}')
+    done = project.gm("bisect", "net", "--good", start, "--lane", "larger", "--json").expect(0)
+    assert (done.json["first_bad"], done.result["lane"]) == (bad, "larger")
+    assert "does not see the scratch" in project.gm("bisect", "net", "--good", start, "--lane", "boxed").expect(2).err
