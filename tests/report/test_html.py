@@ -123,7 +123,7 @@ def test_lanes_are_columns(visit):
         "cu116: cuda sm_86 torch 1.13.1, CUDA 11.6, cuDNN 8.3.2",
         "docker: not probed",
     ]
-    assert shown(page, "td") == ["", "bf16 not run", "error", "fp32 exact", "fp32 fallback", ""]
+    assert shown(page, "td") == ["", "bf16 skipped", "error", "fp32 exact", "fp32 fallback", ""]
 
 
 def test_a_thousand_cases_can_be_filtered(visit):
