@@ -114,7 +114,7 @@ def _plan(store: Store, case: str, name: str, stored: Mapping[str, Placed], wait
 
 def _carry_out(store: Store, move: _Move) -> Renamed:
     """Baselines come last: the new name is not in use until it has every key, and the old one keeps its revision."""
-    candidates = [_move_candidate(store, file, move.new) for file in move.candidates]
+    candidates = [path for file in move.candidates if (path := _move_candidate(store, file, move.new))]
     ordered = sorted(move.goldens.items(), key=lambda item: item[1].is_baseline)
     moved = {path: move.new.adopt(entry) for path, entry in ordered}
     for path, entry in moved.items():
@@ -126,13 +126,17 @@ def _carry_out(store: Store, move: _Move) -> Renamed:
     return Renamed(move.old, move.new.case, move.new.test, goldens, tuple(map(store.project.show, candidates)))
 
 
-def _move_candidate(store: Store, file: CandidateFile, new: Lineage) -> Path:
-    """It replaces no candidate that the new name has of its own."""
+def _move_candidate(store: Store, file: CandidateFile, new: Lineage) -> Path | None:
+    """It replaces no candidate that the new name has of its own. A damaged one stays, and can never be accepted."""
+    try:
+        golden = file.load()
+    except StoreError:
+        return None
     pending, made = Pending(store.project.pending), replace(file.provenance, case=new.case, test=new.test)
     path = pending.path(new.case, file.key, baseline_only=made.baseline_only)
     if path.exists() and not _holds(path, made):
         path = pending.place_of(CandidateFile(Path(), file.name, file.record, made))
-    pending.add(file.load(), made, path)
+    pending.add(golden, made, path)
     file.path.unlink(missing_ok=True)
     return path
 
