@@ -135,9 +135,10 @@ def test_a_misspelt_setting_gets_a_suggestion(recorded):
 @pytest.mark.slow
 @pytest.mark.parametrize("attributes", ["", "* text\n"], ids=["autocrlf", "all-text"])
 def test_git_that_converts_line_ends(project, tmp_path, monkeypatch, attributes):
-    settings = tmp_path / "gitconfig"
+    settings = tmp_path / ".gitconfig"
     settings.write_text("[core]\nautocrlf = true\n")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(settings))
+    monkeypatch.setenv("HOME", str(tmp_path))  # before git 2.32
     project.write(".gitattributes", attributes)
     record_two_revisions(project)
 
