@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,7 @@ def bisect_releases(store: Store, package: str, question: Question, listener: Li
         trials = Trials(history, listener)
         results = trials.check_good(str(good), len(later), _IF_GOOD_FAILS)
         history.goldens = _narrowed(store, pinned, results, question.request.precisions)
+        history.target = _on_same_device(unclaimed, results)
         baselines = {store.show(each.entry) for each in pinned if each.entry.is_baseline}
         if any(result.golden and result.golden not in baselines for result in results):
             trials.check_good(str(good), len(later), _IF_GOOD_FAILS)
@@ -162,6 +164,12 @@ def _narrowed(
         alone = [Pinned(msgspec.structs.replace(each.entry, name=BASELINE), each.data) for each in chosen.values()]
         narrowed.append(_Goldens((precision,), alone, paths))
     return narrowed
+
+
+def _on_same_device(target: Target, at_good: Sequence[Result]) -> Target:
+    """A torch that does not see the GPU must be skipped, and not judged on the CPU."""
+    accelerators = (r.key.backend.replace("rocm", "cuda") for r in at_good if r.key and r.key.backend != "cpu")
+    return dataclasses.replace(target, device=target.device or os.environ.get("GM_DEVICE") or next(accelerators, None))
 
 
 def _mirror(store: Store, pinned: Sequence[Pinned], tree: Path) -> Path:
