@@ -142,7 +142,8 @@ def _search_branches(root: Path, good: str, parents: Parents, trials: Trials) ->
     *doubtful, bad = boundary.suspects
     warnings = []
     for tip in () if doubtful else parents[bad]:
-        if tip in parents or (start := merge_base(root, good, tip)) == tip:
+        start = (git(root, "merge-base", good, tip, no=[1]) or b"").decode().strip()  # none for an unrelated history
+        if tip in parents or start in ("", tip):
             continue
         branch = _descendants(root, start, tip)
         if trials.judge(tip, 4 * len(branch)) == "good":
