@@ -21,14 +21,6 @@ from gm.workflows.request import Policy
 
 
 @dataclass(frozen=True)
-class Commit:
-    """The state of the caller's checkout, as a candidate's provenance gives it."""
-
-    id: str | None
-    edits: str
-
-
-@dataclass(frozen=True)
 class LaneResults:
     """What one lane hands back at one time."""
 
@@ -36,7 +28,6 @@ class LaneResults:
     key: Key | None  # as probed there; None if the lane ran nothing
     results: Sequence[Result]
     folder: Path  # holds their candidates until the run ends
-    commit: Commit | None = None  # of the files that were sent, if the lane had no repository to ask
 
 
 def results_only(found: LaneResults, policy: Policy) -> list[Result]:
@@ -60,9 +51,9 @@ class Intake:
     def take_all(self, found: LaneResults) -> list[Result]:
         if found.key and found.target.name:
             remember_key(self._project, found.target.name, found.key)
-        return [self.take(result, found.target, found.folder, found.commit) for result in found.results]
+        return [self.take(result, found.target, found.folder) for result in found.results]
 
-    def take(self, result: Result, target: Target, source: Path, commit: Commit | None = None) -> Result:
+    def take(self, result: Result, target: Target, source: Path) -> Result:
         result = msgspec.structs.replace(result, lane=target.name)
         try:
             candidates = [CandidateFile.open(source / Path(path).name) for path in result.candidates]
@@ -73,7 +64,7 @@ class Intake:
                 return _stray(result, strays[0], target, self._policy)
             if result.status == "pass" and result.key and not candidates:
                 self._withdraw(result.case, result.key, exact=result.match == "exact")
-            return msgspec.structs.replace(result, candidates=tuple(str(self._bring(c, commit)) for c in candidates))
+            return msgspec.structs.replace(result, candidates=tuple(str(self._bring(c)) for c in candidates))
         except (OSError, StoreError) as error:
             result, problem = msgspec.structs.replace(result, candidates=()), f"Its candidate was not kept: {error}"
             failed = msgspec.structs.replace(result, status="error", message=problem)
@@ -83,7 +74,7 @@ class Intake:
         if self._pending.path(case, key) not in self._taken:  # another lane with this key has just failed
             self._pending.withdraw(case, key, exact=exact)
 
-    def _bring(self, candidate: CandidateFile, commit: Commit | None) -> Path:
+    def _bring(self, candidate: CandidateFile) -> Path:
         """Two lanes can make the same key. Equal bytes share a file, and accept compares those that differ."""
         provenance = candidate.provenance
         first = path = self._pending.path(provenance.case, candidate.key, baseline_only=provenance.baseline_only)
@@ -92,11 +83,7 @@ class Intake:
             count += 1
             path = first.with_name(f"{slug}.{count}".join(first.name.rsplit(slug, 1)))
         if path not in self._taken:
-            if commit is None:
-                write_atomically(path, candidate.path.read_bytes())
-            else:
-                stamped = msgspec.structs.replace(provenance, commit=commit.id, edits=commit.edits)
-                self._pending.add(candidate.load(), stamped, path)
+            write_atomically(path, candidate.path.read_bytes())
             self._taken[path] = provenance.md5
         return path
 

@@ -17,10 +17,10 @@ import msgspec
 from gm.errors import GmError
 from gm.lanes.build import built_python
 from gm.lanes.choose import Target
-from gm.lanes.intake import Commit, LaneResults, is_as_asked
+from gm.lanes.intake import LaneResults, is_as_asked
 from gm.lanes.portable import LaneError
 from gm.lanes.portable.processes import Processes, interpreter, shard_commands
-from gm.lanes.protocol import LOG_LINES, CaseGroup, Order, Outcome, RunFolder, WorkList, receive, send
+from gm.lanes.protocol import LOG_LINES, CaseGroup, Checkout, Order, Outcome, RunFolder, WorkList, receive, send
 from gm.lanes.resume import hold, signature, take_over, unfinished
 from gm.lanes.slurm import SlurmArray
 from gm.lanes.snapshot import digest
@@ -58,7 +58,6 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         name = f"{folder_name(target.name or 'here')}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(os.urandom(8))[:4]}"
         self._run = RunFolder(code.parent / "runs" / name)
         self._held = contextlib.ExitStack()
-        self._commit = Commit(store.head, store.edits) if target.lane.ssh else None
         self._numbers = range(1, self._order.shards + 1)
         self._shards: Shards | None = None
         self._endings: dict[int, str] = {}
@@ -97,9 +96,11 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
 
     def _start_near(self) -> Shards:
         lane, root = self._target.lane, self._store.project.root
-        python = built_python(lane, root, self._note) if lane.requirements else interpreter(lane.python, root)
-        launched = lane.launcher, str(python or sys.executable)
-        commands = shard_commands(*launched, root, self._code, self._run.path, self._order.shards)
+        if lane.requirements:
+            python = str(built_python(lane, root, self._note))
+        else:
+            python = interpreter(lane.python or sys.executable, root)
+        commands = shard_commands(lane.launcher, python, root, self._code, self._run.path, self._order.shards)
         take_over(self._store, self._run, self._order)
         if lane.slurm is None:
             return Processes(commands, self._run.path, root)
@@ -157,7 +158,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         for shard, share in enumerate([] if self.refusal else self._shares(), 1):
             results += self._of_shard(shard, [group for group in share if group.name not in self._handed])
         key = None if self.refusal else first.key
-        return LaneResults(self._target, key, results, self._run.pending, self._commit)
+        return LaneResults(self._target, key, results, self._run.pending)
 
     def in_order(self, results: Sequence[Result]) -> list[Result]:
         """As a run in one process lists them."""
@@ -166,8 +167,10 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
 
     def _of_shard(self, shard: int, share: Sequence[CaseGroup]) -> list[Result]:
         results, lost = list[Result](), list[str]()
+        written = set(self._run.outcomes())  # a listing is fresh on NFS, which remembers that a file was not found
         for group in share:
-            outcome = receive(self._run.outcome(group.name), Outcome)
+            path = self._run.outcome(group.name)
+            outcome = receive(path, Outcome) if path in written else None
             if outcome is None and shard not in self._endings:
                 break  # a shard works in order
             self._handed.add(group.name)
@@ -245,6 +248,7 @@ def _order(store: Store, target: Target, request: Request, placement: Placement,
         shards=placement.jobs or lane.jobs,
         env={name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ} | lane.env,
         timeout=placement.timeout or lane.timeout,
+        checkout=Checkout(store.head, store.edits) if lane.ssh else None,
     )
     if not request.policy.records:
         return order

@@ -21,6 +21,13 @@ GROUP_HEADING = "gm: running "  # starts the part of a worker's log that belongs
 _Message = TypeVar("_Message", bound=Value)
 
 
+class Checkout(Value, frozen=True):
+    """The state of the caller's repository, as a candidate's provenance gives it."""
+
+    commit: str | None
+    edits: str
+
+
 class Order(Value, frozen=True, kw_only=True):
     root: str
     request: Request
@@ -28,6 +35,7 @@ class Order(Value, frozen=True, kw_only=True):
     shards: int
     env: dict[str, str]
     timeout: float | None = None  # minutes for one group
+    checkout: Checkout | None = None  # for a lane that has a copy of the files, and no repository to ask
     signature: str = ""  # equal for runs that may take over each other's finished work
 
 

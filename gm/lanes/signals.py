@@ -6,6 +6,8 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import cast
 
 
 def signals_interrupt() -> contextlib.AbstractContextManager[None]:
@@ -16,13 +18,20 @@ def signals_interrupt() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Put off an interrupt until the block has ended."""
-    raising = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(n))]
-    received: list[int] = []
-    with _handled(raising, lambda number, _: received.append(number)):
+    """Put off an interrupt until the block has ended. Its handler runs at once, and only what that raises waits."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    raised: list[BaseException] = []
+
+    def put_off(number: signal.Signals, frame: FrameType | None) -> None:
+        try:
+            cast("Callable[..., object]", handlers[number])(number, frame)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+
+    with _handled([number for number, handler in handlers.items() if callable(handler)], put_off):
         yield
-    if received:
-        signal.raise_signal(received[0])
+    if raised:
+        raise raised[0]
 
 
 @contextlib.contextmanager

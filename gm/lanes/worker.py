@@ -16,9 +16,10 @@ import torch
 from gm.config import Project
 from gm.environment.detect import describe_devices, detect_key, devices, find_device
 from gm.errors import GmError, UsageError
-from gm.lanes.protocol import GROUP_HEADING, CaseGroup, Order, Outcome, RunFolder, WorkList, receive, send
+from gm.lanes.protocol import GROUP_HEADING, CaseGroup, Checkout, Order, Outcome, RunFolder, WorkList, receive, send
 from gm.lanes.resume import environment_stamp, standing
 from gm.result import Result
+from gm.store.pending import CandidateFile, Pending
 from gm.store.store import Store
 from gm.workflows.check.diagnose import diagnose_work, require_fit_for_repro
 from gm.workflows.check.suite import Work, check_work, find_work
@@ -64,6 +65,8 @@ def _work(run: RunFolder, order: Order, shard: int, store: Store, device: torch.
         results, damage = _check(store, groups[group.name], request, run), _damage(device)
         if damage and not any(result.status == "error" for result in results):
             results = [Result(case=case, precision=None, status="error", message=damage) for case in group.cases]
+        if order.checkout:
+            _stamp(results, order.checkout, Pending(run.pending))
         standings = tuple(standing(store, result) for result in results)
         send(
             run.outcome(group.name),
@@ -83,6 +86,13 @@ def _check(store: Store, piece: Work, request: Request, run: RunFolder) -> list[
     if piece.owners:
         return check_owned_apart(store.project, request, piece.owners)
     return check_work(store, piece, request, lambda *_: None, lambda _: None)
+
+
+def _stamp(results: list[Result], checkout: Checkout, pending: Pending) -> None:
+    for path in {pending.folder / Path(name).name for result in results for name in result.candidates}:
+        candidate = CandidateFile.open(path)
+        provenance = msgspec.structs.replace(candidate.provenance, commit=checkout.commit, edits=checkout.edits)
+        pending.add(candidate.load(), provenance, path)
 
 
 def _renamed(result: Result, folder: str, callers: str) -> Result:

@@ -81,9 +81,9 @@ def test_regenerate_and_verify_and_a_second_run_sends_almost_nothing(project, fa
 
 def test_a_selector_reaches_the_lane_and_its_claim_is_checked_there(project, far):
     project.net()
-    far.add_lane(project, 'cuda = "11.6"\nenv = { CUDA_VISIBLE_DEVICES = "" }')
-    printed = project.gm("regenerate", "--cuda", "11.6").expect(2).err
-    assert "to far:" in printed and "The lane far was not used" in printed and "no GPU" in printed
+    far.add_lane(project, 'cuda = "11.6"\nsm = "50"')
+    printed = project.gm("regenerate", "--cuda", "11.6", "--sm", "50").expect(2).err
+    assert "to far:" in printed and "The lane far was not used" in printed and "It should have" in printed
 
 
 def test_a_dropped_connection_leaves_no_process_and_loses_no_candidate(four, far):

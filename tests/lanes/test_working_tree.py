@@ -32,7 +32,7 @@ def test_git_s_files_and_dvc_s_data_are_sent_and_no_secret(recorded):
     sent = tree_of(recorded.root).sources.keys()
     assert sent & set(names.split()) == {"new.py", "data/a/b", "made"} and "goldens/net/baseline.safetensors" in sent
     assert not any(name.startswith(".dvc/") for name in sent)
-    chosen = tree_of(recorded.root, "*.pt", "local", "!data").sources.keys()
+    chosen = tree_of(recorded.root, "*.pt", "local", "!./data/**/b").sources.keys()
     assert (chosen - sent, sent - chosen) == ({"weights.pt", "local/x"}, {"data/a/b"})
     with pytest.raises(GmError, match="nothing in .* matches"):
         tree_of(recorded.root, "wieghts.pt")

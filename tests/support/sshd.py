@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import json
 import os
 import shlex
 import shutil
@@ -70,19 +71,29 @@ class Far:
 
     def login(self, lines):
         """What the far shell does first. It always prints a banner, with no newline at its end."""
-        forks = f"{launch.SERVERS}={shlex.quote(os.environ.get(launch.SERVERS, ''))}"
-        start = f"export HOME={self.home} {forks} PYTHONDONTWRITEBYTECODE=1; cd; printf 'Welcome\\n\\377 to far'"
+        variables = fork_settings() | {"HOME": self.home}
+        exports = shlex.join(f"{name}={value}" for name, value in variables.items())
+        start = f"export {exports}; cd; printf 'Welcome\\n\\377 to far'"
         (self.server / "login").write_text(f'{start}\n{lines}\nexec /bin/sh -c "$SSH_ORIGINAL_COMMAND"\n')
 
     def add_lane(self, project, more=""):
         """Its launcher makes each shard a fork, which saves importing torch."""
         shard, folder = [sys.executable, "", "supervisor", "", ""], os.environ.get(launch.SERVERS)
-        launcher = shlex.join(map(str, launch.as_fork(shard, folder)[: -len(shard)])) if folder else ""
-        lane = f'ssh = "far"\npython = "{sys.executable}"\nlauncher = "{launcher}"'
+        fork = ["env", f"HOME={Path.home()}", *map(str, launch.as_fork(shard, folder)[: -len(shard)])]
+        launcher = fork if folder else []
+        lane = f'ssh = "far"\npython = "{sys.executable}"\nlauncher = {json.dumps(launcher)}'
         add_lanes(project, f"[tool.gm.lanes.far]\n{lane}\n{more}")
 
     def trees(self):
         return sorted(self.home.glob(".cache/gm/checkouts/*/*/tree"))
+
+
+def fork_settings():
+    """The variables that a process must share with the fork server, to become a fork."""
+    sys.modules.setdefault("launch", launch)  # the name by which the server, a script, imports it
+    from forks.server import start_settings
+
+    return start_settings(os.environ) | {launch.SERVERS: os.environ.get(launch.SERVERS, "")}
 
 
 def free_port():

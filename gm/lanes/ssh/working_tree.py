@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,19 +55,10 @@ class WorkingTree:
         paths = set(_files(top))
         if not any(path.is_relative_to(root) for path in paths):  # the repository around it ignores it
             top, paths = root, set(_walk(root))
-        left_out = [glob[1:].rstrip("/") for glob in globs if glob.startswith("!")]
-
-        def is_wanted(path: Path) -> bool:
-            is_inside = path.is_relative_to(top) and set(path.relative_to(top).parts).isdisjoint(_OWN_FOLDERS)
-            return is_inside and not _is_left_out(os.path.relpath(path, root), left_out)
-
-        # These are sent as files even where they are links, as DVC's can be to its cache.
-        data = {file for path in filter(is_wanted, paths) for output in _dvc_outputs(path) for file in _walk(output)}
-        data |= {file for glob in globs if not glob.startswith("!") for file in _matching(root, glob)}
-        data |= {root / path.relative_to(project.root) for path in project.case_files()}
+        paths, data = _chosen(project, top, paths, globs)
         scratch = (root / project.scratch.relative_to(project.root)).relative_to(top).as_posix()
         hashes, sources = _Hashes(code.parent / "hashes.json"), dict[str, Source]()
-        for path in filter(is_wanted, paths | data):
+        for path in paths:
             name = path.relative_to(top)
             if path.is_symlink() and not (path in data and path.is_file()):
                 sources[name.as_posix()] = Source(path, LINK + to_wire(_target(path, top)))
@@ -78,6 +68,24 @@ class WorkingTree:
             sources[f"{scratch}/gm/{path.relative_to(code).as_posix()}"] = Source(path, hashes.contents(path))
         hashes.save()
         return cls(to_wire(root.relative_to(top).as_posix()), to_wire(scratch), _without_shadowed_links(sources))
+
+
+def _chosen(project: Project, top: Path, paths: set[Path], globs: Sequence[str]) -> tuple[set[Path], set[Path]]:
+    """All that is sent, and the part of it that goes as files even where it is links, as DVC's data can be."""
+    root = project.root.resolve()
+    left_out = {path for glob in globs if glob.startswith("!") for path in _matching(root, glob[1:])}
+
+    def is_wanted(path: Path) -> bool:
+        is_inside = path.is_relative_to(top) and set(path.relative_to(top).parts).isdisjoint(_OWN_FOLDERS)
+        return is_inside and left_out.isdisjoint([path, *path.parents])
+
+    data = {file for path in filter(is_wanted, paths) for output in _dvc_outputs(path) for file in _walk(output)}
+    for glob in (glob for glob in globs if not glob.startswith("!")):
+        if not (matches := _matching(root, glob)):
+            raise UsageError(f"Its `send` names {glob!r}, and nothing in {root} matches that.")
+        data |= {file for path in matches for file in _walk(path)}
+    data |= {root / path.relative_to(project.root) for path in project.case_files()}
+    return set(filter(is_wanted, paths | data)), data
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -131,13 +139,7 @@ def _dvc_outputs(path: Path) -> list[Path]:
 
 
 def _matching(root: Path, glob: str) -> list[Path]:
-    if not (found := list(root.glob(glob))):
-        raise UsageError(f"Its `send` names {glob!r}, and nothing in {root} matches that.")
-    return [file for path in found for file in _walk(Path(os.path.normpath(path)))]
-
-
-def _is_left_out(name: str, globs: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for glob in globs for pattern in (glob, f"{glob}/*"))
+    return [Path(os.path.normpath(path)) for path in root.glob(glob)]
 
 
 def _target(link: Path, top: Path) -> str:
