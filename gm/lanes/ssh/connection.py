@@ -96,7 +96,10 @@ class Connection:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._ssh.wait(seconds)
         finally:
-            self._ssh.terminate()
+            self._ssh.terminate()  # on which it restores the terminal, if it was asking for a password
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._ssh.wait(_PARTING_SECONDS)
+            self._ssh.kill()
             self._ssh.wait()
 
     def _write(self, data: bytes) -> None:
