@@ -15,6 +15,7 @@ from torch import Tensor
 from gm.errors import UsageError
 from gm.run.float64 import brief
 from gm.run.model_parts import ModelParts
+from gm.tensors.kinds import is_inexact
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
 
@@ -85,5 +86,6 @@ def overlap(first: ModelParts, second: ModelParts) -> bool:
 
 
 def widened_to(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
-    is_narrower = dtype and tensor.is_floating_point() and tensor.element_size() * 8 < torch.finfo(dtype).bits
+    is_real = is_inexact(tensor) and not tensor.is_complex()
+    is_narrower = dtype and is_real and tensor.element_size() * 8 < torch.finfo(dtype).bits
     return tensor.to(dtype) if is_narrower else tensor

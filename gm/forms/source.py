@@ -22,6 +22,7 @@ from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
 from gm.tensors import portable_rng
+from gm.tensors.kinds import copy_on, is_inexact
 
 Model = Callable[..., Any]
 Source = Callable[[], tuple[Model, object]]  # gives a model of its own each time, and the inputs
@@ -39,7 +40,7 @@ class Move:
         numbers = itertools.count()
 
         def move(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
+            if not is_inexact(tensor) or tensor.is_complex():
                 return tensor
             draws = torch.from_numpy(portable_rng.uniform(f"move {self.sample} {next(numbers)}", tensor.numel()))
             shares = (self.size * (2 * draws - 1)).view(tensor.shape).to(tensor.device)
@@ -85,7 +86,7 @@ def prepared(source: Source, recipe: Recipe, device: torch.device) -> Iterator[t
     model, given = source()
     parts, move = ModelParts.of(model, given), recipe.move.change() if recipe.move else None
     with placed(parts, device, functools.partial(widened_to, recipe.dtype)), by_default(recipe.dtype):
-        inputs = Inputs.of(given).map(lambda _, x: widened_to(recipe.dtype, x.detach().to(device, copy=True)), device)
+        inputs = Inputs.of(given).map(lambda _, x: widened_to(recipe.dtype, copy_on(x, device)), device)
         wanted = {path for path, tensor in Inputs.of(given).tensors().items() if tensor.requires_grad}
         inputs = inputs.map(lambda path, x: (move(x) if move else x).requires_grad_(path in wanted))
         for tensor in parts.state().values():

@@ -96,7 +96,7 @@ ON_A_GPU = ("NVIDIA_TF32_OVERRIDE=1", "NVIDIA_TF32_OVERRIDE=0", "TORCH_ALLOW_TF3
 @pytest.mark.parametrize(
     ("device", "variable"),
     [
-        pytest.param("cpu", "ONEDNN_DEFAULT_FPMATH_MODE=BF16", marks=pytest.mark.fresh_processes),
+        pytest.param("cpu", "ONEDNN_DEFAULT_FPMATH_MODE=BF16", marks=[pytest.mark.fresh_processes, pytest.mark.extras]),
         *(pytest.param("cuda", variable, marks=pytest.mark.gpu) for variable in ON_A_GPU),
     ],
 )

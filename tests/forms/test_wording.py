@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.extras
+
 
 @pytest.mark.parametrize(
     ("form", "words"),

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gm.run.operators import Call
 from gm.tensors import portable_rng
+from gm.tensors.kinds import widened
 
 _HALF_STEP = 2.0**-25  # of the uniform values: it keeps them off 0, where the inverse distributions are infinite
 _WHOLE_BITS = {torch.float16: 11, torch.bfloat16: 8}  # of the whole numbers that they hold; float32's 24 serve the rest
@@ -88,8 +89,7 @@ def _number(call: Call, name: str, default: float) -> Any:
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    held = tensor.detach().cpu()
-    return held.to(torch.complex128) if held.is_complex() else held.double()
+    return widened(tensor.detach().cpu())
 
 
 def _uniform(call: Call, source: Source, target: Tensor) -> Tensor:

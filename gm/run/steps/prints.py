@@ -24,7 +24,7 @@ from gm.run.stream import Crossing
 from gm.schema import PROJECTIONS, Column, ColumnKind
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.kinds import comparable, is_dense, is_inexact, widened
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
@@ -181,9 +181,10 @@ def unobserved() -> Iterator[None]:
 
 
 def _project(tensor: Tensor) -> Tensor:
-    if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex() or tensor.device.type == "mps":
+    if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex():
         return fingerprint(tensor)[1:]
-    flat = tensor.reshape(-1).double().nan_to_num(_NOT_FINITE, _NOT_FINITE, 0.0).clamp_(-_NOT_FINITE, _NOT_FINITE)
+    flat = widened(comparable(tensor).reshape(-1)).nan_to_num(_NOT_FINITE, _NOT_FINITE, 0.0)
+    flat.clamp_(-_NOT_FINITE, _NOT_FINITE)
     return (_directions(flat.device)[:, : flat.numel()] * flat).sum(1)
 
 
