@@ -24,6 +24,7 @@ from gm.schema import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
 from gm.tensors.kinds import dense, dtype_name, is_inexact
 from gm.tensors.tree import Leaf, Tree, descend, flatten, item_path, itemised, rebuild
 
+ODDS = "(odds)"  # the last part of the path of the probabilities behind a result's samples
 _DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
 
@@ -152,11 +153,15 @@ def with_values(golden: Golden, outputs: Outputs) -> Golden:
 
 
 def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
-    """The outputs with each long list of floats whole or by item, as the golden has it. Format 1 has them by item."""
+    """The outputs with each long list of floats whole or by item, as the golden has it. Format 1 has them by item.
+
+    Odds are left out if the golden has none, as the earlier ones of floating-point results do not.
+    """
     recorded = {record.path for record in golden.record.outputs}
     if recorded == actual.by_path.keys():
         return actual
-    by_path = dict(actual.by_path)
+    has_odds = any(path.endswith(ODDS) for path in recorded)
+    by_path = {path: output for path, output in actual.by_path.items() if has_odds or not path.endswith(ODDS)}
     for node in descend(actual.layout):
         if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
             by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}

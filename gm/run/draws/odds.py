@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.elementwise import Elementwise
-from gm.compare.outputs import Output, Outputs
+from gm.compare.outputs import ODDS, Output, Outputs
 from gm.run.decisions import is_sampled
 from gm.run.operators import Call
 from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
-from gm.tensors.kinds import is_inexact
-
-ODDS = "(odds)"  # the path of that output
 
 
 class Odds(Follower):
@@ -43,8 +40,8 @@ class Odds(Follower):
         return result
 
     def added_to(self, outputs: Outputs) -> Outputs:
-        """A result that is all floating-point shows a fault by itself."""
-        if not self._kept or all(is_inexact(leaf) for output in outputs for leaf in output.fields.values()):
+        """Also to a result that is all floating-point, which may be one-hot samples or their embeddings."""
+        if not self._kept:
             return outputs
         by_path = dict(outputs.by_path)
         for step, kept in self._kept.items():

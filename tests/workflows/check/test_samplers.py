@@ -54,6 +54,20 @@ def test_a_fault_that_leaves_the_tokens_as_they_are_shows_in_their_odds(project)
     assert failed["cause"] == "model" and [found["path"] for found in failed["differences"]] == ["(odds)"]
 
 
+def test_one_hot_samples_have_odds_and_a_golden_without_them_still_passes(project):
+    result = "torch.eye(8)[({} * layer(x)).softmax(1).multinomial(1, generator=generator)]"
+    declare(project, result.format(1))
+    with mock.patch("gm.run.draws.odds.Odds.added_to", lambda _, outputs: outputs):
+        project.record()
+    project.gm("verify").expect(0)
+    project.gm("verify", "--deep").expect(0)
+    shutil.rmtree(project.root / "goldens/noisy")
+    project.record()
+    declare(project, result.format(1.001))
+    failed = project.gm("verify", "--json").expect(1).result
+    assert failed["cause"] == "model" and [found["path"] for found in failed["differences"]] == ["(odds)"]
+
+
 def test_a_golden_of_format_1_keeps_torchs_own_draws_until_it_is_superseded(project):
     declare(project, "nn.functional.dropout(layer(x))", 'allow="random"')
     unaware = mock.patch("gm.run.runner.Runner.with_draws", lambda _, ordinary, kind: ordinary)
