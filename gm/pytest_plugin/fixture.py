@@ -12,7 +12,7 @@ import torch
 from gm.api import Found
 from gm.cases.sketching import with_sketching
 from gm.compare.outputs import split_tree
-from gm.environment.detect import detect_key, why_unsupported
+from gm.environment.detect import detect_key, why_switched_off, why_unsupported
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import Mismatch
@@ -73,6 +73,8 @@ class GoldenFixture:
                 if precision
                 else Flags(autocast=Flags.current(runner.device).autocast).precision
             )
+            if reason := why_switched_off(runner.device, at):
+                pytest.skip(f"gm: {reason}")
             if reason := why_unsupported(runner.device, at):
                 self._ledger.skip(self._item, reason)
             if not self._ledger.wants(subject.case, at):

@@ -11,7 +11,7 @@ import torch
 from gm.cases.build import built
 from gm.cases.declare import Case
 from gm.cases.sketching import with_sketching
-from gm.environment.detect import detect_key, why_unsupported
+from gm.environment.detect import detect_key, why_switched_off, why_unsupported
 from gm.key import PRECISIONS, Precision
 from gm.result import Result
 from gm.store.store import Store
@@ -45,7 +45,9 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
         raise
     except BaseException as error:
         checked = [Checked.raised(case.name, variants[0], error)]
-    skipped = [_unsupported(case, precision, reason, checked) for precision, reason in reasons.items() if reason]
+    skipped = [
+        _unsupported(case, device, precision, reason, checked) for precision, reason in reasons.items() if reason
+    ]
     skipped += [
         Checked(Result(case=case.name, precision=each.precision, form=each.form, status="unsupported", message=reason))
         for each in request.form_variants(case.forms, asked)
@@ -79,7 +81,9 @@ def why_not_here(case: Case, device: torch.device, precision: Precision) -> str 
     return why_unsupported(device, precision)
 
 
-def _unsupported(case: Case, precision: Precision, reason: str, checked: list[Checked]) -> Checked:
+def _unsupported(
+    case: Case, device: torch.device, precision: Precision, reason: str, checked: list[Checked]
+) -> Checked:
     """A precision that cannot run here can still be refused here, from its emulation."""
     result = functools.partial(Result, case=case.name, precision=precision)
     for item in checked:
@@ -88,4 +92,5 @@ def _unsupported(case: Case, precision: Precision, reason: str, checked: list[Ch
                 return Checked(
                     result(status="refused", cause=refused.word or None, where=refused.where, message=refused.message)
                 )
-    return Checked(result(status="unsupported", message=reason))
+    is_by_choice = reason == why_switched_off(device, precision)
+    return Checked(result(status="unsupported", message=reason, unchecked="skipped" if is_by_choice else None))
