@@ -235,7 +235,7 @@ def test_a_kill_at_every_write(recorded, tmp_path):
     for folder in (".git", ".dvc/store", ".dvc/cache"):  # the working files are then the only copies
         shutil.rmtree(recorded.root / folder)
 
-    left = []
+    left, waiting = [], [path.name.replace("net.", "b.") for path in recorded.pending()]
 
     def copying(change):
         def copy_first(path, *rest, **options):
@@ -252,7 +252,7 @@ def test_a_kill_at_every_write(recorded, tmp_path):
         box.gm(*arguments).expect(0)
         assert hashes(box) == {"b": before}
         assert all(map(store_of(box).is_local, store_of(box).entries("b")))
-        assert [path.name[:2] for path in box.pending()] == ["b."]
+        assert [path.name for path in box.pending()] == waiting != []
 
 
 def test_a_missing_check_names_the_orphan_that_it_passes(recorded):
