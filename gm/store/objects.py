@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gm.store.atomic import Bytes, read_blocks, set_mode, write_atomically
-from gm.store.format import md5_of
+from gm.store.format import md5_of, md5_of_pieces
 
 # What DVC 3.67 makes under `shared = group`, whatever the umask.
 _SHARED_FOLDER, _SHARED_FILE = 0o2775, 0o444
@@ -47,10 +46,7 @@ def _make_shared(folder: Path) -> None:
 
 
 def md5_of_file(path: Path) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    for block in read_blocks(path):
-        digest.update(block)
-    return digest.hexdigest()
+    return md5_of_pieces(read_blocks(path))
 
 
 def is_whole(path: Path, md5: str) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gm.config import Project
@@ -122,24 +122,25 @@ class Store:
         """Whether `read_local` would find a copy. None is held in memory."""
         return is_whole(self.data_path(entry), entry.meta.md5) or self._has_object(entry.meta.md5)
 
-    def write(self, entry: Entry, data: Bytes) -> None:
+    def write(self, entry: Entry, data: Bytes | Iterable[Bytes]) -> None:
         """Store a golden. The caller holds the lock. A kill leaves the old golden or the new one."""
-        self.require_room(entry.meta.case, len(data))
+        self.require_room(entry.meta.case, entry.size)
         self.put_back(entry, data, dump_pointer(entry))
 
-    def put_back(self, entry: Entry, data: Bytes, pointer: bytes) -> None:
+    def put_back(self, entry: Entry, data: Bytes | Iterable[Bytes], pointer: bytes) -> None:
         """`write`, for a golden that has a pointer already."""
         dvc = self.require_dvc()
+        cached = dvc.cache.path(entry.meta.md5)
         try:
             dvc.cache.write(entry.meta.md5, data)
-            if dvc.git_store and self.has_room(len(data)):
-                dvc.git_store.write(entry.meta.md5, data)
+            if dvc.git_store and self.has_room(entry.size):
+                dvc.git_store.write(entry.meta.md5, read_blocks(cached))
             self._keep_data(self.pointer_path(entry))
             write_atomically(self.pointer_path(entry), pointer)
         except OSError as error:
             raise StoreError(f"{self.show(entry)} could not be written, and is as it was: {error}") from error
         with contextlib.suppress(OSError):  # the write is committed, and the next read makes the working file
-            self.check_out(entry, data)
+            self._write_working_file(entry, read_blocks(cached))
 
     def copy(self, pointer: Path, entry: Entry) -> None:
         """Store the golden of a pointer as another case's. The caller holds the lock. No data need be at hand."""
@@ -164,11 +165,9 @@ class Store:
 
     def check_out(self, entry: Entry, data: Bytes) -> None:
         """Make the working file and the cache hold a golden, as `dvc pull` would."""
-        path = self.data_path(entry)
         if self.dvc:
             self.dvc.cache.write(entry.meta.md5, data, durable=False)
-        self.move_aside_if_unknown(path)
-        write_atomically(path, data, durable=False)
+        self._write_working_file(entry, data)
 
     def move_aside_if_unknown(self, path: Path) -> None:
         """Keep a working file whose bytes exist nowhere else."""
@@ -252,6 +251,10 @@ class Store:
                 )
             entries.append(entry)
         return entries
+
+    def _write_working_file(self, entry: Entry, data: Bytes | Iterable[Bytes]) -> None:
+        self.move_aside_if_unknown(self.data_path(entry))
+        write_atomically(self.data_path(entry), data, durable=False)
 
     def _has_object(self, md5: str) -> bool:
         return any(objects.has(md5) for objects in self._object_folders())

@@ -13,7 +13,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
 from gm.result import Result
 from gm.schema import Provenance
-from gm.store.format import encode
+from gm.store.format import pieces_of
 from gm.store.pending import Candidate, Pending
 from gm.store.store import Store
 from gm.workflows.accept.pending import open_candidates
@@ -79,7 +79,7 @@ def _lane_passes(results: Sequence[Result]) -> dict[str, tuple[LanePass, ...]]:
 
 def _carry_out(store: Store, plan: Plan, names: Names) -> list[Result]:
     for entry, golden in plan.writes:
-        store.write(entry, encode(golden))
+        store.write(entry, pieces_of(golden))
     pending = Pending(store.project.pending)
     for file in plan.done:
         with contextlib.suppress(OSError):

@@ -13,7 +13,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Entry, Golden
-from gm.store.format import encode, md5_of
+from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.tensors.tree import ROOT
@@ -31,7 +31,6 @@ class Contents:
         self._current = {entry.meta.md5 for entry in current(entries)}
         self._baseline = baseline_of(entries)
         self._goldens: dict[str, Golden] = {}
-        self._sizes = {entry.meta.md5: entry.size for entry in entries}
         self._known_as: dict[str, str] = {}  # for an amended golden, the hash that candidates know it by
 
     def load(self, file: CandidateFile) -> CandidateFacts:
@@ -93,13 +92,11 @@ class Contents:
         meta = msgspec.structs.replace(
             entry.meta, format=golden.record.format, md5=md5, outputs=describe_outputs(golden)
         )
-        return Entry(entry.name, self._sizes[md5], meta), golden
+        return Entry(entry.name, sum(memoryview(piece).nbytes for piece in pieces_of(golden)), meta), golden
 
     def _keep(self, golden: Golden) -> str:
         """The hash is computed, since the one in a candidate's file is only a claim."""
-        data = encode(golden)
-        md5 = md5_of(data)
-        self._sizes[md5] = len(data)
+        md5 = hash_of(golden)
         if md5 not in self._current:  # an equal candidate must not hide that the stored data is lost
             self._goldens[md5] = golden
         return md5

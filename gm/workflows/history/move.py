@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gm.errors import StoreError, UsageError
 from gm.names import folder_name, suggestion
 from gm.schema import Entry, Provenance, Value
+from gm.store.format import hash_of
 from gm.store.history import pointers_at
 from gm.store.lineage import Lineage
 from gm.store.pending import CandidateFile, Pending
@@ -132,7 +133,8 @@ def _move_candidate(store: Store, file: CandidateFile, new: Lineage) -> Path | N
         golden = file.load()
     except StoreError:
         return None
-    pending, made = Pending(store.project.pending), replace(file.provenance, case=new.case, test=new.test)
+    pending = Pending(store.project.pending)
+    made = replace(file.provenance, case=new.case, test=new.test, md5=hash_of(golden))
     path = pending.path(new.case, file.key, baseline_only=made.baseline_only)
     if path.exists() and not _holds(path, made):
         path = pending.place_of(CandidateFile(Path(), file.name, file.record, made))
