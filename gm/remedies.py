@@ -8,6 +8,7 @@ from typing import Literal
 
 from gm.errors import Waiver
 
+NO_CANDIDATE = "No candidate was left."  # starts the warning of a failure whose result cannot be recorded
 _REMEDIES: dict[Waiver, str] = {
     "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
     "vacuous": (

@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gm.remedies import remedy
+from gm.remedies import NO_CANDIDATE, remedy
 from gm.report import commands
 from gm.result import OTHER_DRAWS, Result
 from gm.workflows.history.changes import Changes
@@ -48,7 +48,9 @@ def after_review(found: Changes, patterns: Sequence[str], sources: Sequence[str]
     """A pattern that reads as an option gives way to the cases that it matched."""
     needs = {case.needs for case in found.cases} - {None}
     cases = [case.case for case in found.cases] if any(text.startswith("-") for text in patterns) else patterns
-    choice = ", with --supersede or --diverge where a choice is needed" if "choice" in needs else ""
+    left = {case.open_choice for case in found.cases if case.needs == "choice"}
+    flags = " or ".join(f"--{choice}" for choice in ("supersede", "diverge") if left & {choice, None})
+    choice = f", with {flags} where a choice is needed" if left else ""
     return commands.accept(cases, sources, reason=bool(needs)) + choice
 
 
@@ -64,6 +66,8 @@ def about_own_values(case: str) -> str:
 def _failed(result: Result) -> list[Advice]:
     if result.form:
         return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
+    if any(text.startswith(NO_CANDIDATE) for text in result.warnings):
+        return [Advice("This result cannot be recorded. Fix what the warning names.")]
     by_default = result.default_choice == "supersede"
     supersede = commands.regenerate(result, reason=True, choice=None if by_default else "supersede")
     diverge = commands.regenerate(result, reason=True, choice=result.open_choice or "diverge")
