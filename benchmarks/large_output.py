@@ -1,4 +1,4 @@
-"""The memory that one large output takes: python benchmarks/large_output.py [MEGABYTES]
+"""The memory that one large output takes: python benchmarks/large_output.py [MEGABYTES [gm|golden]]
 
 Each figure is a process's peak resident memory, less that of the same command on a tiny output, as a multiple of the
 output's size. It includes the output itself.
@@ -44,23 +44,24 @@ COMMANDS = {  # each with its exit code. Those that fail get a gain of 1%
 }
 
 
-def costs(megabytes):
+def costs(megabytes, names):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "project")
         cost_of("git", "init", folder, folder=temporary)
         cost_of(*GM, "init", "--remote", Path(temporary, "remote"), folder=folder)
-        for words, code in COMMANDS.values():
+        for words, code in map(COMMANDS.get, names):
             source = SOURCE.format(rows=round(250 * megabytes), gain=1 + code / 100)
             (folder / "goldens/large.py").write_text(source + CASE)
             (folder / "test_large.py").write_text(source + TEST)
             yield cost_of(*words, folder=folder, code=code)
 
 
-def main(megabytes):
-    for name, tiny, large in zip(COMMANDS, list(costs(0.1)), costs(megabytes), strict=True):
+def main(size="500", which=""):
+    megabytes, names = float(size), [name for name in COMMANDS if name.startswith(which)]
+    for name, tiny, large in zip(names, costs(0.1, names), costs(megabytes, names), strict=True):
         times = (large.peak - tiny.peak) / (megabytes * 1e6)
         print(f"{name:24} {times:5.1f} times, {large.peak / 1e6:6.0f} MB in all, {large.cpu:4.0f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 500)
+    main(*sys.argv[1:])

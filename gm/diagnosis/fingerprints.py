@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from gm.diagnosis.investigation import Finding, Investigation
@@ -12,6 +13,8 @@ from gm.result import Experiment
 from gm.schema import Cause
 from gm.tensors.fingerprint import change, fingerprints, is_noise
 from gm.tensors.kinds import dtype_name
+
+_NEAR = 1e-3  # twice the most that noise moves a norm, so that few pairs of fingerprints need a closer look
 
 
 def dtypes(investigation: Investigation) -> Finding | None:
@@ -96,8 +99,10 @@ def _changes(values: Mapping[str, object], now: dict[str, Tensor], before: dict[
         if name in before and not is_noise(amount := change(row, before[name]), values[name]):
             changes[name] = f"moved by about {amount:.1g} of its norm" if amount < 10 else "has other values"
     spare = gone | {name: before[name] for name in changes}
+    names, norms = list(spare), np.array([float(row[0]) for row in spare.values()])
     for name in [name for name in now if name in changes or name not in before] if gone else ():
-        old = next((old for old, row in spare.items() if is_noise(change(now[name], row), values[name])), None)
+        near = (names[at] for at in np.flatnonzero(np.isclose(norms, float(now[name][0]), rtol=_NEAR, atol=0)))
+        old = next((n for n in near if n in spare and is_noise(change(now[name], spare[n]), values[name])), None)
         if old is not None:  # as when a layer put into a Sequential renumbers those after it
             del spare[old]
             changes[name] = ""

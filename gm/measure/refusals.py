@@ -52,7 +52,9 @@ def require_informative(
     if "vacuous" in allow:
         return []
     blind = [output for output in outputs if output.path not in sharp and is_blind(output, limits[output.path])]
-    seeing = [output for output in outputs if tensors_of(output.fields) and not any(output is b for b in blind)]
+    blind_paths = {output.path for output in blind}
+    seeing = [output for output in outputs if tensors_of(output.fields) and output.path not in blind_paths]
+    sees_gradients = any(output.gradient for output in seeing)
     for output in outputs:
         if _is_empty(output):
             raise refusal("vacuous", output.path, f"{output.name} is empty, so it checks nothing.")
@@ -60,7 +62,7 @@ def require_informative(
         raise refusal("vacuous", outputs.layout.path, "The result holds no values, so it checks nothing.")
     for output in blind:
         # Some gradients are zero in exact arithmetic, as that of a key's bias in attention, and come out as noise.
-        excused = any(other.gradient for other in seeing) if output.gradient else bool(seeing) and _is_zero(output)
+        excused = sees_gradients if output.gradient else bool(seeing) and _is_zero(output)
         if not excused:
             problem = (
                 "is all zeros"

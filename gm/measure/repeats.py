@@ -7,6 +7,7 @@ atomic sums is noise, and is told apart by float64: there it all but vanishes, a
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -82,6 +83,7 @@ def _gaps(first: Outputs, second: Outputs) -> Gaps:
 
 
 def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
+    of_gradients = functools.cache(lambda: _largest_gradient(first))
     for output in first:
         other = second.by_path.get(output.path)
         if other is None or other.fields.keys() != output.fields.keys():
@@ -93,18 +95,19 @@ def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
                 yield output.path, moved / 255 if moved > least_share(own) else 0.0
             is_paired = is_inexact(own) and own.numel() and field in theirs and theirs[field].shape == own.shape
             if is_paired and (gap := _largest_error(theirs[field], own)):
-                yield output.path, gap / max(gap, _largest(own, first if output.gradient else None))
+                yield output.path, gap / max(gap, of_gradients() if output.gradient else _largest(own))
 
 
 def _largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return max(float(errors(actual[at], expected[at]).nan_to_num(0.0, 0.0).max()) for at in blocks(expected.shape))
 
 
-def _largest(tensor: torch.Tensor, beside: Outputs | None) -> float:
+def _largest_gradient(outputs: Outputs) -> float:
     """A gradient that is zero in exact arithmetic is all noise, so each is set against the largest of them."""
-    if beside is not None:
-        gradients = (t for each in beside if each.gradient for t in tensors_of(each.fields).values() if t.numel())
-        return max(_largest(each, None) for each in gradients)
+    return max(_largest(t) for each in outputs if each.gradient for t in tensors_of(each.fields).values())
+
+
+def _largest(tensor: torch.Tensor) -> float:
     return largest_below(tensor, mask_threshold(tensor))
 
 

@@ -99,7 +99,7 @@ def unused_warnings(
     except Exception:  # it depends on some input, and cannot take other values of it
         return []
     ignored = inputs if is_same(first) else set()
-    suspects = {name for name in flow.unused() - ignored if name in inputs or name in _parameters(runner)}
+    suspects = (flow.unused() - ignored) & (inputs | _parameters(runner).keys())
     groups = [group for group in (suspects & inputs, suspects - inputs) if group]
     found = suspects if suspects and is_unused(suspects) else set[str]()
     if not found and len(groups) > 1:
@@ -142,12 +142,16 @@ def _listed(kind: str, names: Sequence[str]) -> str:
 
 def _whole_modules(runner: Runner, unused: Collection[str]) -> list[str]:
     """The outermost modules that have parameters, and none that is used."""
-    idle, found = {id(each) for name, each in _parameters(runner).items() if name in unused}, list[str]()
+    idle, found = {id(each) for name, each in _parameters(runner).items() if name in unused}, dict[str, None]()
     for name, module in runner.parts.modules().items() if idle else ():
         own = set(map(id, module.parameters()))
-        if own and own <= idle and not any(not outer or name.startswith(f"{outer}.") for outer in found):
-            found.append(name)
+        if own and own <= idle and not any(outer in found for outer in _outer_names(name)):
+            found[name] = None
     return [runner.parts.label(name) or name for name in found]
+
+
+def _outer_names(name: str) -> list[str]:
+    return ["", *(name[:at] for at, letter in enumerate(name) if letter == ".")]
 
 
 def _parameters(runner: Runner) -> dict[str, Tensor]:

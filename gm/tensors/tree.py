@@ -106,15 +106,16 @@ def rebuild(node: Node, leaf_at: Callable[[str], Any]) -> Any:
 def itemised(tree: Tree, paths: Collection[str]) -> Tree:
     """The tree with each item of these long lists of floats as a leaf of its own."""
     leaves = dict(tree.leaves)
+    return Tree(_itemised(tree.layout, paths, leaves), leaves) if paths else tree
 
-    def visit(node: Node) -> Node:
-        if node.kind != "numbers" or node.path not in paths:
-            return Node(node.kind, node.path, node.keys, tuple(map(visit, node.children)))
-        items = {item_path(node.path, at): value for at, value in enumerate(leaves.pop(node.path))}
-        leaves.update(items)
-        return Node("list", node.path, (), tuple(Node("number", path) for path in items))
 
-    return Tree(visit(tree.layout), leaves) if paths else tree
+def _itemised(node: Node, paths: Collection[str], leaves: dict[str, Leaf]) -> Node:
+    """No closure, since one that calls itself would keep the leaves in memory until Python collects cycles."""
+    if node.kind != "numbers" or node.path not in paths:
+        return Node(node.kind, node.path, node.keys, tuple(_itemised(child, paths, leaves) for child in node.children))
+    items = {item_path(node.path, at): value for at, value in enumerate(leaves.pop(node.path))}
+    leaves.update(items)
+    return Node("list", node.path, (), tuple(Node("number", path) for path in items))
 
 
 def item_path(parent: str, key: str | int) -> str:

@@ -1,6 +1,8 @@
 """Large tensors are worked on in blocks and kept in files, with the same results as small ones."""
 
+import gc
 import os
+import weakref
 
 import pytest
 import safetensors.torch
@@ -13,6 +15,8 @@ from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import Sample
 from gm.compare.comparators.elementwise import Elementwise
 from gm.deep import errors
+from gm.run.options import Options
+from gm.run.runner import Runner
 from gm.store.layout import _CODES, body_of, header_of
 from gm.tensors import blocks, spill
 from gm.tensors.tree import tensors_in
@@ -122,6 +126,17 @@ def test_a_forked_process_adds_nothing_to_its_parents_file(monkeypatch):
     second = blocks.kept(x)
     assert len(spill._files) == files + 1
     assert torch.equal(first, second)
+
+
+def test_a_pass_frees_the_models_own_output_at_once():
+    made = []
+    runner = Runner(lambda: made.append(weakref.ref(y := torch.ones(3))) or y, (), Options.parse(), torch.device("cpu"))
+    gc.disable()
+    try:
+        runner.again()
+        assert made[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_file_has_the_bytes_that_safetensors_writes():

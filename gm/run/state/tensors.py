@@ -41,7 +41,8 @@ class Tensors:
         grads = zip(self._grads, self._had_grads, strict=True)
         self.are_written |= bool(changed) or any(t.grad is not g or version_of(g) != v for (t, _), (g, v) in grads)
         refused = [name for name in changed if id(self._tensors.get(name)) not in self._free]
-        refused = [name for name in refused if not self._is_only_cast(name)]
+        named = self._parts.named_tensors() if refused else {}
+        refused = [name for name in refused if not self._is_only_cast(name, named.get(name))]
         return Impurity("stateful", refused) if refused else None
 
     def lost(self) -> set[str]:
@@ -56,9 +57,9 @@ class Tensors:
             if tensor.grad is not None or grad is not None:
                 tensor.grad = None if grad is None else grad.clone()
 
-    def _is_only_cast(self, name: str) -> bool:
+    def _is_only_cast(self, name: str, now: Tensor | None) -> bool:
         """Whether a buffer was replaced by itself in another dtype, as a table of positions is under autocast."""
-        before, now = self._copies.get(name), self._parts.named_tensors().get(name)
+        before = self._copies.get(name)
         if before is None or now is None or isinstance(now, nn.Parameter) or now.dtype == before.dtype:
             return False
         return now.device == before.device and torch.equal(now, before.to(now.dtype))
