@@ -13,14 +13,14 @@ from torch import Tensor
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
-from gm.tensors.kinds import is_dense, is_inexact, widened
+from gm.tensors.kinds import float64_device, is_dense, is_inexact, widened
 
 TF32_UNIT = 2.0**-11
 MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
 _SAMPLED = 4_096  # elements, for a median within 3%
 _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
-_PIECE, _GPU_PIECE = 1 << 21, 1 << 25  # elements at a time: 16 MB in float64, and 256 MB where launches cost more
+_PIECE, _GPU_PIECE = 1 << 19, 1 << 25  # elements at a time: 4 MB in float64, and 256 MB where launches cost more
 
 _Part = tuple[Tensor, Tensor, Tensor]
 
@@ -46,16 +46,18 @@ def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, coun
             yield _error_and_size(result[at], exact[at], *(t if t is None else t[at] for t in (terms, counted)))
 
     whole = list(parts()) if exact.numel() <= _piece(exact) else []  # one block is computed once for both loops
-    sums, samples, start = [], [], 0
-    for error, size, count in whole or parts():
-        sums.append((_norm(error), _norm(size), count))
-        samples.append(torch.stack([each.reshape(-1)[-start % step :: step] for each in (error, size)]))
+    # Results that outlived their block would fragment the heap, so all go into tensors that are made beforehand.
+    (norm, spread, count), sample, start = _zeros(exact, 3), _zeros(exact, 2, -(-exact.numel() // step)), 0
+    for error, size, inside in whole or parts():
+        spread.hypot_(_norm(error))
+        norm.hypot_(_norm(size))
+        count.add_(inside)
+        own = torch.stack([each.reshape(-1)[-start % step :: step] for each in (error, size)])
+        sample.narrow(1, -(-start // step), own.shape[1]).copy_(own)
         start += error.numel()
-    errors, sizes, counts = zip(*sums, strict=True)
-    norm = _joined(sizes).clamp_(min=tiny)
-    rms = norm / functools.reduce(torch.add, counts).clamp_(min=1).sqrt()
-    sample = torch.cat(samples, 1)
-    spread = torch.maximum(_joined(errors) / norm, _median_error(sample[0], sample[1], rms))
+    norm = norm.clamp(min=tiny)
+    rms = norm / count.clamp(min=1).sqrt()
+    spread = torch.maximum(spread / norm, _median_error(sample[0], sample[1], rms))
     worst = (error.div_(size.add_(rms)).max() for error, size, _ in whole or parts())
     return torch.stack([spread, functools.reduce(torch.maximum, worst)])
 
@@ -85,14 +87,15 @@ def _prime_from(least: int) -> int:
 
 def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
     """The same in three steps, with the worst element set against the RMS alone. Any infinity makes it NaN."""
-    result, exact, found = _real(result), _real(exact), []
+    result, exact = _real(result), _real(exact)
+    size, spread, worst = _zeros(exact, 3)
     for block in blocks(exact.shape, _piece(exact)):
         wide = widened(exact[block])
         error = widened(result[block]).sub(wide)
-        found.append((_norm(wide), _norm(error), error.abs_().max()))
-    sizes, errors, worst = zip(*found, strict=True)
-    norm = _joined(sizes).clamp_(min=torch.finfo(result.dtype).tiny)
-    return torch.stack([_joined(errors), functools.reduce(torch.maximum, worst) * exact.numel() ** 0.5]) / norm
+        size.hypot_(_norm(wide))
+        spread.hypot_(_norm(error))
+        torch.maximum(worst, error.abs_().max(), out=worst)
+    return torch.stack([spread, worst * exact.numel() ** 0.5]) / size.clamp(min=torch.finfo(result.dtype).tiny)
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
@@ -123,6 +126,5 @@ def _norm(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor)
 
 
-def _joined(norms: Sequence[Tensor]) -> Tensor:
-    """The norm of a whole tensor, from those of its blocks."""
-    return functools.reduce(torch.hypot, norms)
+def _zeros(beside: Tensor, *shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device=float64_device(beside.device))
