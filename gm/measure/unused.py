@@ -55,12 +55,13 @@ class _Flow(Follower):
         return contextlib.nullcontext()
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        sources = 0 if call.operator.kind == "blank" else self._of(_effective(call))
+        is_fresh = "lift_fresh" in call.operator.name  # as from `torch.tensor`, perhaps where a freed tensor was
+        sources = 0 if call.operator.kind == "blank" or is_fresh else self._of(_effective(call))
         result = proceed(call)
         made = [*tensors_in(result), *call.written()]
         if not made:  # a number, which Python may branch on
             self._used |= sources
-        given = set(map(_memory, call.tensors()))
+        given = set() if is_fresh else set(map(_memory, call.tensors()))
         for memory in map(_memory, made):
             self._sources[memory] = sources | (self._sources.get(memory, 0) if memory in given else 0)
         return result

@@ -62,3 +62,21 @@ def test_bad_arguments():
 
 if __name__ == "__main__":
     print(digest())
+
+
+def test_each_module_is_looked_at_a_fixed_number_of_times(monkeypatch):
+    def looks(count):
+        seen, children = [], torch.nn.Module.children
+
+        def counting(module):
+            for child in children(module):
+                seen.append(child)
+                yield child
+
+        layers = [kind(2, 2) for _ in range(count) for kind in (torch.nn.Linear, torch.nn.GroupNorm)]
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.nn.Module, "children", counting)
+            gm.seeded(torch.nn.ModuleList(layers))
+        return len(seen)
+
+    assert 0 < looks(40) <= 4 * looks(10)
