@@ -99,9 +99,17 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("loading cases", total=None)
-        yield lambda done, total, name: bar.update(task, completed=done, total=total, description=printable(name))
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty())
+    task = bar.add_task("")
+
+    def advance(done: int, total: int, name: str) -> None:
+        bar.update(task, completed=done, total=total, description=printable(name))
+        bar.start()  # not sooner, or it would draw over ssh's questions
+
+    try:
+        yield advance
+    finally:
+        bar.stop()
 
 
 def _headline(result: Result) -> Text:

@@ -1,14 +1,15 @@
-"""DVC's settings, read as `dvc.config.Config` reads them, without the time that importing DVC takes."""
+"""DVC's settings, read as `dvc.config.Config` reads them, without the time that importing DVC takes.
+
+configobj and platformdirs come with DVC. A machine that only checks need not have either, and reads plain settings.
+"""
 
 from __future__ import annotations
 
+import configparser
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-
-import configobj
-import platformdirs
 
 from gm.errors import StoreError
 
@@ -24,10 +25,8 @@ _PATH_OPTIONS = re.compile(r"url|dir|credentialpath|configpath|keyfile|cert_path
 
 def read_settings(root: Path) -> Settings:
     """The settings of the DVC project at `root`, with every path made absolute."""
-    system = os.environ.get("DVC_SYSTEM_CONFIG_DIR") or platformdirs.site_config_dir(*_APP)
-    user = os.environ.get("DVC_GLOBAL_CONFIG_DIR") or platformdirs.user_config_dir(*_APP)
     settings: dict[str, dict[str, str]] = {}
-    for path in (Path(system, "config"), Path(user, "config"), root / ".dvc/config", root / ".dvc/config.local"):
+    for path in (*_outer_files(), root / ".dvc/config", root / ".dvc/config.local"):
         for section, option, value in _read(path):
             is_path = _PATH_OPTIONS.fullmatch(option) and not is_url(value)
             settings.setdefault(section, {})[option] = _absolute(path.parent, value) if is_path else value
@@ -49,6 +48,18 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
+def _outer_files() -> list[Path]:
+    """The settings of the system, and those of the user."""
+    try:
+        import platformdirs
+
+        usual = [platformdirs.site_config_dir(*_APP), platformdirs.user_config_dir(*_APP)]
+    except ImportError:
+        usual = ["", ""]
+    named = (os.environ.get(f"DVC_{level}_CONFIG_DIR") for level in ("SYSTEM", "GLOBAL"))
+    return [Path(own or folder, "config") for own, folder in zip(named, usual, strict=True) if own or folder]
+
+
 def _inherited(options: Options, remotes: Mapping[str, Options]) -> Options:
     """A reference that leads nowhere, or in a circle, is left for DVC to report."""
     found = re.fullmatch(r"remote://([^/]*)/*(.*)", options["url"])
@@ -65,15 +76,27 @@ def _absolute(folder: Path, text: str) -> str:
 
 def _read(path: Path) -> Iterator[tuple[str, str, str]]:
     try:
-        sections = configobj.ConfigObj(path.read_text(encoding="utf-8-sig").split("\n")).dict()
+        sections = _parsed(path.read_text(encoding="utf-8-sig").split("\n"))
     except OSError as error:
         if not os.path.exists(path):  # noqa: PTH110 (pathlib raises below a home folder that cannot be entered)
             return
         raise StoreError(f"{path} cannot be read: {error.strerror}.") from error
-    except (configobj.ConfigObjError, UnicodeError) as error:
+    except (SyntaxError, configparser.Error, UnicodeError) as error:  # configobj's errors are of the first kind
         raise StoreError(f"{path} cannot be read: {error}") from error
     for section, options in sections.items():
         remote = _REMOTE_SECTION.fullmatch(name := section.lower())
         for option, value in options.items() if isinstance(options, dict) else ():
             text = ",".join(value) if isinstance(value, list) else str(value)
             yield remote_section(remote[1]) if remote else name, option.lower(), text
+
+
+def _parsed(lines: list[str]) -> dict[str, object]:
+    try:
+        import configobj
+    except ImportError:
+        plain = configparser.RawConfigParser(strict=False, inline_comment_prefixes="#")
+        plain.read_file(line.strip() for line in lines)
+        return {
+            name.strip(" '"): {key: text.strip("'\"") for key, text in plain.items(name)} for name in plain.sections()
+        }
+    return configobj.ConfigObj(lines).dict()

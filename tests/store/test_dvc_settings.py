@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,15 @@ def test_settings_are_read_as_dvc_reads_them(project, monkeypatch, kind):
     with Repo(str(project.root)) as repo:
         assert ours.cache.path("0" * 32) == Path(repo.cache.local.oid_to_path("0" * 32))
         assert ours.cache.is_shared == (repo.cache.local._dir_mode == 0o2775)
+
+
+@pytest.mark.parametrize("kind", ["relative paths", "quotes, comments and capitals", "a remote within a remote"])
+def test_a_machine_without_dvcs_libraries_reads_plain_settings(project, monkeypatch, kind):
+    project.write(".dvc/config", SETTINGS[kind][".dvc/config"])
+    whole = Dvc.search(project.root)
+    for name in ("configobj", "platformdirs"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert Dvc.search(project.root) == whole
 
 
 def test_settings_that_dvc_refuses_are_an_error(project):
