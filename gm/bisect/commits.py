@@ -12,7 +12,6 @@ import msgspec
 
 from gm.bisect.pinned import Pinned, pin
 from gm.bisect.probe import probe, target_of
-from gm.bisect.renames import renames
 from gm.bisect.scratch import remove, scratch_folder
 from gm.bisect.search import Boundary, Parents, search
 from gm.bisect.tree import import_variables, make_tree
@@ -25,6 +24,7 @@ from gm.names import folder_name, matches, suggestion
 from gm.result import Result
 from gm.store.git import SHORT_COMMIT, git, merge_base, resolve, top_level
 from gm.store.history import Pointers, case_in, every_version, pointers_at
+from gm.store.lineage import Lineage, counterparts, lineage_in
 from gm.store.store import Store
 from gm.workflows.request import Request
 
@@ -106,7 +106,7 @@ class _Commits:
                 )
 
     def _as_named_in(self, commit: str) -> list[Pinned]:
-        moved = renames(self.at_good, pointers_at(self.store.project, commit))
+        moved = _renames(self.at_good, pointers_at(self.store.project, commit))
         self._first_names = {meta.case: first for first, meta in moved.items()}
         named = []
         for each in self.pinned:
@@ -116,11 +116,17 @@ class _Commits:
         return named
 
 
+def _renames(at_good: Pointers, later: Pointers) -> dict[str, Lineage]:
+    """Who each case of the good commit has become, if it was renamed since."""
+    moved = ((old, lineage_in(later[new])) for old, new in counterparts(at_good, later).items() if old != new)
+    return {case_in(at_good[old].values()): lineage for old, lineage in moved if lineage}
+
+
 def _goldens_of(store: Store, question: Question, at_good: Pointers, at_bad: Pointers) -> list[Pinned]:
     """A case may be asked for by its name at either end."""
     patterns, where = question.request.cases, f" at {question.good}"
     folders = {case_in(own.values()): own.values() for own in at_good.values()}
-    later = {case: meta.case for case, meta in renames(at_good, at_bad).items()}
+    later = {case: meta.case for case, meta in _renames(at_good, at_bad).items()}
     asked = (case for case in folders if matches(case, patterns) or matches(later.get(case, case), patterns))
     if pinned := pin(store, ([pointer.parse(where) for pointer in folders[case]] for case in asked)):
         return pinned

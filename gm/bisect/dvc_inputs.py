@@ -10,22 +10,12 @@ import msgspec
 
 from gm.bisect.scratch import is_writable_place
 from gm.config import GOLDENS
+from gm.errors import StoreError
+from gm.store.dvc_outputs import DvcOutput, is_dvc_file, outputs_of
 from gm.store.git import files_at
 from gm.store.objects import Objects
 from gm.store.pointer import POINTER_SUFFIX
 from gm.store.store import Store
-
-
-class _Output(msgspec.Struct):
-    path: str
-    md5: str = ""
-
-
-class _Stage(msgspec.Struct):
-    """A `.dvc` file, a `dvc.lock`, or one of the stages in that."""
-
-    outs: list[_Output] = []
-    stages: dict[str, _Stage] = {}
 
 
 class _Member(msgspec.Struct):
@@ -45,7 +35,7 @@ def link_dvc_inputs(store: Store, checkout: Path, commit: str, tree: Path) -> li
     for pointer in filter(_names_inputs, map(Path, files_at(checkout, commit, "."))):
         today = _outputs(checkout / pointer)
         for output in _outputs(tree / pointer):
-            name = Path(os.path.normpath(pointer.parent / output.path))
+            name = Path(os.path.normpath(pointer.parent / output.name))
             if output in today and (checkout / name).exists():
                 continue
             links = _links(name, output.md5, folders)
@@ -60,15 +50,15 @@ def link_dvc_inputs(store: Store, checkout: Path, commit: str, tree: Path) -> li
 
 def _names_inputs(path: Path) -> bool:
     is_golden = path.name.endswith(POINTER_SUFFIX) and path.parent.parent.name == GOLDENS
-    return (path.suffix == ".dvc" or path.name == "dvc.lock") and not is_golden
+    return is_dvc_file(path) and not is_golden
 
 
-def _outputs(pointer: Path) -> list[_Output]:
+def _outputs(pointer: Path) -> list[DvcOutput]:
+    """A commit with a broken pointer may still run."""
     try:
-        found = msgspec.yaml.decode(pointer.read_bytes(), type=_Stage)
-    except (OSError, msgspec.DecodeError):
+        return [output for output in outputs_of(pointer) if output.md5]
+    except StoreError:
         return []
-    return [output for stage in (found, *found.stages.values()) for output in stage.outs if output.md5]
 
 
 def _links(name: Path, md5: str, folders: Sequence[Objects]) -> dict[Path, Path]:

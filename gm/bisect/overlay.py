@@ -20,7 +20,7 @@ from gm.bisect.scratch import remove
 from gm.bisect.uv import UvError, uv
 from gm.errors import UsageError
 from gm.key import version_order
-from gm.lanes.build import _FIRST_TORCH_FOR_NUMPY_2
+from gm.lanes.build import FIRST_TORCH_FOR_NUMPY_2
 
 _DESCRIBE = """
 import json, platform, site, sys
@@ -67,7 +67,7 @@ class Overlay:
         wanted = [f"{package}=={version}"]
         self._install(wanted)
         if torch := self._own(stubs).get("torch"):
-            wanted += ["numpy<2"] * (version_order(torch) < version_order(_FIRST_TORCH_FOR_NUMPY_2))
+            wanted += ["numpy<2"] * (version_order(torch) < version_order(FIRST_TORCH_FOR_NUMPY_2))
             for name, stub in stubs.items():
                 if name.startswith("nvidia-") and _is_stub(stub):  # torch loads its CUDA libraries from beside itself
                     remove(stub)

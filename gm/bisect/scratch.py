@@ -13,7 +13,6 @@ import filelock
 import platformdirs
 
 from gm.config import GOLDENS
-from gm.lanes.signals import signals_interrupt
 
 # Through a link to one of these, a run would write into the checkout or load bytecode of other code.
 _NEVER_LINKED = {".git", ".dvc", ".lanes", ".pending", ".aside", ".pytest_cache", "__pycache__"}
@@ -25,7 +24,6 @@ def scratch_folder() -> Iterator[Path]:
     parent = platformdirs.user_cache_path("gm").resolve() / "bisect"
     parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(signals_interrupt())
         with filelock.FileLock(parent.with_suffix(".lock")):
             for left in parent.iterdir():
                 with contextlib.suppress(OSError), filelock.FileLock(left / "lock", timeout=0):

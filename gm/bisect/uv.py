@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from gm.errors import UsageError
-from gm.lanes.build import _find_uv
+from gm.lanes.build import find_uv
 from gm.lanes.portable import LOG_LINES
 
 
@@ -18,7 +18,7 @@ class UvError(Exception):
 def uv(root: Path, *arguments: str, given: str = "", **variables: str) -> str:
     """In the project's root, where uv finds the project's settings."""
     try:
-        program = _find_uv()
+        program = find_uv()
     except UsageError as error:
         raise UsageError("--package needs uv. Install gm with its `lanes` extra.") from error
     done = subprocess.run(

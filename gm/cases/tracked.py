@@ -9,7 +9,8 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
+from gm.errors import StoreError
+from gm.store.dvc_outputs import LOCK, outputs_of
 
 _WORDS = 200  # of a message: libraries name the file in their first sentences
 _NAME = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"(),]*[./][^\s'"(),]*\w)""")
@@ -18,7 +19,7 @@ _NAME = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"(),]*[./][^\s'"(),]*\w)"""
 def pull_hint(error: BaseException) -> str | None:
     """The `dvc pull` that would bring what an error names. A relative name is taken from the current folder."""
     for name in _named(error):
-        with contextlib.suppress(OSError, ValueError):  # most words are no paths
+        with contextlib.suppress(OSError, ValueError, StoreError):  # most words are no paths
             path = Path(os.path.abspath(name))  # noqa: PTH100 (a link into DVC's cache is not followed)
             if not path.exists() and (tracked := next(filter(_is_tracked, (path, *path.parents[:-1])), None)):
                 shown = os.path.relpath(tracked)
@@ -40,12 +41,5 @@ def _named(error: BaseException | None) -> Iterator[str]:
 
 def _is_tracked(path: Path) -> bool:
     """By a pointer of its own, or as the output of a pipeline's stage."""
-    return path.with_name(f"{path.name}.dvc").is_file() or any(path in _outputs(folder) for folder in path.parents)
-
-
-def _outputs(folder: Path) -> list[Path]:
-    try:
-        stages = yaml.safe_load((folder / "dvc.lock").read_bytes())["stages"].values()
-        return [folder / out["path"] for stage in stages for out in stage.get("outs", ())]
-    except (OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
-        return []
+    staged = (folder / output.name for folder in path.parents for output in outputs_of(folder / LOCK))
+    return path.with_name(f"{path.name}.dvc").is_file() or path in staged

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from gm.cli.shared import Case, Device, Forms, Json, Precisions, emit, forms_of, open_store, precisions_of
+from gm.cli.stopping import stoppable
 from gm.errors import UsageError
 
 
@@ -43,10 +44,11 @@ def bisect(
     )
     store, question = open_store(), Question(request, good, "HEAD" if bad is None else bad, lane)
     listener = Listener(lambda text: say(text, error=True), lambda run: say(run_line(run), error=True))
-    if package is None:
-        found = bisect_commits(store, question, listener)
-    else:
-        found = bisect_releases(store, package, question, listener)
+    with stoppable():
+        if package is None:
+            found = bisect_commits(store, question, listener)
+        else:
+            found = bisect_releases(store, package, question, listener)
     emit(found, as_json, lambda: bisection_lines(found), int(found.first_bad is None))
 
 

@@ -26,6 +26,7 @@ from gm.cli.shared import (
     quiet_stdout,
     selector_of,
 )
+from gm.cli.stopping import stoppable
 from gm.key import PRECISIONS, Key, Precision, parse_precision
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ def diagnose(
     from gm.workflows.request import Request
 
     store = open_store()
+    if repro is not None and Path.cwd().resolve() != store.project.root:
+        repro = repro.absolute()  # cases run in the root
     request = Request(
         cases=tuple(cases),
         device=device,
@@ -106,7 +109,7 @@ def diagnose(
         evidence=True,
         repro=None if repro is None else str(repro),
     )
-    with quiet_stdout(as_json):
+    with stoppable(), quiet_stdout(as_json):
         if lane is None:
             from gm.workflows.check.diagnose import diagnose_cases
 

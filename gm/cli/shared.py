@@ -109,7 +109,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            _stop("Interrupted. Candidates that were finished stay pending.", as_json, INTERRUPTED)
+            _stop("Interrupted.", as_json, INTERRUPTED)
         except (GmError, OSError) as error:
             _stop(str(error), as_json, _CANNOT_RUN)
         except Exception as error:  # Python's own exit code, 1, would read as a failed check

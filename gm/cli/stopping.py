@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 2  # GitHub Actions kills a job 2.5 s after its SIGTERM
 
 
 @contextlib.contextmanager
-def stoppable(last_words: Callable[[], None]) -> Iterator[None]:
+def stoppable(last_words: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Inside, SIGTERM and SIGHUP interrupt as Ctrl-C does. A signal that is ignored, as under `nohup`, stays so.
 
     Python runs a handler only between instructions, so a kernel that hangs would never be interrupted. Then a thread

@@ -17,12 +17,12 @@ from gm.lanes.portable import LaneError
 from gm.lanes.portable.environment import Builder, Recipe, cache_folder
 from gm.lanes.snapshot import DISTRIBUTION, install
 
-_FIRST_TORCH_FOR_NUMPY_2 = "2.3"  # earlier ones were built against NumPy 1, and their metadata does not say so
+FIRST_TORCH_FOR_NUMPY_2 = "2.3"  # earlier ones were built against NumPy 1, and their metadata does not say so
 
 
 def built_python(lane: Lane, root: Path, tell: Callable[[str], None]) -> Path:
     try:
-        return Builder(root, cache_folder(), _find_uv, install, tell).python(recipe_of(lane, sys.executable))
+        return Builder(root, cache_folder(), find_uv, install, tell).python(recipe_of(lane, sys.executable))
     except LaneError as error:
         raise UsageError(str(error)) from error
 
@@ -30,7 +30,7 @@ def built_python(lane: Lane, root: Path, tell: Callable[[str], None]) -> Path:
 def recipe_of(lane: Lane, default_python: str) -> Recipe:
     wanted = [word for text in lane.requirements for word in (shlex.split(text) if text.startswith("-") else [text])]
     interpreter = lane.python_version or default_python
-    return Recipe(interpreter, lane.index, [*wanted, *_own_requirements()], _FIRST_TORCH_FOR_NUMPY_2)
+    return Recipe(interpreter, lane.index, [*wanted, *_own_requirements()], FIRST_TORCH_FOR_NUMPY_2)
 
 
 def _own_requirements() -> list[str]:
@@ -42,7 +42,7 @@ def _own_requirements() -> list[str]:
     return [text for text in declared if "extra ==" not in text and Requirement(text).name != "dvc"]
 
 
-def _find_uv() -> str:
+def find_uv() -> str:
     try:
         from uv import find_uv_bin
 

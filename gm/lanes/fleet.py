@@ -16,7 +16,7 @@ from gm.fallback import current
 from gm.lanes.choose import Target
 from gm.lanes.intake import LaneResults, results_only
 from gm.lanes.lane_run import LaneRun
-from gm.lanes.signals import signals_interrupt, uninterrupted
+from gm.lanes.signals import uninterrupted
 from gm.lanes.snapshot import snapshot
 from gm.names import matches
 from gm.result import Result
@@ -46,7 +46,7 @@ def run_lanes(
         raise UsageError("Lanes, --jobs and --timeout need Linux or macOS. On Windows, use WSL or --shard.")
     _fetch(store, targets, request, tell)
     take = take or functools.partial(results_only, policy=request.policy)
-    with _scratch(store.project) as scratch, signals_interrupt(), contextlib.ExitStack() as stack:
+    with _scratch(store.project) as scratch, contextlib.ExitStack() as stack:
         code = snapshot(scratch)
         runs = [stack.enter_context(LaneRun(store, target, request, placement, code, tell)) for target in targets]
         taken: dict[LaneRun, list[Result]] = {run: [] for run in runs}

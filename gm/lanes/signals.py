@@ -1,4 +1,4 @@
-"""How signals reach a run in lanes. Python handles them in the main thread only."""
+"""Putting off an interrupt. Python handles signals in the main thread only."""
 
 from __future__ import annotations
 
@@ -8,12 +8,6 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import cast
-
-
-def signals_interrupt() -> contextlib.AbstractContextManager[None]:
-    """A cancelled CI job or a closed terminal ends the shards as Ctrl-C does. `nohup` keeps its meaning."""
-    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
-    return _handled(fatal, signal.default_int_handler)
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import yaml
 
 from gm.config import Project
 from gm.errors import StoreError, UsageError
 from gm.lanes.portable.mirror import LINK, contents, to_wire
 from gm.lanes.portable.wire import CHUNK
 from gm.store.atomic import TEMPORARY_SUFFIX, write_atomically
+from gm.store.dvc_outputs import outputs_of
 from gm.store.git import git, in_repository, top_level
 from gm.store.pointer import POINTER_SUFFIX
 
@@ -123,19 +123,7 @@ def _dvc_outputs(path: Path) -> list[Path]:
     """The files and folders that a `.dvc` file or a `dvc.lock` stands for, goldens among them."""
     if path.name.endswith(POINTER_SUFFIX):
         return [path.with_suffix("")]
-    if not (path.suffix == ".dvc" or path.name == "dvc.lock") or not path.is_file():
-        return []
-    try:
-        found = yaml.safe_load(path.read_bytes())
-        stages = {"": found}
-        if path.name == "dvc.lock":
-            plan = path.with_suffix(".yaml")
-            planned = yaml.safe_load(plan.read_bytes()).get("stages", {}) if plan.is_file() else {}
-            stages = {name: planned.get(name.partition("@")[0], {}) | s for name, s in found.get("stages", {}).items()}
-        outputs = ((stage.get("wdir", ""), out["path"]) for stage in stages.values() for out in stage.get("outs", ()))
-        return [Path(os.path.normpath(path.parent.joinpath(*output))) for output in outputs]
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is not a file that DVC can read, so its data cannot be sent: {error}") from error
+    return [Path(os.path.normpath(path.parent / output.name)) for output in outputs_of(path)]
 
 
 def _matching(root: Path, glob: str) -> list[Path]:
