@@ -45,7 +45,7 @@ def target_of(project: Project, question: Question, listener: Listener) -> Targe
 def probe(root: Path, pinned: Sequence[Pinned], target: Target, request: Request, *, diagnose: bool) -> list[Result]:
     put_in_place(pinned, root)
     cases = tuple(dict.fromkeys(each.entry.meta.case for each in pinned))
-    request = msgspec.structs.replace(request, cases=cases, policy=Policy(diagnose=diagnose))
+    request = msgspec.structs.replace(request, cases=cases, policy=Policy(diagnose=diagnose, leaves_candidates=False))
     try:
         store = Store(Project.at(root))
         results = run_lanes(store, [target], request, Placement(timeout=request.timeout), _ignore, _ignore)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from gm.compare.magnitudes import OCTAVES, Magnitudes, octave_floors, octaves_of
-from gm.compare.magnitudes import mask_threshold as mask_threshold
 from gm.compare.slices import Line, packed, raise_maxima, slice_counts
 from gm.key import Precision
 from gm.schema import Bound, Tolerance

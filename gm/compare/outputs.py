@@ -21,6 +21,7 @@ from gm.errors import UsageError
 from gm.key import Precision
 from gm.names import output_name, suggestion
 from gm.schema import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
+from gm.tensors.blocks import kept
 from gm.tensors.kinds import dense, dtype_name, is_inexact
 from gm.tensors.tree import Leaf, Tree, descend, flatten, item_path, itemised, rebuild
 
@@ -249,4 +250,4 @@ def _copy(leaf: Leaf) -> Leaf:
     plain = leaf.detach() if type(leaf) is Tensor else leaf.detach().as_subclass(Tensor)
     if plain.is_conj() or plain.is_neg():
         plain = plain.resolve_conj().resolve_neg()
-    return plain.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return kept(plain.contiguous())

@@ -104,9 +104,16 @@ def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: 
         layers=tuple(investigation.layers),
         passes=passes,
         module=finding.module if finding else None,
+        module_class=_class_of(investigation, finding.module) if finding and finding.module else None,
         switch=finding.switch if finding else None,
         operator=finding.operator if finding else None,
     )
+
+
+def _class_of(investigation: Investigation, label: str) -> str:
+    """A model's root has no name, so its label is its class already."""
+    module = investigation.runner.parts.modules().get(label)
+    return label if module is None else type(module).__name__
 
 
 def diagnose_values(differences: Sequence[Difference], advice: str) -> Diagnosis:

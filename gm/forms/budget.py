@@ -9,10 +9,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import mask_threshold
 from gm.compare.comparators.base import field_path, leaf_difference, tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.kernel import clipped
+from gm.compare.magnitudes import mask_threshold
 from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.key import Precision
 from gm.names import output_name

@@ -43,6 +43,7 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
         summary=" ".join(filter(None, sentences)),
         layers=located.layers,
         module=located.module,
+        module_class=next((layer.type for layer in located.layers if layer.module == located.module), None),
         ranks=ranks,
         step=step,
         phase=phase,

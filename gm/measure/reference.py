@@ -23,6 +23,7 @@ from gm.run.float64 import Float64, Unavailable
 from gm.run.trace import Trace, Tracer
 from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Accuracy, Golden
+from gm.steps.reference import ZERO_GRADIENT
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
@@ -31,7 +32,6 @@ from gm.tensors.kinds import is_inexact
 _NUDGES = ((0, 1), (1, 1), (2, 16), (2, -16))
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
 NUDGE_SCALE = 0.5
-_ZERO_GRADIENT = 1e-11  # of the largest gradient: one that is zero in exact arithmetic comes out below this
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -57,7 +57,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         tipped.append(replay.tipped)
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
-    for_gradients = dataclasses.replace(calibration, least=_ZERO_GRADIENT * _largest_gradient(stored))
+    for_gradients = dataclasses.replace(calibration, least=ZERO_GRADIENT * _largest_gradient(stored))
     limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
     bare = assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True)
     trace, tie = _trace(float64, moved_trace), any(tipped)

@@ -18,18 +18,17 @@ from gm.measure.reference import NUDGE_SCALE, Reference, as_stored, is_finite
 from gm.measure.trials import Trial, limit_from
 from gm.names import step_of
 from gm.run.float64 import Unavailable
-from gm.run.steps.prints import Prints, size_of
+from gm.run.steps.prints import Prints, lined_up, size_of
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace import Trace
-from gm.run.widening import LAST_BIT, Nudge
+from gm.run.widening import Nudge
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit, Steps
 from gm.steps.passes import StepFloat64, prints_of
-from gm.steps.reference import lined_up, zero_floor
+from gm.steps.reference import PRINT_FLOOR, zero_floor
 from gm.steps.ties import Ties
 
 _NUDGES = 2  # few are enough, since the steps before each one are further samples of its noise
 _LOOK_BACK = 4  # steps: with two nudges that makes the ten samples which a single number needs
-_FLOOR = 16 * LAST_BIT  # of a fingerprint, which is stored in float32: the least relative limit of any output
 # Adam divides a gradient that is zero but for float64's rounding by its `eps`. Another order of summation can make that
 # rounding ten times as large, and last bits do not show it.
 _ZERO_GRADIENT_ROOM = 256
@@ -91,7 +90,7 @@ def _limits(prints: Prints, moved: Sequence[Prints]) -> Tensor:
     is_faint = ((sizes <= floor).all(0) & prints.of_kind("gradient")).tolist()
     faint = {column.name for column, is_so in zip(prints.columns, is_faint, strict=True) if is_so}
     room = sizes.new_tensor([_ZERO_GRADIENT_ROOM if c.is_weight and c.name in faint else 1 for c in prints.columns])
-    return FINE_FACTOR * NUDGE_SCALE * noise * room + _FLOOR * sizes
+    return FINE_FACTOR * NUDGE_SCALE * noise * room + PRINT_FLOOR * sizes
 
 
 def _lost_at(prints: Prints, limits: Tensor) -> int | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gm.report import commands
 from gm.report.text import Line, printable
-from gm.result import Diagnosis, Result
+from gm.result import Result
 
 _CASES_NAMED = 6  # about a line of them
 _CASES_IN_A_COMMAND = 30  # beyond that, it is easier to review them all and skip some
@@ -48,7 +48,7 @@ def title_of(result: Result) -> str:
     if result.cause is None:
         return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
     found = result.diagnosis
-    parts = [result.form, *((_module_class(found), found.operator or found.switch) if found else ())]
+    parts = [result.form, *((found.module_class, found.operator or found.switch) if found else ())]
     return ", ".join(["refused: " * (result.status == "refused") + result.cause, *filter(None, parts)])
 
 
@@ -78,7 +78,3 @@ def finding_lines(results: Sequence[Result]) -> list[Line]:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def _module_class(found: Diagnosis) -> str | None:
-    return found.module_class or next((layer.type for layer in found.layers if layer.module == found.module), None)

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Outputs, split
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
@@ -30,7 +29,6 @@ from gm.run.steps.drive import Driver, Yields
 from gm.run.stream import Interceptor, Stream
 from gm.schema import Draws
 from gm.tensors import portable_rng
-from gm.tensors.blocks import set_aside
 from gm.tensors.kinds import copy_on, is_inexact
 from gm.tensors.spill import page_out
 from gm.tensors.tree import flatten
@@ -225,8 +223,6 @@ class Runner:
                     gradients = _gradients(value, self.parts.state() | made)
         given = self.inputs.tensors()
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
-        for output in outputs:
-            output.fields.update({name: set_aside(tensor) for name, tensor in tensors_of(output.fields).items()})
         if is_ordinary:
             inputs.hand_back()
         return value, odds.added_to(outputs)

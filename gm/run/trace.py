@@ -5,9 +5,8 @@ In a backward pass a module's output gradient enters it, and its input gradient 
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.boundary import tensors_at
 from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
 from gm.run.settings import without_fused_transformer
@@ -22,11 +22,9 @@ from gm.run.stream import Crossing, Interceptor
 from gm.schema import FINGERPRINT_SIZE, Golden
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import is_dense, is_inexact
-from gm.tensors.tree import mapped, tensors_in
+from gm.tensors.tree import mapped
 
 _MAX_EVENTS = 4_096  # 120 kB; one pass of a 100-layer transformer takes about 3,000
-_DEPTH = 4  # of the containers that are looked into: a list of detections in a keyword argument needs all four
-_MAX_TENSORS = 8  # of one output: a feature pyramid has five
 
 
 @dataclass(frozen=True)
@@ -110,11 +108,12 @@ class Tracer(Interceptor):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if len(self.forward) >= _MAX_EVENTS:
             return value
-        # Of a module's inputs only the first counts: the others are mostly masks, which would drown it.
-        tensors = list(itertools.islice(_floats(value), _MAX_TENSORS if crossing.leaving else 1))
+        tensors = tensors_at(value, _is_float, leaving=crossing.leaving)
         self.forward.append((Event(crossing.name, crossing.leaving), _print_of(tensors)))
         self.counts.append(len(tensors))
-        first = next((tensor for tensor in _floats(value) if tensor.requires_grad), None)
+        first = next(
+            iter(tensors_at(value, lambda tensor: _is_float(tensor) and tensor.requires_grad, leaving=False)), None
+        )
         if first is None or not self._backward or not torch.is_grad_enabled():
             return value
         own, event = first.clone(), Event(crossing.name, not crossing.leaving, backward=True)
@@ -136,8 +135,8 @@ def _print_of(tensors: Sequence[Tensor]) -> Tensor:
     return total
 
 
-def _floats(value: Any) -> Iterator[Tensor]:
-    return (tensor for tensor in tensors_in(value, _DEPTH) if is_inexact(tensor) and is_dense(tensor))
+def _is_float(tensor: Tensor) -> bool:
+    return is_inexact(tensor) and is_dense(tensor)
 
 
 def _code(event: Event, index: dict[str, int]) -> int:

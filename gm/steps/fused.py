@@ -19,6 +19,7 @@ from gm.result import UNBOUNDED
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
 from gm.schema import RelativeError
+from gm.tensors.kinds import widened
 
 _SHARE = 5e-4  # of a change. The kernels take 1 - beta2 in float32, which is off by up to 6e-5 at 0.999
 _Values = dict[str, Any]  # of the kernel's arguments by name, for one parameter and in float64
@@ -53,7 +54,7 @@ def _are_plain(call: Call) -> bool:
 def _values(call: Call, at: int) -> _Values:
     named = {name: call.argument(name) for name in call.operator.parameters}
     own = {name: (each[at] if each else None) if isinstance(each, list) else each for name, each in named.items()}
-    values: _Values = {name: each.double() if isinstance(each, Tensor) else each for name, each in own.items()}
+    values: _Values = {name: widened(each) if isinstance(each, Tensor) else each for name, each in own.items()}
     values["grads"] = values["grads"] / (values["grad_scale"] or 1) * (-1 if values["maximize"] else 1)
     return values
 
@@ -62,7 +63,7 @@ def _error(real: Tensor, exact: Tensor, before: Tensor) -> tuple[float, float]:
     """The error and its limit, as shares of the change. Storing the result rounds it too."""
     kind = torch.finfo(real.dtype)
     counted = (exact.abs() < kind.max) & before.isfinite()
-    real, exact, before = real[counted].double(), exact[counted], before[counted]
+    real, exact, before = widened(real)[counted], exact[counted], before[counted]
     change = float((exact - before).norm()) or kind.tiny
     stored = float((kind.eps * (exact.abs() + before.abs()) + kind.tiny).norm())
     return min(float((real - exact).nan_to_num(math.inf).norm()) / change, UNBOUNDED), _SHARE + stored / change

@@ -30,6 +30,7 @@ class Policy(Value, frozen=True):
     diagnose: bool = True
     choice: Choice | None = None
     deep: bool | None = None  # always or never run the deep checks; None for where they are needed
+    leaves_candidates: bool = True  # measuring one takes most of a failure's time
 
     @property
     def records(self) -> bool:

@@ -22,6 +22,7 @@ from gm.forms.source import Model
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.state import State
+from gm.tensors.kinds import widened
 from gm.tensors.tree import mapped, tensors_in
 
 Merge = int | Literal["first", "mean", "sum"]  # a number is the axis along which the parts are joined
@@ -113,12 +114,12 @@ def _part(inputs: Inputs, axis: int, rank: int) -> Inputs:
 def _merge_for(whole: Tensor, parts: Sequence[Tensor]) -> Merge | None:
     longer = [axis for axis, (a, b) in enumerate(zip(whole.shape, parts[0].shape, strict=False)) if a != b]
     merges: Sequence[Merge] = longer[:1] or ("first", "mean", "sum")
-    size = float(whole.double().nan_to_num(0, 0, 0).abs().max()) if whole.numel() else 0.0
+    size = float(widened(whole).nan_to_num(0, 0, 0).abs().max()) if whole.numel() else 0.0
     for merge in merges:
         if merge == "first" and not all(torch.equal(part, parts[0]) for part in parts):
             continue
         merged = _merged(parts, merge)
-        if merged.shape == whole.shape and torch.allclose(merged.double(), whole.double(), 0, _SAME * size, True):
+        if merged.shape == whole.shape and torch.allclose(widened(merged), widened(whole), 0, _SAME * size, True):
             return merge
     return None
 

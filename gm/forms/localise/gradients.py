@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.result import Difference
+from gm.tensors.kinds import widened
 
 _PREFIX = "grad."
 _SAME_DIRECTION = 1e-2  # of a gradient's norm: above the noise of 16 bits, far below what another batch changes
@@ -36,6 +37,6 @@ def _factor(actual: object, expected: object) -> float | None:
         return None
     if actual.is_complex() or not expected.any():
         return None
-    now, before = actual.double().flatten(), expected.double().flatten()
+    now, before = widened(actual).flatten(), widened(expected).flatten()
     factor = float(now @ before / (before @ before))
     return factor if (now - factor * before).norm() <= _SAME_DIRECTION * now.norm() else None

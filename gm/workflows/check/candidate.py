@@ -11,10 +11,11 @@ import msgspec
 
 from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import ODDS, Outputs
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
 from gm.key import Key, Precision, is_coarser
+from gm.remedies import NO_CANDIDATE
 from gm.result import Diagnosis, Difference, Result
 from gm.schema import Golden, Origin, Provenance
 from gm.store.pending import Candidate, Pending
@@ -46,7 +47,7 @@ class Checked:
         """A result that cannot be recorded. A check that failed stays a failure, and says why it left no candidate."""
         if result.status == "fail" and not policy.records:
             is_said = refusal.word is not None and result.cause == refusal.word
-            return cls(result if is_said else result.warned(f"No candidate was left. {refusal}"))
+            return cls(result if is_said else result.warned(f"{NO_CANDIDATE} {refusal}"))
         return cls(
             msgspec.structs.replace(
                 result, status="refused", cause=refusal.word, where=refusal.where, message=str(refusal), diagnosis=None
@@ -78,14 +79,13 @@ def wants_candidate(verdict: Verdict, policy: Policy, declared: Collection[Preci
 
 
 def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Collection[Precision]) -> bool:
-    """Whether a golden that still passes lacks something: an option that the case has now, or the deep checks."""
+    """Whether a golden that still passes lacks something: an option that the case has now, its odds, or the deep checks."""
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    lacks_reference = origin == "run" and record.format == 1
-    return (
-        record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
-    )
+    lacks_odds = any(output.path.endswith(ODDS) and output.path not in tolerances for output in outputs)
+    is_partial = lacks_odds or (origin == "run" and record.format == 1)
+    return record.origin != origin or is_partial or not same_tolerance or not set(declared) <= set(record.precisions)
 
 
 def disputes(
@@ -143,6 +143,8 @@ def provenance_of(
         tied=tuple(sorted(set(opposition.tied))),
         cause=diagnosis.cause if diagnosis else None,
         where=diagnosis.where if diagnosis else None,
+        step=diagnosis.step if diagnosis else None,
+        phase=diagnosis.phase if diagnosis else None,
         declared=declared,
         context=context,
     )

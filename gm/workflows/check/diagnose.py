@@ -58,7 +58,7 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
             with built(case, device) as runner:
                 subject, has_cpu = Subject.of(store, case.name), case.runs_on("cpu")
                 check = ModelCheck(
-                    subject, runner, Policy(deep=True), case.precisions, has_cpu, leaves_candidates=False
+                    subject, runner, Policy(deep=True, leaves_candidates=False), case.precisions, has_cpu
                 )
                 is_first = not any(result.cause == "backend" for result in results)
                 results.append(_evidence(check, Variant(precision), repro if is_first else None))

@@ -44,7 +44,6 @@ class ModelCheck:
     declared: Sequence[Precision]
     has_cpu: bool | None = True  # whether the model runs on the CPU; None if only trying can tell
     is_borrowed: bool = False  # the caller goes on using the model, and gets whatever it raises
-    leaves_candidates: bool = True
     runs: dict[Variant, Run] = field(default_factory=dict)
     verdicts: dict[Variant, Verdict] = field(default_factory=dict)
 

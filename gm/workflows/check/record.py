@@ -55,7 +55,7 @@ def with_candidates(check: ModelCheck) -> list[Checked]:
 
 def _to_record(check: ModelCheck) -> list[Variant]:
     """One failure brings in every variant, since a new revision would leave stale the goldens of those that pass."""
-    if not check.leaves_candidates:
+    if not check.policy.leaves_candidates:
         return []
     wanted = [variant for variant, verdict in check.verdicts.items() if _is_wanted(check, verdict)]
     return list(check.verdicts) if any(check.verdicts[variant].disagrees for variant in wanted) else wanted

@@ -19,7 +19,7 @@ from gm.names import suggestion
 from gm.result import Result
 from gm.run.options import Options
 from gm.schema import Golden, Provenance
-from gm.store.format import encode, md5_of
+from gm.store.format import hash_of
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.tensors.tree import ROOT, Tree, descend, flatten, rebuild
@@ -101,7 +101,7 @@ def _baseline_kept(subject: Subject, golden: Golden, decision: Decision) -> Resu
     baseline, key = subject.baseline, golden.record.key
     if baseline is None:
         return None
-    same = baseline.meta.md5 == md5_of(encode(golden))
+    same = baseline.meta.md5 == hash_of(golden)
     if not same and decision.choice == "supersede" and decision.reason:
         return None
     return Result(

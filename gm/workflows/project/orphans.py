@@ -123,7 +123,7 @@ def _checks_made(project: Project, owners: Mapping[str, str]) -> dict[str, bool 
     """Whether each check was made. None where its test did not run to the end."""
     if not owners:
         return {}
-    run = run_tests(project, Request(Policy(diagnose=False)), owners, use_pending=False)
+    run = run_tests(project, Request(Policy(diagnose=False, leaves_candidates=False)), owners, use_pending=False)
     stopped = {result.test for result in run.reported if result.failed}
     made = {result.case for result in run.reported if result.key}
     gone = {case for case in run.not_made if owners[case] not in stopped}
