@@ -9,6 +9,10 @@ from typing import Literal
 from gm.errors import Waiver
 
 NO_CANDIDATE = "No candidate was left."  # starts the warning of a failure whose result cannot be recorded
+NO_ODDS = (
+    "The golden lacks the odds behind the samples, so a small fault could pass. To add them, delete the case's "
+    "folder in goldens/ and record it again."
+)
 _REMEDIES: dict[Waiver, str] = {
     "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
     "vacuous": (

@@ -11,7 +11,7 @@ import msgspec
 
 from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import ODDS, Outputs
+from gm.compare.outputs import Outputs
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
 from gm.key import Key, Precision, is_coarser
@@ -79,13 +79,14 @@ def wants_candidate(verdict: Verdict, policy: Policy, declared: Collection[Preci
 
 
 def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Collection[Precision]) -> bool:
-    """Whether a golden that still passes lacks something: an option that the case has now, its odds, or the deep checks."""
+    """Whether a golden that still passes lacks something: an option that the case has now, or the deep checks."""
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    lacks_odds = any(output.path.endswith(ODDS) and output.path not in tolerances for output in outputs)
-    is_partial = lacks_odds or (origin == "run" and record.format == 1)
-    return record.origin != origin or is_partial or not same_tolerance or not set(declared) <= set(record.precisions)
+    lacks_reference = origin == "run" and record.format == 1
+    return (
+        record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
+    )
 
 
 def disputes(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs
-from gm.remedies import Bluntness, bluntness, other_branch
+from gm.compare.outputs import ODDS, Outputs
+from gm.remedies import NO_ODDS, Bluntness, bluntness, other_branch
 from gm.result import BLUNT, Result
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ def with_worth(
         result = result.warned(f"Not every operator and module could be checked: {gaps['operators']}.")
     if deep and deep.branching:
         result = result.warned(other_branch(deep.branching))
+    recorded = (output.path for output in expected.golden.record.outputs)
+    if any(output.path.endswith(ODDS) for output in outputs) and not any(path.endswith(ODDS) for path in recorded):
+        result = result.warned(NO_ODDS)
     if seen <= BLUNT:
         return result
     record = (expected.baseline or expected.golden).record

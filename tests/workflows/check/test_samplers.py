@@ -59,7 +59,7 @@ def test_one_hot_samples_have_odds_and_a_golden_without_them_still_passes(projec
     declare(project, result.format(1))
     with mock.patch("gm.run.draws.odds.Odds.added_to", lambda _, outputs: outputs):
         project.record()
-    project.gm("verify").expect(0)
+    assert "lacks the odds" in project.gm("verify").expect(0).out
     project.gm("verify", "--deep").expect(0)
     shutil.rmtree(project.root / "goldens/noisy")
     project.record()
