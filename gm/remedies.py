@@ -13,6 +13,8 @@ NO_ODDS = (
     "The golden lacks the odds behind the samples, so a small fault could pass. To add them, delete the case's "
     "folder in goldens/ and record it again."
 )
+SKETCHED = " It keeps a sketch, which sees less than the whole tensor would."  # ends a warning of bluntness
+PULL = "DVC tracks a file that is not here."  # starts the last line of the error that this causes
 _REMEDIES: dict[Waiver, str] = {
     "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
     "vacuous": (

@@ -9,7 +9,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from gm.errors import StoreError
+from gm.config import Project
+from gm.errors import GmError
+from gm.remedies import PULL
 from gm.store.dvc_outputs import LOCK, outputs_of
 
 _WORDS = 200  # of a message: libraries name the file in their first sentences
@@ -19,11 +21,12 @@ _NAME = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"(),]*[./][^\s'"(),]*\w)"""
 def pull_hint(error: BaseException) -> str | None:
     """The `dvc pull` that would bring what an error names. A relative name is taken from the current folder."""
     for name in _named(error):
-        with contextlib.suppress(OSError, ValueError, StoreError):  # most words are no paths
+        with contextlib.suppress(OSError, ValueError, GmError):  # most words are no paths
             path = Path(os.path.abspath(name))  # noqa: PTH100 (a link into DVC's cache is not followed)
             if not path.exists() and (tracked := next(filter(_is_tracked, (path, *path.parents[:-1])), None)):
-                shown = os.path.relpath(tracked)
-                return f"DVC tracks {shown}, and it is not here. In {Path.cwd()}, run: dvc pull {shlex.quote(shown)}"
+                project = Project.search()
+                name = shlex.quote(os.path.relpath(tracked, project.root if project else None))
+                return f"{PULL} In your project's root, run: dvc pull {name}"
     return None
 
 

@@ -82,13 +82,12 @@ def ask_choice(only: Choice | None) -> Choice | None:
     return offered.get(ask_letter(question, "".join(offered) + "l", "l"))
 
 
-def ask_about_commit(commit: str, candidates: Sequence[CandidateFile]) -> bool:
+def ask_about_origin(origin: str, candidates: Sequence[CandidateFile]) -> bool:
     from gm.report.changes import one_line
-    from gm.store.git import SHORT_COMMIT
 
     cases = ", ".join(dict.fromkeys(candidate.provenance.case for candidate in candidates))
-    fact = f"Candidates of {cases} were made at commit {commit[:SHORT_COMMIT]}, which is not on this branch."
-    return typer.confirm(f"{one_line(fact)} Accept candidates from that commit?")
+    fact = f"Candidates of {cases} were made {origin}."
+    return typer.confirm(f"{one_line(fact)} Accept them?")
 
 
 def ask_reason(previous: str | None) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gm.cli.asking import ask_about_commit, ask_about_pending
+from gm.cli.asking import ask_about_origin, ask_about_pending
 from gm.cli.changes import Markdown, emit_changes, require_one_format
 from gm.cli.shared import (
     Cases,
@@ -83,13 +83,12 @@ def accept(
     cases, sources = _sorted_out(cases, sources)
     with _candidates(store, sources) as files:
         strangers = {} if any_commit else from_other_branches(store, open_candidates(store, files, cases)[0].values())
-        kept_back = [
-            candidate
-            for commit, own in strangers.items()
-            if not (is_interactive(as_json) and ask_about_commit(commit, own))
-            for candidate in own
-        ]
-        paths = files.keys() - {candidate.path for candidate in kept_back}
+        kept_back = {
+            origin: own
+            for origin, own in strangers.items()
+            if not (is_interactive(as_json) and ask_about_origin(origin, own))
+        }
+        paths = files.keys() - {candidate.path for own in kept_back.values() for candidate in own}
         results = accept(store, [path for path in files if path in paths], decision, cases, files)
         again = commands.accept(cases, list(map(str, sources)), reason=bool(decision.reason), choice=decision.choice)
         results += not_taken(kept_back, f"{again} --any-commit")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gm.cli.asking import Asker, ask_about_commit, ask_letter
+from gm.cli.asking import Asker, ask_about_origin, ask_letter
 from gm.cli.changes import print_case
 from gm.report.advice import after_accept
 from gm.report.terminal import print_result, say
@@ -36,10 +36,10 @@ def decide(store: Store, found: Changes, by_case: Mapping[str, Sequence[Candidat
             counts["rejected"] += 1
         elif answer == "a":
             refused = {name for problem in found.problems for name in problem.candidates}
-            for commit, strangers in from_other_branches(store, [by_case[case.case]]).items():
-                if commit not in trusted:
-                    trusted[commit] = ask_about_commit(commit, strangers)
-                refused |= set() if trusted[commit] else {candidate.name for candidate in strangers}
+            for origin, strangers in from_other_branches(store, [by_case[case.case]]).items():
+                if origin not in trusted:
+                    trusted[origin] = ask_about_origin(origin, strangers)
+                refused |= set() if trusted[origin] else {candidate.name for candidate in strangers}
             paths = [candidate.path for candidate in by_case[case.case] if candidate.name not in refused]
             own = asker.settle(accept(store, paths, Decision(), names=names))
             for result in own:

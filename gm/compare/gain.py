@@ -65,11 +65,14 @@ def _limit(error: float, elements: float, dtype: torch.dtype) -> float:
 
 def _pairs(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each pair of values that occurs, and how often. Zeros, masks and saturated values cannot show a gain."""
-    counts = torch.zeros(_CODES**2, dtype=torch.long)
+    counts = torch.zeros(_CODES**2, dtype=torch.long, device="cpu")
     for block in blocks(expected.shape, _BLOCK):
         a, e = (t[block].to(expected.dtype).reshape(-1).view(torch.uint8).int() for t in (actual, expected))
         counts += torch.bincount(a * _CODES + e, minlength=len(counts))
-    values, found = torch.arange(_CODES, dtype=torch.uint8).view(expected.dtype).double(), counts.nonzero()[:, 0]
+    values, found = (
+        torch.arange(_CODES, dtype=torch.uint8, device="cpu").view(expected.dtype).double(),
+        counts.nonzero()[:, 0],
+    )
     now, before = values[found // _CODES], values[found % _CODES]
     size = before.abs()
     ceiling = min(mask_threshold(size), torch.finfo(expected.dtype).max)

@@ -219,11 +219,8 @@ def _place(
         used.add(f"compare {taker}")
         yield node, rules.compare[taker].at(node), own
     elif default := next((comparator for comparator in _DEFAULTS if comparator.takes(node, tree)), None):
-        is_large = (
-            type(default) is Elementwise
-            and rules.sketching
-            and rules.sketching.takes(node.path, tree.leaves[node.path])
-        )
+        sketching, has_tolerance = rules.sketching if type(default) is Elementwise else None, bool(own or rules.blanket)
+        is_large = sketching and sketching.takes(node.path, tree.leaves[node.path], has_tolerance=has_tolerance)
         yield node, Sketch() if is_large else default, own
     else:
         for child in node.children:

@@ -38,11 +38,12 @@ class Sketching:
     above_bytes: float
     recorded: Callable[[], Mapping[str, bool]]  # by path: whether the golden has a sketch
 
-    def takes(self, path: str, leaf: object) -> bool:
+    def takes(self, path: str, leaf: object, *, has_tolerance: bool) -> bool:
+        """A user's tolerance speaks of each element, which a sketch cannot hold it to."""
         if not isinstance(leaf, Tensor):
             return False
         size = _FLOAT_BYTES * (1 + leaf.is_complex()) if is_inexact(leaf) else leaf.element_size()
-        return self.recorded().get(path, leaf.numel() * size > self.above_bytes)
+        return self.recorded().get(path, not has_tolerance and leaf.numel() * size > self.above_bytes)
 
 
 @dataclass(frozen=True)

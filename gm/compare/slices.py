@@ -81,7 +81,7 @@ def is_local(bound: Bound, shape: Sequence[int]) -> bool:
 
 def local_atol(bound: Bound, shape: Sequence[int], block: Block) -> Tensor:
     """The absolute limit of each element of a block: the least of those of its slices."""
-    atol = torch.tensor(math.inf, dtype=torch.float64)
+    atol = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
     for steps, extent, part in zip(bound.slices, shape, block, strict=True):
         levels = bound.atol * np.exp2(np.frombuffer(steps, np.uint8).astype(np.float64) / -_STEPS)
         line = levels[np.arange(part.start, part.stop) * len(steps) // extent]

@@ -75,7 +75,7 @@ def first_module(investigation: Investigation, module: str | None) -> str:
         return "gm has no trace of the modules to compare, so it cannot name one."
     if not investigation.is_traced_wholly:
         return "The trace holds only the first module calls, and the difference starts after those."
-    return "No module's output differs."
+    return "No module's output differs, of those that are dense and floating-point."
 
 
 def first_divergence(
@@ -89,7 +89,7 @@ def first_divergence(
     pairs = dict(_aligned(now, stored))
     if not pairs:
         return None, [], None
-    mine, theirs = torch.tensor(list(pairs)), torch.tensor(list(pairs.values()))
+    mine, theirs = torch.tensor(list(pairs), device="cpu"), torch.tensor(list(pairs.values()), device="cpu")
     size = stored.prints[theirs, 0].double()
     moved, limit = _moved_and_limit(
         distance(now.prints[mine], stored.prints[theirs]), stored.noise[theirs], size, rounds_itself

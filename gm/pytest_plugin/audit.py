@@ -46,14 +46,14 @@ class Audit:
                 return not_checked(case, test, None, "its test makes this check only on other hardware")
         return not_checked(case, test, "no check", message)
 
-    def uncollected(self, tests: CollectedTests, *, also_deselected: bool) -> Iterator[Result]:
+    def uncollected(self, tests: CollectedTests, *, also_left_out: bool) -> Iterator[Result]:
         """The goldens whose tests will not run at all."""
         for test, cases in self._cases.items():
             name, _, inner = test.partition("::")
             file = (self._store.project.root / name).resolve()
             for case in cases if f"{file}::{inner}" not in tests.selected else ():
                 if f"{file}::{inner}" in tests.collected:
-                    if also_deselected:
+                    if also_left_out:
                         yield self._skipped(case, test, "pytest's settings deselect its test", "")
                 elif not file.is_file():
                     yield not_checked(case, test, "no check", FILE_GONE)
@@ -61,6 +61,8 @@ class Audit:
                     yield self._skipped(case, test, "its test file was skipped", tests.skipped_files[str(file)])
                 elif str(file) in tests.complete_files:
                     yield self.not_made(case, test, "its test is gone")
+                elif also_left_out and tests.broken.isdisjoint(map(str, (file, *file.parents))):
+                    yield self._skipped(case, test, "pytest's settings ignore its test file", "")
 
     def _skipped(self, case: str, test: str, what: str, reason: str) -> Result:
         platforms = self._accelerators(case)

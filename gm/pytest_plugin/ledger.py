@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -25,6 +26,10 @@ from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
     from gm.workflows.check.candidate import Checked
+
+
+# Options of pytest that leave tests out, and those of pytest-split and pytest-shard.
+_SELECTING = re.compile(r"-[qsvx]*[km]|--(deselect|ignore|sw|stepwise|splits|shard-id)")
 
 
 @dataclass
@@ -128,8 +133,9 @@ class Ledger:
         return msgspec.json.encode(results).decode() if results else None
 
     def uncollected(self, tests: CollectedTests) -> str:
-        """As JSON, the results of the goldens whose tests will not run. Under pytest, deselecting is a choice."""
-        results = self._audit.uncollected(tests, also_deselected=self._from_parent is not None)
+        """As JSON, the results of the goldens whose tests will not run, unless the user has just left them out."""
+        is_chosen = any(_SELECTING.match(str(word)) for word in self._config.invocation_params.args)
+        results = self._audit.uncollected(tests, also_left_out=not is_chosen)
         return msgspec.json.encode(list(results)).decode()
 
     def receive(self, results: str) -> None:
@@ -144,7 +150,7 @@ class Ledger:
         """Accept what was recorded. False if something is left that makes the run fail."""
         self._tell_parent("null")
         if self._is_strict:
-            return not any(result.unchecked for result in self._results)
+            return not any(result.failed for result in self._results)  # even one that its test caught or expected
         if self._from_parent or not self.request.policy.records:
             return True
         from gm.workflows.accept.apply import left_pending, settle

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gm.remedies import PULL
 from gm.report import commands
 from gm.report.text import Line, printable
 from gm.result import Result
@@ -38,17 +39,18 @@ class Finding:
 
 
 def title_of(result: Result) -> str:
-    """What a failure shares with the others of its finding: its cause, and the class of the module at fault."""
+    """What the failures of a finding share: their cause, a run's phase, and the class of the module at fault."""
     if result.unchecked:
         return f"not checked: {result.message}"
     if result.status == "error":
         raised = [line for line in (result.message or "").splitlines() if line.strip() and not line.startswith("log: ")]
         by_pytest = [line[1:].strip() for line in raised if line.startswith("E ")]
-        return "could not run: " + next(iter(by_pytest), raised[-1].strip() if raised else "")
+        pulls = [line for line in raised if line.startswith(PULL)]
+        return "could not run: " + next(iter([*pulls, *by_pytest, *raised[-1:]]), "").strip()
     if result.cause is None:
         return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
     found = result.diagnosis
-    parts = [result.form, *((found.module_class, found.operator or found.switch) if found else ())]
+    parts = [result.form, result.phase, *((found.module_class, found.operator or found.switch) if found else ())]
     return ", ".join(["refused: " * (result.status == "refused") + result.cause, *filter(None, parts)])
 
 

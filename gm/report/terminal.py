@@ -48,7 +48,10 @@ class Ticker:
     def show(self, result: Result) -> None:
         if result.status == "unsupported":
             return
-        is_diagnosed = result.status == "fail" and result.diagnosis is not None and result.diagnosis.module is not None
+        is_diagnosed = (
+            result.status == "fail" and result.diagnosis is not None and result.diagnosis.module_class is not None
+        )
+        is_diagnosed &= result.step is None  # unrelated faults of runs first show in the same layer
         first = self._firsts.setdefault(title_of(result), result) if is_diagnosed else result
         if first is result:
             if self._last is not None and self._last.failed and not result.failed:

@@ -232,6 +232,8 @@ def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Gradients of a fixed random weighting of the outputs. Those of their plain sum vanish behind a softmax."""
     outputs = {path: t for path, t in flatten(value).leaves.items() if isinstance(t, Tensor) and t.requires_grad}
     wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    if torch.is_inference_mode_enabled():
+        raise UsageError("`backward=True` needs gradients, and this runs in `torch.inference_mode()`. Move it out.")
     if not outputs or not wanted:
         raise UsageError("`backward=True` needs an output that depends on a parameter or a floating-point input.")
     weights = [weighting(path, tensor) for path, tensor in outputs.items()]

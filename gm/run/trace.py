@@ -64,7 +64,7 @@ class Trace:
 
     def tensors(self) -> dict[str, Tensor]:
         index = {name: number for number, name in enumerate(self.modules)}
-        codes = torch.tensor([_code(event, index) for event in self.events], dtype=torch.int16)
+        codes = torch.tensor([_code(event, index) for event in self.events], dtype=torch.int16, device="cpu")
         counts = {} if self.counts is None else {"trace/counts": self.counts}
         return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise, **counts}
 
@@ -97,10 +97,14 @@ class Tracer(Interceptor):
         called = {event.module for event in events}
         modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
         stacked = (
-            torch.stack([row.cpu() for row in prints]).float() if prints else torch.zeros(0, FINGERPRINT_SIZE).float()
+            torch.stack([row.cpu() for row in prints]).float()
+            if prints
+            else torch.zeros(0, FINGERPRINT_SIZE, device="cpu").float()
         )
-        counts = torch.tensor(self.counts + [1] * len(self.gradients), dtype=torch.uint8)
-        return Trace(modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32), counts)
+        counts = torch.tensor(self.counts + [1] * len(self.gradients), dtype=torch.uint8, device="cpu")
+        return Trace(
+            modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32, device="cpu"), counts
+        )
 
     def settings(self) -> AbstractContextManager[Any]:
         return without_fused_transformer()  # it calls none of the modules that it stands for
@@ -128,7 +132,7 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _print_of(tensors: Sequence[Tensor]) -> Tensor:
-    total = torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64)
+    total = torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64, device="cpu")
     for salt, tensor in enumerate(tensors):
         row = fingerprint(tensor, salt)
         total = total.to(row.device) + row

@@ -86,7 +86,9 @@ def compare_steps(outputs: Outputs, reference: Golden, slack: float, count: floa
         _difference(step, columns[at], *(float(each[step, at]) for each in (errors, limits, sizes)))
         for at in binding[step : step + 1].nonzero()[:, 1].tolist()
     ]
-    in_modules = over & torch.tensor([column.kind in ("input", "output") for column in columns], dtype=torch.bool)
+    in_modules = over & torch.tensor(
+        [column.kind in ("input", "output") for column in columns], dtype=torch.bool, device="cpu"
+    )
     first = next(iter((binding | in_modules)[: step + 1].nonzero().tolist()), None)
     departure = Departure(first[0], columns[first[1]]) if first else Departure(step, None)
     shown = [each for each in yielded if _step(each, steps.count) == _step(yielded[0], steps.count)]
@@ -180,12 +182,14 @@ def _distances(prints: Prints, reference: Golden, count: float) -> tuple[Tensor,
 
 def zero_floor(columns: Sequence[Column], sizes: Tensor, weights: Mapping[str, float]) -> Tensor:
     """The least limits, for a gradient that is zero in exact arithmetic and for the update that follows from it."""
-    is_gradient = torch.tensor([column.kind == "gradient" for column in columns], dtype=torch.bool)
+    is_gradient = torch.tensor([column.kind == "gradient" for column in columns], dtype=torch.bool, device="cpu")
     largest = torch.nn.functional.pad(sizes * is_gradient, (0, 1)).amax(1, keepdim=True).cummax(0).values
     held = sizes.new_tensor([weights.get(column.name, 0.0) for column in columns])
     trained = {column.name for column in columns if column.kind == "gradient"}
-    is_update = torch.tensor([column.kind == "update" for column in columns], dtype=torch.bool)
-    is_trained = is_update & torch.tensor([column.name in trained for column in columns], dtype=torch.bool)
+    is_update = torch.tensor([column.kind == "update" for column in columns], dtype=torch.bool, device="cpu")
+    is_trained = is_update & torch.tensor(
+        [column.name in trained for column in columns], dtype=torch.bool, device="cpu"
+    )
     longest = torch.nn.functional.pad(sizes * is_trained, (0, 1)).amax(1, keepdim=True)
     return ZERO_GRADIENT * (largest * is_gradient + held * is_update) + ZERO_UPDATE * longest * is_trained
 
@@ -203,7 +207,7 @@ def _binding(columns: Sequence[Column]) -> Tensor:
     trained = {(column.round, column.name) for column in columns if column.kind == "gradient"}
     rounds = {round for round, _ in updated & trained}
     used = updated | {(round, name) for round, name in trained if round not in rounds}
-    return torch.tensor([c.is_weight and (c.round, c.name) in used for c in columns], dtype=torch.bool)
+    return torch.tensor([c.is_weight and (c.round, c.name) in used for c in columns], dtype=torch.bool, device="cpu")
 
 
 def _difference(step: int, column: Column, error: float, limit: float, size: float) -> Difference:

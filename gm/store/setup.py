@@ -27,12 +27,12 @@ def set_up(project: Project, remote: str | None) -> Dvc:
     root = project.root
     if remote is not None and not remote.strip():
         raise UsageError("--remote is empty. Give a URL such as s3://bucket/goldens, or a folder.")
-    if Dvc.search(root) is None:
+    if is_new := Dvc.search(root) is None:
         _start_dvc(root)
     dvc = _reloaded(root)
     if remote is not None:
         _make_default(dvc, remote if is_url(remote) else str(Path(remote).expanduser().resolve()))
-    elif dvc.remote is None:
+    elif is_new or dvc.remote is None:  # a default from the user's own settings would not reach a clone
         _make_default(dvc, str(dvc.store_folder.root))
     _add_lines(project.goldens / ".gitignore", _IGNORED)
     _add_lines(dvc.root / ".dvc" / ".gitignore", ("/config.local", "/tmp", "/cache", f"*{TEMPORARY_SUFFIX}"))

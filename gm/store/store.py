@@ -104,6 +104,11 @@ class Store:
             return data
         if self._fetch_error:
             raise StoreError(f"{self.show(entry)} is not here, and could not be fetched. {self._fetch_error}")
+        if self.dvc and not self.dvc.remotes:
+            raise StoreError(
+                f"{self.show(entry)} is not here, and DVC has no remote to fetch it from. Where it was recorded, run "
+                "`gm init --remote URL` with the remote that is used there, and commit .dvc/config."
+            )
         raise StoreError(
             f"There is no whole copy of {self.show(entry)} (md5 {entry.meta.md5}) here, in DVC's cache or on the "
             "remote. Where it was recorded, run `gm push` (and commit .dvc/store, if that is the remote). To start "

@@ -51,7 +51,7 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
 def fingerprints(values: Mapping[str, object]) -> Tensor:
     """One float32 row for each value. A value that has no last-bit noise gets a hash, marked by a negative norm."""
     rows = [_row(value) for value in values.values()]
-    return torch.stack(rows) if rows else torch.zeros(0, FINGERPRINT_SIZE, dtype=torch.float32)
+    return torch.stack(rows) if rows else torch.zeros(0, FINGERPRINT_SIZE, dtype=torch.float32, device="cpu")
 
 
 def change(now: Tensor, before: Tensor) -> float:
@@ -69,7 +69,7 @@ def is_noise(amount: float, value: object) -> bool:
 
 def _row(value: object) -> Tensor:
     if isinstance(value, float):
-        value = torch.tensor(value, dtype=torch.float64)
+        value = torch.tensor(value, dtype=torch.float64, device="cpu")
     if isinstance(value, Tensor) and (is_inexact(value) or value.is_quantized):
         return fingerprint(value).cpu().float()
     if isinstance(value, Tensor):
@@ -78,7 +78,7 @@ def _row(value: object) -> Tensor:
         data = repr(value).encode()
     digest = hashlib.sha256(data).digest()
     return torch.tensor(
-        [-1, *(int.from_bytes(digest[3 * i : 3 * i + 3], "little") for i in range(FINGERPRINT_SIZE - 1))]
+        [-1, *(int.from_bytes(digest[3 * i : 3 * i + 3], "little") for i in range(FINGERPRINT_SIZE - 1))], device="cpu"
     ).float()
 
 

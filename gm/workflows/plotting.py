@@ -157,7 +157,7 @@ def _detections(path: str, actual: Fields, expected: Fields, bounds: dict[str, B
     matching = match(actual, expected, bounds)
     kept, found = set(matching.expected.tolist()), set(matching.actual.tolist())
     gone, new = set(range(row_count(expected))) - kept, set(range(row_count(actual))) - found
-    unmatched = torch.full((max(len(gone), len(new)),), math.inf, dtype=matching.ratios.dtype)
+    unmatched = torch.full((max(len(gone), len(new)),), math.inf, dtype=matching.ratios.dtype, device="cpu")
     return Plot(
         path,
         tuple(tensors_of(expected)["boxes"].shape),

@@ -1,5 +1,8 @@
 """What a case finds around it: its folder, its files, and the size above which it is sketched."""
 
+import math
+from unittest import mock
+
 import pytest
 from sandbox import Sandbox
 
@@ -90,3 +93,42 @@ def test_large_goldens_in_git_get_a_hint_that_works_for_tests_too(project):
     project.write("pyproject.toml", "[tool.gm]\nsketch-above-kb = 64\n")
     assert "hint" not in project.gm("regenerate", "--supersede", "-m", "smaller").expect(0).text
     assert size_of(project, "test_it.py::test_it") < 20_000
+
+
+SCORES = """
+def scores(x):
+    found = x @ x.T
+    found = torch.cat([found[:, :5], found[:, 5:6] * {gain}, found[:, 6:]], 1)
+    return found.masked_fill(torch.ones(256, 256, dtype=torch.bool).triu(1), {fill})
+
+@gm.case({options})
+def masked():
+    return scores, gm.randn(256, 8)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fill", ["-1e9", "torch.finfo(found.dtype).min", "torch.finfo(torch.float32).min"])
+def test_a_mask_does_not_drown_a_sketch(project, fill):
+    project.write("pyproject.toml", "[tool.gm]\nsketch-above-kb = 64\n")
+    project.cases(SCORES.format(gain=1, fill=fill, options=""))
+    project.record()
+    assert size_of(project, "masked") < 64_000
+    project.gm("verify", "--deep").expect(0)
+    project.cases(SCORES.format(gain=1.01, fill=fill, options=""))
+    assert "unmasked" in project.gm("verify").expect(1).out
+
+
+@pytest.mark.slow
+def test_a_sketch_without_the_sums_of_its_unmasked_values_still_passes(project):
+    project.cases(SCORES.format(gain=1, fill="-1e9", options="compare=gm.Sketch()"))
+    with mock.patch("gm.compare.comparators.sketch.mask_threshold", lambda _: math.inf):
+        project.record()
+    project.gm("verify", "--deep").expect(0)
+
+
+def test_an_output_with_a_tolerance_stays_whole(project):
+    project.write("pyproject.toml", "[tool.gm]\nsketch-above-kb = 64\n")
+    project.cases(SCORES.format(gain=1, fill=0, options="tolerance=0"))
+    project.record()
+    assert size_of(project, "masked") > 256 * 256 * 4

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from sandbox import Sandbox
 
 from gm.errors import StoreError
 from gm.store import remote as network
@@ -125,3 +126,13 @@ def test_relative_certificates_are_found_from_the_scratch_project(project, monke
     monkeypatch.setenv("AWS_CA_BUNDLE", "ca.pem")
     network.fetch(dvc, dvc.remote, ["0" * 32])
     assert seen == [str(certificate)] * 2
+
+
+@pytest.mark.slow
+def test_a_new_project_does_not_take_a_default_remote_that_only_this_user_has(tmp_path, monkeypatch):
+    box = Sandbox(tmp_path / "project")
+    box.root.mkdir()
+    box.write("../user/config", "[core]\nremote = mine\n['remote \"mine\"']\nurl = ../mine")
+    monkeypatch.setenv("DVC_GLOBAL_CONFIG_DIR", str(tmp_path / "user"))
+    box.git("init")
+    assert box.gm("init", "--json").expect(0).json["remote"] == ".dvc/store"

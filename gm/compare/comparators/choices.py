@@ -46,7 +46,11 @@ class _Table:
     def score_of(self, picks: Tensor) -> Tensor:
         """The scores of other picks, and -inf for one that is not among those kept."""
         scores = self.scores[:, : picks.shape[1]].double()
-        classes = torch.arange(scores.shape[2]) if self.classes is None else self.classes[:, : picks.shape[1], None]
+        classes = (
+            torch.arange(scores.shape[2], device="cpu")
+            if self.classes is None
+            else self.classes[:, : picks.shape[1], None]
+        )
         return torch.where(picks[..., None] == classes, scores[:, :, None], -math.inf).amax(3)
 
     def ranks_of(self, picks: Tensor) -> tuple[Tensor, Tensor]:
@@ -197,9 +201,9 @@ def _by_class(now: _Table, before: _Table) -> tuple[Tensor, Tensor]:
     A class that is no longer among the highest has fallen to the cut-off at least. Another has then risen from the
     golden's cut-off at least, and is counted in its place if it moved further.
     """
-    moved = torch.zeros(before.scores.shape, dtype=torch.float64)
+    moved = torch.zeros(before.scores.shape, dtype=torch.float64, device="cpu")
     if now.classes is None or before.classes is None:
-        return moved, torch.zeros(0)
+        return moved, torch.zeros(0, device="cpu")
     shared = _shared_steps(now, before)
     steps = shared.shape[1]
     a, e = (table.scores[:, :steps].double()[shared] for table in (now, before))

@@ -105,7 +105,7 @@ class Detections(Comparator):
         return super().sees(expected, limit, ignore_faint=ignore_faint)
 
     def blank(self, expected: Fields) -> Fields:
-        return take_rows(expected, torch.zeros(0, dtype=torch.long))
+        return take_rows(expected, torch.zeros(0, dtype=torch.long, device="cpu"))
 
 
 def match(actual: Fields, expected: Fields, bounds: dict[str, Bound]) -> Matching:
@@ -167,7 +167,10 @@ def _is_fine(sample: Sample, tensor: Tensor, calibration: Calibration) -> bool:
 
 def _row_errors(field: str, sample: Sample, matching: Matching, expected: Fields, calibration: Calibration) -> Error:
     now, before = tensors_of(sample.fields)[field], tensors_of(expected)[field]
-    found, seen = torch.zeros(before.shape, dtype=torch.float64), torch.zeros(len(before), dtype=torch.bool)
+    found, seen = (
+        torch.zeros(before.shape, dtype=torch.float64, device="cpu"),
+        torch.zeros(len(before), dtype=torch.bool, device="cpu"),
+    )
     shifted = _shifted_rows(field, sample.fields, expected, matching)
     for i, j in zip(matching.actual.tolist(), matching.expected.tolist(), strict=True):
         if j not in shifted or not (_is_fine(sample, before, calibration) or looks_shifted(now[i], before[j])):
@@ -195,7 +198,7 @@ def _tied_for_last(expected: Fields, bounds: dict[str, Bound]) -> Tensor:
     """Which rows share the lowest score with another row, within its limit."""
     scores = tensors_of(expected)["scores"]
     if len(scores) < 2:
-        return torch.zeros(len(scores), dtype=torch.bool)
+        return torch.zeros(len(scores), dtype=torch.bool, device="cpu")
     tied = errors(scores, widened(scores).min()) <= limits(scores, bounds.get("scores"))
     return tied & (tied.sum() > 1)
 
@@ -213,7 +216,7 @@ def _swapped_at_cut_off(actual: Fields, expected: Fields, matching: Matching, bo
 
 
 def _leftover(fields: Fields, taken: Tensor) -> Fields:
-    free = torch.ones(row_count(fields), dtype=torch.bool)
+    free = torch.ones(row_count(fields), dtype=torch.bool, device="cpu")
     free[taken] = False
     return take_rows(fields, free.nonzero()[:, 0])
 

@@ -27,7 +27,7 @@ def is_pasted(masks: Tensor, boxes: Tensor) -> bool:
     """Whether these are images of probabilities, one to a box, that are zero outside it."""
     if not masks.is_floating_point() or masks.shape[1:-2] not in ((), (1,)) or masks.numel() == 0:
         return False
-    corners = _widened_boxes(boxes, max(_WIDENINGS)) + torch.tensor([-1, -1, 1, 1]) * _MARGIN
+    corners = _widened_boxes(boxes, max(_WIDENINGS)) + torch.tensor([-1, -1, 1, 1], device="cpu") * _MARGIN
     any_value = any_zero = False
     for mask, (left, top, right, bottom) in zip(masks, corners.tolist(), strict=True):
         image = widened(mask).reshape(mask.shape[-2:])

@@ -43,7 +43,7 @@ def other_row_shapes(path: str, actual: Fields, expected: Fields) -> list[Differ
 def assign(cost: Tensor) -> tuple[Tensor, Tensor]:
     """The one-to-one pairing of rows and columns with the least total cost."""
     if cost.numel() and len((best := cost.argmin(1)).unique()) == len(cost):  # as a rule, and SciPy takes 0.3 s to load
-        return torch.arange(len(cost)), best
+        return torch.arange(len(cost), device="cpu"), best
 
     from scipy.optimize import linear_sum_assignment
 

@@ -53,13 +53,13 @@ def _coordinates(tensor: Tensor, expected: Tensor) -> Tensor:
 
 def _pairing(points: Tensor, targets: Tensor) -> Tensor:
     """For each target, its point."""
-    order = torch.full((len(targets),), -1)
+    order = torch.full((len(targets),), -1, device="cpu")
     if points.shape[1] == 1:
         order[targets[:, 0].argsort()] = points[:, 0].argsort()
         return order
     if len(targets) > _DENSE_ROWS:
         order = _mutual_neighbours(points, targets)
-    free = torch.ones(len(points), dtype=torch.bool)
+    free = torch.ones(len(points), dtype=torch.bool, device="cpu")
     free[order[order >= 0]] = False
     open_targets, open_points = (order < 0).nonzero()[:, 0], free.nonzero()[:, 0]
     if len(open_targets) > _DENSE_ROWS:  # many equal rows, or a real failure: sorting pairs the equal ones
@@ -77,7 +77,7 @@ def _mutual_neighbours(points: Tensor, targets: Tensor) -> Tensor:
 
     nearest_point = torch.from_numpy(KDTree(points.numpy()).query(targets.numpy())[1]).long()
     nearest_target = torch.from_numpy(KDTree(targets.numpy()).query(points.numpy())[1]).long()
-    return torch.where(nearest_target[nearest_point] == torch.arange(len(targets)), nearest_point, -1)
+    return torch.where(nearest_target[nearest_point] == torch.arange(len(targets), device="cpu"), nearest_point, -1)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:

@@ -155,7 +155,7 @@ def _gamma(call: Call, source: Source, target: Tensor) -> Tensor:
     from scipy.special import gammaincinv
 
     values = gammaincinv(_on_cpu(call.args[0]).numpy(), source.inside(target.shape).numpy())
-    return torch.as_tensor(values).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.as_tensor(values, device="cpu").clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def _dirichlet(call: Call, source: Source, target: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ def _count(call: Call, source: Source, target: Tensor) -> Tensor:
 
     law = stats.poisson if call.operator.name == "poisson" else stats.binom
     parameters = (_on_cpu(each).numpy() for each in call.args if isinstance(each, Tensor))
-    return torch.as_tensor(law.ppf(source.inside(target.shape).numpy(), *parameters))
+    return torch.as_tensor(law.ppf(source.inside(target.shape).numpy(), *parameters), device="cpu")
 
 
 def _exponential(call: Call, source: Source, target: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Prints:
     is_scaled: bool = False  # a GradScaler is on, which skips the steps whose gradients overflow
 
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
-        return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool)
+        return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
 
     @property
     def digest(self) -> str:
@@ -142,7 +142,7 @@ class Recorder(Follower):
 
     def prints(self) -> Prints:
         """After the run."""
-        values = torch.zeros(len(self._rows), len(self._places), PROJECTIONS, dtype=torch.float64)
+        values = torch.zeros(len(self._rows), len(self._places), PROJECTIONS, dtype=torch.float64, device="cpu")
         for step, (places, row) in enumerate(self._rows):
             values[step, places] = row.cpu()
         is_used = values.ne(0).any(2).any(0).tolist()
@@ -191,7 +191,7 @@ def _project(tensor: Tensor) -> Tensor:
 def _stacked(rows: list[Tensor]) -> Tensor:
     """On the device of the first, so that a step need not wait for it."""
     if not rows:
-        return torch.zeros(0, PROJECTIONS, dtype=torch.float64)
+        return torch.zeros(0, PROJECTIONS, dtype=torch.float64, device="cpu")
     return torch.stack([row.to(rows[0].device) for row in rows])
 
 

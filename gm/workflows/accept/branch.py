@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gm.result import Result
 from gm.store.git import SHORT_COMMIT, head_commit, was_on_branch
@@ -18,15 +18,26 @@ def is_on_this_branch(store: Store, commit: str) -> bool:
 
 
 def from_other_branches(store: Store, cases: Iterable[Sequence[CandidateFile]]) -> dict[str, list[CandidateFile]]:
-    """By the commit that they were made at."""
+    """By where they were made, in words that follow "made"."""
     found: dict[str, list[CandidateFile]] = {}
     for candidate in (candidate for own in cases for candidate in own):
-        if (commit := candidate.provenance.commit) and not is_on_this_branch(store, commit):
-            found.setdefault(commit, []).append(candidate)
+        if origin := _foreign_origin(store, candidate):
+            found.setdefault(origin, []).append(candidate)
     return found
 
 
-def not_taken(candidates: Iterable[CandidateFile], command: str) -> list[Result]:
+def _foreign_origin(store: Store, candidate: CandidateFile) -> str | None:
+    """Changes that were made in this checkout and have all left it were undone, or committed to another branch."""
+    made = candidate.provenance
+    if made.commit and not is_on_this_branch(store, made.commit):
+        return f"at commit {made.commit[:SHORT_COMMIT]}, which is not on this branch"
+    is_own = candidate.path.parent.resolve() == store.project.pending.resolve()
+    if is_own and made.edits and made.commit == store.head and not store.edits:
+        return "with uncommitted changes that are no longer here"
+    return None
+
+
+def not_taken(strangers: Mapping[str, Sequence[CandidateFile]], command: str) -> list[Result]:
     """`command` would take them."""
     return [
         Result(
@@ -36,9 +47,10 @@ def not_taken(candidates: Iterable[CandidateFile], command: str) -> list[Result]
             key=candidate.key,
             status="refused",
             candidates=(candidate.name,),
-            message=f"{candidate.name} was made at commit {(made.commit or '')[:SHORT_COMMIT]}, which is not on this "
-            f"branch, so it was left as it is. Check out or pull that commit. To take it all the same: {command}",
+            message=f"{candidate.name} was made {origin}, so it was left as it is. Check out the code that made it, or "
+            f"drop it with `gm reject`. To take it all the same: {command}",
         )
+        for origin, candidates in strangers.items()
         for candidate in candidates
         if not (made := candidate.provenance).baseline_only
     ]

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import ODDS, Outputs
-from gm.remedies import NO_ODDS, Bluntness, bluntness, other_branch
+from gm.remedies import NO_ODDS, SKETCHED, Bluntness, bluntness, other_branch
 from gm.result import BLUNT, Result
 
 if TYPE_CHECKING:
@@ -41,4 +42,6 @@ def with_worth(
         why = "values" if shallow == "values" else "imported"
     elif expected.reference is None or "reference" in gaps:
         why = "format 1" if record.format == 1 else "no reference"
-    return result.warned(bluntness(seen, why, gaps.get("reference") or record.unavailable.get("reference", "")))
+    warning = bluntness(seen, why, gaps.get("reference") or record.unavailable.get("reference", ""))
+    is_sketched = any("projections" in output.fields for output in outputs if output.comparator.kind == Sketch.kind)
+    return result.warned(warning + SKETCHED * is_sketched)

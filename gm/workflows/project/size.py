@@ -27,7 +27,7 @@ def size_hint(store: Store, results: Sequence[Result]) -> str | None:
     return (
         f"hint: The goldens take {sum(sizes.values()) / 1e6:.1f} MB in git, {largest} the most with "
         f"{sizes[largest] / 1e6:.1f} MB. To keep large tensors as sketches, set `sketch-above-kb = 64` in [tool.gm] "
-        "and regenerate with --supersede. To keep them whole outside git: gm init --remote URL"
+        "and regenerate with --supersede and a reason. To keep them whole outside git: gm init --remote URL"
     )
 
 

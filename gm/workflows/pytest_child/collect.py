@@ -26,6 +26,7 @@ class CollectedTests(msgspec.Struct):
     selected: set[str] = set()
     complete_files: set[str] = set()  # collected with nothing in them skipped or broken
     skipped_files: dict[str, str] = {}  # with the reason
+    broken: set[str] = set()  # files and folders that could not be collected
 
 
 def collect_tests(project: Project, files: Sequence[Path]) -> CollectedTests:
@@ -53,6 +54,8 @@ class Listener:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if file := self._files.get(report.nodeid):
             (self._tests.complete_files if report.passed else self._incomplete).add(file)
+            if report.failed:
+                self._tests.broken.add(file)
             if report.skipped:
                 self._tests.skipped_files[file] = skip_reason(report)
 

@@ -324,7 +324,7 @@ def test_a_candidate_from_another_branch_waits_for_consent(recorded):
             assert recorded.is_clean()
             with recorded.entered():
                 shown = CliRunner().invoke(app, [*command, "--from", source], input=keys, catch_exceptions=False).output
-            assert "Accept candidates from that commit?" in shown
+            assert "which is not on this branch. Accept them?" in shown
     assert not recorded.is_clean()
     recorded.git("checkout", ".")
     assert statuses(recorded.gm("accept", "--from", source, "-m", "GELU", "--any-commit", "--json")) == ["written"]
@@ -368,5 +368,7 @@ def test_an_abandoned_experiment_is_not_taken_for_the_artifact(recorded):
     assert "uncommitted" not in recorded.gm("review").expect(0).out
     recorded.net()
     assert "uncommitted changes that are no longer here" in recorded.gm("review").expect(0).out
+    assert "--any-commit" in recorded.gm("accept", "-m", "why").expect(1).out
+    recorded.git("diff", "--exit-code")
     artifact = ci.root / "goldens/.pending"
     assert f"gm accept net --from {artifact} -m" in recorded.gm("accept", "--from", artifact).expect(1).out

@@ -137,3 +137,23 @@ def test_verify_warns_of_data_that_git_does_not_track(recorded):
     assert "Run `git add .dvc/store`" in recorded.gm("verify").expect(0).err
     shutil.rmtree(recorded.root / ".git")
     assert recorded.gm("verify").expect(0).err == ""
+
+
+def test_pytests_settings_cannot_hide_a_golden_and_its_options_can(project):
+    project.cases(ONE, "tests/test_a.py")
+    project.cases(ONE, "tests/test_b.py")
+    project.cases(ONE + ONE.replace("one", "two"), "tests/test_c.py")
+    record_tests(project)
+    project.pytest("--gm-strict", "-k", "two").expect(0)
+    project.write("tests/conftest.py", "collect_ignore = ['test_a.py']")
+    project.write("pytest.ini", "[pytest]\naddopts = -k 'not two'\n")
+    printed = project.pytest("--gm-strict").expect(1).out
+    assert "test_a.py::test_one: pytest's settings ignore" in printed
+    assert "test_c.py::test_two: pytest's settings deselect" in printed
+
+
+def test_a_mismatch_that_a_test_expects_still_fails(project):
+    project.cases(ONE, "test_a.py")
+    record_tests(project)
+    project.cases(f"import pytest\n@pytest.mark.xfail\n{ONE.replace('4', '5')}", "test_a.py")
+    project.pytest("--gm-strict").expect(1)
