@@ -54,7 +54,7 @@ def check(
     """`gm verify`, by precision, with its diagnosis and without its candidates."""
     subject = Subject.of(Store(Project.at(folder)), name)
     with built(_case(name, specimen, declared), resolve_device(device)) as runner:
-        model_check = ModelCheck(subject, runner, Policy(), declared, leaves_candidates=False)
+        model_check = ModelCheck(subject, runner, Policy(leaves_candidates=False), declared)
         checked = check_model(model_check, [Variant(precision) for precision in precisions])
     return {item.result.precision: msgspec.to_builtins(item.result) for item in checked}
 

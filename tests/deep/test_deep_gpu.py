@@ -49,7 +49,7 @@ def test_small_changes_of_the_shipped_faster_rcnn_fail_at_tf32_and_fp16(name):
         CHANGES[name](runner.model)
         for own in (entries, [entry for entry in entries if entry.is_baseline]):
             subject = Subject(store, DETECTOR, None, own)
-            check = ModelCheck(subject, runner, Policy(diagnose=False), case.precisions, leaves_candidates=False)
+            check = ModelCheck(subject, runner, Policy(diagnose=False, leaves_candidates=False), case.precisions)
             results = [checked.result for checked in check_model(check, [Variant("tf32"), Variant("fp16")])]
             assert [result.status for result in results] == ["pass" if name == "none" else "fail"] * 2, results
 

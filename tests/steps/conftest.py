@@ -21,7 +21,7 @@ class ChangedRun(Changed):
         case = discover(project).cases["case"]
         with built(case, CPU) as runner:
             subject = Subject.of(Store(project), "case")
-            check = ModelCheck(subject, runner, Policy(deep=deep), case.precisions, leaves_candidates=False)
+            check = ModelCheck(subject, runner, Policy(deep=deep, leaves_candidates=False), case.precisions)
             return msgspec.to_builtins(check_model(check, [Variant(precision)])[0].result)
 
 
