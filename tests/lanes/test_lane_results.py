@@ -6,6 +6,7 @@ import signal
 import pytest
 from troubles import CASES, add_lanes, trouble
 
+from gm.cli.stopping import stoppable
 from gm.config import Project
 from gm.lanes.choose import named_lanes
 from gm.lanes.dispatch import dispatch
@@ -59,6 +60,6 @@ def test_results_arrive_while_a_case_hangs_and_an_interrupt_loses_none(project):
             os.kill(os.getpid(), signal.SIGTERM)
         found.append((result.case, [os.path.exists(path) for path in result.candidates]))  # noqa: PTH110
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), stoppable():
         regenerate(project, Placement(jobs=1), note)
     assert found == [("a", [True]), ("b", [True])]
