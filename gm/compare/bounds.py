@@ -79,7 +79,8 @@ class Calibration:
         small = _fit_small(need, Tolerance(rtol, atol), least) if fit_small else None
         slices = tuple(packed(np.maximum(line, least), _rounded(atol)) for line in need.by_slice if need.has_values)
         noise = {probe: _rounded(largest) for probe, largest in need.noise.items()}
-        return Bound(_rounded(rtol), _rounded(atol), small, noise, slices)
+        # Python 3.10 makes a new empty tuple, which the record would spell out, and then lose when it is read back.
+        return Bound(_rounded(rtol), _rounded(atol), small, noise, slices or ())
 
     def factor(self, dtype: torch.dtype, coarse: bool, relative_noise: float) -> int:
         sixteen = _is_short(dtype) or (self.rounds_itself and relative_noise > _SIXTEEN_BIT_NOISE)

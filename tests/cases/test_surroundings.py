@@ -68,6 +68,7 @@ def test_a_test_that_misses_such_a_file_says_so_too(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_the_setting_sketches_new_goldens_and_leaves_recorded_ones_alone(project):
     block(project, "old")
     project.record()

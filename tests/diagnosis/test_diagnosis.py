@@ -209,7 +209,9 @@ def test_a_fault_of_the_compiler_is_not_blamed_on_a_switch():
 
 
 def test_the_subprocess_for_cublas_tells_repeats_from_differences(recorded):
-    recorded.cases("import time\n@gm.case\ndef clock():\n    return lambda x: x * time.perf_counter(), torch.ones(2)")
+    recorded.cases(
+        "import time\n@gm.case\ndef clock():\n    return lambda x: x * time.perf_counter_ns(), torch.ones(2).double()"
+    )
     found = [
         repeats_in_subprocess(recorded.root, name, torch.device("cpu"), "fp32") for name in ("net", "clock", "absent")
     ]

@@ -8,7 +8,8 @@ import safetensors.numpy
 import torch
 
 import gm
-from gm.store.format import decode, encode
+from gm.store.format import decode, encode, hash_of
+from gm.store.pending import CandidateFile
 from gm.store.pointer import dump_pointer, parse_pointer
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -110,3 +111,11 @@ def test_a_newer_format_says_to_upgrade(released):
     for command in (["verify", "nested"], ["regenerate", "nested", "-m", "why"], ["accept", "--from", candidate]):
         assert "has format 3, and this gm reads up to 2. Upgrade" in released.gm(*command).expect(1).out
     assert b"format: 3" in pointer.read_bytes()
+
+
+@pytest.mark.parametrize("options", ["", "backward=True", "compare=gm.Sketch()"])
+def test_a_candidate_states_the_hash_that_its_golden_will_have(project, options):
+    project.net(options=options)
+    project.gm("verify").expect(1)
+    candidate = CandidateFile.open(*project.pending())
+    assert hash_of(candidate.load()) == candidate.provenance.md5
