@@ -55,6 +55,7 @@ def everything_in(folder):
     return {path: hashlib.md5(path.read_bytes()).digest() for path in files}
 
 
+@pytest.mark.extras
 def test_among_50_commits_it_names_the_one_with_its_cause_and_module(project, start):
     broken = {12: "(", 25: "__import__('os').abort()", 26: "(", 44: "("}
     ids = {n: commit(project, f"Step {n}", broken.get(n, 2 if n < 33 else 3)) for n in range(1, 46)}
@@ -150,6 +151,7 @@ def test_a_test_in_a_subfolder_gets_each_commits_submodule_and_dvc_input_and_the
 
 
 @pytest.mark.fresh_processes
+@pytest.mark.extras
 def test_the_commits_code_runs_and_not_the_checkouts(project, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(project.root / "python"), prepend=":")
     monkeypatch.syspath_prepend(project.root / "python")
@@ -186,6 +188,7 @@ def test_an_interruption_leaves_nothing_and_what_a_kill_left_is_removed(project,
     assert everything_in(project.root) == before
 
 
+@pytest.mark.extras
 def test_a_lane_on_this_machine_is_used_and_one_behind_a_launcher_is_refused(project, start):
     bad = commit(project, "Scale more in one lane", "(3 if __import__('os').getenv('LARGER') else 2)")
     project.write("pyproject.toml", '[tool.gm.lanes]\nlarger = {env = {LARGER = "1"}}\nboxed = {launcher = "env"}')

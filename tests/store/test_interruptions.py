@@ -130,6 +130,7 @@ def test_a_write_that_is_not_watched_is_noticed(recorded):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_a_kill(trial):
     for point in trial.spread(KILLS):
         box = trial.copy()
@@ -138,6 +139,7 @@ def test_a_kill(trial):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_a_disk_that_fills_up(trial):
     stopped = 0
     for point in trial.spread(8):

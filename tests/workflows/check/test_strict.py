@@ -8,7 +8,7 @@ import pytest
 from gm.config import Project
 from gm.store.store import Store
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras]
 
 TESTS = """
 import os
