@@ -57,7 +57,7 @@ class Cases(pytest.Collector):
         for name, case in found.cases.items():
             yield CaseItem.from_parent(self, name=name, case=case, gm=self.gm)
         if self.config.getoption("gm_strict") and not self.gm.ledger.request.policy.records:
-            from gm.workflows.check.unreached import without_a_case
+            from gm.workflows.orphans.unreached import without_a_case
 
             store = self.gm.store
             for result in without_a_case(store, store.scan()[0], found):

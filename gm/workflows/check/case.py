@@ -19,8 +19,8 @@ from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
-from gm.workflows.check.unreached import undeclared_precisions
 from gm.workflows.check.verdict import Subject
+from gm.workflows.orphans.unreached import undeclared_precisions
 from gm.workflows.request import Request
 
 

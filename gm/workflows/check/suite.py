@@ -15,7 +15,7 @@ from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.variant import EAGER
 from gm.workflows.check.case import check_case
-from gm.workflows.check.unreached import without_a_case
+from gm.workflows.orphans.unreached import without_a_case
 from gm.workflows.pytest_child.run import check_owned
 from gm.workflows.request import OnResult, Progress, Request, Shard
 

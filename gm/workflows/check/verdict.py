@@ -127,7 +127,7 @@ class Verdict:
         if self.subject.entries or not self.outputs.by_path:
             return None
 
-        from gm.workflows.check.renamed import former_name  # a case that has goldens does without it
+        from gm.workflows.orphans.renamed import former_name  # a case that has goldens does without it
 
         return former_name(self.subject.store, self.subject.case, self.key, self.outputs)
 

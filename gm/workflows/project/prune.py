@@ -15,7 +15,7 @@ from gm.store.history import keep_uncommitted
 from gm.store.store import Store
 from gm.workflows.accept.widening import widenings
 from gm.workflows.history.compare import Reader, gap
-from gm.workflows.project.orphans import find_orphans
+from gm.workflows.orphans.prunable import find_orphans
 from gm.workflows.project.transfer import require_known
 
 Kind = Literal["stale", "orphaned", "redundant"]

@@ -13,8 +13,8 @@ from gm.errors import UsageError
 from gm.fallback import select
 from gm.schema import Entry, Meta
 from gm.store.store import Store
-from gm.workflows.check.unchecked import Unchecked
 from gm.workflows.history.renaming import Renaming, owner_of
+from gm.workflows.orphans.abandoned import Abandoned
 
 pytestmark = pytest.mark.extras
 SHIPPED = Path(__file__).parents[3]
@@ -276,7 +276,7 @@ def test_many_missing_checks_read_few_goldens(project):
     from gm.measure.assemble import values_golden
     from gm.store.format import encode, md5_of
     from gm.workflows.accept.summary import describe_outputs
-    from gm.workflows.check.renamed import former_name
+    from gm.workflows.orphans.renamed import former_name
 
     store, key = store_of(project), detect_key(CPU, "fp32")
     results = {f"gone.py::test[{n}]": split(torch.full([3], 1 + n / 100), Rules()) for n in range(30)}
@@ -305,4 +305,4 @@ def test_many_missing_checks_read_few_goldens(project):
 )
 def test_a_test_is_gone_only_if_nothing_could_make_it(tmp_path, source, test, is_gone):
     (tmp_path / "t.py").write_text(source)
-    assert Unchecked(Project.at(tmp_path)).is_gone(f"t.py::{test}") is is_gone
+    assert Abandoned(Project.at(tmp_path)).is_gone(f"t.py::{test}") is is_gone

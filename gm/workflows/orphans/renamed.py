@@ -23,7 +23,7 @@ from gm.schema import Entry
 from gm.store.store import Store
 from gm.tensors.kinds import is_inexact
 from gm.workflows.accept.summary import mean_size
-from gm.workflows.check.unchecked import Unchecked
+from gm.workflows.orphans.abandoned import Abandoned
 
 _TRIED = 3  # goldens that are read for one check: the nearest is the right one, unless several hold the same values
 _NEAR = 0.1  # of the mean size: several times what bf16, the coarsest precision, moves it by
@@ -40,11 +40,11 @@ class _Stored:
 def former_name(store: Store, case: str, key: Key, outputs: Outputs) -> str | None:
     """Only a hint, so a store that cannot be read gives none."""
     with contextlib.suppress(StoreError):
-        unchecked, by_output = _survey(store)
+        abandoned, by_output = _survey(store)
         tried = 0
         for stored in _nearest_first(by_output.get(_first_word(next(iter(outputs)).path), ()), case, outputs):
             selection = select(stored.entries, key)
-            if selection is None or not unchecked.is_unchecked(stored.case, selection.entry.meta.test):
+            if selection is None or not abandoned.is_abandoned(stored.case, selection.entry.meta.test):
                 continue
             golden = store.read(selection.entry)
             if key.precision in golden.record.precisions and not failures(outputs, golden, key.precision):
@@ -55,15 +55,15 @@ def former_name(store: Store, case: str, key: Key, outputs: Outputs) -> str | No
 
 
 @functools.lru_cache(maxsize=1)
-def _survey(store: Store) -> tuple[Unchecked, dict[str, list[_Stored]]]:
-    """The cases that may be unchecked, by their first output. Case files are loaded only once one is near."""
-    unchecked, found = Unchecked(store.project), dict[str, list[_Stored]]()
+def _survey(store: Store) -> tuple[Abandoned, dict[str, list[_Stored]]]:
+    """The cases that may be abandoned, by their first output. Case files are loaded only once one is near."""
+    abandoned, found = Abandoned(store.project), dict[str, list[_Stored]]()
     for case, entries in store.scan()[0].items():
         meta = baseline.meta if (baseline := baseline_of(entries)) else None
-        if meta and meta.outputs and (meta.test is None or unchecked.is_gone(meta.test)):
+        if meta and meta.outputs and (meta.test is None or abandoned.is_gone(meta.test)):
             gists = [(gist[1], float(gist[2] or 0)) for line in meta.outputs if (gist := _GIST.search(line))]
             found.setdefault(_first_word(meta.outputs[0]), []).append(_Stored(case, entries, gists))
-    return unchecked, found
+    return abandoned, found
 
 
 def _nearest_first(pool: Sequence[_Stored], case: str, outputs: Outputs) -> Iterator[_Stored]:

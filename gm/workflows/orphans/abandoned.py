@@ -18,13 +18,13 @@ _LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
 _TESTLESS_BASES = re.compile(r"(.*\.)?(object|TestCase|GoldenMixin)")
 
 
-class Unchecked:
+class Abandoned:
     """Each file is read once, and only when it is asked about."""
 
     def __init__(self, project: Project) -> None:
         self._project, self._parsed = project, functools.cache(_parse)
 
-    def is_unchecked(self, case: str, test: str | None) -> bool:
+    def is_abandoned(self, case: str, test: str | None) -> bool:
         return (self.is_gone(test) if test else self._is_undeclared(case)) and case not in self._looked_up
 
     def is_gone(self, test: str) -> bool:

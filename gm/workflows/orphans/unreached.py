@@ -14,7 +14,7 @@ from gm.fallback import baseline_of, current
 from gm.result import Result, not_checked
 from gm.schema import Entry
 from gm.store.store import Store
-from gm.workflows.check.unchecked import looked_up
+from gm.workflows.orphans.abandoned import looked_up
 
 
 def without_a_case(

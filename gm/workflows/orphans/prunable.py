@@ -13,7 +13,7 @@ from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
 from gm.store.git import git
-from gm.workflows.check.unchecked import looked_up
+from gm.workflows.orphans.abandoned import looked_up
 from gm.workflows.pytest_child.collect import collect_tests
 from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
