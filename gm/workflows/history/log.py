@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -76,8 +77,14 @@ def _folders(pattern: str, here: Pointers) -> list[str]:
 
 
 def _followed(steps: Iterable[Step], pattern: str, here: Pointers) -> Iterator[Step]:
-    """Going back in time, each rename hands on to the old name whether the case is asked for."""
-    handed: dict[str, bool] = {}
+    """Going back in time, each rename hands on to the old name whether the case is asked for.
+
+    A former name that no other case has had counts from the start: a branch may have used it after the rename.
+    """
+    lineages = renamed_in(here).values()
+    users = Counter(name for lineage in lineages for name in set(lineage.names))
+    former = (name for lineage in lineages if matches(lineage.case, [pattern]) for name in lineage.names)
+    handed = {name: True for name in former if users[name] == 1 and folder_name(name) not in here}
 
     def is_asked_for(golden: Logged) -> bool:
         old = golden.renamed_from

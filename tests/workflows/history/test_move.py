@@ -200,6 +200,7 @@ def test_a_folder_that_was_moved_by_hand_and_a_key_from_a_merge(recorded):
     recorded.git("-c", "merge.directoryRenames=true", "merge", "key")
     recorded.gm("mv", "net", "b").expect(0)
     assert hashes(recorded) == {"b": before}
+    assert "Add a key" in [commit["subject"] for commit in recorded.gm("log", "b", "--json").expect(0).json["commits"]]
 
 
 def test_candidates_move_with_their_case(recorded):
