@@ -19,9 +19,8 @@ from gm.fallback import baseline_of, current, holder_of, select
 from gm.key import Key
 from gm.lanes.protocol import Order, Outcome, RunFolder, receive, send
 from gm.lanes.snapshot import digest
-from gm.lanes.ssh.working_tree import listed
 from gm.result import Result
-from gm.store.git import in_repository
+from gm.store.git import in_repository, listed_files
 from gm.store.pending import CandidateFile
 from gm.store.pointer import POINTER_SUFFIX
 from gm.store.store import Store
@@ -127,7 +126,7 @@ def _sources(project: Project) -> Iterator[bytes]:
     root = project.root
     if in_repository(root):
         kinds = (["--cached", "--recurse-submodules"], ["--others", "--exclude-standard", "--", "*.py"])
-        paths = {path for kind in kinds for path in listed(root, *kind)}
+        paths = {path for kind in kinds for path in listed_files(root, *kind)}
     else:
         paths = set(root.rglob("*.py")) - set(project.goldens.glob(".*/**/*.py"))
     for path in sorted({*paths, *project.case_files()} - {root / "pyproject.toml"}):

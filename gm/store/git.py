@@ -80,6 +80,13 @@ def head_commit(folder: Path) -> str | None:
     return printed.decode().strip() if printed else None
 
 
+def listed_files(folder: Path, *options: str) -> list[Path]:
+    """What `git ls-files` lists below a folder that is in a repository."""
+    if (printed := git(folder, "ls-files", "-z", *options)) is None:
+        raise StoreError(f"git could not list the files in {folder}. Run `git status` there to see why.")
+    return [folder / os.fsdecode(name) for name in printed.split(b"\0") if name]
+
+
 def tracked_files(folder: Path) -> set[Path] | None:
     """The files below a folder that are in git's index, or None outside a repository."""
     printed = _read(folder, "ls-files", "-z")

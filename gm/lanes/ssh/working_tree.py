@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 
 from gm.config import Project
-from gm.errors import StoreError, UsageError
+from gm.errors import UsageError
 from gm.lanes.portable.mirror import LINK, contents, to_wire
 from gm.lanes.portable.wire import CHUNK
 from gm.store.atomic import TEMPORARY_SUFFIX, write_atomically
 from gm.store.dvc_outputs import outputs_of
-from gm.store.git import git, in_repository, top_level
+from gm.store.git import in_repository, listed_files, top_level
 from gm.store.pointer import POINTER_SUFFIX
 
 _OWN_FOLDERS = (".git", ".dvc", ".lanes", ".pending", ".aside", "__pycache__")  # .dvc can hold a remote's password
@@ -93,7 +93,7 @@ def _files(folder: Path) -> Iterator[Path]:
     if not in_repository(folder):
         yield from _walk(folder)
         return
-    tracked, new = (listed(folder, *kind) for kind in (["--cached"], ["--others", "--exclude-standard"]))
+    tracked, new = (listed_files(folder, *kind) for kind in (["--cached"], ["--others", "--exclude-standard"]))
     environments = {path.parent for path in new if path.name == _ENVIRONMENT_MARKS[0]} - {folder}
     for path in (*tracked, *(path for path in new if environments.isdisjoint(path.parents))):
         if path.parent.resolve() != path.parent:  # its folder has become a link
@@ -102,13 +102,6 @@ def _files(folder: Path) -> Iterator[Path]:
             yield path
         elif (path / ".git").exists():
             yield from _files(path)
-
-
-def listed(folder: Path, *options: str) -> list[Path]:
-    """What `git ls-files` lists in a repository."""
-    if (printed := git(folder, "ls-files", "-z", *options)) is None:
-        raise StoreError(f"git could not list the files in {folder}. Run `git status` there to see why.")
-    return [folder / os.fsdecode(name) for name in printed.split(b"\0") if name]
 
 
 def _walk(path: Path, *, is_start: bool = True) -> Iterator[Path]:

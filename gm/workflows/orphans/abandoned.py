@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import torch
 
 from gm.config import Project
-from gm.store.git import git, in_repository
+from gm.store.git import in_repository, listed_files
 
 _LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
 _TESTLESS_BASES = re.compile(r"(.*\.)?(object|TestCase|GoldenMixin)")
@@ -65,8 +64,7 @@ def looked_up(project: Project) -> set[str]:
     """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
     root = project.root
     if in_repository(root):
-        listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", "*.py") or b""
-        paths = [root / os.fsdecode(name) for name in listed.split(b"\0")]
+        paths = listed_files(root, "--cached", "--others", "--exclude-standard", "--", "*.py")
     else:
         paths = list(root.rglob("*.py"))
     texts = (path.read_text("utf-8", errors="replace") for path in paths if path.is_file())

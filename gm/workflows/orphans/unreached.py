@@ -17,9 +17,7 @@ from gm.store.store import Store
 from gm.workflows.orphans.abandoned import looked_up
 
 
-def without_a_case(
-    store: Store, stored: Mapping[str, Sequence[Entry]], found: Discovery, device: str | None = None
-) -> list[Result]:
+def without_a_case(store: Store, stored: Mapping[str, Sequence[Entry]], found: Discovery) -> list[Result]:
     """The goldens whose case is gone. Those that were imported, or that `gm.lookup` reads, need none."""
     gone = {
         case: baseline_of(entries) or entries[0]
@@ -28,7 +26,7 @@ def without_a_case(
     }
     if not gone or found.errors:
         return []
-    in_use, backends = looked_up(store.project), ("cpu", detect_key(resolve_device(device), "fp32").backend)
+    in_use, backends = looked_up(store.project), ("cpu", detect_key(resolve_device(), "fp32").backend)
     return [
         not_checked(case, None, "no case" if baseline.key.backend in backends else None, "no case file declares it")
         for case, baseline in gone.items()

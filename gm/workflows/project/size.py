@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gm.errors import StoreError
 from gm.result import Result
+from gm.schema import Entry
 from gm.store.git import tracked_files
 from gm.store.store import Store
 
@@ -31,17 +32,26 @@ def size_hint(store: Store, results: Sequence[Result]) -> str | None:
     )
 
 
+def untracked(store: Store, entries: Iterable[Entry]) -> list[Entry]:
+    """The goldens whose data belongs in git, and is not in its index. Outside a repository there are none."""
+    objects = store.dvc.git_store if store.dvc else None
+    if objects is None or (tracked := tracked_files(objects.root.parent)) is None:
+        return []
+    return [entry for entry in entries if objects.path(entry.meta.md5) not in tracked]
+
+
 def untracked_warning(store: Store, results: Sequence[Result]) -> str | None:
     """A warning, if checks used goldens whose data a clone of this repository would lack."""
     objects = store.dvc.git_store if store.dvc else None
     used = {result.golden: result.case for result in results if result.golden}
+    if not objects or not used:
+        return None
+    entries = (entry for case in set(used.values()) for entry in store.entries(case) if store.show(entry) in used)
     try:
-        if not objects or not used or (tracked := tracked_files(objects.root.parent)) is None:
-            return None
-        entries = [entry for case in set(used.values()) for entry in store.entries(case) if store.show(entry) in used]
+        count = len(untracked(store, entries))
     except StoreError as error:
         return f"warning: gm cannot tell whether git tracks the goldens' data. {error}"
-    if not (count := sum(objects.path(entry.meta.md5) not in tracked for entry in entries)):
+    if not count:
         return None
     return (
         f"warning: git does not track the data of {count} golden{'s' * (count > 1)}, so no other checkout can use "

@@ -8,11 +8,12 @@ from gm.errors import StoreError, UsageError
 from gm.names import matches, suggestion
 from gm.schema import Entry, Value
 from gm.store import remote as network
-from gm.store.git import SHORT_COMMIT, tracked_files
+from gm.store.git import SHORT_COMMIT
 from gm.store.history import every_version, pointers_at
 from gm.store.lineage import renamed_in
 from gm.store.objects import is_whole
 from gm.store.store import Store
+from gm.workflows.project.size import untracked
 
 
 class Problem(Value, frozen=True):
@@ -101,10 +102,9 @@ def unshared(store: Store, entries: Sequence[Entry]) -> list[Problem]:
     if folder and not dvc.git_store and not folder.root.is_dir():
         message = f"The remote's folder {folder.root} is not there. Mount it, or if it is new, run `gm push`."
     problems = [Problem(store.show(entry), message) for entry in absent]
-    if (kept := dvc.git_store) and (tracked := tracked_files(kept.root.parent)) is not None:
+    if kept := dvc.git_store:
         message = f"Its data is not tracked by git. Run `git add {store.project.show(kept.root)}`."
-        untracked = (entry for entry in entries if entry not in absent and kept.path(entry.meta.md5) not in tracked)
-        problems += [Problem(store.show(entry), message) for entry in untracked]
+        problems += [Problem(store.show(e), message) for e in untracked(store, entries) if e not in absent]
     return problems
 
 
