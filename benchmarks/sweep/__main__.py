@@ -3,6 +3,8 @@
     python -m benchmarks.sweep record DIR           CPU baselines, and the place and size of each change
     python -m benchmarks.sweep check DIR LABEL      healthy and changed models here, as DIR/check-LABEL.jsonl
     python -m benchmarks.sweep report DIR           tables, and every miss and false alarm
+    python -m benchmarks.sweep compare DIR          what is better or worse than in saved/; exits with 1 if any is worse
+    python -m benchmarks.sweep save DIR             makes this run the saved one, for each label that it has
 
 Develop gm on one half of the architectures, and report on the other. To check on SSE kernels, set
 ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2.
@@ -16,7 +18,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from . import rows
+from . import rows, saved
+from .compare import compare
 from .report import report
 from .rows import KINDS, SETTINGS
 
@@ -34,11 +37,11 @@ def _words(allowed=None):
 def _parser():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     steps = parser.add_subparsers(dest="step", required=True)
-    record, check, tables = (
+    record, check, tables, comparison, save = (
         steps.add_parser(name, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-        for name in ("record", "check", "report")
+        for name in ("record", "check", "report", "compare", "save")
     )
-    for step in (record, check, tables):
+    for step in (record, check, tables, comparison, save):
         step.add_argument("folder", type=lambda text: Path(text).resolve())
     for step in (record, check):
         step.add_argument("--half", choices=("develop", "report", "all"), default="develop", help="of the catalogue")
@@ -55,7 +58,10 @@ def _parser():
     for kind, count in (("faults", 3), ("refactors", 2), ("kernels", 2)):
         check.add_argument(f"--{kind}", type=int, default=count, help="how many for each architecture, in rotation")
     check.add_argument("--turn", type=int, default=0, help="another number gives each architecture other changes")
-    tables.add_argument("--most", type=int, default=10**6, help="lines of each list")
+    for step in (tables, comparison):
+        step.add_argument("--most", type=int, default=10**6, help="lines of each list")
+    for step in (comparison, save):
+        step.add_argument("--saved", type=Path, default=saved.FOLDER, help="the folder of the saved run")
     return parser
 
 
@@ -96,5 +102,13 @@ if __name__ == "__main__":
     options = _parser().parse_args()
     if options.step == "report":
         print(*report(options.folder, options.most), sep="\n")
+    elif options.step == "compare":
+        comparison = compare(options.folder, options.saved)
+        print(*comparison.lines(options.most), sep="\n")
+        raise SystemExit(comparison.exit_code)
+    elif options.step == "save":
+        if not saved.runs_in(options.folder):
+            raise SystemExit(f"{options.folder} has no rows to save. Run the step `check` first.")
+        saved.save(options.folder, options.saved)
     else:
         _sweep(options)

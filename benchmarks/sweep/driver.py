@@ -5,7 +5,7 @@ Results are the dicts that `--json` prints.
 
 import dataclasses
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,7 @@ from gm.config import Project
 from gm.environment.detect import resolve_device, why_unsupported
 from gm.names import folder_name
 from gm.run.options import Options
+from gm.store.format import decode_record, read_header
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.variant import Variant
@@ -57,6 +58,19 @@ def check(
         model_check = ModelCheck(subject, runner, Policy(leaves_candidates=False), declared)
         checked = check_model(model_check, [Variant(precision) for precision in precisions])
     return {item.result.precision: msgspec.to_builtins(item.result) for item in checked}
+
+
+def limits(folder: Path) -> Iterator[tuple[str, str, str, float, float]]:
+    """Each bound of each baseline: its case, precision or `reference`, output, `rtol` and `atol`."""
+    for path in folder.glob("goldens/*/baseline.safetensors"):
+        with path.open("rb") as file:
+            record = decode_record(read_header(file), str(path))
+        for own, label in ((record, None), (record.reference, "reference")):
+            for output in own.outputs if own else ():
+                for precision, limit in output.limits.items():
+                    for field, bound in limit.bounds.items():
+                        name = f"{output.path}#{field}" if field else output.path
+                        yield path.parent.name, label or precision, name, bound.rtol, bound.atol
 
 
 def _case(name: str, specimen: Specimen, declared: Sequence[str]) -> Case:

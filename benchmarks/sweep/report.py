@@ -8,14 +8,11 @@ from pathlib import Path
 
 from . import rows
 from .rows import SETTINGS, Row
-
-_LEAST_SIZE = 1e-4  # of the float64 output's RMS: smaller faults are run, but not scored
-_NOT_JUDGED = ("skipped", "cut off", "refused")
+from .scoring import is_alarm, is_caught, is_judged, is_placed, is_sized, should_fail, should_pass
 
 
 def report(folder: Path, most_listed: int) -> Iterator[str]:
-    paths = sorted(folder.glob("check-*.jsonl"))
-    sweeps = {path.stem.removeprefix("check-"): rows.read(path) for path in paths}
+    sweeps = rows.sweeps_in(folder)
     by_setting = {
         (label, setting): own
         for label, found in sweeps.items()
@@ -29,30 +26,6 @@ def report(folder: Path, most_listed: int) -> Iterator[str]:
         if lines:
             yield from (f"## {title}", "", *lines[:most_listed])
             yield from (f"- and {len(lines) - most_listed} more", "") if len(lines) > most_listed else ("",)
-
-
-def _is_judged(row: Row) -> bool:
-    return bool(row.setting) and row.status not in _NOT_JUDGED
-
-
-def _should_pass(row: Row) -> bool:
-    return _is_judged(row) and row.kind in ("healthy", "refactor")
-
-
-def _should_fail(row: Row) -> bool:
-    return _is_judged(row) and (row.kind == "kernel" or (row.kind == "fault" and row.size > _LEAST_SIZE))
-
-
-def _is_alarm(row: Row) -> bool:
-    return _should_pass(row) and row.status != "pass"
-
-
-def _is_caught(row: Row) -> bool:
-    return _should_fail(row) and row.status == "fail"
-
-
-def _is_placed(row: Row) -> bool:
-    return row.where == row.planted or (row.kind == "kernel" and bool(row.operator))
 
 
 def _is_tie(row: Row) -> bool:
@@ -73,7 +46,7 @@ def _count(counts: Callable[[Row], bool]):
 
 def _median(figure: Callable[[Row], float | None]):
     def cell(found: Sequence[Row]) -> str:
-        figures = [value for row in found if _is_judged(row) and (value := figure(row))]
+        figures = [value for row in found if is_judged(row) and (value := figure(row))]
         return f"{statistics.median(figures):.2g}" if figures else ""
 
     return cell
@@ -82,29 +55,29 @@ def _median(figure: Callable[[Row], float | None]):
 _SETTING_COLUMNS = {
     "Architectures": _count(lambda row: row.status != "skipped"),
     "Refused": _count(lambda row: row.status == "refused"),
-    "False alarms": _share(_should_pass, _is_alarm, "healthy"),
-    "On refactors": _share(_should_pass, _is_alarm, "refactor"),
-    "Ties": lambda found: str(sum(_is_tie(row) for row in found if _should_pass(row))),
-    "Faults caught": _share(_should_fail, _is_caught, "fault"),
-    "Right module": _share(_is_caught, _is_placed, "fault"),
-    "Kernels caught": _share(_should_fail, _is_caught, "kernel"),
-    "Module or operator": _share(_is_caught, _is_placed, "kernel"),
+    "False alarms": _share(should_pass, is_alarm, "healthy"),
+    "On refactors": _share(should_pass, is_alarm, "refactor"),
+    "Ties": lambda found: str(sum(_is_tie(row) for row in found if should_pass(row))),
+    "Faults caught": _share(should_fail, is_caught, "fault"),
+    "Right module": _share(is_caught, is_placed, "fault"),
+    "Kernels caught": _share(should_fail, is_caught, "kernel"),
+    "Module or operator": _share(is_caught, is_placed, "kernel"),
     "Median `sees`": _median(lambda row: row.sees if row.kind == "healthy" else None),
     "Median seconds": _median(lambda row: row.seconds),
 }
 _CHANGE_COLUMNS = {
-    "False alarms": _share(_should_pass, _is_alarm),
-    "Caught": _share(_should_fail, _is_caught),
-    "Right place": _share(_is_caught, _is_placed),
-    "Median size": _median(lambda row: row.size if row.kind == "fault" else None),
+    "False alarms": _share(should_pass, is_alarm),
+    "Caught": _share(should_fail, is_caught),
+    "Right place": _share(is_caught, is_placed),
+    "Median size": _median(lambda row: row.size if is_sized(row) else None),
 }
 _LISTS = {
-    "False alarms": _is_alarm,
-    "Misses": lambda row: _should_fail(row) and not _is_caught(row),
-    "Wrong places": lambda row: _is_caught(row) and not _is_placed(row),
+    "False alarms": is_alarm,
+    "Misses": lambda row: should_fail(row) and not is_caught(row),
+    "Wrong places": lambda row: is_caught(row) and not is_placed(row),
     "Refusals": lambda row: row.status == "refused" and row.kind == "healthy",
-    "Ties": lambda row: _should_pass(row) and _is_tie(row),
-    "Other errors": lambda row: row.status == "error" and not _should_pass(row) and not _should_fail(row),
+    "Ties": lambda row: should_pass(row) and _is_tie(row),
+    "Other errors": lambda row: row.status == "error" and not should_pass(row) and not should_fail(row),
     "Skipped": lambda row: row.status == "skipped",
     "Cut off": lambda row: row.status == "cut off",
 }
@@ -140,7 +113,7 @@ def _detail(row: Row) -> str:
         " ".join(filter(None, (row.status, row.cause and f"as {row.cause}", row.where and f"in `{row.where}`"))),
         row.operator and f"operator `{row.operator}`",
         row.planted and f"planted in `{row.planted}`",
-        row.kind == "fault" and f"size {row.size:.1e}",
+        is_sized(row) and f"size {row.size:.1e}",
         row.checks and f"checks {'+'.join(row.checks)}",
         row.sees and f"sees {row.sees:.1e}",
         worst,

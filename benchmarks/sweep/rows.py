@@ -53,5 +53,10 @@ def read(path: Path) -> list[Row]:
     return [msgspec.json.decode(line, type=Row) for line in path.read_bytes().split(b"\n")[:-1]]
 
 
+def sweeps_in(folder: Path) -> dict[str, list[Row]]:
+    """The rows of each check, by its label."""
+    return {path.stem.removeprefix("check-"): read(path) for path in sorted(folder.glob("check-*.jsonl"))}
+
+
 def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
