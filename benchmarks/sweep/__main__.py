@@ -8,6 +8,9 @@
 
 Develop gm on one half of the architectures, and report on the other. To check on SSE kernels, set
 ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2.
+
+`record` and `check` take --settings and --kinds. So `--settings fp8` runs the FP8 models alone, and `--kinds branch`
+the faults that exist only in a 16-bit branch. A recording keeps what DIR holds of the others.
 """
 
 import argparse
@@ -22,6 +25,14 @@ from . import rows, saved
 from .compare import compare
 from .report import report
 from .rows import KINDS, SETTINGS
+
+_ROTATIONS = {
+    "fault": ("--faults", 3),
+    "refactor": ("--refactors", 2),
+    "kernel": ("--kernels", 2),
+    "branch": ("--branches", 2),
+    "fp8": ("--fp8-faults", 2),
+}
 
 
 def _words(allowed=None):
@@ -49,14 +60,14 @@ def _parser():
         step.add_argument("--workers", type=int, default=min(16, os.cpu_count()), help="processes, of one thread each")
         step.add_argument("--budget", type=float, default=math.inf, help="seconds after which no run starts")
         step.add_argument("--results", type=Path, help="a folder for the rows, in place of the baselines'")
+        step.add_argument("--settings", type=_words(SETTINGS), default=",".join(SETTINGS), help="if the device can")
+        step.add_argument("--kinds", type=_words(KINDS), default=",".join(KINDS), help="of runs")
     record.set_defaults(device="cpu")
     check.add_argument("label", help="names the sweep in the report; an earlier one of that name is replaced")
     check.add_argument("--device", default="cpu", help="cpu or cuda")
-    check.add_argument("--settings", type=_words(SETTINGS), default=",".join(SETTINGS), help="if the device has them")
-    check.add_argument("--kinds", type=_words(KINDS), default=",".join(KINDS), help="of runs")
-    check.add_argument("--changes", type=_words(), default="*", help="globs of the faults, refactors and kernels")
-    for kind, count in (("faults", 3), ("refactors", 2), ("kernels", 2)):
-        check.add_argument(f"--{kind}", type=int, default=count, help="how many for each architecture, in rotation")
+    check.add_argument("--changes", type=_words(), default="*", help="globs of the changes' names")
+    for kind, (flag, count) in _ROTATIONS.items():
+        check.add_argument(flag, dest=kind, type=int, default=count, help="how many for each architecture, in rotation")
     check.add_argument("--turn", type=int, default=0, help="another number gives each architecture other changes")
     for step in (tables, comparison):
         step.add_argument("--most", type=int, default=10**6, help="lines of each list")
@@ -77,9 +88,9 @@ def _sweep(options):
         raise SystemExit(f"No architecture of the half `{options.half}` matches. Try --half all.")
     if options.step == "record":
         driver.set_up(options.folder)
-        task, file = functools.partial(record.record, options.folder), "record.jsonl"
+        task, file = functools.partial(record.record, options.folder, options.kinds, options.settings), "record.jsonl"
     else:
-        counts = {"healthy": 1, "fault": options.faults, "refactor": options.refactors, "kernel": options.kernels}
+        counts = {"healthy": 1} | {kind: getattr(options, kind) for kind in _ROTATIONS}
         counts = {kind: count if kind in options.kinds else 0 for kind, count in counts.items()}
         runs = check.Runs(options.device, options.settings, counts, options.changes, options.turn)
         task, file = functools.partial(check.check, options.folder, runs), f"check-{options.label}.jsonl"

@@ -1,4 +1,4 @@
-"""The two cases of each architecture: one with float32 weights at every precision, and one with 16-bit weights."""
+"""The cases of each architecture: with float32 weights at every precision, with 16-bit weights, and in FP8."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from .architecture import Specimen
-from .rows import PRECISIONS, WEIGHTS_16, brief
+from .fp8 import quantised
+from .rows import FP8, PRECISIONS, WEIGHTS_16, brief
 
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -25,6 +26,7 @@ class Case:
 CASES = (
     Case("", dict(zip(PRECISIONS, PRECISIONS, strict=True)), Specimen.copy),
     Case(f"-{WEIGHTS_16}", {WEIGHTS_16: "fp32"}, Specimen.with_16_bit_weights),
+    Case(f"-{FP8}", {FP8: "fp32"}, quantised),
 )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .architecture import Specimen
-from .rows import SETTINGS, Kind
+from .rows import UNQUANTISED, Kind
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -23,11 +23,12 @@ ACTIVATIONS = {
 
 @dataclass(frozen=True)
 class Site:
-    """A module that a pass calls, with what it was first given."""
+    """A module that a pass calls, with what it was first given and first gave."""
 
     name: str
     module: nn.Module
     input: Tensor | None  # the first positional argument, if it is a floating-point tensor
+    output: Tensor | None  # if it is one floating-point tensor
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Change:
     kind: Kind
     fits: Callable[[Site], bool]
     plant: Callable[[Specimen, str], None]  # in place, in the module of that name
-    settings: tuple[str, ...] = SETTINGS
+    settings: tuple[str, ...] = UNQUANTISED
     needs_gpu: bool = False
     suffix: str = ""  # what gm should name below the module, such as a parameter
 
@@ -47,19 +48,26 @@ def in_module(alter: Callable[[nn.Module], None]) -> Callable[[Specimen, str], N
 
 def sites_of(specimen: Specimen) -> list[Site]:
     """In the order of their first calls. The model itself comes first, with an empty name."""
-    copy, sites = specimen.copy(), {}
+    copy, inputs, outputs = specimen.copy(), {}, {}
     names = {module: name for name, module in copy.model.named_modules()}
 
-    def note(module, arguments):
-        first = arguments[0] if arguments else None
-        is_float = isinstance(first, Tensor) and first.is_floating_point()
-        sites.setdefault(module, Site(names[module], module, first if is_float else None))
+    def note_input(module, arguments):
+        inputs.setdefault(module, _if_float(arguments[0] if arguments else None))
 
-    hooks = [module.register_forward_pre_hook(note) for module in names]
+    def note_output(module, _, output):
+        if module not in outputs and _if_float(output) is not None:
+            outputs[module] = output.clone()  # an activation may overwrite it
+
+    hooks = [module.register_forward_pre_hook(note_input) for module in names]
+    hooks += [module.register_forward_hook(note_output) for module in names]
     copy.run()
     for hook in hooks:
         hook.remove()
-    return list(sites.values())
+    return [Site(names[module], module, x, outputs.get(module)) for module, x in inputs.items()]
+
+
+def _if_float(value: object) -> Tensor | None:
+    return value if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
 def activation_of(module: nn.Module) -> str | None:

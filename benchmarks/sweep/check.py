@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from . import driver
+from . import branches, driver
 from .architecture import Specimen
 from .cases import CASES, Case, why_not_without_gm
 from .catalogue import ARCHITECTURES, matches, place_in_half
@@ -75,11 +75,18 @@ class _CaseCheck:
         if settings and self.runs.counts["healthy"]:
             yield from self._run(None, settings)
         for change in _changes(self.runs, self.name, self.plan):
-            if own := [setting for setting in settings if setting in change.settings]:
+            if own := [setting for setting in settings if self._applies(change, setting)]:
                 yield from self._run(change, own)
 
+    def _applies(self, change: Change, setting: str) -> bool:
+        if setting not in change.settings or self.plan.size_of(change, setting) is None:
+            return False
+        module = self.plan.placements[change.name].module
+        return change.kind != "branch" or branches.is_taken(self._copy(change), module, self.runs.device, setting)
+
     def _why_not(self, setting: str) -> Row | None:
-        recording = self.plan.recordings[self.name + self.case.suffix]
+        if (recording := self.plan.recordings.get(self.name + self.case.suffix)) is None:
+            return Row(architecture=self.name, setting=setting, status="skipped", message="it has not been recorded")
         if recording.status != "written":
             return msgspec.structs.replace(recording, setting=setting, seconds=0.0)
         reason = why_not_without_gm(self._copy(None), self.runs.device, setting)
@@ -95,7 +102,7 @@ class _CaseCheck:
             results = {precision: {"status": "error", "message": traceback.format_exc()} for precision in precisions}
         seconds = (time.perf_counter() - start) / len(settings)
         for setting, precision in zip(settings, precisions, strict=True):
-            fields = fields_of(results[precision]) | self._describe(change)
+            fields = fields_of(results[precision]) | self._describe(change, setting)
             if fields["status"] == "error" and (
                 reason := why_not_without_gm(self._copy(change), self.runs.device, setting)
             ):
@@ -108,9 +115,8 @@ class _CaseCheck:
             change.plant(specimen, self.plan.placements[change.name].module)
         return specimen
 
-    def _describe(self, change: Change | None) -> dict:
+    def _describe(self, change: Change | None, setting: str) -> dict:
         if change is None:
             return {}
-        placement = self.plan.placements[change.name]
-        planted = placement.module + change.suffix
-        return {"kind": change.kind, "change": change.name, "planted": planted, "size": placement.size}
+        planted, size = self.plan.placements[change.name].module + change.suffix, self.plan.size_of(change, setting)
+        return {"kind": change.kind, "change": change.name, "planted": planted, "size": size}

@@ -4,8 +4,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from . import fp8
 from .change import ACTIVATIONS, Change, activation_of, in_module
+from .rows import SETTINGS
 
+OTHER_EPS = 2e-3
 _EPS_NAMES = ("eps", "variance_epsilon", "epsilon")
 _SCALE_NAMES = ("scaling", "scale")
 
@@ -19,7 +22,7 @@ def _is_convolution(module):
     return isinstance(module, (nn.Conv1d, nn.Conv2d))
 
 
-def _is_layer(site):
+def is_layer(site):
     module = site.module
     is_layer = isinstance(module, nn.Linear) or _is_convolution(module) or type(module).__name__ == "Conv1D"
     return is_layer and site.input is not None
@@ -64,11 +67,15 @@ def _shift_position(y):
 
 
 def _has_positions(site):
-    return _is_layer(site) and site.input.ndim > 2 and site.input.shape[-1 if _is_convolution(site.module) else -2] > 3
+    return is_layer(site) and site.input.ndim > 2 and site.input.shape[-1 if _is_convolution(site.module) else -2] > 3
+
+
+def eps_name(module):
+    return next(iter(_floats_among(module, _EPS_NAMES)), None)
 
 
 def _other_eps(module):
-    setattr(module, _floats_among(module, _EPS_NAMES)[0], 2e-3)
+    setattr(module, eps_name(module), OTHER_EPS)
 
 
 def _replace_activation(replacements):
@@ -78,14 +85,20 @@ def _replace_activation(replacements):
     return lambda site: activation_of(site.module) in replacements, alter
 
 
-def _has_bias(site):
+def has_bias(site):
     return type(site.module) in (nn.Linear, nn.Conv1d, nn.Conv2d) and site.module.bias is not None
 
 
-def _drop_bias(module):
+def without_bias(module):
     """The parameter stays, so that this is a fault of the code and not of the weights."""
+    if fp8.is_quantised(module):
+        return lambda x: fp8.product(module, x, None)
     product = module._conv_forward if _is_convolution(module) else F.linear
-    module.forward = lambda x: product(x, module.weight, None)
+    return lambda x: product(x, module.weight, None)
+
+
+def _drop_bias(module):
+    module.forward = without_bias(module)
 
 
 def _scale_attention(module):
@@ -133,12 +146,12 @@ _OTHER_ACTIVATION = {
 }
 # name: (which modules it fits, what it does to one)
 _IN_CODE = {
-    "gain_1pct": (_is_layer, _gain(1.01)),
-    "norm_eps": (lambda site: bool(_floats_among(site.module, _EPS_NAMES)), _other_eps),
+    "gain_1pct": (is_layer, _gain(1.01)),
+    "norm_eps": (lambda site: eps_name(site.module) is not None, _other_eps),
     "other_activation": _replace_activation(_OTHER_ACTIVATION),
     "fewer_experts": (_routes, _set("top_k", 1)),
-    "gain_0.1pct": (_is_layer, _gain(1.001)),
-    "dropped_bias": (_has_bias, _drop_bias),
+    "gain_0.1pct": (is_layer, _gain(1.001)),
+    "dropped_bias": (has_bias, _drop_bias),
     "attention_scale": (
         lambda site: _is_attention(site) and bool(_floats_among(site.module, _SCALE_NAMES)),
         _scale_attention,
@@ -150,10 +163,10 @@ _IN_CODE = {
     "block_input": (_is_block, lambda module: _wrap(module, before=lambda x: x * 1.005)),
     "not_causal": (lambda site: getattr(site.module, "is_causal", False) is True, _set("is_causal", False)),
     "average_pool": (lambda site: isinstance(site.module, nn.MaxPool2d), _average_pool),
-    "swapped_channels": (_is_layer, _in_channels(_swap_channels)),
-    "offset": (_is_layer, _in_channels(lambda y: y[..., ::2].add_(0.01))),
+    "swapped_channels": (is_layer, _in_channels(_swap_channels)),
+    "offset": (is_layer, _in_channels(lambda y: y[..., ::2].add_(0.01))),
 }
 FAULTS = [
-    *(Change(name, "fault", fits, in_module(alter)) for name, (fits, alter) in _IN_CODE.items()),
-    Change("weight_1pct", "fault", _is_layer, in_module(_scale_weight), suffix=".weight"),
+    *(Change(name, "fault", fits, in_module(alter), SETTINGS) for name, (fits, alter) in _IN_CODE.items()),
+    Change("weight_1pct", "fault", is_layer, in_module(_scale_weight), SETTINGS, suffix=".weight"),
 ]

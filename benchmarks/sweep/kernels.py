@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .change import ACTIVATIONS, Change, activation_of, in_module
-from .rows import WEIGHTS_16
+from .layers import NARROW, matrix_of, working_dtype
+from .rows import SIXTEEN_BITS
 
-_SETTINGS = ("fp16", "bf16", WEIGHTS_16)
-_NARROW = (torch.float16, torch.bfloat16)
 _SHORTEST_SUM = 64  # the width of the language models here; a running sum of far fewer terms loses next to nothing
 _LONGEST_SUM = 1024  # one block of the Triton kernel
 
@@ -51,12 +50,12 @@ _PRODUCTS = {
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, kernel: str) -> Tensor:
-    return (_PRODUCTS[kernel] if x.dtype in _NARROW else F.linear)(x, weight, bias)
+    return (_PRODUCTS[kernel] if x.dtype in NARROW else F.linear)(x, weight, bias)
 
 
 def _activation(x: Tensor, name: str) -> Tensor:
     y = ACTIVATIONS[name](x)
-    return y * 1.02 if x.dtype in _NARROW else y
+    return y * 1.02 if x.dtype in NARROW else y
 
 
 _PRODUCT_AS = {"branch": _product, "operator": torch.library.custom_op("sweep::product", _product, mutates_args=())}
@@ -66,28 +65,12 @@ _ACTIVATION_AS = {
 }
 
 
-def _working_dtype(x):
-    device = x.device.type
-    follows_autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(device) if follows_autocast else x.dtype
-
-
-def _matrix_of(module):
-    """The weight as [outputs, inputs], if the module is a plain matrix product."""
-    if type(module) is nn.Linear:
-        return module.weight
-    if type(module).__name__ == "Conv1D":
-        return module.weight.T
-    is_pointwise = type(module) is nn.Conv2d and (module.kernel_size, module.stride) == ((1, 1), (1, 1))
-    return module.weight.flatten(1) if is_pointwise and module.groups == 1 and module.padding == (0, 0) else None
-
-
 def _is_narrow(site):
-    return site.input is not None and site.input.dtype in _NARROW
+    return site.input is not None and site.input.dtype in NARROW
 
 
 def _is_product(site):
-    matrix = _matrix_of(site.module) if _is_narrow(site) else None
+    matrix = matrix_of(site.module) if _is_narrow(site) else None
     return matrix is not None and len(matrix) >= 8 and _SHORTEST_SUM <= matrix.shape[1] <= _LONGEST_SUM
 
 
@@ -104,9 +87,9 @@ def _use_product(kernel, way):
         channels = 1 if isinstance(module, nn.Conv2d) else -1
 
         def forward(x):
-            dtype = _working_dtype(x)
+            dtype = working_dtype(x)
             x, bias = x.movedim(channels, -1).to(dtype), None if module.bias is None else module.bias.to(dtype)
-            y = _PRODUCT_AS[way](x.reshape(-1, x.shape[-1]), _matrix_of(module).to(dtype), bias, kernel)
+            y = _PRODUCT_AS[way](x.reshape(-1, x.shape[-1]), matrix_of(module).to(dtype), bias, kernel)
             return y.view(*x.shape[:-1], -1).movedim(-1, channels).contiguous()
 
         module.forward = forward
@@ -122,7 +105,7 @@ def _product_change(kernel, way):
         kind,
         _has_a_last_term if kernel == "wrong_triton" else _is_product,
         plant,
-        _SETTINGS,
+        SIXTEEN_BITS,
         needs_gpu="triton" in kernel,
     )
 
@@ -130,12 +113,12 @@ def _product_change(kernel, way):
 def _activation_change(way):
     def alter(module):
         name = activation_of(module)
-        module.forward = lambda x: _ACTIVATION_AS[way](x.to(_working_dtype(x)), name)
+        module.forward = lambda x: _ACTIVATION_AS[way](x.to(working_dtype(x)), name)
 
     def fits(site):
         return _is_narrow(site) and activation_of(site.module) is not None
 
-    return Change(f"activation_2pct/{way}", "kernel", fits, in_module(alter), _SETTINGS)
+    return Change(f"activation_2pct/{way}", "kernel", fits, in_module(alter), SIXTEEN_BITS)
 
 
 KERNELS = [

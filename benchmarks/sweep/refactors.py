@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from .change import Change
-from .rows import SETTINGS, WEIGHTS_16
+from .rows import PRECISIONS
 
 _QKV_NAMES = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("q", "k", "v"), ("q_lin", "k_lin", "v_lin"))
 
@@ -101,11 +101,10 @@ def _fuse_qkv(specimen, _):
             layer.forward = _share_of_fused(layers, number)
 
 
-_FLOAT32_WEIGHTS = tuple(setting for setting in SETTINGS if setting != WEIGHTS_16)
 REFACTORS = [
     Change("eager_attention", "refactor", _whole_model(_uses_sdpa), _eager_attention),
     Change("channels_last", "refactor", _whole_model(_has_convolutions), _channels_last),
-    Change("folded_batchnorm", "refactor", _whole_model(_foldable), _fold_batchnorm, _FLOAT32_WEIGHTS),
+    Change("folded_batchnorm", "refactor", _whole_model(_foldable), _fold_batchnorm, PRECISIONS),
     Change("fused_qkv", "refactor", _whole_model(lambda model: any(map(_qkv_of, model.modules()))), _fuse_qkv),
     Change("split_projection", "refactor", lambda site: type(site.module) is nn.Linear, _split_projection),
 ]

@@ -62,6 +62,10 @@ _SETTING_COLUMNS = {
     "Right module": _share(is_caught, is_placed, "fault"),
     "Kernels caught": _share(should_fail, is_caught, "kernel"),
     "Module or operator": _share(is_caught, is_placed, "kernel"),
+    "Branch faults caught": _share(should_fail, is_caught, "branch"),
+    "In their module": _share(is_caught, is_placed, "branch"),
+    "FP8 faults caught": _share(should_fail, is_caught, "fp8"),
+    "In their layer": _share(is_caught, is_placed, "fp8"),
     "Median `sees`": _median(lambda row: row.sees if row.kind == "healthy" else None),
     "Median seconds": _median(lambda row: row.seconds),
 }

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
-Kind = Literal["healthy", "fault", "refactor", "kernel"]
-KINDS = ("healthy", "fault", "refactor", "kernel")
+Kind = Literal["healthy", "fault", "refactor", "kernel", "branch", "fp8"]
+KINDS = get_args(Kind)
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 WEIGHTS_16 = "weights16"
-SETTINGS = (*PRECISIONS, WEIGHTS_16)
+FP8 = "fp8"
+SIXTEEN_BITS = ("fp16", "bf16", WEIGHTS_16)
+UNQUANTISED = (*PRECISIONS, WEIGHTS_16)
+SETTINGS = (*UNQUANTISED, FP8)
 
 
 class Row(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
