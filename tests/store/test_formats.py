@@ -2,23 +2,47 @@
 
 import shutil
 from pathlib import Path
+from typing import get_args
 
+import msgspec
 import pytest
 import safetensors.numpy
 import torch
 
 import gm
-from gm.store.format import decode, encode, hash_of
+from gm import schema
+from gm.store.format import decode, decode_record, encode, hash_of
 from gm.store.pending import CandidateFile
 from gm.store.pointer import dump_pointer, parse_pointer
 
 FORMATS = Path(__file__).parents[1] / "formats"
 ONE, TWO = FORMATS / "1", FORMATS / "2"
+MORE = TWO / "more"
+GOLDENS = sorted(FORMATS.glob("**/goldens/*/*.safetensors"))
+CANDIDATES = sorted(FORMATS.glob("**/candidates/**/*.safetensors"))
+NEEDS = {"float8": "float8_e4m3fn", "torch_draws": "compile"}  # by case: what an old torch lacks
+COMPARATORS = ("elementwise", "masked", "pixels", "sketch", "choices", "detections", "unordered", "custom")
+WITHOUT_REFERENCE = ("unportable", "torch_draws", "imported")
+
+
+def skip_if_torch_lacks(case):
+    if case in NEEDS and not hasattr(torch, NEEDS[case]):
+        pytest.skip(f"needs torch.{NEEDS[case]}")
+
+
+def id_of(path):
+    return "-".join(part for part in path.relative_to(FORMATS).with_suffix("").parts if part != "goldens")
 
 
 @pytest.fixture
 def released(project):
     shutil.copytree(ONE, project.root, dirs_exist_ok=True)
+    return project
+
+
+@pytest.fixture
+def more(project):
+    shutil.copytree(MORE, project.root, dirs_exist_ok=True)
     return project
 
 
@@ -88,9 +112,108 @@ def test_format_2_still_sees_a_small_change_and_places_it(project):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(FORMATS.glob("*/goldens/*/*.safetensors")), ids=lambda path: f"{path.parts[-4]}-{path.parent.name}"
+    "case", sorted({path.parent.name for path in GOLDENS if MORE in path.parents and "test_" not in path.parent.name})
 )
+def test_each_kind_of_golden_of_format_2_passes_its_healthy_case(more, case):
+    skip_if_torch_lacks(case)
+    precisions = ("--precision", "fp32") if case == "refused" else ()
+    results = more.gm("verify", case, *precisions, "--deep", "--json").expect(0).results
+    assert results[0]["status"] == "pass" and {each["status"] for each in results} <= {"pass", "unsupported"}
+    assert case in WITHOUT_REFERENCE or "reference" in results[0]["checks"]
+
+
+def test_format_2_keeps_a_precision_refused(more):
+    result = more.gm("verify", "refused", "--precision", "bf16", "--json").expect(1).result
+    assert (result["status"], result["cause"]) == ("refused", "unstable")
+
+
+def test_a_divergent_golden_of_format_2_holds_from_its_torch_on(more):
+    assert more.gm("verify", "divergent", "--json").expect(0).result["divergent"] == (torch.__version__ >= "2.14.1")
+
+
+def test_the_goldens_of_tests_of_format_2_pass(more):
+    more.pytest("test_more.py").expect(0)
+
+
+def test_a_tied_candidate_of_format_2_needs_no_reason(more):
+    result = more.gm("accept", "--from", "candidates/tied", "--any-commit", "--json").expect(0).result
+    assert (result["status"], result["divergent"]) == ("written", False)
+
+
+def test_changed_candidates_of_format_2_supersede(more):
+    more.gm("accept", "--from", "candidates/changed", "--any-commit", "--supersede", "-m", "More decay").expect(0)
+    assert more.gm("verify", "adamw", "--precision", "fp32", "--json").expect(1).result["phase"] == "update"
+    source = more.root / "goldens/cases.py"
+    source.write_text(source.read_text(encoding="utf-8").replace("decay=0.1", "decay=0.2"), encoding="utf-8")
+    more.gm("verify", "adamw").expect(0)
+
+
+def structs_in(value):
+    if isinstance(value, msgspec.Struct):
+        yield value
+        value = msgspec.structs.astuple(value)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ():
+        yield from structs_in(item)
+
+
+def struct_types_in(kind, found):
+    """Follows the types of a struct's fields, also where no fixture has a value for one."""
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct) and kind not in found:
+        found.add(kind)
+        for field in msgspec.structs.fields(kind):
+            struct_types_in(field.type, found)
+    for argument in get_args(kind):
+        struct_types_in(argument, found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def stored():
+    """Every value in the records and pointers from format 2 on."""
+    goldens, candidates = ([path for path in paths if ONE not in path.parents] for paths in (GOLDENS, CANDIDATES))
+    records = [decode_record(path.read_bytes(), path.name) for path in (*goldens, *candidates)]
+    pointers = [
+        parse_pointer(path.with_suffix(".safetensors.dvc").read_bytes(), path.stem, path.name) for path in goldens
+    ]
+    return list(structs_in((*records, *pointers)))
+
+
+def test_each_field_of_the_schema_is_set_in_a_fixture(stored):
+    kinds = struct_types_in(tuple[schema.Record, schema.Entry], set())
+    fields = {kind: msgspec.structs.fields(kind) for kind in kinds}
+    unset = {f"{kind.__name__}.{field.name}" for kind in kinds for field in fields[kind]}
+    for value in stored:
+        for field in fields[type(value)]:
+            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            if getattr(value, field.name) != default:
+                unset.discard(f"{type(value).__name__}.{field.name}")
+    assert {schema.RelativeError, schema.Stamp, schema.Former} <= kinds and not unset
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "words"),
+    [
+        (schema.Record, "origin", get_args(schema.Origin)),
+        (schema.Record, "draws", get_args(schema.Draws)),
+        (schema.Node, "kind", get_args(schema.NodeKind)),
+        (schema.Column, "kind", get_args(schema.ColumnKind)),
+        (schema.Limit, "source", ("measured", "default")),
+        (schema.ComparatorSpec, "kind", COMPARATORS),
+    ],
+)
+def test_each_word_of_the_schema_is_in_a_fixture(stored, kind, field, words):
+    assert set(words) <= {getattr(value, field) for value in stored if isinstance(value, kind)}
+
+
+@pytest.mark.parametrize("path", CANDIDATES, ids=id_of)
+def test_a_released_candidate_gives_the_golden_that_it_states(path):
+    candidate = CandidateFile.open(path)
+    assert hash_of(candidate.load()) == candidate.provenance.md5
+
+
+@pytest.mark.parametrize("path", GOLDENS, ids=id_of)
 def test_nothing_is_lost_on_the_way_back_to_bytes(path):
+    skip_if_torch_lacks(path.parent.name)
     data, text = path.read_bytes(), path.with_suffix(".safetensors.dvc").read_bytes().replace(b"\r\n", b"\n")
     assert encode(decode(data, path.name)) == data
     assert dump_pointer(parse_pointer(text, path.stem, path.name)) == text
