@@ -18,11 +18,7 @@ def _library():
     if not hasattr(torch, "format_2_library"):
         library = torch.format_2_library = torch.library.Library("format_2", "DEF")
         library.define("coarse_tanh(Tensor x) -> Tensor")
-        library.impl(
-            "coarse_tanh",
-            lambda x: x.tanh() * (1.05 if x.dtype == torch.bfloat16 else 1),
-            "CPU",
-        )
+        library.impl("coarse_tanh", lambda x: x.tanh() * (1.05 if x.dtype == torch.bfloat16 else 1), "CPU")
         library.define("jitter(Tensor x) -> Tensor")
         library.impl("jitter", lambda x: x + torch.rand(x.shape), "CPU")
     return torch.ops.format_2
@@ -45,11 +41,7 @@ class Experts(nn.Module):
 
     def forward(self, x):
         shares, chosen = self.router(x).softmax(-1).topk(2)
-        results = (
-            self.experts(x)
-            .view(-1, 16, 2)
-            .gather(1, chosen[..., None].expand(-1, -1, 2))
-        )
+        results = self.experts(x).view(-1, 16, 2).gather(1, chosen[..., None].expand(-1, -1, 2))
         return (shares[..., None] * results).sum(1)
 
 
@@ -59,9 +51,7 @@ class Angle:
 
 
 def net(activation=torch.tanh):
-    return gm.seeded(
-        nn.Sequential(nn.Linear(8, 16), Apply(activation), nn.Linear(16, 4))
-    ).eval()
+    return gm.seeded(nn.Sequential(nn.Linear(8, 16), Apply(activation), nn.Linear(16, 4))).eval()
 
 
 @gm.case(precisions=("fp32", "bf16"), backward=True, libraries=("numpy",))
@@ -111,9 +101,7 @@ def experts():
 @gm.case(precisions=("fp32", "bf16"))
 def refused():
     model = net()
-    return lambda x: [round(y * 64) for y in model(x).flatten().tolist()], gm.randn(
-        4, 8
-    )
+    return lambda x: [round(y * 64) for y in model(x).flatten().tolist()], gm.randn(4, 8)
 
 
 @gm.case()
@@ -128,9 +116,7 @@ def unportable():
 
 @gm.case(allow=("random",))
 def torch_draws():
-    return net(
-        torch.compile(lambda x: x + torch.rand(x.shape), backend="eager")
-    ), gm.randn(3, 8)
+    return net(torch.compile(lambda x: x + torch.rand(x.shape), backend="eager")), gm.randn(3, 8)
 
 
 @gm.case()
@@ -139,9 +125,7 @@ def float_samples():
 
     def sample(x, generator):
         rates = model(x).sigmoid()
-        return torch.bernoulli(rates, generator=generator), torch.poisson(
-            rates * 4, generator=generator
-        )
+        return torch.bernoulli(rates, generator=generator), torch.poisson(rates * 4, generator=generator)
 
     return sample, (gm.randn(5, 8), torch.Generator().manual_seed(7))
 
@@ -152,52 +136,22 @@ def nested():
 
     def run(x):
         y = model(x)
-        plain = {
-            "text": "é",
-            "none": None,
-            "number": float(y[0, 0]),
-            "array": np.arange(3),
-            "empty": [],
-        }
-        return {
-            "pair": (y.double(), torch.complex(y, y + 1)),
-            "numbers": y.flatten().tolist(),
-            "sign": y > 0,
-            7: plain,
-        }
+        plain = {"text": "é", "none": None, "number": float(y[0, 0]), "array": np.arange(3), "empty": []}
+        return {"pair": (y.double(), torch.complex(y, y + 1)), "numbers": y.flatten().tolist(), "sign": y > 0, 7: plain}
 
     return run, gm.randn(8, 8)
 
 
 @gm.case()
 def float8():
-    return lambda x: {
-        "e4m3": (x * 2).to(torch.float8_e4m3fn),
-        "e5m2": (x * 2).to(torch.float8_e5m2),
-    }, gm.randn(4, 8)
+    return lambda x: {"e4m3": (x * 2).to(torch.float8_e4m3fn), "e5m2": (x * 2).to(torch.float8_e5m2)}, gm.randn(4, 8)
 
 
-@gm.case(
-    compare={
-        "rows": gm.Unordered(),
-        "best": gm.Choices(scores="scores"),
-        "own": Angle(),
-    }
-)
+@gm.case(compare={"rows": gm.Unordered(), "best": gm.Choices(scores="scores"), "own": Angle()})
 def comparators():
     def run(x):
-        found = {
-            "boxes": x[:, :4].abs().cumsum(1) * 50,
-            "scores": x[:, 4].sigmoid(),
-            "labels": torch.arange(6),
-        }
-        return {
-            "found": found,
-            "rows": x * 3,
-            "scores": x + 1,
-            "best": x.argmax(1),
-            "own": x - 1,
-        }
+        found = {"boxes": x[:, :4].abs().cumsum(1) * 50, "scores": x[:, 4].sigmoid(), "labels": torch.arange(6)}
+        return {"found": found, "rows": x * 3, "scores": x + 1, "best": x.argmax(1), "own": x - 1}
 
     return run, gm.randn(6, 8)
 
@@ -211,10 +165,7 @@ def generated():
         for _ in range(3):
             scores.append(model(x))
             x = x + table[scores[-1].argmax(-1)]
-        return {
-            "tokens": torch.stack(scores, 1).argmax(-1),
-            "scores": torch.stack(scores, 1),
-        }
+        return {"tokens": torch.stack(scores, 1).argmax(-1), "scores": torch.stack(scores, 1)}
 
     return generate, gm.randn(2, 8)
 
