@@ -8,7 +8,7 @@ from gm.key import Key
 from gm.schema import Cause, Entry, Origin
 
 Choice = Literal["supersede", "diverge"]
-_CASE_CHANGED: tuple[Cause, ...] = ("structure", "inputs", "weights", "model")
+_CASE_CHANGED: tuple[Cause, ...] = ("structure", "inputs", "weights", "model", "inconclusive")
 
 
 def supersedes_by_default(key: Key, origin: Origin, cause: Cause | None, baseline: Entry, failed: Entry | None) -> bool:

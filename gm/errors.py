@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-Waiver = Literal["nonfinite", "vacuous", "unstable", "stateful", "random"]  # the words that `allow` takes
+Waiver = Literal["nonfinite", "vacuous", "unstable", "stateful", "random", "blunt"]  # the words that `allow` takes
 
 
 class GmError(Exception):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from typing import Literal
 
 from gm.errors import Waiver
@@ -30,17 +29,30 @@ _REMEDIES: dict[Waiver, str] = {
         "Call .eval(), pass `training=` to F.dropout, or draw from a torch.Generator of your own. If it has to draw "
         "from the global one, pass"
     ),
+    "blunt": "Remove that cause, or check the case at fp32 with float32 weights. To keep a check this blunt, pass",
 }
 Bluntness = Literal[
-    "values", "imported", "tolerance", "format 1", "switched off", "no reference", "no copy", "noisy form", "noisy"
+    "values",
+    "imported",
+    "tolerance",
+    "earlier format",
+    "kernel",
+    "autocast",
+    "switched off",
+    "no reference",
+    "no copy",
+    "noisy form",
+    "noisy",
 ]
 _SHARPER: dict[Bluntness, str] = {
     "values": "gm has only the values. Give it the model, as a case or with `golden.run`, for the deep checks.",
     "imported": "The baseline holds only values. `gm regenerate --supersede -m REASON` makes a measured one.",
     "tolerance": "Your `tolerance` is that wide. Remove it, and gm measures the limit.",
-    "format 1": "The golden has no float64 reference yet. `gm regenerate` adds it, and needs no reason.",
+    "earlier format": "The golden has no float64 reference yet. `gm regenerate` adds it, and needs no reason.",
     "switched off": "The deep checks, which see far smaller ones, were switched off.",
     "no reference": "There is no float64 reference: {}. Keep a case at fp32, with float32 weights, beside it.",
+    "kernel": "That is in {}, whose 16-bit code the reference does not run, and which is held only to its rounding.",
+    "autocast": "The model looks at dtypes, and this device's autocast gives other ones. Record a golden for it.",
     "no copy": "The form could not be checked as a float32 copy ({}). Let `convert` take a model in float32 too.",
     "noisy form": "Rounding in float32 moves that part of the result, and a form cannot be run in float64.",
     "noisy": "Even in float64, last bits move that part of the result. Use gm.seeded, or return a steadier one.",
@@ -60,14 +72,12 @@ def bluntness(sees: float, why: Bluntness, detail: str = "") -> str:
     )
 
 
+def form_without_copy(why: str) -> str:
+    return (
+        f"Rounding would hide a fault of the form, and a copy with more bits could not be checked ({why}). Let "
+        '`convert` take such a model too. To keep a check this blunt, pass allow=("blunt",).'
+    )
+
+
 def tie(place: str) -> str:
     return f"The result differs by a tie: rounding tipped {place} the other way. The deep checks pass."
-
-
-def other_branch(modules: Sequence[str]) -> str:
-    first = f"The module {modules[0]}" if modules[0] else "The model"
-    more = f", as do {len(modules) - 1} more," * (len(modules) > 1)
-    return (
-        f"{first}{more} runs code at this precision that it does not run in float64. A fault in such a branch shows "
-        "only if it is larger than the module's rounding."
-    )

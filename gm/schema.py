@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -14,7 +15,7 @@ from gm.key import Key, Precision
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2
+FORMAT = 3
 BASELINE = "baseline"
 REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
@@ -35,6 +36,7 @@ Cause = Literal[
     "backend",
     "model",
     "form",
+    "inconclusive",
     "unknown",
 ]
 Phase = Literal["forward", "backward", "update"]
@@ -216,7 +218,13 @@ class Record(Value, frozen=True, kw_only=True):
     draws: Draws | None = None  # None if the model draws nothing from torch; format 1 does not say
     unportable: str | None = None  # the first draw that kept torch's own numbers among portable ones
     reference: Record | None = None  # the result in float64, with limits of its own under `fp32`
+    under: dict[Precision, Record] = {}  # in a reference: one more for each autocast that changes what is computed
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
+
+    @property
+    def has_twins(self) -> bool:
+        """Whether the model kept its own dtypes for its reference. Up to format 2 it was handed float64 tensors."""
+        return self.format > 2
 
     @property
     def has_torch_draws(self) -> bool:
@@ -281,6 +289,18 @@ class Golden:
         """The float64 reference, as a golden of its own."""
         own = {name.removeprefix(REFERENCE): t for name, t in self.tensors.items() if name.startswith(REFERENCE)}
         return Golden(self.record.reference, own) if self.record.reference else None
+
+    def under(self, precision: Precision) -> Golden:
+        """Of a reference: the one that holds at a precision."""
+        if precision not in self.record.under:
+            return self
+        own = {n.removeprefix(f"{precision}/"): t for n, t in self.tensors.items() if n.startswith(f"{precision}/")}
+        return Golden(self.record.under[precision], own)
+
+    def with_under(self, others: Mapping[Precision, Golden]) -> Golden:
+        records = self.record.under | {precision: each.record for precision, each in others.items()}
+        tensors = {f"{p}/{name}": tensor for p, each in others.items() for name, tensor in each.tensors.items()}
+        return Golden(msgspec.structs.replace(self.record, under=records), self.tensors | tensors)
 
     def with_reference(self, reference: Golden | None) -> Golden:
         tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith(REFERENCE)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import SCORES, Outputs
 from gm.compare.sharpness import sees
 from gm.key import Precision
 from gm.schema import Accuracy, Golden
@@ -26,7 +26,7 @@ class Expectation:
 
     @property
     def reference(self) -> Golden | None:
-        return self.source.reference if self.source else None
+        return self.source.reference.under(self.precision) if self.source and self.source.reference else None
 
     @property
     def accuracies(self) -> list[Accuracy]:
@@ -34,11 +34,15 @@ class Expectation:
         return [record.accuracy[self.precision] for record in records if self.precision in record.accuracy]
 
     def least_seen(self, outputs: Outputs, slack: float | None) -> float:
-        """The smallest relative change that fails. `slack` widens the reference's limit; None leaves that out."""
+        """The smallest relative change that fails. `slack` widens the reference's limit; None leaves that out.
+
+        It is 0 for a result that has to be equal, of which gm does not know how much a fault would move it.
+        """
         seen = sees(self.golden, self.precision, outputs)
         if slack is not None and self.reference:
             deeper = sees(self.reference, "fp32", outputs, ignore_faint=True)
             seen = {path: min(least, slack * deeper.get(path, least)) for path, least in seen.items()}
+            seen |= {path: slack * least for path, least in deeper.items() if path.endswith(SCORES)}
         # Some gradients are zero in exact arithmetic, and no change of their size means anything.
         gradients = {record.path for record in self.golden.record.outputs if record.gradient}
         least = max((least for path, least in seen.items() if least < 1 or path not in gradients), default=0.0)

@@ -26,6 +26,8 @@ from gm.tensors.kinds import dense, dtype_name, is_inexact
 from gm.tensors.tree import Leaf, Tree, descend, flatten, item_path, itemised, rebuild
 
 ODDS = "(odds)"  # the last part of the path of the probabilities behind a result's samples
+SCORES = "(scores)"  # the same of the values that a discrete result was chosen by, which only a reference has
+WRITTEN = "(written)"  # and of an input that the pass has changed
 _DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
 
@@ -59,6 +61,9 @@ class Outputs:
     def without_tolerance(self) -> Outputs:
         return Outputs(self.layout, {output.path: replace(output, tolerance=None) for output in self})
 
+    def without_scores(self) -> Outputs:
+        return replace(self, by_path={output.path: output for output in self if not output.path.endswith(SCORES)})
+
     def value(self) -> Any:
         """The result in its own nesting. Where a comparator keeps less than the leaf, that is given as a dict."""
         leaves: dict[str, object] = {}
@@ -68,6 +73,11 @@ class Outputs:
                 for name, path in output.comparator.claim(nodes[output.path], self.layout).items():
                     leaves[path] = output.fields.get(name, None if name else output.fields)
         return rebuild(self.layout, leaves.get)
+
+
+def is_beside(path: str) -> bool:
+    """Whether gm has added this output to what the model gives. Gradients were asked for, and do not count."""
+    return path.endswith((ODDS, SCORES, WRITTEN))
 
 
 def split(
@@ -156,13 +166,14 @@ def with_values(golden: Golden, outputs: Outputs) -> Golden:
 def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
     """The outputs with each long list of floats whole or by item, as the golden has it. Format 1 has them by item.
 
-    Odds are left out if the golden has none, as the earlier ones of floating-point results do not.
+    What gm adds to a result is left out if the golden has none of that kind. Only a written input is then a change.
     """
     recorded = {record.path for record in golden.record.outputs}
     if recorded == actual.by_path.keys():
         return actual
-    has_odds = any(path.endswith(ODDS) for path in recorded)
-    by_path = {path: output for path, output in actual.by_path.items() if has_odds or not path.endswith(ODDS)}
+    kinds = (ODDS, SCORES) if golden.record.has_twins else (ODDS, SCORES, WRITTEN)
+    absent = tuple(kind for kind in kinds if not any(path.endswith(kind) for path in recorded))
+    by_path = {path: output for path, output in actual.by_path.items() if not path.endswith(absent)}
     for node in descend(actual.layout):
         if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
             by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}

@@ -13,7 +13,7 @@ from torch import Tensor
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
-from gm.tensors.kinds import float64_device, is_dense, is_inexact, widened
+from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, widened
 
 TF32_UNIT = 2.0**-11
 MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
@@ -31,8 +31,8 @@ def unit_of(dtype: torch.dtype) -> float:
 
 
 def is_judged(value: object) -> bool:
-    is_plain = type(value) in (Tensor, torch.nn.Parameter)
-    return isinstance(value, Tensor) and is_plain and is_inexact(value) and is_dense(value) and value.numel() > 0
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and isinstance(value, Tensor) and has_memory(value)
+    return isinstance(value, Tensor) and is_plain and is_inexact(value) and not is_float8(value) and value.numel() > 0
 
 
 def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, counted: Tensor | None = None) -> Tensor:

@@ -1,6 +1,6 @@
 """Each module's own rounding error, which shows lost accuracy and kernels that are no operators, such as Triton's.
 
-A real pass is taped. A float64 pass is then compared with the tape wherever a module is entered or left, and goes on
+A real pass is taped. A pass with twins is then compared with the tape wherever a module is entered or left, and goes on
 from the tape's values, so that no error is carried from one stretch of code into the next.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,23 +16,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.deep.errors import MASK, TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.deep.errors import TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.key import Precision
-from gm.run.decisions import Sites, kind_of, line_of
+from gm.run.blame import Unavailable
+from gm.run.decisions import Sites, kind_of
+from gm.run.float64 import Float64Run
 from gm.run.operators import Call
 from gm.run.stream import Crossing, Interceptor, Proceed
-from gm.run.widening import is_narrow
 from gm.schema import Accuracy, RelativeError
 from gm.tensors.blocks import kept
-from gm.tensors.kinds import is_inexact, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, without_repeats
 from gm.tensors.tree import tensors_in
 
 OUTSIDE = "(outside)"  # stands for the code that no module holds
 # The least limits. In units of one rounding: a norm or an activation written out in 16-bit steps reaches 0.9 and 5.
 _COARSE_FLOOR = RelativeError(1.5, 12)
-_OF_A_BRANCH = 0.7  # of that, for code that float64 does not run: a 16-bit sum of 64 terms can be as low as 1.2
 _FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1e-5
 _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
 # A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
@@ -40,9 +40,7 @@ _GROWTH_IF_SENSITIVE = RelativeError(8, 12)
 _FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
-_EPSILON = 1e-2  # a constant below this, like a mask's, may be a dtype's own, and differ in float64
 _DEPTH = 5  # of the containers that are looked into
-_BULK = 16  # elements: a larger tensor that no operator computed comes from a kernel that gm cannot see
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class ModuleFault:
     module: str
     error: RelativeError
     limit: RelativeError
-    is_opaque: bool  # gm cannot see its operators, or float64 takes another branch
+    is_opaque: bool  # it runs a kernel that gm cannot see
 
 
 class _Use(enum.Enum):
@@ -65,8 +63,6 @@ class _Checkpoints(Interceptor):
 
     def __init__(self) -> None:
         self._sites, self._is_over = Sites(), False
-        self.work: dict[str, Counter[str]] = defaultdict(Counter)  # each module's own operators
-        self.lines: dict[str, set[Hashable]] = defaultdict(set)  # and its own lines that compute, with their constants
         self.called: set[str] = set()
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
@@ -86,27 +82,17 @@ class _Checkpoints(Interceptor):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         """Softmax would multiply the error of its scores, and a decomposition has many right results."""
         operator = call.operator
-        if call.within_attention or self._is_over or operator.kind in ("view", "lookup"):
+        restarts = operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+        if self._is_over or operator.kind == "view" or not (restarts or kind_of(call)):
             return proceed(call)
-        restarts = operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
-        result = self._around(call, proceed, restarts) if restarts or kind_of(call) else proceed(call)
-        if operator.kind == "arithmetic" or (operator.kind == "blank" and operator.writes):
-            self.work[_owner(call.module)][operator.name] += 1
-            self.lines[_owner(call.module)].add(_own_line(call))
-        elif ("empty" in operator.name or "lift_fresh" in operator.name) and _is_bulk(result):
-            self.work[_owner(call.module)]["unseen"] += 1
-        return result
-
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        self.work[_owner(call.module)][call.operator.name] += 1
-        return self._around(call, proceed, True)
-
-    def _around(self, call: Call, proceed: Proceed, restarts: bool) -> Any:
-        site, owner = self._sites.of(call), _owner(call.module)
-        self.reach((site, False), owner, _judged_in((call.args, call.kwargs)), _Use.ARGUMENT)
+        owner = _owner(call.module)
+        # Each device has its own kernels for attention, and the reference may run on another.
+        site = self._sites.numbered((call.module, "attention")) if operator.is_attention else self._sites.of(call)
+        given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
+        self.reach((site, False), owner, _judged_in(given), _Use.ARGUMENT)
         result = proceed(call)
         if restarts:
-            self.reach((site, True), owner, _judged_in(result), _Use.RESULT)
+            self.reach((site, True), owner, _judged_in(call.results_of(result)), _Use.RESULT)
         return result
 
 
@@ -117,7 +103,6 @@ class Tape(_Checkpoints):
         super().__init__()
         self.tensors: dict[Hashable, list[Tensor | None]] = {}  # None for one that float64 has been given already
         self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
-        self.is_whole = True  # False if the tensors did not fit in memory
         self._size = 0
         self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
@@ -130,10 +115,9 @@ class Tape(_Checkpoints):
         self._note_dtypes(owner, tensors)
         self._size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if self._size > _ASK_EVERY:
-            self.is_whole, self._size = self.is_whole and fits(2 * self._size, CPU), 0
-        if not self.is_whole:
-            self.tensors.clear()
-            return
+            if not fits(2 * self._size, CPU):
+                raise Unavailable("what its modules compute does not fit in memory")
+            self._size = 0
         # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
         self.tensors[site] = [None if use is _Use.ENTRY and self._is_known(t) else _kept(t) for t in tensors]
         for tensor in tensors if use in (_Use.ENTRY, _Use.EXIT) else ():
@@ -145,7 +129,7 @@ class Tape(_Checkpoints):
         return known is not None and known() is tensor and version == tensor._version
 
     def _note_dtypes(self, owner: str, tensors: list[Tensor]) -> None:
-        for dtype in (tensor.dtype for tensor in tensors if is_inexact(tensor) and tensor.element_size() < 4):
+        for dtype in (tensor.dtype for tensor in tensors if tensor.dtype in SIXTEEN_BITS):
             self.units[owner] = max(self.units.get(owner, 0.0), unit_of(dtype))
 
 
@@ -160,7 +144,7 @@ class Forcing(_Checkpoints):
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
         for tensor, taped in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
-            own = without_repeats(tensor.data)
+            own = without_repeats(self.values.of(tensor).detach())
             if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
             real = taped.to(own.device)
@@ -168,25 +152,23 @@ class Forcing(_Checkpoints):
                 self._owners.append(owner)
                 self._errors.append(error_of(real, own) / (1 + _FEW / own.numel()))
             if use is not _Use.ARGUMENT and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
-                with torch.inference_mode(own.is_inference()):
-                    own.copy_(real)
+                self.values.assign(tensor, real)
 
-    def errors(self) -> ModuleErrors:
-        """After the pass."""
+    def errors(self, run: Float64Run) -> ModuleErrors:
+        """After the pass. `run` is the plain one of its kind."""
         by_owner = defaultdict(list)
         for owner, error in zip(self._owners, fetched(self._errors), strict=True):
             by_owner[owner].append(error)
-        opaque = {name for name in by_owner if self.work[name] != self._tape.work[name] or "unseen" in self.work[name]}
-        branching = {name for name in by_owner if self._tape.lines[name] - self.lines[name] - {None}}
         errors = {owner: largest(errors) for owner, errors in by_owner.items()}
-        return ModuleErrors(errors, opaque | branching, branching, self.called, self._tape.units)
+        opaque, replaced = (set(map(_owner, each)) for each in (run.unseen | run.replaced, run.replaced))
+        return ModuleErrors(errors, opaque, replaced, self.called, self._tape.units)
 
 
 @dataclass(frozen=True)
 class ModuleErrors:
     errors: dict[str, RelativeError]  # each module's largest, in the order in which they first hand something on
-    opaque: set[str]  # gm cannot see their operators, or float64 takes another branch in them
-    branching: set[str]  # the latter
+    opaque: set[str]  # they run a kernel that gm cannot see
+    replaced: set[str]  # and that the reference does without
     called: set[str]
     units: dict[str, float]
 
@@ -201,14 +183,17 @@ class ModuleErrors:
                 limits[module] = limit.rounded()
         return unit, limits
 
+    def kernels(self) -> dict[str | None, float]:
+        """About the smallest change that fails, for each module that only this check answers for."""
+        unit, limits = self.limits("fp32")
+        return {None if n == OUTSIDE else n: limits.get(n, floor_of(unit)).rms for n in sorted(self.replaced)}
+
     def first_fault(self, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
         """The first module that is over its limit in every recording. `then` are the modules that ran in those."""
         gone = [name for name in then if name not in self.called]
         for module, error in self.errors.items():
             is_new = module != OUTSIDE and module not in then
             limit = largest(_limit(module, accuracy, gone, is_new) for accuracy in recorded)
-            if module in self.branching and any(limit == floor_of(each.unit) for each in recorded if each.unit):
-                limit = RelativeError(limit.rms * _OF_A_BRANCH, limit.worst)
             if error.over(limit) > 1:
                 return ModuleFault(module, error, limit, module in self.opaque)
         return None
@@ -229,16 +214,6 @@ def floor_of(unit: float) -> RelativeError:
     return _COARSE_FLOOR.times(unit) if unit else _FLOAT32_FLOOR
 
 
-def _own_line(call: Call) -> Hashable:
-    """None for a call from inside torch, whose own code may differ by dtype."""
-    frame = call.frame
-    if frame is None or line_of(call) != (frame.f_code, frame.f_lineno):
-        return None
-    is_plain = call.operator.name in ("add", "sub", "mul", "div", "pow", "gt", "ge", "lt", "le")
-    constants = (value for value in call.args if is_plain and isinstance(value, (int, float)))
-    return frame.f_code, frame.f_lineno, *(value for value in constants if _EPSILON < abs(value) < -MASK)
-
-
 def _owner(module: str | None) -> str:
     return OUTSIDE if module is None else module
 
@@ -249,7 +224,3 @@ def _judged_in(value: Any) -> list[Tensor]:
 
 def _kept(tensor: Tensor) -> Tensor:
     return kept(without_repeats(tensor.detach()))
-
-
-def _is_bulk(value: Any) -> bool:
-    return is_judged(value) and value.numel() > _BULK

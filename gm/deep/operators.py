@@ -18,12 +18,15 @@ from gm.deep.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is
 from gm.environment.detect import CPU, TORCH_RELEASE
 from gm.environment.flags import Flags
 from gm.run.decisions import kind_of
-from gm.run.operators import ATTENTION, Call, Operator
+from gm.run.exact import Exact, NoKernel
+from gm.run.formulas.attention import bias_of
+from gm.run.formulas.defaults import with_own_defaults
+from gm.run.nudge import Nudge
+from gm.run.operators import Call, Operator
 from gm.run.runner import Context, Runner
 from gm.run.stream import Interceptor, Proceed
-from gm.run.widening import Nudge, Widening
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, widened
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_float8, is_inexact, is_narrow, widened
 
 # In units of one rounding. Healthy 16-bit operators reach 0.8 and 3.5, and TF32 products 1.1 and 6.1. Sums in 16 bits
 # start at 1.8, and 8 elements that are 25% off at 31.
@@ -39,7 +42,8 @@ _ROUNDS_OFTEN = {
     **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), _TERM_BY_TERM),
     **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
 }
-_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2}  # the CPU's plain kernel adds up a batch item by item
+# The CPU's plain convolution adds up a batch item by item. Attention rounds its probabilities and their gradients.
+_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2, "backward": 3}
 # Some of torch's norms take the variance as E[x²] - E[x]². In float32, on groups of two, that reached 4,200 units.
 _NORM_FACTOR = 64
 # These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
@@ -55,7 +59,7 @@ _NOT_JUDGED = (
         "grid_sampler_2d_backward",
         "grid_sampler_3d_backward",
     ),
-    *("euclidean_dist", "cdist", "rnn", "lstm", "gru", "attention"),
+    *("euclidean_dist", "cdist", "rnn", "lstm", "gru", "multi_head_attention"),
 )
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
 _STEP, _SAMPLES = 2.0**-16, 3  # a move far above float32's noise, in case a kernel has no float64, and still linear
@@ -81,12 +85,7 @@ class _Judge(Interceptor):
         self._exact_on_cpu = exact_on_cpu
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        if not _can_judge(call.operator) or call.within_attention or kind_of(call) == "step":
-            return proceed(call)
-        return self.attention(call, proceed)
-
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        limit = _limit_of(call)
+        limit = _limit_of(call) if _can_judge(call.operator) and kind_of(call) != "step" else None
         if limit is None or call.argument("dropout_p"):
             return proceed(call)
         self._counts[call.operator.label] += 1
@@ -96,20 +95,23 @@ class _Judge(Interceptor):
         raise NotImplementedError
 
     def exact(self, call: Call, nudge: Nudge | None = None) -> list[Tensor]:
-        """The results in float64, or none if there is no kernel for that. The call's own arguments stay as they are."""
-        widening = Widening(nudge)
+        """The results with more bits. The call's own arguments stay as they are.
+
+        There are none if no other kernel than the call's own gives them. A pass with twins then runs the operator as it
+        is, or enters it, so that the reference and the module around it answer for it.
+        """
+        exact, call = Exact(nudge), with_own_defaults(call)
         if self._exact_on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
             call = call.map(_copy_on_cpu)
-        elif call.operator.writes or "batch_norm" in call.operator.name:  # which updates its statistics unannounced
-            call = call.cloned()
-        if call.operator.writes:
-            call = call.map(widening.widen)
+        has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())
+        written = {id(each): exact.widen(each) if is_narrow(each) else each.clone() for each in call.written()}
+        call = call.map(lambda value: written.get(id(value), value)) if written else call
         try:
             with torch.no_grad():
-                run = widening.attention if call.operator.name == ATTENTION else widening.operator
-                return call.results_of(run(call, Call.run))
-        except (RuntimeError, TypeError, ValueError):
+                results = call.results_of(exact.operator(call, Call.run))
+        except NoKernel:
             return []
+        return results if has_16_bits or not exact.in_float32 else []
 
 
 class Screen(_Judge):
@@ -119,13 +121,16 @@ class Screen(_Judge):
         super().__init__(exact_on_cpu)
         self._judged: list[tuple[Hashable, RelativeError]] = []
         self._errors: list[Tensor] = []
+        self.foreign: dict[str, float] = {}  # other libraries' 16-bit operators: the smallest change that fails
 
     def judge(self, site: Hashable, call: Call, proceed: Proceed, limit: RelativeError) -> Any:
         exact = self.exact(call)
         result = proceed(call)
+        if exact and not call.operator.is_torchs and any(each.dtype in SIXTEEN_BITS for each in call.tensors()):
+            self.foreign[call.operator.label] = limit.rms
         for _, real, wide in _pairs(call.results_of(result), exact):
             self._judged.append((site, limit))
-            counted = _attended(call, wide)
+            counted = _counted(call, wide)
             has_room = counted is None and limit == _FLOAT32_LIMIT.times(unit_of(torch.float32))
             self._errors.append(error_at_most(real, wide) if has_room else error_of(real, wide, counted=counted))
         return result
@@ -152,7 +157,7 @@ class _Exam(_Judge):
         terms = self._terms(call, exact)
         result = proceed(call)
         for at, real, wide in _pairs(call.results_of(result), exact):
-            (error,) = fetched([error_of(real, wide, terms=terms.get(at), counted=_attended(call, wide))])
+            (error,) = fetched([error_of(real, wide, terms=terms.get(at), counted=_counted(call, wide))])
             known = self.faults.get(call.operator.label)
             if error.over(limit) > max(1.0, _CLEARLY_WORSE * known.error.over(known.limit) if known else 0):
                 self.faults[call.operator.label] = OperatorFault(before, at, error, limit)
@@ -160,7 +165,11 @@ class _Exam(_Judge):
 
     def _terms(self, call: Call, exact: list[Tensor]) -> dict[int, Tensor]:
         """How far each element moves, per unit, when every argument is moved. For a product that is its terms' size."""
-        if call.operator.name == ATTENTION and call.argument("query").dtype in SIXTEEN_BITS:
+        if (
+            call.operator.is_attention
+            and not call.operator.is_backward
+            and call.argument("query").dtype in SIXTEEN_BITS
+        ):
             call = _with_exact_scores(call)
         squares = [torch.zeros_like(tensor).abs() for tensor in exact]
         for sample in range(_SAMPLES):
@@ -183,7 +192,7 @@ def _can_judge(operator: Operator) -> bool:
 
 def _is_among(operator: Operator, words: Sequence[str]) -> bool:
     """Whether it is one of torch's own, and its name holds one of these words."""
-    return operator.label.startswith("aten.") and any(f"_{word}_" in f"_{operator.name}_" for word in words)
+    return operator.is_torchs and any(f"_{word}_" in f"_{operator.name}_" for word in words)
 
 
 def _limit_of(call: Call) -> RelativeError | None:
@@ -192,8 +201,10 @@ def _limit_of(call: Call) -> RelativeError | None:
     dtypes = {tensor.dtype for tensor in tensors if tensor.element_size() > 1}
     asked = call.argument("dtype") or call.argument("out_dtype")
     dtypes |= {asked} if dtypes and asked in SIXTEEN_BITS else set()
+    if call.operator.factors and any(map(is_float8, tensors)):  # tensor cores add such products up in about 14 bits
+        dtypes.add(torch.bfloat16)
     unit = max(map(unit_of, dtypes), default=0.0)
-    if unit < unit_of(torch.float32) or not all(is_judged(tensor) or not tensor.numel() for tensor in tensors):
+    if unit < unit_of(torch.float32) or not all(is_judged(t) or is_float8(t) or not t.numel() for t in tensors):
         return None
     if unit > unit_of(torch.float32):
         often = _PRODUCT_ROUNDS_OFTEN if call.operator.factors else _ROUNDS_OFTEN
@@ -213,8 +224,8 @@ def _limit_of(call: Call) -> RelativeError | None:
 
 def _may_multiply(operator: Operator) -> bool:
     """Fused layers and other libraries' operators can hold products too."""
-    is_fused = operator.name in (ATTENTION, "_transformer_encoder_layer_fwd", "_trilinear")
-    return bool(operator.factors) or is_fused or not operator.label.startswith("aten.")
+    is_fused = operator.name in ("_transformer_encoder_layer_fwd", "_trilinear")
+    return bool(operator.factors) or is_fused or not operator.is_torchs
 
 
 def _pairs(results: list[Tensor], exact: list[Tensor]) -> list[tuple[int, Tensor, Tensor]]:
@@ -226,12 +237,15 @@ def _pairs(results: list[Tensor], exact: list[Tensor]) -> list[tuple[int, Tensor
     ]
 
 
-def _attended(call: Call, exact: Tensor) -> Tensor | None:
-    """The queries that may attend to something. The others get whatever the kernel likes."""
-    mask = call.argument("attn_mask") if call.operator.name == ATTENTION else None
-    if mask is None:
+def _counted(call: Call, exact: Tensor) -> Tensor | None:
+    """Kernels give what they like for a query that may attend to nothing, and for a row that is in no group."""
+    if "grouped_mm" in call.operator.name and (call.args[0].ndim, exact.ndim) == (2, 2):
+        return (torch.arange(len(exact), device=exact.device) < call.argument("offs")[-1].to(exact.device))[:, None]
+    bias = bias_of(call) if call.operator.is_attention else None
+    if bias is None:
         return None
-    return (mask if mask.dtype == torch.bool else mask > MASK).any(-1, keepdim=True).to(exact.device)
+    attended = (bias > MASK).any(-1, keepdim=True).to(exact.device)
+    return attended if "scaled_dot" in call.operator.name and not call.operator.is_backward else attended.all()
 
 
 def _with_exact_scores(call: Call) -> Call:

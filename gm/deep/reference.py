@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +10,16 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from gm.compare.differences import failures, metrics_of
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, stored_outputs
 from gm.environment.detect import CPU
 from gm.key import Precision
-from gm.result import Difference
+from gm.result import UNBOUNDED, Difference
+from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
-from gm.run.float64 import Float64, Unavailable
+from gm.run.float64 import Float64, Float64Run
+from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.runner import Runner
-from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Golden
 from gm.tensors.fingerprint import change, fingerprints, is_noise
 from gm.tensors.kinds import SIXTEEN_BITS
@@ -44,17 +47,29 @@ def reference_failures(outputs: Outputs, reference: Golden, slack: float = 1.0) 
     return [msgspec.structs.replace(each, check="reference") for each in found if each.ratio > slack]
 
 
-def check_reference(float64: Float64, golden: Golden, *, on_another_cpu: bool) -> ReferenceVerdict:
-    """`golden` holds a reference. Raises `Unavailable` if the model does not run in float64."""
-    reference, run = golden.reference, float64.run()
-    assert reference is not None
-    slack = FLOAT32_SLACK if run.in_float32 or reference.record.unavailable else 1.0
+def slack_of(run: Float64Run, reference: Golden) -> float:
+    return FLOAT32_SLACK if run.in_float32 or run.unseen or reference.record.unavailable else 1.0
+
+
+def reference_for(float64: Float64, expected: Expectation) -> Golden:
+    """A model that has to run in float32, without autocast, computes what it does at fp32."""
+    assert expected.source and expected.source.reference
+    return expected.source.reference.under("fp32" if float64.run().way.in_float32 else expected.precision)
+
+
+def check_reference(float64: Float64, expected: Expectation) -> ReferenceVerdict:
+    """Raises `Unavailable` if the model does not run with twins."""
+    reference, run, golden = reference_for(float64, expected), float64.run(), expected.source
+    assert golden is not None
+    slack = slack_of(run, reference)
     found = reference_failures(run.outputs, reference, slack)
-    if found and on_another_cpu and (rounded := _tipped_weights(float64.runner, golden)) > slack:
+    if found and expected.on_another_cpu and (rounded := _tipped_weights(float64.runner, golden)) > slack:
         found, slack = reference_failures(run.outputs, reference, rounded), rounded
     tie = tipped_in(reference) if found else None
     if tie and _is_reached_otherwise(float64, reference, slack):
         return ReferenceVerdict([], slack, tie)
+    if found and _follows_another_autocast(float64, golden, expected.precision, slack):
+        return ReferenceVerdict([], UNBOUNDED)
     return ReferenceVerdict(found, slack)
 
 
@@ -84,15 +99,28 @@ def tipped_in(golden: Golden) -> str | None:
 
 def _is_reached_otherwise(float64: Float64, reference: Golden, slack: float) -> bool:
     """Whether the same code gives the reference with the CPU's decisions, or with weights moved by their last bits."""
-    try:
+    with contextlib.suppress(Unavailable):
         if float64.run().way.device != CPU:
-            on_cpu = Float64(float64.runner, CPU).run()
+            on_cpu = Float64(float64.runner, CPU, float64.autocast).run()
             if not reference_failures(float64.again([Replay(on_cpu.decisions)]), reference, slack):
                 return True
-    except (Unavailable, RuntimeError):
-        pass
     nudges = (Nudge(sample, sign * _TIE_NUDGE) for sample in range(_TIE_TRIES) for sign in (1, -1))
     return any(not reference_failures(float64.again(nudge=nudge), reference, slack) for nudge in nudges)
+
+
+def _follows_another_autocast(float64: Float64, golden: Golden, precision: Precision, slack: float) -> bool:
+    """Each kind of device keeps other operators in float32, and a model that looks at dtypes then computes otherwise.
+
+    That is the only change if the model is as it was under the CPU's autocast, and as it was here without any.
+    """
+    reference, device = golden.reference, float64.run().way.device
+    if reference is None or precision not in reference.record.under:
+        return False
+    if golden.record.key.backend != "cpu" or device == CPU:
+        return False
+    passes = Float64(float64.runner, CPU, float64.autocast), Float64(float64.runner, device)
+    pairs = zip(passes, (reference.under(precision), reference), strict=True)
+    return not any(reference_failures(each.run().outputs, stored, slack) for each, stored in pairs)
 
 
 def _tipped_weights(runner: Runner, golden: Golden) -> float:

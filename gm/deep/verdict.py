@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, with_values
+from gm.compare.outputs import SCORES, Outputs, as_recorded, with_values
 from gm.compare.sharpness import sees
-from gm.deep.modules import OUTSIDE, ModuleFault
+from gm.deep.compiled import CompiledFault, compiled_fault
+from gm.deep.modules import ModuleFault
 from gm.deep.operators import OperatorFault
+from gm.deep.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden
 from gm.deep.passes import DeepPasses, Examination
 from gm.deep.reference import check_reference, may_be_a_tie, reference_failures, tipped_in
-from gm.result import BLUNT, Check, Difference
-from gm.run.float64 import Unavailable
+from gm.outcome import Outcome
+from gm.result import BLUNT, UNBOUNDED, Check, Difference
+from gm.run.blame import Unavailable, brief
 from gm.run.runner import Run
 from gm.schema import Accuracy
 
@@ -28,10 +33,21 @@ class DeepVerdict:
     differences: list[Difference] = field(default_factory=list)  # from the reference
     operator: OperatorFault | None = None
     module: ModuleFault | None = None
+    compiled: CompiledFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
     slack: float = 1.0  # of the reference's limit
-    branching: tuple[str, ...] = ()  # modules with code that float64 does not run
-    gaps: dict[Check, str] = field(default_factory=dict)  # why a check could not run, or not wholly
+    kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
+    gaps: dict[Check, str] = field(default_factory=dict)  # why a check that was due could not run, or not wholly
+
+    @classmethod
+    def stopped_by(cls, error: Exception) -> DeepVerdict:
+        """The verdict of checks that an error has ended, be it the model's or gm's own."""
+        if isinstance(error, Unavailable):
+            return cls(gaps={"reference": str(error)})
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return cls(
+            gaps={"reference": f"gm itself failed at {Path(frame.filename).name}:{frame.lineno}, with {brief(error)}"}
+        )
 
     @property
     def is_same_function(self) -> bool:
@@ -39,12 +55,20 @@ class DeepVerdict:
 
     @property
     def failed(self) -> bool:
-        return bool(self.differences or self.operator or self.module)
+        return bool(self.differences or self.operator or self.module or self.compiled)
 
     @property
     def excuses(self) -> bool:
         """Whether a failed output check is explained."""
         return self.tie is not None
+
+    def outcomes(self, differences: Sequence[Difference]) -> dict[Check, Outcome]:
+        """`differences` are those of the output check."""
+        found: dict[Check, Outcome] = dict.fromkeys(self.checks, "passed")
+        found |= dict.fromkeys(self.gaps, "unavailable")
+        if self.failed:
+            found["reference" if self.differences else "operators"] = "failed"
+        return {"output": "passed" if not differences else "excused" if self.excuses else "failed", **found}
 
     def shown(self, differences: Sequence[Difference]) -> Sequence[Difference]:
         """The output check's differences, or else the reference's."""
@@ -55,27 +79,34 @@ _Verdict = TypeVar("_Verdict", bound=DeepVerdict)
 
 
 def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
-    """Whether the output check fails, is blunt, or has passed a change that the reference's local limit would see."""
+    """Whether the output check fails, is blunt, or has passed a change that the reference's local limit would see.
+
+    Equal bits settle only a sharp check: rounding to 16 bits, or to an integer, erases a small change.
+    """
     reference = expected.reference
-    if (reference is None and not expected.accuracies) or is_identical(outputs, expected.golden):
+    if reference is None and not expected.accuracies:
         return False
-    if differences:
+    if differences or (reference and any(output.path.endswith(SCORES) for output in reference.record.outputs)):
         return True
     seen = sees(expected.golden, expected.precision, outputs)
-    if any(seen[output.path] > BLUNT and not output.tolerance for output in outputs):
+    if any(seen.get(output.path, 0) > BLUNT and not output.tolerance for output in outputs):
         return True
-    return reference is not None and bool(reference_failures(outputs, reference))
+    if reference is None or is_identical(outputs, expected.golden):
+        return False
+    return bool(reference_failures(outputs, reference))
 
 
 def check_deeply(passes: DeepPasses, run: Run, expected: Expectation, differences: Sequence[Difference]) -> DeepVerdict:
     """`differences` are those of the output check. A failed reference settles the verdict, so nothing more runs."""
     if differences:  # a diagnosis and a candidate are likely to follow
-        passes.float64.expect_trace()
-    verdict = _by_the_reference(passes, expected)
-    if verdict.failed or not expected.accuracies:
+        passes.float64(run.flags).expect_trace()
+    verdict = _by_the_reference(passes, run, expected)
+    if verdict.failed or verdict.gaps or not expected.accuracies:
         return verdict
     examination = passes.examination(run.flags)
     verdict = by_the_operators(verdict, examination, expected)
+    if not verdict.failed and "reference" in verdict.checks:
+        verdict = by_the_compiled_code(verdict, passes, run)
     if verdict.failed or not differences:
         return verdict
     is_sound = "reference" in verdict.checks and examination.modules is not None
@@ -92,32 +123,45 @@ def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) 
     return None
 
 
-def _by_the_reference(passes: DeepPasses, expected: Expectation) -> DeepVerdict:
+def _by_the_reference(passes: DeepPasses, run: Run, expected: Expectation) -> DeepVerdict:
     if expected.source is None:
         return DeepVerdict()
     try:
-        found = check_reference(passes.float64, expected.source, on_another_cpu=expected.on_another_cpu)
+        if is_far_from_its_golden(passes, run, expected):
+            return DeepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
+        found = check_reference(passes.float64(run.flags), expected)
     except Unavailable as error:
         return DeepVerdict(gaps={"reference": str(error)})
     return DeepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack)
 
 
 def by_the_operators(verdict: _Verdict, examination: Examination, expected: Expectation) -> _Verdict:
+    """The modules are due only if they could be examined at a recording."""
+    unavailable = replace(verdict, gaps=verdict.gaps | {"operators": examination.gap or ""})
     if examination.operators is None:
-        return replace(verdict, gaps=verdict.gaps | {"operators": examination.gap or ""})
-    verdict = replace(verdict, checks=(*verdict.checks, "operators"))
+        return unavailable
+    verdict = replace(verdict, checks=(*verdict.checks, "operators"), kernels=examination.kernels)
     if operator := unaccepted(examination.operators, expected.accuracies):
         return replace(verdict, operator=operator)
+    if not (recorded := [accuracy for accuracy in expected.accuracies if accuracy.unit is not None]):
+        return verdict
     if examination.modules is None:
-        is_said = "reference" not in verdict.checks
-        return verdict if is_said else replace(verdict, gaps={"operators": examination.gap or ""})
-    recorded = [accuracy for accuracy in expected.accuracies if accuracy.unit is not None]
-    module = examination.modules.first_fault(recorded, expected.golden.record.modules) if recorded else None
-    return replace(
-        verdict,
-        module=module,
-        branching=tuple(sorted(name.removesuffix(OUTSIDE) for name in examination.modules.branching)),
-    )
+        return unavailable
+    return replace(verdict, module=examination.modules.first_fault(recorded, expected.golden.record.modules))
+
+
+def by_the_compiled_code(verdict: _Verdict, passes: DeepPasses, run: Run) -> _Verdict:
+    """In float32 the output check sees compiled code sharply by itself."""
+    runner, modules = passes.runner, passes.examination(run.flags).modules
+    unit = modules.limits(run.flags.precision)[0] if modules else 0
+    if not runner.reach.is_compiled or runner.draws or not unit:
+        return verdict
+    try:
+        return replace(verdict, compiled=compiled_fault(passes, run.flags))
+    except Unavailable as error:
+        if "blunt" in runner.options.allow:
+            return replace(verdict, kernels=verdict.kernels | {"torch.compile": UNBOUNDED})
+        return replace(verdict, gaps=verdict.gaps | {"operators": f"a float32 copy does not compile and run ({error})"})
 
 
 def _tie(
@@ -128,7 +172,8 @@ def _tie(
     if not may_be_a_tie(run.outputs, golden, precision, differences):
         return None
     replayed = passes.replayed(run.flags)
-    if replayed is None or replayed.outputs.by_path.keys() != {record.path for record in golden.record.outputs}:
+    paths = {record.path for record in golden.record.outputs}
+    if replayed is None or as_recorded(replayed.outputs, golden).by_path.keys() != paths:
         return None
     if failures(run.outputs, with_values(golden, replayed.outputs), precision, check_dtypes=False):
         return None

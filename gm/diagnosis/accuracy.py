@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gm.compare.outputs import Outputs
+from gm.deep.compiled import CompiledFault
 from gm.deep.modules import OUTSIDE, ModuleFault
 from gm.deep.operators import OperatorFault, Screen
 from gm.deep.verdict import DeepVerdict, by_the_operators
 from gm.diagnosis.backend import cured_by_a_switch
 from gm.diagnosis.investigation import Finding, Investigation
 from gm.diagnosis.switches import Switch
+from gm.names import output_name
 from gm.run.runner import Context, Runner
 from gm.schema import RelativeError
 
@@ -23,7 +25,7 @@ def find(investigation: Investigation) -> Finding | None:
     elif deep and deep.module:
         found = _module_finding(runner, deep.module)
     else:
-        return None
+        return compiled_finding(deep.compiled) if deep and deep.compiled else None
     cure = cured_by_a_switch(investigation) if investigation.differences else None
     if cure is None or not _is_sound_without(investigation, cure):
         return found
@@ -38,9 +40,9 @@ def _is_sound_without(investigation: Investigation, switch: Switch) -> bool:
     def run(within: Sequence[Context]) -> Outputs:
         return investigation.runner.again(investigation.run.flags, within=[switch.off(), *within])
 
-    return not by_the_operators(
-        DeepVerdict(), investigation.passes.examine(run, Screen()), investigation.expected
-    ).failed
+    examination = investigation.passes.examine(run, investigation.run.flags, Screen())
+    verdict = by_the_operators(DeepVerdict(), examination, investigation.expected)
+    return not verdict.failed and not verdict.gaps
 
 
 def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
@@ -50,6 +52,14 @@ def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
     return Finding("backend", module or fault.operator, summary, module, operator=fault.operator)
 
 
+def compiled_finding(fault: CompiledFault) -> Finding:
+    how_far = _how_far(fault.error, fault.limit)
+    summary = (
+        f"The compiled code is unsound, and the eager code is not: for {output_name(fault.path)} in float32, {how_far}."
+    )
+    return Finding("backend", "torch.compile", summary)
+
+
 def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:
     module = None if fault.module == OUTSIDE else runner.parts.label(fault.module)
     code, how_far = (
@@ -57,7 +67,7 @@ def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:
         _how_far(fault.error, fault.limit),
     )
     if fault.is_opaque:
-        unseen = "It runs a kernel that is no operator, or another branch than in float64."
+        unseen = "It runs a kernel that is no operator."
         summary = f"{code} is unsound on this device: given the same inputs, {how_far}. {unseen}"
         return Finding("backend", module or "output", summary, module)
     hint = "Look for a new cast to fewer bits, or a difference of nearly equal values."

@@ -13,6 +13,7 @@ from gm.diagnosis.localise import first_module, locate_at_fp32
 from gm.diagnosis.switches import SWITCHES, Switch
 from gm.environment.detect import CPU
 from gm.result import Experiment
+from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 
 
@@ -70,7 +71,7 @@ def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
     runner, operator = investigation.runner, None
     module = locate_at_fp32(investigation, runner.device, investigation.strict)
     if module is None:  # a trace takes torch off the fused path
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Unavailable):
             for fault in unsound_operators(runner, investigation.run.flags, exact_on_cpu=True)[:1]:
                 module, operator = runner.parts.label(fault.call.module), fault.operator
     text = f"The fault is on this {investigation.key.backend} device's path" + f", first in module {module}" * bool(
@@ -93,7 +94,7 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
     if investigation.deep and investigation.deep.is_same_function:
         module = None if investigation.golden.record.rounds_itself else module  # 16-bit noise hides where it starts
         place = f" It starts in {module}." if module else " No single module is over its limit."
-        summary = f"It is the same function in float64, so the code has lost accuracy or branches on the dtype.{place}"
+        summary = f"It is the same function in float64, so the code has lost accuracy.{place}"
         return Finding("precision", module or investigation.differences[0].path, summary, module)
     if passes_in_float64:
         return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}")

@@ -14,6 +14,7 @@ from gm.diagnosis import (
     draws,
     fingerprints,
     impurity,
+    inconclusive,
     nondeterministic,
     precision,
     reference,
@@ -46,6 +47,7 @@ def _if_outputs_differ(find: Find) -> Find:
 
 
 CAUSES: tuple[Find, ...] = (
+    inconclusive.find,
     fingerprints.dtypes,
     structure.find,
     fingerprints.weights,
@@ -88,7 +90,7 @@ def _mask_over(investigation: Investigation) -> str | None:
     """The input that marks every failing position as padding."""
     inputs, deep, stored = investigation.runner.inputs.tensors(), investigation.deep, investigation.expected.reference
     if deep and deep.differences and stored:
-        return masked_by(investigation.passes.float64.run().outputs, stored, "fp32", inputs)
+        return masked_by(investigation.float64.run().outputs, stored, "fp32", inputs)
     return masked_by(investigation.run.outputs, investigation.golden, investigation.key.precision, inputs)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gm.diagnosis.investigation import Finding, Investigation
 from gm.result import Experiment
+from gm.run.blame import Unavailable
 from gm.run.runner import Run, Runner
 from gm.run.state import GlobalRandom
 from gm.run.stream import Crossing, Interceptor
@@ -45,7 +46,7 @@ def _changed(names: list[str]) -> Finding:
 def _drew(runner: Runner, run: Run, generator: str) -> Finding:
     runner.rewind()
     first = _FirstToDraw(GlobalRandom(runner.device))
-    with contextlib.suppress(Exception):  # the cause stands without the module
+    with contextlib.suppress(Unavailable):  # the cause stands without the module
         runner.again(run.flags, within=[first])
     if first.name is None:
         return Finding("random", None, f"The forward pass draws from {generator} random generator.")

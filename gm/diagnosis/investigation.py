@@ -14,7 +14,8 @@ from gm.deep.passes import DeepPasses
 from gm.deep.verdict import DeepVerdict
 from gm.key import Key
 from gm.result import Difference, Experiment, ExperimentKind, Layer
-from gm.run.float64 import brief
+from gm.run.blame import Unavailable
+from gm.run.float64 import Float64
 from gm.run.runner import Run, Runner
 from gm.schema import Cause, Golden
 
@@ -63,6 +64,10 @@ class Investigation:
         return self.passes.runner
 
     @property
+    def float64(self) -> Float64:
+        return self.passes.float64(self.run.flags)
+
+    @property
     def golden(self) -> Golden:
         """The one that the run was checked against."""
         return self.expected.golden
@@ -74,8 +79,8 @@ class Investigation:
         try:
             precision = "fp32" if golden else self.key.precision
             found = distances(run(), golden or self.golden, precision, check_dtypes=False)
-        except Exception as error:  # the model may not run under this probe
-            return self.note(Experiment(name, "unavailable", brief(error)), kind)
+        except Unavailable as error:
+            return self.note(Experiment(name, "unavailable", str(error)), kind)
         return self.note(experiment_of(name, found), kind)
 
     def note(self, probe: Experiment, kind: ExperimentKind = "run") -> Experiment:

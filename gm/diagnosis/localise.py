@@ -14,7 +14,7 @@ from gm.compare.kernel import clipped
 from gm.deep.passes import Pass
 from gm.diagnosis.investigation import Investigation, ModuleCall
 from gm.result import Experiment, Layer
-from gm.run.float64 import brief
+from gm.run.blame import Unavailable
 from gm.run.trace import Trace, distance
 from gm.schema import Golden
 
@@ -38,8 +38,8 @@ def locate_in(investigation: Investigation, golden: Golden | None, take: Callabl
         return None
     try:
         now = take(backward=any(event.backward for event in stored.events))
-    except Exception as error:
-        investigation.note(Experiment("trace", "unavailable", brief(error)))
+    except Unavailable as error:
+        investigation.note(Experiment("trace", "unavailable", str(error)))
         return None
     module, investigation.layers, investigation.call = first_divergence(
         now, stored, rounds_itself=golden.record.rounds_itself

@@ -13,7 +13,7 @@ from gm.compare.outputs import with_values
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
 from gm.result import Experiment
-from gm.run.float64 import brief
+from gm.run.blame import Unavailable
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
 from gm.run.trace import Trace
@@ -49,8 +49,8 @@ def _repeat(investigation: Investigation) -> Experiment:
     for _ in range(_REPEATS):
         try:
             again = investigation.runner.again(investigation.run.flags, compiled=True)
-        except Exception as error:
-            return investigation.note(Experiment("repeat", "unavailable", brief(error)))
+        except Unavailable as error:
+            return investigation.note(Experiment("repeat", "unavailable", str(error)))
         found = experiment_of("repeat", distances(again, first, investigation.key.precision, check_dtypes=False))
         if found.outcome == "fail":
             break
@@ -59,7 +59,7 @@ def _repeat(investigation: Investigation) -> Experiment:
 
 def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
     runner, twice = investigation.runner, _Twice()
-    with contextlib.suppress(Exception):  # the cause stands without the place
+    with contextlib.suppress(Unavailable):  # the cause stands without the place
         runner.again(investigation.run.flags, within=[twice])
         if twice.culprit is None:
             first, second = (
@@ -74,11 +74,11 @@ def _cure(investigation: Investigation) -> str:
     try:
         with deterministic_algorithms():
             first, second = (runner.again(investigation.run.flags) for _ in "12")
-    except Exception as error:
-        if _CUBLAS_VARIABLE in str(error):
+    except Unavailable as error:
+        if _CUBLAS_VARIABLE in str(error.__cause__):
             return _cure_with_cublas(investigation, name)
-        investigation.note(Experiment(name, "unavailable", brief(error)))
-        return "torch has no deterministic algorithm for it." if "deterministic" in str(error) else ""
+        investigation.note(Experiment(name, "unavailable", str(error)))
+        return "torch has no deterministic algorithm for it." if "deterministic" in str(error.__cause__) else ""
     found = investigation.note(
         experiment_of(
             name,
@@ -110,7 +110,7 @@ class _Twice(Interceptor):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if self.culprit or call.operator.kind in ("view", "random", "blank"):
             return proceed(call)
-        copy = call.cloned() if call.operator.writes else call
+        copy = call.with_copies_to_write()
         other, result = copy.run(), proceed(call)
         pairs = zip(call.results_of(result), copy.results_of(other), strict=True)
         if any(a.shape != b.shape or not bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in pairs):

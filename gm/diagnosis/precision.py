@@ -13,6 +13,7 @@ from gm.compare.outputs import Outputs
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of, passes_clearly
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.result import Experiment
+from gm.run.blame import Unavailable, theirs
 
 
 def set_by_the_model(investigation: Investigation) -> Finding | None:
@@ -59,7 +60,7 @@ def _one_by_one(flags: Flags) -> dict[str, Flags]:
 
 def _flags_seen(investigation: Investigation) -> Flags:
     watch = _FlagWatch(investigation.runner.device, investigation.run.flags)
-    with contextlib.suppress(Exception):  # then gm's own flags are all that is known
+    with contextlib.suppress(Unavailable):  # then gm's own flags are all that is known
         investigation.runner.again(investigation.run.flags, within=[watch])
     return watch.seen
 
@@ -83,7 +84,7 @@ class _FlagWatch(TorchFunctionMode):
         if args and isinstance(args[0], torch.Tensor):
             matmul = seen.matmul if now.matmul == STRICT.matmul else now.matmul
             self.seen = Flags(seen.cudnn_tf32 or now.cudnn_tf32, matmul, seen.autocast or now.autocast)
-        return func(*args, **(kwargs or {}))
+        return theirs(func, *args, **(kwargs or {}))
 
 
 class _Overrule(TorchFunctionMode):
@@ -101,6 +102,6 @@ class _Overrule(TorchFunctionMode):
             now.autocast if keep.autocast else None,
         )
         if wanted == now or not args or not isinstance(args[0], (torch.Tensor, list, tuple, str)):
-            return func(*args, **(kwargs or {}))
+            return theirs(func, *args, **(kwargs or {}))
         with float32_flags(wanted), autocast(self._device, wanted.autocast):
-            return func(*args, **(kwargs or {}))
+            return theirs(func, *args, **(kwargs or {}))

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from gm.deep.outdated import NEVER_THE_FUNCTION
 from gm.deep.reference import reference_failures, tipped_in
 from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
 from gm.diagnosis.localise import first_module, locate_in
 from gm.environment.detect import CPU
 from gm.result import Experiment
-from gm.run.float64 import Float64, Unavailable
+from gm.run.blame import Unavailable
+from gm.run.float64 import Float64
+from gm.tensors.kinds import SIXTEEN_BITS
 
-_WORTH_A_COPY = 50_000_000  # parameters: 400 MB in float64, for an experiment that only chooses between two causes
+_WORTH_A_COPY = 50_000_000  # parameters: 200 MB in float32, for an experiment that only chooses between two causes
 
 
 def find(investigation: Investigation) -> Finding | None:
-    deep, stored, float64 = investigation.deep, investigation.expected.reference, investigation.passes.float64
+    deep, stored, float64 = investigation.deep, investigation.expected.reference, investigation.float64
     if deep is None or stored is None or "reference" not in deep.checks:
         return None
     investigation.note(experiment_of("float64", deep.differences))
@@ -30,13 +33,18 @@ def find(investigation: Investigation) -> Finding | None:
     first = first_module(investigation, module)
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
-    if _passes_with_wide_weights(investigation, deep.slack):
-        fault = "The fault is in code that runs only for 16-bit weights: with float64 ones it passes."
+    if _passes_in_float32(investigation, deep.slack):
+        if not stored.record.has_twins and not investigation.differences:
+            found = f"The model has code that runs only at 16 bits. Unless that is new, {NEVER_THE_FUNCTION}."
+            return Finding("inconclusive", module, f"{found} {first}", module)
+        fault = "The fault is in code that runs only at 16 bits: without those it passes."
         return Finding("backend", module, f"{fault} {first}", module)
     if on_cpu and on_cpu.outcome == "pass":
         fault = f"The fault is on this {investigation.key.backend} device's path: in float64 it passes on the CPU."
         return Finding("backend", module, f"{fault} {first}", module)
     shown = "it fails on the CPU too" if on_cpu and on_cpu.outcome == "fail" else "the code computes something else"
+    if modules := sorted(investigation.runner.parts.label(name) or "The model" for name in float64.run().coarse):
+        first += f" {modules[0]} runs a 16-bit kernel that gm cannot see, and other rounding in that fails too."
     where = module or deep.differences[0].path
     return Finding("model", where, f"{with_the_same(investigation)}, {shown}. {first}", module)
 
@@ -44,22 +52,24 @@ def find(investigation: Investigation) -> Finding | None:
 def _on_the_cpu(investigation: Investigation, slack: float) -> Experiment:
     assert investigation.expected.reference is not None
     try:
-        outputs = Float64(investigation.runner, CPU).run().outputs
+        outputs = Float64(investigation.runner, CPU, investigation.float64.autocast).run().outputs
     except Unavailable as error:
         return investigation.note(Experiment("CPU float64", "unavailable", str(error)))
     found = reference_failures(outputs, investigation.expected.reference, slack)
     return investigation.note(experiment_of("CPU float64", found))
 
 
-def _passes_with_wide_weights(investigation: Investigation, slack: float) -> bool:
-    assert investigation.expected.reference is not None
-    if sum(tensor.numel() for tensor in investigation.runner.parts.state().values()) > _WORTH_A_COPY:
+def _passes_in_float32(investigation: Investigation, slack: float) -> bool:
+    runner, source = investigation.runner, investigation.expected.source
+    assert source and source.reference
+    tensors = (*runner.parts.state().values(), *runner.inputs.tensors().values())
+    has_16_bits = investigation.run.flags.autocast or any(tensor.dtype in SIXTEEN_BITS for tensor in tensors)
+    if not has_16_bits or sum(tensor.numel() for tensor in tensors) > _WORTH_A_COPY:
         return False
     try:
-        outputs = investigation.passes.float64.with_wide_weights()
-    except Exception:
+        return not reference_failures(investigation.float64.in_float32(), source.reference, slack)
+    except Unavailable:
         return False
-    return outputs is not None and not reference_failures(outputs, investigation.expected.reference, slack)
 
 
 def _owner_of(investigation: Investigation, parameter: str) -> str | None:

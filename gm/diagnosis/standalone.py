@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 
 import msgspec
@@ -19,10 +18,11 @@ from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
 from gm.measure.steps import measurement_of
 from gm.result import Diagnosis, Difference
+from gm.run.blame import Unavailable
 from gm.run.runner import Run, Runner
 from gm.steps.passes import passes_of
 
-_WAIVED = frozenset({"nonfinite", "vacuous", "unstable"})  # they make a bad golden, but this one is not kept
+_WAIVED = frozenset({"nonfinite", "vacuous", "unstable", "blunt"})  # they make a bad golden, but this one is not kept
 
 
 def diagnose_model(runner: Runner) -> tuple[Diagnosis, list[Difference]]:
@@ -41,7 +41,7 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
     device: torch.device = CPU
     try:
         reference = runner.again(STRICT, device=CPU)
-    except Exception:  # the model runs only where it is
+    except Unavailable:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
     measurement = measurement_of(passes_of(runner, device), "fp32", reference, quick=True)
     golden = measurement.golden(detect_key(device, "fp32"), reference)
@@ -70,7 +70,8 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
 
 def _unsound_operator(runner: Runner, run: Run) -> Finding | None:
     """At 16 bits the outputs can agree although a kernel is wrong."""
-    with contextlib.suppress(Exception):  # not every model runs under a dispatch mode
-        for fault in () if runner.yields else unsound_operators(runner, run.flags):
-            return operator_finding(runner, fault)
-    return None
+    try:
+        faults = [] if runner.yields else unsound_operators(runner, run.flags)
+    except Unavailable as error:
+        return Finding("inconclusive", "operators", f"The operator check could not be made: {error}.")
+    return operator_finding(runner, faults[0]) if faults else None

@@ -10,7 +10,7 @@ from gm.diagnosis.localise import locate
 from gm.environment.detect import CPU
 from gm.names import output_name, step_of
 from gm.result import Experiment
-from gm.run.float64 import Unavailable
+from gm.run.blame import Unavailable
 from gm.run.steps.progress import FirstSteps
 from gm.schema import Phase
 from gm.steps.passes import StepFloat64
@@ -46,7 +46,7 @@ def _in_float64(investigation: Investigation, departure: Departure) -> Finding:
     first = f"The run is as it was up to step {departure.step}, where {what}."
     if departure.step == 0:
         first = f"In step 0, {what}."
-    is_elsewhere = investigation.on_cpu and investigation.passes.float64.run().way.device != CPU
+    is_elsewhere = investigation.on_cpu and investigation.float64.run().way.device != CPU
     if is_elsewhere and _on_the_cpu(investigation).outcome == "pass":
         fault = f"The fault is on this {investigation.key.backend} device's path: in float64 it passes on the CPU."
         return Finding("backend", where, f"{fault} {first}", module)
@@ -77,7 +77,7 @@ def _place(investigation: Investigation, departure: Departure) -> tuple[str, str
 
 
 def _traced(investigation: Investigation) -> str | None:
-    float64 = investigation.passes.float64
+    float64 = investigation.float64
     return locate(
         investigation, investigation.expected.reference, lambda within: float64.again([FirstSteps(1), *within])
     )
@@ -86,7 +86,9 @@ def _traced(investigation: Investigation) -> str | None:
 def _on_the_cpu(investigation: Investigation) -> Experiment:
     assert investigation.expected.reference is not None
     try:
-        found = check_steps(StepFloat64(investigation.runner, CPU), investigation.expected.reference)
+        found = check_steps(
+            StepFloat64(investigation.runner, CPU, investigation.float64.autocast), investigation.expected.reference
+        )
     except Unavailable as error:
         return investigation.note(Experiment("CPU float64", "unavailable", str(error)))
     return investigation.note(experiment_of("CPU float64", found.differences))

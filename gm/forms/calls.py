@@ -20,11 +20,15 @@ def own_code(model: Model) -> list[CodeType]:
 
 def calls_of(code: list[CodeType], run: Callable[[], object]) -> Calls:
     """By the profiler, since a hook would change what torch compiles or fuses. Compiled code is other code."""
+    profile = cProfile.Profile()
     try:
-        with cProfile.Profile() as profile:
-            run()
-    except Exception:  # the form runs only once, or another profiler is at work
+        profile.enable()
+    except ValueError:  # another profiler is at work
         return {}
+    try:
+        run()
+    finally:
+        profile.disable()
     wanted = set(map(id, code))
     found = ((each.code, each.callcount) for each in profile.getstats() if id(each.code) in wanted)
     return {(own.co_filename, own.co_firstlineno): count for own, count in found if isinstance(own, CodeType)}

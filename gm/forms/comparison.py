@@ -12,7 +12,7 @@ import torch
 
 from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, split_tree, to_records, with_values
+from gm.compare.outputs import Outputs, is_beside, split_tree, to_records, with_values
 from gm.forms.eager import Eager, without_gradients
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute, Product
@@ -96,8 +96,12 @@ class FormRuns:
         return with_values(golden, self.outputs([self.eager.product(recipe)])[0])
 
     def covered(self, golden: Golden) -> Golden:
-        """The golden without its gradients, if the form has none."""
-        outputs = tuple(record for record in golden.record.outputs if self.has_gradients or not record.gradient)
+        """The golden without what gm has added to it, and without its gradients if the form has none."""
+        outputs = tuple(
+            record
+            for record in golden.record.outputs
+            if not record.gradient or (self.has_gradients and not is_beside(record.path))
+        )
         return Golden(msgspec.structs.replace(golden.record, outputs=outputs), golden.tensors)
 
     def outputs(self, products: Sequence[Product]) -> list[Outputs]:

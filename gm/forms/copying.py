@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from gm.errors import UsageError
-from gm.run.float64 import brief
+from gm.run.blame import brief
 from gm.run.model_parts import ModelParts
-from gm.tensors.kinds import is_inexact
+from gm.tensors.kinds import widened_to
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
 
@@ -83,9 +82,3 @@ def _names_in(code: types.CodeType) -> set[str]:
 def overlap(first: ModelParts, second: ModelParts) -> bool:
     held = [{id(each) for each in (*parts.modules().values(), *parts.state().values())} for parts in (first, second)]
     return not held[0].isdisjoint(held[1])
-
-
-def widened_to(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
-    is_real = is_inexact(tensor) and not tensor.is_complex()
-    is_narrower = dtype and is_real and tensor.element_size() * 8 < torch.finfo(dtype).bits
-    return tensor.to(dtype) if is_narrower else tensor

@@ -18,7 +18,7 @@ from gm.measure.assemble import assemble
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference
 from gm.measure.trials import limit_from
-from gm.run.float64 import Unavailable
+from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.schema import Golden
 from gm.tensors.kinds import is_inexact

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from gm.cases.build import made
 from gm.cases.declare import Case
 from gm.environment.flags import Flags
-from gm.forms.copying import copy_of, overlap, widened_to
+from gm.forms.copying import copy_of, overlap
 from gm.forms.engine import Tapping
-from gm.run.float64 import by_default
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
+from gm.run.settings import by_default
 from gm.tensors import portable_rng
-from gm.tensors.kinds import copy_on, is_inexact
+from gm.tensors.kinds import copy_on, is_inexact, widened_to
 
 Model = Callable[..., Any]
 Source = Callable[[], tuple[Model, object]]  # gives a model of its own each time, and the inputs

@@ -18,7 +18,7 @@ from gm.forms.source import Recipe
 from gm.forms.steps.verdict import judge_run
 from gm.forms.ties import shown_tie, tied_decision
 from gm.result import BLUNT, Difference
-from gm.run.float64 import brief
+from gm.run.blame import brief
 from gm.schema import Golden
 
 _NO_GRADIENTS = "The form's output is outside of autograd, so its gradients were not checked."
@@ -60,8 +60,10 @@ def _also_without_autograd(verdict: FormVerdict, runs: FormRuns, recipe: Recipe,
     golden = runs.covered(standard.expected.golden)
     try:
         own = runs.beside(recipe, golden)
-    except Exception:  # the model needs autograd itself
-        return verdict
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+        return verdict  # the model needs autograd itself
     found = _exactly(runs, recipe, own if runs.eager.draws else golden, standard)
     if found.decisive.failed and found.decisive.recipe == recipe and not runs.eager.draws:
         judge = functools.partial(failures, precision=precision, check_dtypes=False)

@@ -14,6 +14,7 @@ from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.deep.passes import DeepPasses, Examination
+from gm.deep.reference import reference_failures
 from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.errors import Refusal
@@ -22,13 +23,15 @@ from gm.measure.assemble import Limits, assemble
 from gm.measure.compiled import eager_outputs, require_as_eager
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
-from gm.measure.refusals import effective, is_blind, require_finite, require_informative, require_stable
+from gm.measure.refusals import effective, refusal, require_finite, require_informative, require_sharp, require_stable
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
-from gm.run.float64 import brief
+from gm.names import step_of
+from gm.run.blame import Unavailable
+from gm.run.float64 import Float64
 from gm.run.runner import Runner
 from gm.run.trace import Trace
-from gm.schema import Accuracy, Golden, Refused, Tolerance
+from gm.schema import Accuracy, Golden, Refused
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
 
@@ -47,6 +50,7 @@ class Measurement:
         outputs = outputs if quick else eager_outputs(self._runner, passes.device, precision, outputs)
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
         self._unavailable: dict[str, str] = {}
+        self._float64 = passes.float64(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
         self._noise = self._noise_kind(passes, Flags.of(precision), outputs, self._reference)
         self.warnings: list[str] = []
@@ -59,13 +63,19 @@ class Measurement:
         """`outputs` is the result at the key's precision. A refusal at one of the others is recorded, not raised."""
         require_finite(outputs, self._allow, "" if key.precision == "fp32" else f" at {key.precision}")
         eager = outputs if self._quick else eager_outputs(self._runner, self._passes.device, key.precision, outputs)
-        limits, refused = {key.precision: self._limits(key.precision, eager)}, {}
-        for precision in (p for p in PRECISIONS if p in also and p != key.precision):
+        limits, accuracy, refused, under = {}, {}, {}, dict[Precision, Golden]()
+        for precision in dict.fromkeys([key.precision, *(p for p in PRECISIONS if p in also)]):
+            is_real = precision == key.precision
             try:
-                limits[precision] = self._limits(precision, None)
-            except Refusal as refusal:
-                refused[precision] = Refused(refusal.word or "", refusal.where, str(refusal))
-        accuracy = {} if self._quick else {p: self._accuracy(p, is_real=p == key.precision) for p in limits}
+                own = self._limits(precision, eager if is_real else None)
+                found = None if self._quick else self._accuracy(precision, is_real=is_real)
+                under |= self._reference_under(precision, is_real=is_real)
+            except Refusal as error:
+                if is_real:
+                    raise
+                refused[precision] = Refused(error.word or "", error.where, str(error))
+            else:
+                limits[precision], accuracy[precision] = own, found
         if not self._quick:
             self._warn(limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
@@ -90,17 +100,35 @@ class Measurement:
         )
         evidence = {"weights": fingerprints(weights), "inputs": fingerprints(inputs)}
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
-        return golden.with_reference(self._reference.golden if self._reference else None)
+        return golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
 
     def _record_reference(self) -> Reference | None:
         try:
-            return self._reference_of(detect_key(self._passes.device, "fp32"))
-        except Exception as error:
-            self._unavailable["reference"] = brief(error)
+            return self._reference_of(self._float64)
+        except Unavailable as error:
+            self._unavailable["reference"] = str(error)
             return None
 
-    def _reference_of(self, key: Key) -> Reference:
-        return record_reference(self._passes.float64, key, self._outputs)
+    def _reference_of(self, float64: Float64) -> Reference:
+        return record_reference(float64, detect_key(self._passes.device, "fp32"), self._outputs)
+
+    def _differs(self, float64: Float64, reference: Golden) -> bool:
+        return bool(reference_failures(float64.run().outputs.without_tolerance(), reference))
+
+    def _reference_under(self, precision: Precision, *, is_real: bool) -> dict[Precision, Golden]:
+        """A reference of its own, if autocast makes the model compute something else."""
+        float64 = self._passes.float64(self._flags_at(precision, is_real=is_real))
+        if self._reference is None or float64 is self._float64:
+            return {}
+        try:
+            is_own = self._differs(float64, self._reference.golden)
+            return {precision: self._reference_of(float64).golden} if is_own else {}
+        except Unavailable as error:
+            raise Refusal(None, "output", f"At {precision}, the reference cannot be made: {error}.") from error
+
+    def _flags_at(self, precision: Precision, *, is_real: bool) -> Flags:
+        emulation = None if is_real else self._noise.emulations.get(precision)
+        return emulation[1] if emulation else Flags.of(precision)
 
     @functools.cached_property
     def _fine(self) -> list[Trial]:
@@ -136,7 +164,31 @@ class Measurement:
         require_stable(self._outputs, limits, [t for t in trials if not (t.tipped and has_ties)], self._allow)
         sharp = reference.sharp if reference else ()
         self.warnings += require_informative(self._outputs, limits, precision, self._allow, sharp)
+        if "blunt" not in self._allow and not self._quick:
+            require_sharp(self._unguarded(), limits, precision, self._why_blunt())
         return limits
+
+    def _unguarded(self) -> list[Output]:
+        """The outputs that no reference checks sharply. Late steps of a run drift, and a waiver covers noise."""
+        reference, own = (
+            self._reference,
+            (output for output in self._outputs if not step_of(output.path) or not self._runner.yields),
+        )
+        if reference is None:
+            return list(own)
+        return [
+            o for o in own if o.path in reference.blunt and (o.path in reference.sharp or "vacuous" not in self._allow)
+        ]
+
+    def _why_blunt(self) -> str:
+        if self._reference is None:
+            return f"there is no float64 reference, as {self._unavailable['reference']}"
+        modules = sorted(self._runner.parts.label(name) or "the model" for name in self._float64.run().coarse)
+        return (
+            f"{modules[0]} runs a 16-bit kernel that gm cannot see"
+            if modules
+            else "even in float64, last bits move it so far"
+        )
 
     def _coarse(self, precision: Precision, real: Outputs | None) -> list[Trial]:
         trials = self._noise.coarse(precision)
@@ -149,11 +201,16 @@ class Measurement:
         return trials
 
     def _accuracy(self, precision: Precision, *, is_real: bool) -> Accuracy | None:
-        flags = Flags.of(precision)
         if is_real or precision not in self._noise.emulations:
-            replayed = self._passes.replayed(flags)
-            return self._accuracy_of(self._passes.examination(flags), precision, replayed.tipped if replayed else None)
-        return self._accuracy_of(self._passes.examine(self._noise.emulations[precision]), precision, None)
+            replayed, examination = (
+                self._passes.replayed(Flags.of(precision)),
+                self._passes.examination(Flags.of(precision)),
+            )
+        else:
+            replayed, examination = None, self._passes.examine(*self._noise.emulations[precision])
+        if examination.gap and self._reference and "blunt" not in self._allow:
+            raise refusal("blunt", "output", f"At {precision}, the operator check cannot be made: {examination.gap}.")
+        return self._accuracy_of(examination, precision, replayed.tipped if replayed else None)
 
     @functools.cached_property
     def _trace(self) -> Trace | None:
@@ -164,14 +221,14 @@ class Measurement:
             trace = Trace.take(
                 parts, lambda within: self._runner.again(noise.flags, device=noise.device, within=within)
             )
-        except Exception as error:
-            self._unavailable["trace"] = brief(error)
+        except Unavailable as error:
+            self._unavailable["trace"] = str(error)
             return None
         if self._reference and (exact := Trace.stored_in(self._reference.golden)):
             return trace.with_noise([exact], and_theirs=True)
         others = []
         for probe in (noise.float64, functools.partial(noise.nudge, 0)):
-            with contextlib.suppress(Exception):  # recorded as unavailable when the outputs were measured
+            with contextlib.suppress(Unavailable):  # recorded as unavailable when the outputs were measured
                 others.append(Trace.take(parts, probe))
         return trace.with_noise(others)
 
@@ -187,19 +244,8 @@ class Measurement:
 
     @functools.cached_property
     def _unused(self) -> list[str]:
-        return unused_warnings(self._runner, self._noise.flags, self._noise.device, self._is_same)
-
-    def _is_same(self, other: Outputs) -> bool:
-        limits, sharp = self._own_limits, self._reference.sharp if self._reference else ()
-        if other.by_path.keys() != limits.keys():
-            return False
-        for output in self._outputs:
-            limit = limits[output.path]
-            if output.path in sharp and is_blind(output, limit):  # it passes any input, and the reference does not
-                limit = output.comparator.own_limit(output.fields, limit, Tolerance(0, 0))
-            if not output.comparator.agrees(other.by_path[output.path].fields, output.fields, limit):
-                return False
-        return True
+        """Only a pass with twins shows whether a kernel that gm cannot see takes something."""
+        return unused_warnings(self._float64, self._noise.flags, self._noise.device) if self._reference else []
 
     def _accuracy_of(self, examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
         if examination.modules is None and examination.operators is None:

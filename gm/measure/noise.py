@@ -24,8 +24,8 @@ from gm.measure.reference import Reference
 from gm.measure.repeats import repeated, require_repeatable
 from gm.measure.trials import Trial
 from gm.measure.watch import Watch
+from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
-from gm.run.float64 import brief
 from gm.run.runner import Context
 from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
@@ -40,10 +40,10 @@ class Noise:
 
     def __init__(self, passes: DeepPasses, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
         """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
-        self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64
+        self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64(flags)
         self._passes, self._outputs = passes, outputs
         self.unavailable: dict[str, str] = {}
-        self.emulations: dict[Precision, Pass] = {}  # a pass at each precision that `coarse` has measured
+        self.emulations: dict[Precision, tuple[Pass, Flags]] = {}  # for each precision that `coarse` has measured
         self._again = functools.partial(self.runner.again, device=self.device)
         tensors = [tensor for output in outputs for tensor in tensors_of(output.fields).values()]
         floats = list(filter(is_inexact, tensors))
@@ -109,7 +109,7 @@ class Noise:
             trials = self._attempt(probe, functools.partial(way, 0), coarse=True)
             if trials and (way is plain or precision == "tf32" or self._had_autocast(flags)):
                 self.unavailable.pop(probe, None)
-                self.emulations[precision] = functools.partial(way, 0)
+                self.emulations[precision] = functools.partial(way, 0), STRICT if way is plain else flags
                 for sample in range(1, self._roundings):
                     trials += self._attempt(probe, functools.partial(way, sample), coarse=True)
                 return trials
@@ -117,7 +117,7 @@ class Noise:
         return []
 
     def float64(self, within: Sequence[Context]) -> Outputs:
-        return self._float64.again(within) if within else self._float64.run().outputs
+        return (self._float64.again(within) if within else self._float64.run().outputs).without_scores()
 
     def nudge(self, sample: int, within: Sequence[Context]) -> Outputs:
         """16-bit values that the model only widens are the same everywhere, and their last bit is no noise."""
@@ -150,7 +150,7 @@ class Noise:
             trials = [Trial(probe, coarse, run([replay] if self.replays else []))]
             if replay.tipped and self._needs_free:
                 trials.append(Trial(probe, coarse, run([]), tipped=True))
-        except Exception as error:  # whatever the model cannot do under this probe, the other probes serve
-            self.unavailable[probe] = brief(error)
+        except Unavailable as error:  # fewer probes make no limit wider
+            self.unavailable[probe] = str(error)
             return []
         return trials

@@ -12,16 +12,17 @@ import torch
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
-from gm.compare.outputs import Output, Outputs
+from gm.compare.outputs import Output, Outputs, is_beside
 from gm.compare.slices import largest_below
 from gm.key import Key
 from gm.measure.assemble import assemble
-from gm.measure.refusals import is_blind
+from gm.measure.refusals import is_blind, is_blunt
 from gm.measure.trials import Trial, limit_from
+from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
-from gm.run.float64 import Float64, Unavailable
+from gm.run.float64 import Float64, Float64Run
+from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.trace import Trace, Tracer
-from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import Accuracy, Golden
 from gm.steps.reference import ZERO_GRADIENT
 from gm.tensors.blocks import kept
@@ -40,6 +41,7 @@ class Reference:
     golden: Golden
     is_steady: bool  # a last bit tips none of its decisions
     sharp: frozenset[str]  # the outputs that it checks something of
+    blunt: frozenset[str] = frozenset()  # those of which it would pass a change of 1%
 
 
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
@@ -63,7 +65,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     trace, tie = _trace(float64, moved_trace), any(tipped)
     record = msgspec.structs.replace(
         bare.record,
-        unavailable=dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel"),
+        unavailable=inexact_in(run),
         modules=trace.modules if trace else {},
         accuracy={"fp32": Accuracy(tipped=next(filter(None, tipped)))} if tie else {},
     )
@@ -71,7 +73,14 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         Golden(record, bare.tensors | (trace.tensors() if trace else {})),
         not any(place for place, (_, bits) in zip(tipped, _NUDGES, strict=False) if bits == 1),
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
+        frozenset(output.path for output in stored if is_blunt(output, limits[output.path])),
     )
+
+
+def inexact_in(run: Float64Run) -> dict[str, str]:
+    """What had to run with fewer bits, and why."""
+    unseen = dict.fromkeys(sorted(f"a kernel in {name or 'the model'}" for name in run.unseen), "gm cannot see it")
+    return dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel") | unseen
 
 
 def as_stored(output: Output, real: Output | None) -> Output:
@@ -88,7 +97,7 @@ def as_stored(output: Output, real: Output | None) -> Output:
 def _trace(float64: Float64, moved: Tracer | None) -> Trace | None:
     """`moved` has followed a nudged pass already."""
     parts, backward = float64.runner.parts, float64.runner.options.backward
-    with contextlib.suppress(Exception):  # a failure then names no module
+    with contextlib.suppress(Unavailable):  # a failure then names no module
         if parts.roots:
             if moved is None:
                 moved = Tracer(backward)
@@ -102,5 +111,10 @@ def is_finite(outputs: Outputs) -> bool:
 
 
 def _largest_gradient(outputs: Outputs) -> float:
-    tensors = (tensor for output in outputs if output.gradient for tensor in tensors_of(output.fields).values())
+    tensors = (
+        tensor
+        for output in outputs
+        if output.gradient and not is_beside(output.path)
+        for tensor in tensors_of(output.fields).values()
+    )
     return max((largest_below(t, math.inf) for t in tensors if is_inexact(t)), default=0.0)

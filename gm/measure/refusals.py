@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gm.compare.comparators.base import tensors_of
-from gm.compare.outputs import Output, Outputs
+from gm.compare.outputs import WRITTEN, Output, Outputs
 from gm.errors import Refusal, Waiver
 from gm.key import Precision
 from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.remedies import remedy
+from gm.run.scores import is_discrete
 from gm.schema import Limit
 from gm.tensors.blocks import parts_of
 from gm.tensors.kinds import comparable, is_inexact
+
+_GROWTH = 0.01  # a check that would pass this change is refused as blunt
 
 
 def refusal(word: Waiver, where: str, problem: str) -> Refusal:
@@ -51,7 +54,8 @@ def require_informative(
     """
     if "vacuous" in allow:
         return []
-    blind = [output for output in outputs if output.path not in sharp and is_blind(output, limits[output.path])]
+    checked = (output for output in outputs if output.path not in sharp and not output.path.endswith(WRITTEN))
+    blind = [output for output in checked if is_blind(output, limits[output.path])]
     blind_paths = {output.path for output in blind}
     seeing = [output for output in outputs if tensors_of(output.fields) and output.path not in blind_paths]
     sees_gradients = any(output.gradient for output in seeing)
@@ -72,6 +76,14 @@ def require_informative(
             raise refusal("vacuous", output.path, f"{output.name} {problem}, so it checks nothing.")
     paths = ", ".join(output.name for output in blind[:3]) + f" and {len(blind) - 3} more" * (len(blind) > 3)
     return [f"{paths}: zero, or within the limit of zero."] if blind else []
+
+
+def require_sharp(outputs: Iterable[Output], limits: Mapping[str, Limit], precision: Precision, why: str) -> None:
+    """`outputs` are those that no reference checks sharply, and `why` is the reason for that."""
+    for output in outputs:
+        if not output.tolerance and is_blunt(output, limits[output.path]):
+            problem = f"At {precision}, {output.name} could grow by {_GROWTH:.0%} and pass: {why.rstrip('.')}."
+            raise refusal("blunt", output.path, problem)
 
 
 def effective(output: Output, measured: Limit) -> Limit:
@@ -96,6 +108,15 @@ def is_blind(output: Output, measured: Limit) -> bool:
     if not any(map(is_inexact, output.fields.values())):
         return False
     return output.comparator.agrees(output.comparator.blank(output.fields), output.fields, effective(output, measured))
+
+
+def is_blunt(output: Output, limit: Limit) -> bool:
+    """Whether the whole of it could grow by 1% and pass. What is zero or discrete cannot grow by that little."""
+    if output.gradient or not any(map(is_inexact, output.fields.values())) or is_discrete(output) or _is_zero(output):
+        return False
+    tensors = tensors_of(output.fields)
+    grown = {field: comparable(each) * (1 + _GROWTH) for field, each in tensors.items() if is_inexact(each)}
+    return output.comparator.agrees(output.fields | grown, output.fields, limit)
 
 
 def _is_empty(output: Output) -> bool:

@@ -24,8 +24,9 @@ from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.key import Precision
 from gm.names import output_name
+from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
-from gm.run.float64 import Unavailable, brief
+from gm.run.float64 import Float64
 from gm.run.runner import Runner
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import is_inexact
@@ -46,7 +47,7 @@ def require_repeatable(
     runner = passes.runner
     one, two = (repeated(passes, flags) for _ in "12")
     later, gaps = _gaps(one, two), _joined([gaps, _gaps(outputs, one), _gaps(outputs, two)])
-    exact = _in_float64(passes)
+    exact = _in_float64(passes.float64(flags))
     for path, gap in gaps.items():
         if exact is not None and exact.get(path, 0.0) > _SHRINKS * gap:
             raise _refusal(runner, path, gap)
@@ -60,20 +61,16 @@ def repeated(passes: DeepPasses, flags: Flags) -> Outputs:
     """The checked pass once more. Compiled code is left out, since its error is no noise."""
     try:
         return passes.runner.again(flags, device=passes.device)
-    except Exception as error:
-        problem = f"The model ran once, and a second pass from the same state raised {brief(error)}."
+    except Unavailable as error:
+        problem = f"The model ran once, and a second pass from the same state raised {error}."
         raise Refusal(None, "output", f"{problem} {_reason(passes.runner)}") from error
 
 
-def _in_float64(passes: DeepPasses) -> Gaps | None:
+def _in_float64(float64: Float64) -> Gaps | None:
     with contextlib.suppress(Unavailable):
-        run = passes.float64.run()
-        if not run.in_float32:
-            try:
-                again = [passes.float64.again([Replay(run.decisions)]) for _ in "12"]
-            except Exception:
-                return None
-            return _joined([_gaps(run.outputs, each) for each in again])
+        run = float64.run()
+        if not run.in_float32 and not run.unseen:
+            return _joined([_gaps(run.outputs, float64.again([Replay(run.decisions)])) for _ in "12"])
     return None
 
 

@@ -14,14 +14,14 @@ from gm.compare.bounds import FINE_FACTOR, Calibration
 from gm.compare.outputs import Outputs
 from gm.key import Key
 from gm.measure.assemble import Limits, assemble
-from gm.measure.reference import NUDGE_SCALE, Reference, as_stored, is_finite
+from gm.measure.reference import NUDGE_SCALE, Reference, as_stored, inexact_in, is_finite
 from gm.measure.trials import Trial, limit_from
 from gm.names import step_of
-from gm.run.float64 import Unavailable
+from gm.run.blame import Unavailable
+from gm.run.nudge import Nudge
 from gm.run.steps.prints import Prints, lined_up, size_of
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace import Trace
-from gm.run.widening import Nudge
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit, Steps
 from gm.steps.passes import StepFloat64, prints_of
 from gm.steps.reference import PRINT_FLOOR, zero_floor
@@ -52,7 +52,7 @@ def record_step_reference(float64: StepFloat64, key: Key, real: Outputs) -> Refe
     own = _limits(prints, [prints_of(outputs) for outputs in moved])
     record = msgspec.structs.replace(
         bare.record,
-        unavailable=dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel"),
+        unavailable=inexact_in(run),
         modules=trace.modules if trace else {},
         steps=Steps(len(own), columns=prints.columns, tensors=tuple(prints.sizes), lost_at=_lost_at(prints, own)),
     )
@@ -106,7 +106,7 @@ def _lost_at(prints: Prints, limits: Tensor) -> int | None:
 def _trace(float64: StepFloat64) -> Trace | None:
     """Of the first step, forward and backward."""
     take = functools.partial(Trace.take, float64.runner.parts, backward=True)
-    with contextlib.suppress(Exception):  # a failure then names a parameter, or no module
+    with contextlib.suppress(Unavailable):  # a failure then names a parameter, or no module
         if float64.runner.parts.roots:
             moved = take(lambda within: float64.again([FirstSteps(1), *within, Ties(float64.ties.steps)], Nudge(0)))
             return take(lambda within: float64.again([FirstSteps(1), *within])).with_noise([moved])

@@ -14,6 +14,7 @@ import msgspec
 
 from gm.compare.outputs import Outputs
 from gm.deep.passes import DeepPasses, Examination
+from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.key import Key, Precision
 from gm.measure.assemble import Limits
@@ -27,9 +28,11 @@ from gm.measure.trials import Trial
 from gm.measure.watch import Watch
 from gm.names import output_name, step_of
 from gm.run.decisions import Decisions
+from gm.run.float64 import Float64
 from gm.run.steps.progress import FirstSteps
 from gm.schema import Accuracy, Golden, Steps
-from gm.steps.passes import COMPARED_STEPS, StepExamination, StepPasses, prints_of
+from gm.steps.passes import COMPARED_STEPS, StepExamination, StepFloat64, StepPasses, prints_of
+from gm.steps.reference import compare_steps
 from gm.steps.rounding import rounding_limits
 
 _LOOK_BACK, _LOOK_AHEAD = 8, 3  # steps: with the step itself, the twelve samples that a single number gets otherwise
@@ -76,8 +79,12 @@ class StepMeasurement(Measurement):
         steps = Steps(len(prints.values), digest=prints.digest)
         return Golden(msgspec.structs.replace(golden.record, steps=steps), golden.tensors)
 
-    def _reference_of(self, key: Key) -> Reference:
-        return record_step_reference(self._passes.float64, key, self._outputs)
+    def _reference_of(self, float64: Float64) -> Reference:
+        assert isinstance(float64, StepFloat64)
+        return record_step_reference(float64, detect_key(self._passes.device, "fp32"), self._outputs)
+
+    def _differs(self, float64: Float64, reference: Golden) -> bool:
+        return bool(compare_steps(float64.run().outputs, reference, 1.0).differences)
 
     def _vetted(self, limits: Limits, trials: Sequence[Trial], precision: Precision) -> Limits:
         """Any value may drift, and one step may well yield zeros. A run that trains need yield nothing at all."""
@@ -94,9 +101,6 @@ class StepMeasurement(Measurement):
             sharp = self._reference.sharp if prints_of(own).of_kind("yield").any() else ()
             require_informative(own, limits, precision, self._allow, sharp)
         return limits
-
-    def _is_same(self, other: Outputs) -> bool:
-        return prints_of(other).digest == prints_of(self._outputs).digest and super()._is_same(other)
 
     def _accuracy_of(self, examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
         found = super()._accuracy_of(examination, precision, tipped)

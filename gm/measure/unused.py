@@ -1,7 +1,7 @@
 """The inputs and modules that no output depends on, and that a case therefore does not check.
 
-One pass follows each of them through the operators, and finds those that seem to reach no output. A second gives those
-other values, since they can also get there unseen: through NumPy, or a kernel that is no operator.
+One pass follows each of them through the operators. The model is given no other values, since those could break what it
+takes for granted: a floating-point tensor may hold indices, and an integer one offsets.
 """
 
 from __future__ import annotations
@@ -9,27 +9,27 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.compare.kernel import is_equal
-from gm.compare.outputs import Outputs
+from gm.compare.comparators.base import tensors_of
+from gm.deep.errors import error_at_most
 from gm.environment.flags import Flags
+from gm.run.blame import Unavailable
+from gm.run.float64 import Float64
+from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.operators import Call
-from gm.run.placement import placed
 from gm.run.runner import Runner
-from gm.run.steps.progress import FirstSteps, Follower
+from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
-from gm.tensors import portable_rng
-from gm.tensors.kinds import comparable, is_dense, is_inexact, is_opaque
+from gm.tensors.kinds import comparable, is_dense, is_inexact, is_narrow
 from gm.tensors.tree import tensors_in
 
 _NAMES_SHOWN = 5
-_FOLLOWED_STEPS = 2  # of a run: what these leave unused is only a suspect, and the second pass is the whole run
-_FACTORS = 1 << 12  # random ones, repeated over a tensor
+_FAINT = 1e-5  # of its size: what an output would move by if the inputs doubled. float32 hardly shows that
 
 
 class _Flow(Follower):
@@ -40,6 +40,7 @@ class _Flow(Follower):
         self._bits: dict[str, int] = {}
         self._sources: dict[int, int] = {}
         self._used = 0
+        self._is_over = False
 
     def add(self, name: str, tensor: Tensor) -> Tensor:
         bit = self._bits.setdefault(name, 1 << len(self._bits))
@@ -59,7 +60,7 @@ class _Flow(Follower):
         sources = 0 if call.operator.kind == "blank" or is_fresh else self._of(_effective(call))
         result = proceed(call)
         made = [*tensors_in(result), *call.written()]
-        if not made:  # a number, which Python may branch on
+        if not made or self._is_over:  # a number, which Python may branch on, or a gradient that is an output
             self._used |= sources
         given = set() if is_fresh else set(map(_memory, call.tensors()))
         for memory in map(_memory, made):
@@ -71,55 +72,47 @@ class _Flow(Follower):
 
     def result(self, value: Any) -> None:
         self.forward_ends(value)
+        self._is_over = True
+
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        self.forward_ends(tensor)
+        return tensor
 
     def _of(self, tensors: Iterable[Tensor]) -> int:
         return functools.reduce(operator.or_, (self._sources.get(_memory(tensor), 0) for tensor in tensors), 0)
 
 
-def unused_warnings(
-    runner: Runner, flags: Flags, device: torch.device, is_same: Callable[[Outputs], bool]
-) -> list[str]:
-    """`is_same` says whether a result would pass as the model's own."""
-    inputs = {f"input {path}" for path, tensor in runner.inputs.tensors().items() if _can_scramble(tensor)}
-    if not inputs and not _parameters(runner):
+def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> list[str]:
+    runner, run = float64.runner, float64.run()
+    inputs = {f"input {path}" for path, tensor in runner.inputs.tensors().items() if _varies(tensor)}
+    if run.unseen or run.replaced or not (inputs or _parameters(runner)):
         return []
-    again, flow = functools.partial(runner.again, flags, device=device), _Flow(runner)
-
-    def is_unused(names: Collection[str]) -> bool:
-        chosen = _Scrambling(runner, names)
-        with contextlib.suppress(Exception):  # it did depend on them
-            return is_same(
-                again(within=[chosen], change=lambda path, x: _scrambled(x) if f"input {path}" in names else x)
-            )
-        return False
-
-    try:
-        first = again(
-            within=[FirstSteps(_FOLLOWED_STEPS), flow], change=lambda path, x: flow.add(f"input {path}", _scrambled(x))
-        )
-    except Exception:  # it depends on some input, and cannot take other values of it
-        return []
-    ignored = inputs if is_same(first) else set()
-    suspects = (flow.unused() - ignored) & (inputs | _parameters(runner).keys())
-    groups = [group for group in (suspects & inputs, suspects - inputs) if group]
-    found = suspects if suspects and is_unused(suspects) else set[str]()
-    if not found and len(groups) > 1:
-        found = next(filter(is_unused, groups), found)
-    found |= ignored
+    flow = _Flow(runner)
+    runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(f"input {path}", x))
+    found = flow.unused() | (inputs if inputs and _is_numb(float64) else set())
     return _warnings(sorted(found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found))
 
 
-class _Scrambling(contextlib.ExitStack):
-    """Gives parameters other values, once the pass has placed them."""
-
-    def __init__(self, runner: Runner, names: Collection[str]) -> None:
-        super().__init__()
-        self._runner, self._names = runner, names
-
-    def __enter__(self) -> _Scrambling:
-        chosen = {tensor.data_ptr() for name, tensor in _parameters(self._runner).items() if name in self._names}
-        self.enter_context(placed(self._runner.parts, None, lambda x: _scrambled(x) if _at(x) in chosen else x))
-        return self
+def _is_numb(float64: Float64) -> bool:
+    """Whether the inputs reach the outputs, but too faintly to matter. Their last bits show that, in float64."""
+    run, given = float64.run(), float64.runner.inputs.tensors().values()
+    can_move = all(
+        is_narrow(each) and is_dense(each) and bool(comparable(each).real.mul(8).frac().any()) for each in given
+    )
+    if not can_move or float64.runner.yields or run.decisions.taken or run.in_float32:
+        return False
+    try:
+        moved = float64.with_inputs_moved(Nudge(0))
+    except Unavailable:
+        return False
+    for output in run.outputs:
+        theirs = tensors_of(moved.by_path[output.path].fields) if output.path in moved.by_path else {}
+        for field, own in tensors_of(output.fields).items():
+            if own.dtype != torch.float64 or field not in theirs or theirs[field].shape != own.shape:
+                return False
+            if own.numel() and not error_at_most(theirs[field], own)[0] <= _FAINT * LAST_BIT:
+                return False
+    return True
 
 
 def _warnings(inputs: Sequence[str], are_all: bool, modules: Sequence[str]) -> list[str]:
@@ -183,19 +176,9 @@ def _memory(tensor: Tensor) -> int:
     return _at(tensor) and _at(tensor) - int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _can_scramble(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not is_equal(_scrambled(tensor), tensor)
-
-
-def _scrambled(tensor: Tensor) -> Tensor:
-    """Other values of the same kind. Integers only trade places, so that indices stay valid."""
-    if not is_dense(tensor):
-        return tensor
-    values = comparable(tensor.detach())
-    rolled = values.flatten().roll(tensor.numel() // 3 + 1).view(tensor.shape)
-    if not is_inexact(tensor):
-        return rolled.view(tensor.dtype) if is_opaque(tensor.dtype) else rolled.to(tensor.dtype)
-    factors = (torch.from_numpy(portable_rng.uniform("scramble", _FACTORS)) / 2 + 0.5).to(tensor.device, values.dtype)
-    return (rolled * factors.repeat(tensor.numel() // _FACTORS + 1)[: tensor.numel()].view(tensor.shape)).to(
-        tensor.dtype
+def _varies(tensor: Tensor) -> bool:
+    """A mask of ones may well be left out by the model."""
+    values = comparable(tensor.detach()).reshape(-1) if is_dense(tensor) else None
+    return (
+        values is not None and (is_inexact(values) or bool((values != values[:1]).any())) and bool(values.ne(0).any())
     )

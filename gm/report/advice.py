@@ -64,6 +64,8 @@ def about_own_values(case: str) -> str:
 
 
 def _failed(result: Result) -> list[Advice]:
+    if result.form and result.cause == "inconclusive":
+        return []  # its summary has the remedy
     if result.form:
         return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
     if any(text.startswith(NO_CANDIDATE) for text in result.warnings):
@@ -87,6 +89,8 @@ def _failed(result: Result) -> list[Advice]:
         case "random" if result.diagnosis and any(probe.name == OTHER_DRAWS for probe in result.diagnosis.probes):
             anew = Advice("To record it with portable draws wherever gm has them", supersede)
             return [anew] if result.open_choice else [anew, Advice("To keep a golden for this device", diverge)]
+        case "inconclusive":
+            return [Advice("Remove what keeps the check from being made. Or, if the code is right as it is", supersede)]
         case "stateful" | "random":
             return [Advice(remedy(result.cause))]
         case "nondeterministic" if any(difference.source == "user" for difference in result.differences):

@@ -1,4 +1,4 @@
-"""Decisions: the operators whose result jumps, such as a top-k, a rounding, a sampled token or a ReLU's gradient.
+"""Decisions: the operators whose result jumps, such as a top-k, a cast to float8, a sample or a ReLU's gradient.
 
 Rounding can tip one either way. A pass's decisions are kept, and replayed in another pass, so that smooth noise can be
 told from a tie.
@@ -14,9 +14,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gm.run.blame import GM
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import is_dense
+from gm.tensors.kinds import comparable, is_dense, size_of
 from gm.tensors.tree import mapped, tensors_in
 
 # step: the whole result is constant between its jumps. selection: it gives values and their indices.
@@ -33,7 +34,7 @@ _KINDS: dict[str, Kind] = {
 }
 _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
-_TORCH, _GM = str(Path(torch.__file__).parent / "_")[:-1], str(Path(__file__).parents[1] / "_")[:-1]
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
 
 def is_sampled(call: Call) -> bool:
@@ -45,20 +46,35 @@ def kind_of(call: Call) -> Kind | None:
     name, first = call.operator.name, call.args[0] if call.args else None
     if is_sampled(call):
         return "step"
-    if not isinstance(first, Tensor) or call.within_attention or not is_dense(first):
+    if not isinstance(first, Tensor) or not is_dense(first):
         return None
+    if call.reads_bits:
+        return "step" if call.operator.kind != "blank" and (call.operator.makes or call.operator.writes) else None
+    if name == "copy":
+        return "step" if isinstance(call.args[1], Tensor) and _is_stepped(call.args[1].dtype, first.dtype) else None
+    if name.startswith("_scaled_mm"):
+        return "step" if _is_stepped(torch.float32, call.argument("out_dtype") or first.dtype) else None
     if not first.is_floating_point():  # each device sorts equal integers, such as experts' numbers, in its own order
         return "selection" if name in ("topk", "sort") else None
     if name in _POOLS:  # the value is continuous, and only the gradient jumps
         return "selection" if first.requires_grad else None
     if name == "_to_copy":
-        dtype = call.kwargs.get("dtype") or first.dtype
-        return None if dtype.is_floating_point or dtype.is_complex else "step"
-    if name.startswith(("fake_quantize", "_fake_quantize")) and not call.operator.is_backward:
+        return "step" if _is_stepped(first.dtype, call.kwargs.get("dtype") or first.dtype) else None
+    if name.startswith(("fake_quantize", "_fake_quantize", "quantize_per")) and not call.operator.is_backward:
         return "step"
     if name in ("max", "min", "median") and "dim" not in call.operator.parameters:
         return None
     return "step" if name == "div" and call.kwargs.get("rounding_mode") else _KINDS.get(name)
+
+
+def _is_stepped(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast rounds to an integer, or to fewer than 16 bits."""
+    return (
+        source.is_floating_point
+        and size_of(source) > 1
+        and not target.is_complex
+        and (not target.is_floating_point or size_of(target) == 1)
+    )
 
 
 class Sites:
@@ -108,6 +124,8 @@ class Replay(Interceptor):
             return self._gate(call, proceed, kept[0])
         result = proceed(call)
         own = list(tensors_in(result))
+        if not own:
+            return result
         kept = [theirs.to(ours.device, ours.dtype, copy=True) for ours, theirs in zip(own, kept, strict=True)]
         if kind == "selection":
             kept[0] = torch.where(own[1] == kept[1], own[0], kept[0])
@@ -115,13 +133,16 @@ class Replay(Interceptor):
             self._note(call, own[0], kept[0])
         elif own[0].is_floating_point():
             self._note(call, own[1], kept[1])
-        taken = {id(o): o.copy_(k) if o.shape == k.shape else k for o, k in zip(own, kept, strict=True)}
+        taken = {
+            id(o): o.copy_(k) if o.shape == k.shape and not o.is_quantized else k
+            for o, k in zip(own, kept, strict=True)
+        }
         return mapped(lambda value: taken.get(id(value), value), result)
 
     def _gate(self, call: Call, proceed: Proceed, kept: Tensor) -> Any:
         replayed = call.with_argument(1, kept.to(call.args[1].device, call.args[1].dtype))
         if self.tipped is None and not call.operator.writes:
-            self._note(call, call.run(), replayed.run())
+            self._note(call, proceed(call), proceed(replayed))
         return proceed(replayed)
 
     def _note(self, call: Call, own: Tensor, kept: Tensor) -> None:
@@ -147,9 +168,11 @@ class SteadyOrder(Interceptor):
 
 def _is_same_step(own: Tensor, kept: Tensor) -> bool:
     """A step's own value, as that of a quantiser, is rounded in the pass that it was kept from."""
+    if own.is_quantized:
+        return torch.equal(own.int_repr(), kept.int_repr())
     if own.shape != kept.shape or not own.is_floating_point():
-        return torch.equal(own, kept)
-    return bool(torch.isclose(own, kept, rtol=2**-20, atol=0, equal_nan=True).all())
+        return torch.equal(comparable(own), comparable(kept))
+    return bool(torch.isclose(comparable(own), comparable(kept), rtol=2**-20, atol=0, equal_nan=True).all())
 
 
 def _signature(value: Any) -> Hashable:
@@ -163,4 +186,4 @@ def line_of(call: Call) -> Hashable:
     frame = call.frame
     while frame and (frame.f_code.co_filename.startswith(_TORCH) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
-    return None if frame is None or frame.f_code.co_filename.startswith(_GM) else (frame.f_code, frame.f_lineno)
+    return None if frame is None or frame.f_code.co_filename.startswith(GM) else (frame.f_code, frame.f_lineno)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,26 +13,31 @@ from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
+from gm.environment.flags import Flags
 from gm.environment.memory import fits
+from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, SteadyOrder
+from gm.run.exact import Exact
+from gm.run.nudge import Nudge
+from gm.run.operators import Call
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
+from gm.run.scores import Scores
 from gm.run.settings import setting, without_fused_transformer
+from gm.run.stream import Interceptor, Proceed
 from gm.run.trace import Trace, Tracer
+from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
-from gm.run.widening import Nudge, Widening
 from gm.tensors.images import may_give_images
-from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact
-
-
-class Unavailable(Exception):
-    """A probe or a deep check cannot run here."""
+from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened_to
 
 
 @dataclass(frozen=True)
-class _Way:
+class Way:
+    """Where and how the model runs beside its twins."""
+
     device: torch.device
-    copies: bool  # all the model's tensors are widened for the whole pass, and not by each operator
+    in_float32: bool = False  # its weights and inputs are widened to that, and autocast is off
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,17 @@ class Float64Run:
     outputs: Outputs
     decisions: Decisions
     in_float32: frozenset[str]  # operators that have no float64 kernel
-    way: _Way
+    unseen: frozenset[str | None]  # modules with a kernel that cannot run on twins
+    coarse: frozenset[str | None]  # those among them whose kernel rounds to 16 bits
+    way: Way
+    replaced: frozenset[str | None] = frozenset()  # modules whose 16-bit kernel this way does without
 
 
 class Float64:
     """The float64 passes of one model. The first finds a way in which the model runs, and the others keep to it."""
 
-    def __init__(self, runner: Runner, device: torch.device) -> None:
-        self.runner, self._device = runner, device
+    def __init__(self, runner: Runner, device: torch.device, autocast: torch.dtype | None = None) -> None:
+        self.runner, self._device, self.autocast = runner, device, autocast
         self._expects_trace = False
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
 
@@ -68,92 +76,99 @@ class Float64:
         return self._first
 
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
-        return self._pass(self.run().way, within, Widening(nudge), nudge)
+        return self._pass(self.run().way, within, Twins(), Exact(nudge))
 
-    def with_wide_weights(self) -> Outputs | None:
-        """The plain pass, with code that asks for a weight's dtype told float64 too. None if that changes nothing."""
-        way = self.run().way
-        if way.copies or not any(tensor.dtype in SIXTEEN_BITS for tensor in self.runner.parts.state().values()):
-            return None
-        return self._pass(_Way(way.device, True), (), Widening(), None)
+    def with_inputs_moved(self, nudge: Nudge) -> Outputs:
+        return self._pass(self.run().way, (), Twins(), Exact(), Exact(nudge))
+
+    def in_float32(self) -> Outputs:
+        """The plain pass of a model that is told of no 16-bit dtype, and so leaves out the code for those."""
+        return self._pass(Way(self.run().way.device, True), (), Twins(), Exact())
 
     @functools.cached_property
     def _first(self) -> Float64Run | Unavailable:
+        """A 16-bit kernel that gm cannot see would leave its rounding in the result. Other ways may do without it."""
         if self.runner.draws == "torch" or self.runner.unportable:
             return Unavailable(f"in float64, {self.runner.unportable or 'torch'} draws other numbers")
-        reasons = []
-        for way in self._ways():
-            decisions, widening, tracer = Decisions(), Widening(), Tracer(False) if self._expects_trace else None
-            try:
-                outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], widening, None)
-            except Exception as error:
-                reasons.append(brief(error))
-            else:
-                self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
-                return Float64Run(outputs, decisions, frozenset(widening.in_float32), way)
-        return Unavailable(reasons[0])
+        home = float64_device(self._device)
+        first = self._attempt(Way(home))
+        if isinstance(first, Unavailable):
+            other = first if home == CPU else self._attempt(Way(CPU))
+            return first if isinstance(other, Unavailable) else other
+        for way in [Way(home, True), *[Way(CPU)] * (home != CPU)] if first.coarse else ():
+            other = self._attempt(way)
+            if not isinstance(other, Unavailable) and not other.coarse:
+                return replace(other, replaced=first.coarse)
+        if first.coarse and "blunt" in self.runner.options.allow:
+            return Unavailable("a kernel that gm cannot see takes 16 bits only")
+        return self._attempt(first.way) if first.coarse else first
 
-    def _ways(self) -> list[_Way]:
-        """A copy serves code that compares dtypes or writes into its weights, and the CPU a kernel with no float64."""
-        devices = dict.fromkeys([float64_device(self._device), CPU])
-        choices = [True] if self.runner.writes_tensors else [False, True]
-        return [_Way(device, copies) for device in devices for copies in choices]
+    def _attempt(self, way: Way) -> Float64Run | Unavailable:
+        decisions, tracer, twins, exact = Decisions(), Tracer(False) if self._expects_trace else None, Twins(), Exact()
+        try:
+            outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], twins, exact)
+        except Unavailable as error:
+            return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
+        self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
+        unseen = twins.unseen()
+        coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
+        return Float64Run(outputs, decisions, frozenset(exact.in_float32), frozenset(unseen), coarse, way)
 
-    def _pass(self, way: _Way, within: Sequence[Context], widening: Widening, nudge: Nudge | None) -> Outputs:
+    def _pass(
+        self, way: Way, within: Sequence[Context], twins: Twins, exact: Exact, of_inputs: Exact | None = None
+    ) -> Outputs:
         runner, state = self.runner, self.runner.parts.state().values()
-        held = sum(tensor.numel() * (8 if way.copies else tensor.element_size()) for tensor in state)
-        if (way.copies or way.device != runner.device) and not fits(held, way.device):
+        extra = 8 * runner.writes_tensors + 4 * way.in_float32
+        held = sum(tensor.numel() * (extra + tensor.element_size() * (way.device != runner.device)) for tensor in state)
+        if held and not fits(held, way.device):
             raise Unavailable("a copy of the model does not fit in memory")
 
-        def widen(tensor: Tensor) -> Tensor:
-            wide = widening.widen(tensor)
-            return nudge(tensor.clone()) if nudge and wide is tensor and is_inexact(tensor) else wide
+        def widened(tensor: Tensor) -> Tensor:
+            return widened_to(torch.float32 if way.in_float32 else None, tensor)
 
-        own = next(
-            (t.dtype for t in (*state, *runner.inputs.tensors().values()) if is_inexact(t) and not t.is_complex()), None
-        )
+        def with_twin(tensor: Tensor, source: Exact) -> Tensor:
+            """What a pass goes on to change is nudged once, at its start, and not each time that it is read."""
+            if not has_memory(tensor) or not (is_narrow(tensor) or tensor.dtype == torch.float64):
+                return tensor
+            copy = widened(tensor).clone()
+            twins.assign(copy, source.moved(tensor))
+            return copy
+
+        weights = functools.partial(with_twin, source=exact) if runner.changes_weights else widened
+        kernels = _PlainKernels()
         contexts: list[Context] = [
-            placed(runner.parts, None, widen if way.copies else None),
-            setting(torch.backends.mkldnn, "enabled", False),
+            kernels.off(),
+            placed(runner.parts, None, weights if runner.changes_weights or way.in_float32 else None),
             without_fused_transformer(),
-            by_default(torch.float64),
-            _constants_of(own or torch.float32),
         ]
-        unrounded = [Unrounded()] if may_give_images() else []
-        interceptors = [*within, *unrounded, SteadyOrder(), widening]
-        outputs = runner.again(device=way.device, within=[*contexts, *interceptors], change=lambda _, x: widen(x))
-        return unrounded[0].added_to(outputs) if unrounded else outputs
+        scores, unrounded = [Scores()] * runner.is_discrete, [Unrounded()] * may_give_images()
+        outputs = runner.again(
+            Flags(autocast=None if way.in_float32 else self.autocast),
+            device=way.device,
+            within=[*contexts, *scores, kernels, twins, *within, *unrounded, SteadyOrder(), exact],
+            change=lambda _, tensor: with_twin(tensor, of_inputs or exact),
+        )
+        for add in [each.added_to for each in scores] + [each.added_to for each in unrounded]:
+            outputs = add(outputs)
+        return outputs
 
 
-def brief(error: BaseException) -> str:
-    first = str(error).strip().partition("\n")[0][:160]
-    return first if isinstance(error, Unavailable) else f"{type(error).__name__}: {first}"
+class _PlainKernels(Interceptor):
+    """The recurrent layers and norms of oneDNN and cuDNN keep workspace in a layout of their dtype's own."""
 
+    def __init__(self) -> None:
+        self._were_on = {library: library.enabled for library in (torch.backends.mkldnn, torch.backends.cudnn)}
 
-@contextlib.contextmanager
-def by_default(dtype: torch.dtype | None) -> Iterator[None]:
-    """Set the dtype of the tensors that a model makes as it runs. None leaves it as it is."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype or before)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+    @contextlib.contextmanager
+    def off(self, *, is_off: bool = True) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for library, was_on in self._were_on.items():
+                stack.enter_context(setting(library, "enabled", was_on and not is_off))
+            yield
 
-
-@contextlib.contextmanager
-def _constants_of(own: torch.dtype) -> Iterator[None]:
-    """A mask of `finfo(x.dtype).min`, or RMSNorm's default `eps`, would otherwise change with the dtype."""
-    finfo, rms_norm = torch.finfo, getattr(torch, "rms_norm", None)
-    default = finfo(own if own == torch.float64 else torch.float32).eps
-
-    def own_finfo(dtype: torch.dtype = torch.float64) -> torch.finfo:
-        return finfo(own if dtype == torch.float64 else dtype)
-
-    def own_rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
-        assert rms_norm is not None
-        return rms_norm(input, normalized_shape, weight, default if eps is None else eps)
-
-    norm = setting(torch, "rms_norm", own_rms_norm) if rms_norm else contextlib.nullcontext()
-    with setting(torch, "finfo", own_finfo), norm:
-        yield
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        """Their convolutions keep none, and are far faster."""
+        if "convolution" not in call.operator.name:
+            return proceed(call)
+        with self.off(is_off=False):
+            return proceed(call)

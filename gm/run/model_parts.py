@@ -18,7 +18,7 @@ from gm.key import Precision
 from gm.run.inputs import Inputs
 from gm.run.reach import Reach
 from gm.tensors.kinds import is_inexact
-from gm.tensors.tree import items_of
+from gm.tensors.tree import items_of, length_of
 
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
 _MAX_ITEMS = 1_000  # of one container; a longer one is data, such as a vocabulary
@@ -152,7 +152,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _items(value: object) -> list[tuple[str, object]]:
-    if not isinstance(value, (dict, list, tuple)) or len(value) > _MAX_ITEMS:
+    if not isinstance(value, (dict, list, tuple)) or length_of(value) > _MAX_ITEMS:
         return []
     items = enumerate(items_of(value) or ())  # an optimizer's keys are tensors, whose text would be no name
     return [(str(place if isinstance(key, Tensor) else key), item) for place, (key, item) in items]

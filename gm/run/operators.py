@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -11,31 +12,33 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gm.run.blame import theirs
 from gm.schema import Phase
-from gm.tensors.tree import mapped, tensors_in
+from gm.tensors.tree import tensors_in
 
 # view: shares its argument's memory. transfer: copies or casts. lookup: picks elements and rounds nothing.
 # blank: its result does not come from any tensor's values. random: draws. arithmetic: all the others.
 Kind = Literal["view", "transfer", "lookup", "blank", "random", "arithmetic"]
 
-ATTENTION = "scaled_dot_product_attention"
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("_unsafe_view", "set", "resize", "resize_as", "record_stream"), "view"),
-    **dict.fromkeys(("_to_copy", "to", "copy", "lift_fresh", "lift_fresh_copy", "_local_scalar_dense"), "transfer"),
+    **dict.fromkeys(("_to_copy", "copy", "lift_fresh_copy", "_local_scalar_dense"), "transfer"),
     **dict.fromkeys(("clone", "embedding", "index", "index_select", "gather", "cat", "stack", "repeat"), "lookup"),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero", "fill"), "blank"),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), "blank"),
 }
 
-# The operators that tensor cores run, with the places of their factors. Composite ones such as `linear` arrive whole
-# only under inference mode.
+# The operators that tensor cores run, with the places of their factors.
 _PRODUCTS = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "linear", "_grouped_mm"), (0, 1)),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "_grouped_mm"), (0, 1)),
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), (1, 2)),
-    **dict.fromkeys(("convolution", "_convolution", "conv1d", "conv2d", "conv3d", "deform_conv2d"), (0, 1)),
-    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "_cudnn_rnn"), (0, 1)),
+    **dict.fromkeys(("convolution", "_convolution", "deform_conv2d", "_cudnn_rnn"), (0, 1)),
     "convolution_backward": (0, 1, 2),
 }
+_ATTENTION = re.compile(r"aten\._(scaled_dot_product_(flash|efficient|cudnn|fused)|flash|efficient)_attention\w*")
+# Their results after the first are for their own backward pass, and may be left unwritten.
+_WITH_WORKSPACE = ("log_sigmoid_forward", "_ctc_loss", "_cudnn_ctc_loss", "cudnn_batch_norm", "miopen_batch_norm")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,13 @@ class Operator:
     parameters: dict[str, Any]  # in order, with their defaults
     writes: tuple[str, ...] = ()  # the parameters that it changes in place
     factors: tuple[int, ...] = ()  # for a product, the places of what it multiplies
+    results: int = 1
+    makes: bool = True  # it returns a tensor that is none of its arguments
+    is_attention: bool = False  # one of torch's fused kernels, forward or backward
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.label.startswith("aten.")
 
     @property
     def is_backward(self) -> bool:
@@ -61,7 +71,8 @@ class Call:
     kwargs: dict[str, Any]
     module: str | None = None  # the innermost that is running, or whose gradient is being computed
     frame: FrameType | None = None  # of the Python code that made the call
-    within_attention: bool = False
+    enter: Callable[[Call], Any] | None = None  # runs a call so that the operators inside it are part of the stream
+    reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
     moment: tuple[int, Phase] | None = None  # in a run: the step and its phase
 
     @property
@@ -70,10 +81,16 @@ class Call:
         return " in ".join(filter(None, [self.operator.label, self.module]))
 
     def run(self) -> Any:
-        return self.operator.function(*self.args, **self.kwargs)
+        return theirs(self.operator.function, *self.args, **self.kwargs)
 
     def tensors(self) -> list[Tensor]:
-        return [*tensors_in(self.args), *tensors_in(self.kwargs)]
+        found = []
+        for value in (*self.args, *self.kwargs.values()):
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, (list, tuple)):
+                found += [item for item in value if isinstance(item, Tensor)]
+        return found
 
     def argument(self, name: str) -> Any:
         if name in self.kwargs or name not in self.operator.parameters:
@@ -82,25 +99,38 @@ class Call:
         return self.args[place] if place < len(self.args) else self.operator.parameters[name]
 
     def written(self) -> list[Tensor]:
-        return [tensor for name in self.operator.writes for tensor in tensors_in(self.argument(name))]
+        """A batch norm updates its statistics without saying so."""
+        names = self.operator.writes
+        if "batch_norm" in self.operator.name and not self.operator.is_backward and self.argument("training"):
+            names = tuple(dict.fromkeys((*names, "running_mean", "running_var")))
+        return [tensor for name in names for tensor in tensors_in(self.argument(name))]
 
     def results_of(self, result: Any) -> list[Tensor]:
-        """The tensors that hold what the call computed. A forward kernel's results after the first are workspace."""
-        tensors = list(tensors_in(result)) or self.written()
-        return tensors if self.operator.is_backward or not isinstance(result, tuple) else tensors[:1]
+        """The tensors that hold what the call computed."""
+        operator, tensors = self.operator, list(tensors_in(result))
+        if operator.name in _WITH_WORKSPACE or (operator.is_attention and not operator.is_backward):
+            return tensors[:1]
+        return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(self.operator, args, kwargs, self.module, self.frame, self.within_attention, self.moment)
+        return Call(self.operator, args, kwargs, self.module, self.frame, self.enter, self.reads_bits, self.moment)
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)
 
     def map(self, change: Callable[[Any], Any]) -> Call:
-        return self.with_arguments(mapped(change, self.args), mapped(change, self.kwargs))
+        """An operator's arguments nest no deeper than a list."""
 
-    def cloned(self) -> Call:
-        """The call on copies of its tensors, which it may write into."""
-        return self.map(lambda value: value.clone() if isinstance(value, Tensor) else value)
+        def changed(value: Any) -> Any:
+            return [change(item) for item in value] if isinstance(value, (list, tuple)) else change(value)
+
+        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
+        return self.with_arguments(tuple(map(changed, self.args)), kwargs)
+
+    def with_copies_to_write(self) -> Call:
+        """The call on copies of the tensors that it writes into."""
+        copies = {id(tensor): tensor.clone() for tensor in self.written()}
+        return self.map(lambda value: copies.get(id(value), value)) if copies else self
 
 
 @functools.cache
@@ -110,6 +140,7 @@ def operator_of(overload: Any) -> Operator:
     writes = tuple(
         argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
     )
+    is_attention = bool(_ATTENTION.fullmatch(str(overload.overloadpacket)))
     return Operator(
         overload,
         name,
@@ -118,15 +149,11 @@ def operator_of(overload: Any) -> Operator:
         _kind(overload, name, bool(writes)),
         {argument.name: argument.default_value for argument in schema.arguments},
         writes,
-        (0, 1, 2) if "scaled_dot_product" in name else _PRODUCTS.get(name, ()),
+        (0, 1, 2) if is_attention else _PRODUCTS.get(name, ()),
+        len(schema.returns),
+        any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns),
+        is_attention,
     )
-
-
-@functools.cache
-def attention_operator(function: Callable[..., Any]) -> Operator:
-    """Attention as one operator. Its kernels differ by device and dtype, and most have no float64 form."""
-    defaults = dict(query=None, key=None, value=None, attn_mask=None, dropout_p=0.0, is_causal=False)  # noqa: C408
-    return Operator(function, ATTENTION, ATTENTION, f"torch.nn.functional.{ATTENTION}", "arithmetic", defaults)
 
 
 def _kind(overload: Any, name: str, writes: bool) -> Kind:

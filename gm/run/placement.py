@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from gm.run.blame import theirs
 from gm.run.model_parts import ModelParts
 from gm.run.state import Attributes
 from gm.run.state.tensors import version_of
@@ -27,7 +28,7 @@ def placed(
         for tensor in parts.all_tensors(reach):
             own = tensor.data
             stays = device is None or (id(tensor) in reach.on_host and own.device.type == "cpu")
-            data = own if stays else own.to(device)
+            data = own if stays else theirs(own.to, device)
             data = change(data) if change else data
             if data is not own:
                 moved.append((tensor, tensor.data, tensor.grad if tensor.is_leaf else None))
@@ -67,6 +68,6 @@ def visiting(parts: ModelParts, device: torch.device, home: torch.device) -> Ite
 
 
 def _rebind(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:
-    tensor.data = data
+    theirs(setattr, tensor, "data", data)
     if tensor.is_leaf and (grad is not None or tensor.grad is not None):
         tensor.grad = grad

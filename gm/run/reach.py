@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gm.environment.libraries import is_installed
+from gm.tensors.tree import elements_of, length_of
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
@@ -116,8 +117,8 @@ class Reach:
         kind = type(value)
         if isinstance(value, CONTAINERS):
             self.containers.append(value)
-        if isinstance(value, (dict, list, tuple, collections.deque)) and len(value) <= _MAX_ITEMS:
-            yield from dict.items(value) if isinstance(value, dict) else enumerate(value)
+        if isinstance(value, (dict, list, tuple, collections.deque)) and length_of(value) <= _MAX_ITEMS:
+            yield from dict.items(value) if isinstance(value, dict) else enumerate(elements_of(value))
         if kind in (dict, list, tuple):
             return
         if isinstance(value, Iterator) and not _is_users(kind):

@@ -17,16 +17,20 @@ from torch import Tensor
 from gm.compare.outputs import Outputs, split
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
+from gm.run.blame import Unavailable, brief, is_theirs, theirs
 from gm.run.draws.interceptor import PortableDraws
 from gm.run.draws.odds import Odds
 from gm.run.inputs import Change, Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.placement import placed
+from gm.run.scores import is_discrete
+from gm.run.settings import plain_attention
 from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
 from gm.run.steps.drive import Driver, Yields
 from gm.run.stream import Interceptor, Stream
+from gm.run.written import Written, with_written
 from gm.schema import Draws
 from gm.tensors import portable_rng
 from gm.tensors.kinds import copy_on, is_inexact
@@ -67,7 +71,8 @@ class Runner:
         self.draws: Draws | None = None  # of every pass but the ordinary one, once the model is known to draw
         self.first_draw: str | None = None  # the operator, and its module
         self.unportable: str | None = None  # the first draw that stays torch's own among portable ones
-        self._was_searched = self._has_misplaced_generator = False
+        self.unwatchable: str | None = None  # why no pass can be searched for draws
+        self._was_searched = self._has_misplaced_generator = self._draws_in_attention = False
         self.seeds: dict[str, str] = {}  # of the user's own generators that a pass draws from, by path
         self.reach = self.parts.reach()
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=copy_parameters or "stateful" in options.allow)
@@ -77,11 +82,16 @@ class Runner:
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
         self.yields = False  # whether the model is a run of steps, which its first pass shows
+        self.is_discrete = False  # whether some output is discrete
+
+    @property
+    def changes_weights(self) -> bool:
+        return self._is_stateful or self.tensors.are_written
 
     @property
     def writes_tensors(self) -> bool:
         """Whether a pass changes the model's tensors or computes their gradients."""
-        return self._is_stateful or self._needs_grad or self.tensors.are_written
+        return self.changes_weights or self._needs_grad
 
     def run(self, flags: Flags) -> Run:
         """A generator that a lazy import or a compilation drew from once is not the model's doing."""
@@ -97,9 +107,12 @@ class Runner:
             return ordinary
         before, self.draws, self._was_searched = self.draws, "portable", True
         try:
-            outputs = self.again(ordinary.flags)
-        except Exception:  # not every model runs under a dispatch mode
-            if before:
+            was_plain, outputs = self._draws_in_attention, self.again(ordinary.flags)
+            if self._draws_in_attention and not was_plain:
+                outputs = self.again(ordinary.flags)
+        except Unavailable as error:
+            if before or "blunt" not in self.options.allow:
+                self.draws, self._was_searched, self.unwatchable = before, False, str(error)
                 raise
             self.draws = "torch" if self.first_draw else None
             return ordinary
@@ -115,13 +128,21 @@ class Runner:
         change: Change | None = None,
         compiled: bool = False,
     ) -> Outputs:
-        """One more pass, as a probe. `within` is entered last, around the model's own code alone."""
+        """One more pass, as a probe. `within` is entered last, around the model's own code alone.
+
+        What the model raises becomes `Unavailable`. An error of gm's own stays as it is.
+        """
         self.rewind()
         elsewhere = None if device == self.device else device
         with warnings.catch_warnings(), contextlib.nullcontext() if compiled else eagerly():
             warnings.simplefilter("ignore")
-            with placed(self.parts, elsewhere):
-                return self._pass(flags, elsewhere, within, change)[1]
+            try:
+                with placed(self.parts, elsewhere):
+                    return self._pass(flags, elsewhere, within, change)[1]
+            except Exception as error:
+                if is_theirs(error):
+                    raise Unavailable(brief(error)) from error
+                raise
 
     def rewind(self) -> None:
         """Put the model and the random generators back to where they were before the first pass."""
@@ -158,6 +179,7 @@ class Runner:
             return self._run(flags)
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
+        self.is_discrete |= any(map(is_discrete, outputs))
         refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
         return Run(flags, value, outputs, next(refused, None))
 
@@ -171,10 +193,15 @@ class Runner:
     def _portable_draws(self, device: torch.device) -> Iterator[PortableDraws]:
         draws = PortableDraws(device)
         try:
-            with eagerly():  # torch compiles nothing under a dispatch mode
+            # torch compiles nothing under a dispatch mode.
+            with eagerly(), plain_attention() if self._draws_in_attention else contextlib.nullcontext():
                 yield draws
         finally:
-            self.first_draw, self.unportable = self.first_draw or draws.first, self.unportable or draws.unportable
+            self.first_draw = self.first_draw or draws.first
+            if draws.is_fused and not self._draws_in_attention:
+                self._draws_in_attention = True
+            else:
+                self.unportable = self.unportable or draws.unportable
 
     def _pass(
         self,
@@ -200,8 +227,6 @@ class Runner:
         device, gradients = elsewhere or self.device, None
         with float32_flags(flags), _current(device), torch.set_grad_enabled(self._needs_grad):
             inputs = self.inputs.map(prepare, target)
-            if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
-                inputs = inputs.map(lambda _, tensor: tensor.clone())
             driver = Driver(self.parts, self.options, device, within) if self.yields else None
             if driver:
                 within = [*driver.interceptors, *within]
@@ -212,8 +237,11 @@ class Runner:
                 stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
+                if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
+                    inputs = inputs.map(lambda _, tensor: tensor.clone())
+                written = Written({} if driver else inputs.tensors(), None if change else self.inputs.tensors())
                 with autocast(device, flags.autocast):
-                    value = self.model(*inputs.args, **inputs.kwargs)
+                    value = theirs(self.model, *inputs.args, **inputs.kwargs)
                     if driver:
                         value = driver.take(value)
                     elif isinstance(value, Iterator):
@@ -221,11 +249,12 @@ class Runner:
                 stream.finish(value)
                 if self.options.backward:
                     gradients = _gradients(value, self.parts.state() | made)
+                value, gradients, changed = map(stream.values.final, (value, gradients, written.changed()))
         given = self.inputs.tensors()
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
         if is_ordinary:
             inputs.hand_back()
-        return value, odds.added_to(outputs)
+        return value, odds.added_to(with_written(outputs, changed))
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -237,7 +266,7 @@ def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not outputs or not wanted:
         raise UsageError("`backward=True` needs an output that depends on a parameter or a floating-point input.")
     weights = [weighting(path, tensor) for path, tensor in outputs.items()]
-    found = torch.autograd.grad([*outputs.values()], [*wanted.values()], weights, allow_unused=True)
+    found = theirs(torch.autograd.grad, [*outputs.values()], [*wanted.values()], weights, allow_unused=True)
     return {name: gradient for name, gradient in zip(wanted, found, strict=True) if gradient is not None}
 
 

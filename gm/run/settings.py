@@ -23,6 +23,17 @@ def setting(owner: Any, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def by_default(dtype: torch.dtype | None) -> Iterator[None]:
+    """Set the dtype of the tensors that are made without one. None leaves it as it is."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextlib.contextmanager
 def without_fused_transformer() -> Iterator[None]:
     """Before torch 2.2 there is no switch, but any function mode makes torch leave the fused path."""
     if not hasattr(torch.backends, "mha"):

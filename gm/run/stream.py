@@ -17,12 +17,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
-from gm.environment.flags import autocast, autocast_dtype
+from gm.run.blame import is_theirs, theirs
+from gm.run.entering import is_composite, run_higher_order, run_kernel, with_causal_bias
 from gm.run.model_parts import ModelParts
-from gm.run.operators import ATTENTION, Call, attention_operator, operator_of
+from gm.run.operators import Call, operator_of
 from gm.run.settings import setting
+from gm.tensors.kinds import has_memory, holds_values, is_narrow
+from gm.tensors.storages import ByStorage
 
 Proceed = Callable[[Call], Any]
 
@@ -37,8 +41,25 @@ class Crossing:
     caller: str | None
 
 
+class Values:
+    """The values behind the model's tensors. In a real pass those are the tensors themselves."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def final(self, value: Any) -> Any:
+        """A whole result, with those values in place of its tensors."""
+        return value
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        """Give a tensor other values, unknown to autograd."""
+        tensor.data.copy_(value.detach())
+
+
 class Interceptor:
     """Sees, and may change, what a pass does. What it computes itself is not part of the stream."""
+
+    values = Values()  # each pass sets its own
 
     def settings(self) -> AbstractContextManager[Any]:
         """What has to hold during the pass."""
@@ -47,9 +68,9 @@ class Interceptor:
     def operator(self, call: Call, proceed: Proceed) -> Any:
         return proceed(call)
 
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        """A whole call of `scaled_dot_product_attention`, above autograd. Its kernels follow as operators."""
-        return proceed(call)
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        """A tensor goes to Python as a list, which is a copy, or to NumPy. What is returned goes in its place."""
+        return tensor
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         """`value` is `(args, kwargs)` or the output, and the module or its caller goes on with what is returned."""
@@ -64,8 +85,11 @@ class Stream:
 
     def __init__(self, parts: ModelParts, interceptors: Sequence[Interceptor]) -> None:
         self._parts, self._interceptors = parts, interceptors
+        self.values = next((each for each in interceptors if isinstance(each, Values)), Values())
         self._stack: list[str] = []
-        self._is_aside = self._within_attention = False
+        self._is_aside = False
+        self._bits = ByStorage[bool]()  # floating-point memory that the model has viewed as integers
+        self._fault: Exception | None = None  # an error of gm's own, which the model may have caught
         self._first_nodes: list[int] = []  # autograd numbers its nodes; from each of these on, they belong to
         self._node_owners: list[str | None] = []  # this module
 
@@ -73,14 +97,21 @@ class Stream:
     def open(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for interceptor in self._interceptors:
+                interceptor.values = self.values
+                stack.callback(vars(interceptor).pop, "values", None)  # or it would keep the twins alive
                 stack.enter_context(interceptor.settings())
             if self._interceptors:
                 stack.enter_context(setting(nn.Module, "__call__", self._module_call(nn.Module.__call__)))
-            if self._listeners("attention") and (original := getattr(nn.functional, ATTENTION, None)):
-                stack.enter_context(setting(nn.functional, ATTENTION, self._attention_call(original)))
+            for name in ("numpy", "tolist") if self._listeners("escape") else ():
+                stack.enter_context(setting(Tensor, name, self._escape(getattr(Tensor, name), name == "tolist")))
             if self._listeners("operator"):
-                stack.enter_context(Dispatch(self._operator_call()))
-            yield
+                stack.enter_context(with_causal_bias())
+                stack.enter_context(self._mode())
+            try:
+                yield
+            finally:
+                if self._fault:
+                    raise self._fault
 
     def finish(self, value: Any) -> None:
         with self._aside(), _unwatched():
@@ -91,55 +122,72 @@ class Stream:
         own = getattr(Interceptor, method)
         return [getattr(each, method) for each in self._interceptors if getattr(type(each), method) is not own]
 
-    def _chain(self, method: str, last: Proceed) -> Proceed:
-        for listener in reversed(self._listeners(method)):
-            last = functools.partial(listener, proceed=last)
-        return last
-
     @contextlib.contextmanager
     def _aside(self, is_aside: bool = True) -> Iterator[None]:
         before, self._is_aside = self._is_aside, is_aside
         try:
             yield
+        except Exception as error:
+            if self._fault is None and is_aside and not is_theirs(error):
+                self._fault = error
+            raise
         finally:
             self._is_aside = before
 
-    def _operator_call(self) -> Callable[..., Any]:
-        chain = self._chain("operator", Call.run)
+    def _mode(self) -> Dispatch:
+        chain: Proceed = Call.run
+        for listener in reversed(self._listeners("operator")):
+            chain = functools.partial(listener, proceed=chain)
 
-        def dispatch(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def enter(call: Call) -> Any:
+            with self._aside(False), Dispatch(dispatch):
+                return run_kernel(call)
+
+        def dispatch(overload: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if self._is_aside:
                 return overload(*args, **kwargs)
-            module, frame = self._running_module(), sys._getframe(1).f_back
-            return chain(Call(operator_of(overload), args, kwargs, module, frame, self._within_attention))
-
-        return dispatch
-
-    def _attention_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def kernels(call: Call) -> Any:
-            with self._aside(False), setting(self, "_within_attention", True):
-                return call.run()
-
-        chain, operator = self._chain("attention", kernels), attention_operator(original)
-
-        def attention(*args: Any, **kwargs: Any) -> Any:
-            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1))
-            if self._is_aside:
-                return call.run()
-            device = call.argument("query").device
-            if dtype := autocast_dtype(device.type):  # interceptors see what the kernel will be given
-                call = call.map(functools.partial(_as_autocast_gives, dtype))
-            with self._aside(), autocast(device, None):
+            if not isinstance(overload, torch._ops.OpOverload):
+                with Dispatch(dispatch):
+                    return run_higher_order(overload, args, kwargs)
+            operator = operator_of(overload)
+            if operator.kind != "random" and not all(map(holds_values, types)):
+                return NotImplemented  # the subclass then calls operators on the tensors that it wraps
+            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter)
+            if is_composite(call):
+                return enter(call)
+            with self._aside():
+                self._follow_bits(call)
                 return chain(call)
 
-        return attention
+        return Dispatch(dispatch)
+
+    def _follow_bits(self, call: Call) -> None:
+        if call.operator.kind != "view":
+            whole = (each for each in call.tensors() if not each.is_floating_point()) if self._bits else ()
+            call.reads_bits = any(has_memory(each) and self._bits.get(each) for each in whole)
+        elif call.operator.name == "view" and isinstance(dtype := call.argument("dtype"), torch.dtype):
+            is_read = is_narrow(call.args[0]) and not dtype.is_floating_point and not dtype.is_complex
+            if is_read and has_memory(call.args[0]):
+                self._bits.set(call.args[0], True)
+
+    def _escape(self, original: Callable[..., Any], is_copy: bool) -> Callable[..., Any]:
+        listeners = self._listeners("escape")
+
+        def escape(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_aside and not _is_transforming():
+                with self._aside(), _unwatched():
+                    for listener in listeners:
+                        tensor = listener(tensor, self._running_module(), is_copy=is_copy)
+            return theirs(original, tensor, *args, **kwargs)
+
+        return escape
 
     def _module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         names = {id(module): name for name, module in self._parts.modules().items()}
         listeners = self._listeners("module")
 
         def cross(crossing: Crossing, value: Any) -> Any:
-            if not listeners:
+            if not listeners or _is_transforming():
                 return value
             with self._aside(), _unwatched():
                 for listener in listeners:
@@ -149,13 +197,13 @@ class Stream:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             name = names.get(id(module))
             if name is None or self._is_aside:
-                return original(module, *args, **kwargs)
+                return theirs(original, module, *args, **kwargs)
             caller = self._stack[-1] if self._stack else None
             args, kwargs = cross(Crossing(name, module, False, caller), (args, kwargs))
             self._stack.append(name)
             self._own_next_nodes(name)
             try:
-                output = original(module, *args, **kwargs)
+                output = theirs(original, module, *args, **kwargs)
             finally:
                 self._stack.pop()
                 self._own_next_nodes(caller)
@@ -179,6 +227,8 @@ _NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._
 
 
 class Dispatch(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         self._dispatch = dispatch
@@ -188,7 +238,7 @@ class Dispatch(TorchDispatchMode):
         return False  # intercepted passes run eagerly, and torch's own guard would import dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatch(func, args, kwargs or {})
+        return self._dispatch(func, types, args, kwargs or {})
 
 
 def _unwatched() -> AbstractContextManager[Any]:
@@ -196,6 +246,13 @@ def _unwatched() -> AbstractContextManager[Any]:
     return _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Dispatch) else contextlib.nullcontext()
 
 
-def _as_autocast_gives(dtype: torch.dtype, value: Any) -> Any:
-    is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-    return value.to(dtype) if is_eligible else value
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """What gm computes in the middle of a pass is no part of that pass."""
+    with no_dispatch(), torch.no_grad():
+        yield
+
+
+def _is_transforming() -> bool:
+    """Under `vmap` or `grad` of torch.func, tensors are wrappers whose values cannot be taken out."""
+    return getattr(getattr(torch._C, "_functorch", None), "peek_interpreter_stack", lambda: None)() is not None

@@ -5,6 +5,7 @@ In a backward pass a module's output gradient enters it, and its input gradient 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ from gm.run.settings import without_fused_transformer
 from gm.run.stream import Crossing, Interceptor
 from gm.schema import FINGERPRINT_SIZE, Golden
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import is_dense, is_inexact
+from gm.tensors.kinds import has_memory, is_inexact
 from gm.tensors.tree import mapped
 
 _MAX_EVENTS = 4_096  # 120 kB; one pass of a 100-layer transformer takes about 3,000
@@ -113,7 +114,7 @@ class Tracer(Interceptor):
         if len(self.forward) >= _MAX_EVENTS:
             return value
         tensors = tensors_at(value, _is_float, leaving=crossing.leaving)
-        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(tensors)))
+        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(list(map(self.values.of, tensors)))))
         self.counts.append(len(tensors))
         first = next(
             iter(tensors_at(value, lambda tensor: _is_float(tensor) and tensor.requires_grad, leaving=False)), None
@@ -121,8 +122,13 @@ class Tracer(Interceptor):
         if first is None or not self._backward or not torch.is_grad_enabled():
             return value
         own, event = first.clone(), Event(crossing.name, not crossing.leaving, backward=True)
-        own.register_hook(lambda gradient: None if gradient is None else self.gradients.append((event, gradient)))
+        self.values.assign(own, self.values.of(first))
+        own.register_hook(functools.partial(self._keep_gradient, event))
         return mapped(lambda item: own if item is first else item, value)  # its gradient is then this module's alone
+
+    def _keep_gradient(self, event: Event, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.gradients.append((event, self.values.of(gradient)))
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
@@ -140,7 +146,7 @@ def _print_of(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _is_float(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and is_dense(tensor)
+    return is_inexact(tensor) and has_memory(tensor)
 
 
 def _code(event: Event, index: dict[str, int]) -> int:

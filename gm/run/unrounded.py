@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.pixels import UNROUNDED, Pixels
 from gm.compare.outputs import Output, Outputs
 from gm.run.operators import Call
-from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import is_dense
 
@@ -32,19 +30,14 @@ class Unrounded(Interceptor):
     def __init__(self) -> None:
         self._seen: collections.deque[Tensor] = collections.deque(maxlen=_KEPT)
 
-    def settings(self) -> AbstractContextManager[Any]:
-        original = Tensor.numpy
-
-        def numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._keep(tensor)
-            return original(tensor, *args, **kwargs)
-
-        return setting(Tensor, "numpy", numpy)
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        self._keep(self.values.of(tensor))
+        return tensor
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if call.operator.name == "round" and not call.operator.is_backward:
             self._keep(call.args[0].clone() if call.operator.writes else call.args[0])
-        elif call.operator.name in ("_to_copy", "to") and call.argument("dtype") == torch.uint8:
+        elif call.operator.name == "_to_copy" and call.argument("dtype") == torch.uint8:
             self._keep(call.args[0])
         return proceed(call)
 

@@ -1,6 +1,7 @@
 """Whether the real run takes the course that it takes in float64.
 
-float64 knows no autocast and no GradScaler, so a run that misuses either goes wrong only in its real pass.
+With twins nothing overflows or underflows and a GradScaler is off, so a run that misuses one goes wrong only in its
+real pass.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ import torch
 
 from gm.deep.errors import unit_of
 from gm.environment.flags import Flags
+from gm.run.nudge import Nudge
 from gm.run.steps.prints import Prints
 from gm.run.steps.progress import FirstSteps
-from gm.run.widening import Nudge
 from gm.schema import ColumnKind, Phase
 from gm.steps.passes import StepPasses, prints_of
 from gm.steps.rounding import shares_off
@@ -47,7 +48,7 @@ def first_stray(passes: StepPasses, flags: Flags) -> Stray | None:
         return None
 
     def in_float64(nudge: Nudge | None) -> Prints:
-        return prints_of(passes.float64.again([FirstSteps(count), Ties(ties.steps)], nudge))
+        return prints_of(passes.float64(flags).again([FirstSteps(count), Ties(ties.steps)], nudge))
 
     exact, moved, stray = in_float64(None), list[Prints](), None
     for sample in range(_SAMPLES):

@@ -13,8 +13,9 @@ from gm.deep.modules import Forcing, Tape
 from gm.deep.operators import Screen
 from gm.deep.passes import DeepPasses, Examination, Pass
 from gm.environment.flags import Flags
+from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
-from gm.run.float64 import Float64, Unavailable, brief
+from gm.run.float64 import Float64
 from gm.run.runner import Context, Runner
 from gm.run.steps.prints import Prints, StepOutputs
 from gm.run.steps.progress import Dating, FirstForward, FirstSteps
@@ -46,13 +47,14 @@ class StepFloat64(Float64):
 
 
 class StepPasses(DeepPasses):
-    float64: StepFloat64
+    _float64_kind = StepFloat64
 
-    def __init__(self, runner: Runner, device: torch.device) -> None:
-        super().__init__(runner, device)
-        self.float64 = StepFloat64(runner, device)
+    def float64(self, flags: Flags) -> StepFloat64:
+        found = super().float64(flags)
+        assert isinstance(found, StepFloat64)
+        return found
 
-    def examine(self, run: Pass, screen: Screen | None = None) -> Examination:
+    def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Modules are judged in the first forward pass: after it, the weights are no longer those of float64."""
         tape, decisions, ties, fused, operators = Tape(), Decisions(), Ties(), FusedSteps(), None
 
@@ -62,15 +64,13 @@ class StepPasses(DeepPasses):
         try:
             real = first([FirstForward(tape), FirstForward(decisions), ties, *([fused, screen] if screen else [])])
             operators = [*screen.faults(first), *fused.faults] if screen else None
-            if not tape.is_whole:
-                raise Unavailable("what its modules compute does not fit in memory")
-            forcing = Forcing(tape)
-            self.float64.again([FirstSteps(1), FirstForward(forcing), FirstForward(Replay(decisions))])
-            exact = self.float64.again([FirstSteps(COMPARED_STEPS), Ties(ties.steps)])
-        except Exception as error:  # whatever the model cannot do under this check, the others serve
-            return StepExamination(decisions, operators, None, brief(error))
-        phases = rounding_errors(prints_of(real), prints_of(exact))
-        return StepExamination(decisions, operators, forcing.errors(), phases=phases)
+            forcing, float64 = Forcing(tape), self.float64(flags)
+            float64.again([FirstSteps(1), FirstForward(forcing), FirstForward(Replay(decisions))])
+            exact = float64.again([FirstSteps(COMPARED_STEPS), Ties(ties.steps)])
+        except Unavailable as error:
+            return StepExamination(decisions, operators, None, str(error))
+        phases, modules = rounding_errors(prints_of(real), prints_of(exact)), forcing.errors(float64.run())
+        return StepExamination(decisions, operators, modules, kernels=self._kernels(screen, modules), phases=phases)
 
     def replayed(self, flags: Flags) -> None:
         """A run needs no tie to excuse its drift."""

@@ -13,12 +13,12 @@ from torch import Tensor
 from gm.compare.differences import metrics_of
 from gm.compare.kernel import clipped
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.deep.reference import FLOAT32_SLACK, reference_failures, stored_failures
+from gm.deep.reference import FLOAT32_SLACK, reference_failures, slack_of, stored_failures
 from gm.names import step_of
 from gm.result import Difference
+from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.steps.prints import Prints, StepOutputs, lined_up, size_of
 from gm.run.steps.progress import FirstSteps
-from gm.run.widening import LAST_BIT, Nudge
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Column, Golden
 from gm.steps.passes import StepFloat64, prints_of
 from gm.steps.ties import Ties
@@ -51,7 +51,7 @@ class Comparison:
 def check_steps(float64: StepFloat64, reference: Golden) -> Comparison:
     """Raises `Unavailable` if the run does not work in float64."""
     run = float64.run()
-    slack = FLOAT32_SLACK if run.in_float32 or reference.record.unavailable else 1.0
+    slack = slack_of(run, reference)
     first = found = compare_steps(run.outputs, reference, slack)
     ties, places = float64.ties, list[str]()
     while found.differences and len(places) < _MOST_TIES:

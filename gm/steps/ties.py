@@ -13,6 +13,7 @@ from gm.run.decisions import Decisions, Replay, Sites, kind_of
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
 from gm.run.stream import Interceptor, Proceed
+from gm.tensors.kinds import comparable, is_float8
 
 _ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 
@@ -77,4 +78,4 @@ class Ties(Follower):
 
 def _choice(kept: Tensor) -> Tensor:
     """Of a gate, the value that it looked at is kept, and its side of 0 or of a whole number decides."""
-    return kept.floor() if kept.is_floating_point() else kept
+    return comparable(kept).floor() if kept.is_floating_point() and not is_float8(kept) else comparable(kept)

@@ -9,17 +9,18 @@ import msgspec
 
 from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, with_values
+from gm.compare.outputs import SCORES, Outputs, with_values
+from gm.deep.reference import reference_for
 from gm.deep.verdict import DeepVerdict, by_the_operators
 from gm.names import step_of
 from gm.result import Difference
-from gm.run.float64 import Unavailable
+from gm.run.blame import Unavailable
 from gm.run.runner import Run
 from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import FirstSteps
 from gm.schema import Golden, Phase
 from gm.steps.course import Stray, first_stray
-from gm.steps.passes import COMPARED_STEPS, StepExamination, StepPasses, prints_of
+from gm.steps.passes import COMPARED_STEPS, StepExamination, StepFloat64, StepPasses, prints_of
 from gm.steps.reference import Departure, check_steps
 
 
@@ -67,10 +68,18 @@ def is_unchanged(outputs: Outputs, golden: Golden) -> bool:
     return steps is not None and steps.digest == prints_of(outputs).digest and is_identical(outputs, golden)
 
 
+def is_settled(outputs: Outputs, expected: Expectation) -> bool:
+    """Equal bits settle a run only in float32: rounding to 16 bits, or to an integer, erases a small change."""
+    record, reference = expected.golden.record, expected.reference
+    has_scores = reference is not None and any(each.path.endswith(SCORES) for each in reference.record.outputs)
+    is_coarse = expected.precision != "fp32" or record.rounds_itself or has_scores
+    return (reference is None or not is_coarse) and is_unchanged(outputs, expected.golden)
+
+
 def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: Sequence[Difference]) -> StepVerdict:
     """`differences` are those of the output check."""
-    verdict = _by_the_reference(passes, expected)
-    if verdict.failed:
+    verdict = _by_the_reference(passes.float64(run.flags), expected)
+    if verdict.failed or verdict.gaps:
         return verdict
     if expected.accuracies:
         examination = passes.examination(run.flags)
@@ -79,7 +88,7 @@ def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: 
         verdict = verdict if verdict.failed else replace(verdict, rounding=_lost_accuracy(examination, expected))
     if not verdict.failed and "nonfinite" not in passes.runner.options.allow:
         verdict = replace(verdict, rounding=_overflow(run.outputs))
-    is_sound = not verdict.failed and {"reference", "operators"} <= set(verdict.checks)
+    is_sound = not verdict.failed and not verdict.gaps and {"reference", "operators"} <= set(verdict.checks)
     if not is_sound or not may_be_drift(differences) or is_unchanged(run.outputs, expected.golden):
         return verdict
     if stray := first_stray(passes, run.flags):  # also if what the run yields does not show it
@@ -108,11 +117,11 @@ def blind_spots(outputs: Outputs, expected: Expectation, deep: DeepVerdict | Non
     return []
 
 
-def _by_the_reference(passes: StepPasses, expected: Expectation) -> StepVerdict:
+def _by_the_reference(float64: StepFloat64, expected: Expectation) -> StepVerdict:
     if expected.reference is None:
         return StepVerdict()
     try:
-        found = check_steps(passes.float64, expected.reference)
+        found = check_steps(float64, reference_for(float64, expected))
     except Unavailable as error:
         return StepVerdict(gaps={"reference": str(error)})
     return StepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack, departure=found.departure)
@@ -134,8 +143,8 @@ def _as_fault(stray: Stray) -> RoundingFault:
     what = "gradients" if stray.phase == "backward" else "updates"
     problem = (
         f"The run is right in float64, but its real {what} of step {stray.step} are off by {stray.share:.0%} "
-        f"(limit {stray.limit:.0%}). Look at what only the real run does: autocast and its cache of "
-        "weights, a GradScaler, or a branch on a dtype."
+        f"(limit {stray.limit:.0%}). Look at what only the real run does: a GradScaler, or values that 16 bits "
+        "cannot hold."
     )
     return RoundingFault(stray.step, stray.phase, None, problem)
 

@@ -32,7 +32,8 @@ _BOUNDED = {"custom": {""}, "pixels": {""}}
 
 def flaw_in(golden: Golden) -> str | None:
     flaw = next(_flaws(golden.record, golden.tensors), None)
-    return flaw or (flaw_in(golden.reference) if golden.reference else None)
+    inner = filter(None, [golden.reference, *map(golden.under, golden.record.under)])
+    return flaw or next(filter(None, map(flaw_in, inner)), None)
 
 
 def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
@@ -55,7 +56,8 @@ def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
         errors = (*accuracy.modules.values(), *accuracy.operators.values())
         if not 0 <= (accuracy.unit or 0) < 1 or not all(error.rms > 0 and error.worst > 0 for error in errors):
             yield "the limit of a module or an operator is not above 0"
-    if record.reference and (record.reference.key.precision != "fp32" or record.reference.reference):
+    references = filter(None, [record.reference, *record.under.values()])
+    if any(each.key.precision != "fp32" or each.reference for each in references):
         yield "its reference is not one"
     if (
         record.steps

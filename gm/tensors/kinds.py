@@ -10,6 +10,10 @@ from torch import Tensor
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes, for looking at bits
+# The dtypes whose rounding is noise. Rounding to fewer bits is part of what a model computes.
+WIDER = dict.fromkeys((torch.float32, *SIXTEEN_BITS), torch.float64) | {
+    getattr(torch, name): torch.complex128 for name in ("complex64", "complex32", "bcomplex32") if hasattr(torch, name)
+}
 _WITHOUT_FLOAT64 = ("mps",)  # kinds of device
 _NUMBERS = re.compile(r"torch\.(bool|q?u?int(8|16|32|64)|quint\dx\d|b?float(16|32|64)|float8_\w+|b?complex\d+)")
 
@@ -31,6 +35,25 @@ def is_opaque(dtype: torch.dtype) -> bool:
 
 def is_inexact(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) and not is_opaque(leaf.dtype)
+
+
+def is_float8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def is_narrow(value: object) -> bool:
+    """Whether it is a tensor that float64 would hold more exactly."""
+    return isinstance(value, Tensor) and value.dtype in WIDER and not value.is_mkldnn
+
+
+def holds_values(kind: type[Tensor]) -> bool:
+    """A subclass with its own dispatch, such as a DTensor, only wraps other tensors."""
+    return kind is Tensor or kind.__torch_dispatch__ is torch.nn.Parameter.__torch_dispatch__
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its elements lie in a storage of its own, as its strides say."""
+    return holds_values(type(tensor)) and is_dense(tensor) and not tensor.is_meta and not tensor._is_zerotensor()
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -60,6 +83,12 @@ def beside_float64(tensor: Tensor) -> Tensor:
 def widened(tensor: Tensor) -> Tensor:
     """In float64 or complex128, on a device that has those. From MPS, moving and casting at once gives zeros."""
     return beside_float64(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def widened_to(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
+    is_real = is_inexact(tensor) and not tensor.is_complex()
+    is_narrower = dtype and is_real and tensor.element_size() * 8 < torch.finfo(dtype).bits
+    return tensor.to(dtype) if is_narrower else tensor
 
 
 def comparable(tensor: Tensor) -> Tensor:

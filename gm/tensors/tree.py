@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -35,10 +36,23 @@ class Tree:
     leaves: dict[str, Leaf]
 
 
+def length_of(container: Any) -> int:
+    """As its built-in base class has it. A subclass may refuse to be measured or walked."""
+    return _base_of(container).__len__(container)
+
+
+def elements_of(container: Any) -> Iterator[Any]:
+    return _base_of(container).__iter__(container)
+
+
+def _base_of(container: Any) -> Any:
+    return next(kind for kind in (tuple, list, dict, collections.deque) if isinstance(container, kind))
+
+
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     """What a list, tuple, mapping or dataclass holds, by index, key or field. None for anything else."""
     if isinstance(value, (list, tuple)):
-        return list(enumerate(value))
+        return list(enumerate(elements_of(value)))
     if isinstance(value, _PLAIN):
         return None
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import gm
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
-from gm.run import widening
+from gm.run.formulas import pieces
 from gm.run.float64 import Float64
 from gm.run.options import Options
 from gm.run.runner import Runner
@@ -23,7 +23,7 @@ def in_float64(model, inputs, **options):
 
 @pytest.mark.parametrize("piece", [1 << 22, 500], ids=["whole", "in pieces"])
 def test_16_bit_weights_stay_as_they_are(monkeypatch, piece):
-    monkeypatch.setitem(widening._PIECE, "cpu", piece)
+    monkeypatch.setitem(pieces._PIECE, "cpu", piece)
     model, tokens = language_model(torch.bfloat16)
     dtypes = []
     model.head.register_forward_hook(lambda module, *_: dtypes.append(module.weight.dtype))

@@ -14,7 +14,7 @@ from gm.forms.execute import Execute
 from gm.forms.localise.forcing import Forcing, Injection, Tap
 from gm.forms.source import Recipe
 from gm.result import Layer
-from gm.run.float64 import brief
+from gm.run.blame import brief
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps
 

@@ -21,8 +21,8 @@ from gm.forms.copying import copy_of
 from gm.forms.engine import Tapping
 from gm.forms.naming import views
 from gm.forms.source import Model
+from gm.run.blame import Unavailable
 from gm.run.boundary import tensors_at
-from gm.run.float64 import Unavailable
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.settings import without_fused_transformer

@@ -24,9 +24,9 @@ from gm.forms.source import Move, Recipe
 from gm.forms.steps.follow import Mark, Marks
 from gm.names import step_of
 from gm.result import Difference
-from gm.run.float64 import brief
+from gm.run.blame import brief
+from gm.run.nudge import LAST_BIT
 from gm.run.steps.prints import size_of
-from gm.run.widening import LAST_BIT
 from gm.schema import Golden, Phase
 from gm.steps.passes import COMPARED_STEPS
 from gm.steps.reference import PRINT_FLOOR, ZERO_GRADIENT, ZERO_UPDATE

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gm.tensors import portable_rng
-from gm.tensors.kinds import chunks_of, is_dense, is_inexact
+from gm.tensors.kinds import chunks_of, is_dense
 
 _CHUNK = 1 << 18  # elements: the temporaries stay in the processor's cache
 # Each dtype's integer twin, and its mantissa without the last bit and the first three. A number that has none of
@@ -39,16 +39,12 @@ def nudged(tensors: Iterable[Tensor], sample: int) -> Iterator[None]:
 
 def nudged_copy(tensor: Tensor, sample: int) -> Tensor:
     """Whole numbers held as floats, such as indices and counts, stay whole."""
-    if (
-        not is_dense(tensor)
-        or not is_inexact(tensor)
-        or (tensor.is_floating_point() and not tensor.float().frac().any())
-    ):
+    if not is_dense(tensor) or tensor.dtype not in (*_LAYOUTS, torch.complex64, torch.complex128):
         return tensor
     copy = tensor.clone()
     for number, chunk in enumerate(_chunks(copy)):
         _flip(chunk, sample, -1 - number)
-    return copy
+    return copy if copy.is_complex() else torch.where(tensor.double().frac() == 0, tensor, copy)
 
 
 def _chunks(tensor: Tensor) -> list[Tensor]:

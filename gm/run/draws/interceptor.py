@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor, nn
 
 from gm.run.draws.positions import Positions, is_fresh
 from gm.run.draws.recipes import RECIPES, Source
-from gm.run.operators import Call, operator_of
-from gm.run.settings import plain_attention
-from gm.run.stream import Dispatch, Interceptor, Proceed
+from gm.run.operators import Call
+from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import is_dense
 
 _UNSEEN = "a kernel that is no operator"
@@ -31,6 +29,7 @@ class PortableDraws(Interceptor):
         self._device, self._positions = device, Positions()
         self.first: str | None = None  # the operator that drew first, and its module
         self.unportable: str | None = None  # the first that drew torch's own numbers
+        self.is_fused = False  # an attention kernel has drawn inside itself, so the pass needs torch's plain one
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -45,17 +44,13 @@ class PortableDraws(Interceptor):
         if not torch.equal(before, generator.get_state()) and not is_fresh(generator):
             self.first, self.unportable = self.first or _UNSEEN, self.unportable or _UNSEEN
 
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        """The fused kernels draw inside themselves."""
-        with _attention_path(call):
-            return proceed(call)
-
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if not _draws(call):
-            return proceed(call) if call.operator.label.startswith("aten.") else self._foreign(call, proceed)
-        recipe = RECIPES.get(call.operator.name) if call.operator.label.startswith("aten.") else None
-        if recipe is None and (whole := self._decomposed(call)) is not NotImplemented:
-            return whole
+            return proceed(call) if call.operator.is_torchs else self._foreign(call, proceed)
+        recipe = RECIPES.get(call.operator.name) if call.operator.is_torchs else None
+        if call.operator.is_attention:
+            self.first, self.is_fused = self.first or call.place, True
+            return proceed(call)
         generator = _generator_of(call)
         count, self.first = self._positions.of(generator), self.first or call.place
         if recipe and all(type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) for tensor in call.tensors()):
@@ -76,16 +71,6 @@ class PortableDraws(Interceptor):
             self._positions.advance(generator, count + 1)
         return result
 
-    def _decomposed(self, call: Call) -> Any:
-        """Under inference mode an operator such as `dropout` arrives whole."""
-
-        def dispatch(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            return self.operator(Call(operator_of(overload), args, kwargs, call.module), Call.run)
-
-        overload: Any = call.operator.function
-        with _attention_path(call), Dispatch(dispatch):
-            return overload.decompose(*call.args, **call.kwargs)
-
 
 def _draws(call: Call) -> bool:
     operator = call.operator
@@ -103,7 +88,3 @@ def _draws(call: Call) -> bool:
 def _generator_of(call: Call) -> torch.Generator:
     given = call.argument("generator")
     return given if isinstance(given, torch.Generator) else torch.default_generator
-
-
-def _attention_path(call: Call) -> AbstractContextManager[Any]:
-    return plain_attention() if call.argument("dropout_p") else contextlib.nullcontext()

@@ -11,13 +11,14 @@ from torch import Tensor
 from gm.compare.outputs import split_tree
 from gm.compare.rules import Rules
 from gm.errors import UsageError
+from gm.run.blame import theirs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.steps.prints import Recorder, StepOutputs, unobserved
+from gm.run.steps.prints import Recorder, StepOutputs
 from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.training import Training
-from gm.run.stream import Crossing, Interceptor
-from gm.run.widening import Widening
+from gm.run.stream import Crossing, Interceptor, unobserved
+from gm.run.twins import Twins
 from gm.schema import MAX_DEPTH
 from gm.tensors.tree import ROOT, flatten, itemised, items_of, with_items
 
@@ -38,7 +39,7 @@ class Driver:
         self._followers = [each for each in within if isinstance(each, Follower)]
         self._count = min((each.count for each in within if isinstance(each, FirstSteps)), default=None)
         self._parts, self._device = parts, device
-        self._exact = any(isinstance(each, Widening) for each in within)
+        self._exact = any(isinstance(each, Twins) for each in within)
         self._relay = _Relay(self._progress)
         self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
 
@@ -50,7 +51,7 @@ class Driver:
         """What each step has yielded, as it was at that moment."""
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
-        recorder = self._recorder = Recorder(self._parts)
+        recorder = self._recorder = Recorder(self._parts, self._relay.values)
         self._relay.recorder = recorder if self._exact else None
         for follower in (recorder, *self._followers):
             follower.progress = self._progress
@@ -58,7 +59,7 @@ class Driver:
         with Training(recorder, self._followers, self._device, self._exact).followed(), torch.enable_grad():
             try:
                 while len(taken) < (self._count or MAX_STEPS + 1):
-                    taken.append(self._keep(next(steps)))
+                    taken.append(self._keep(theirs(next, steps)))
             except StopIteration as end:
                 if end.value is not None:
                     raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
@@ -87,6 +88,7 @@ class Driver:
         with unobserved():
             for follower in self._followers:
                 follower.forward_ends(value)
+                follower.step_ends(value)
         self._recorder.close_step(value)
         kept = _snapshot(value, MAX_DEPTH)
         self._progress.step, self._progress.phase = self._progress.step + 1, "forward"

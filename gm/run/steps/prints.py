@@ -5,26 +5,24 @@ A weight's change is kept and not its value, since one step's weight decay is ab
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._mode_utils import no_dispatch
+from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.run.boundary import tensors_at
 from gm.run.model_parts import ModelParts
 from gm.run.steps.progress import Follower
-from gm.run.stream import Crossing
+from gm.run.stream import Crossing, Values, unobserved
 from gm.schema import PROJECTIONS, Column, ColumnKind
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import comparable, is_dense, is_inexact, widened
+from gm.tensors.kinds import comparable, holds_values, is_dense, is_inexact, widened
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
@@ -75,8 +73,8 @@ def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
 class Recorder(Follower):
     """Takes the fingerprints of one run. It sees modules only if it is among the pass's interceptors."""
 
-    def __init__(self, parts: ModelParts) -> None:
-        self._parts = parts
+    def __init__(self, parts: ModelParts, values: Values) -> None:
+        self._parts, self.values = parts, values
         self._unnamed: dict[int, Tensor] = {}
         self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
         self._row: dict[Column, Tensor] = {}
@@ -90,7 +88,7 @@ class Recorder(Follower):
         known = set(map(id, self._tensors().values()))
         self._unnamed |= {id(each): each for each in parameters if id(each) not in known}
         with unobserved():
-            self._weights |= {n: _project(t) for n, t in self._tensors().items() if n not in self._weights}
+            self._weights |= {n: self._project(t) for n, t in self._tensors().items() if n not in self._weights}
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
@@ -103,7 +101,7 @@ class Recorder(Follower):
         if self._may_update and self._round < _ROUNDS - 1:
             with unobserved():
                 trained = {n: t for n, t in self._tensors().items() if t.requires_grad and n in self._weights}
-                now, before = [_project(t) for t in trained.values()], [self._weights[name] for name in trained]
+                now, before = [self._project(t) for t in trained.values()], [self._weights[name] for name in trained]
                 if not torch.equal(_stacked(now), _stacked(before)):
                     self._take_updates()
                     self._round += 1
@@ -114,7 +112,7 @@ class Recorder(Follower):
         with unobserved():
             for name, tensor in reversed(self._tensors().items()):
                 if (gradient := gradient_of(tensor)) is not None and _is_plain(gradient):
-                    self._row[Column(self._round, "gradient", name)] = _project(gradient) / self.progress.scale
+                    self._row[Column(self._round, "gradient", name)] = self._project(gradient) / self.progress.scale
         self._may_update, self.progress.scale = True, 1.0
 
     def close_step(self, yielded: Any) -> None:
@@ -151,6 +149,9 @@ class Recorder(Follower):
         sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
         return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, self.progress.is_scaled)
 
+    def _project(self, tensor: Tensor) -> Tensor:
+        return _project(self.values.of(tensor))
+
     def _tensors(self) -> dict[str, Tensor]:
         unnamed = {f"parameter {number}": tensor for number, tensor in enumerate(self._unnamed.values())}
         return {name: tensor for name, tensor in (self._parts.state() | unnamed).items() if _is_plain(tensor)}
@@ -159,7 +160,7 @@ class Recorder(Follower):
         """Parameters come before buffers, which mostly follow from them."""
         with unobserved():
             for name, tensor in sorted(self._tensors().items(), key=lambda item: not item[1].requires_grad):
-                now = _project(tensor)
+                now = self._project(tensor)
                 if name in self._weights:
                     self._row[Column(self._round, "update", name)] = now - self._weights[name].to(now.device)
                 self._weights[name] = now
@@ -169,15 +170,8 @@ class Recorder(Follower):
         column = Column(self._round, kind, name)
         with unobserved():
             for tensor in floats:
-                row, before = _project(tensor), self._row.get(column)
+                row, before = self._project(tensor), self._row.get(column)
                 self._row[column] = row if before is None else before.roll(1) + row.to(before.device)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """What gm computes in the middle of a pass is no part of that pass."""
-    with no_dispatch(), torch.no_grad():
-        yield
 
 
 def _project(tensor: Tensor) -> Tensor:
@@ -196,9 +190,7 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """A subclass, such as a DTensor, may hold no values of its own."""
-    is_whole = type(tensor).__torch_dispatch__ is nn.Parameter.__torch_dispatch__
-    return is_whole and not tensor.is_nested
+    return holds_values(type(tensor)) and not tensor.is_nested
 
 
 @functools.cache

@@ -27,6 +27,9 @@ class Follower(Interceptor):
     def forward_ends(self, value: Any) -> None:
         """`value` is what is about to be differentiated, or what a step has yielded."""
 
+    def step_ends(self, value: Any) -> None:
+        """`value` is what the step has yielded."""
+
 
 class FirstSteps(Follower):
     """Ends the run after `count` steps."""
@@ -42,9 +45,6 @@ class Dating(Follower):
         call.moment = self.progress.step, self.progress.phase
         return proceed(call)
 
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        return self.operator(call, proceed)
-
 
 class FirstForward(Follower):
     """Shows `inner` the run up to its first backward pass or yield, as if that were a whole pass."""
@@ -53,13 +53,11 @@ class FirstForward(Follower):
         self._own, self._inner = inner, inner
 
     def settings(self) -> AbstractContextManager[Any]:
+        self._own.values = self.values
         return self._own.settings()
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         return self._inner.operator(call, proceed)
-
-    def attention(self, call: Call, proceed: Proceed) -> Any:
-        return self._inner.attention(call, proceed)
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         return self._inner.module(crossing, value)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from gm.environment.flags import autocast
+from gm.environment.flags import autocast, autocast_dtype
+from gm.run.blame import theirs
 from gm.run.settings import setting
-from gm.run.steps.prints import Recorder, unobserved
+from gm.run.steps.prints import Recorder
 from gm.run.steps.progress import Follower
-from gm.run.widening import Widening
+from gm.run.stream import unobserved
 from gm.tensors.tree import tensors_in
 
 _SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
@@ -52,7 +52,7 @@ class Training:
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             with self._differentiating(tensors) as is_outermost:
-                original(tensors, *args, **kwargs)
+                theirs(original, tensors, *args, **kwargs)
             if is_outermost:
                 self._recorder.take_gradients(lambda tensor: tensor.grad if tensor.is_leaf else None)
 
@@ -63,7 +63,7 @@ class Training:
         def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
             with self._differentiating(outputs) as is_outermost:
-                found = original(outputs, inputs, *args, **kwargs)
+                found = theirs(original, outputs, inputs, *args, **kwargs)
             if is_outermost and isinstance(found, tuple):
                 by_tensor = dict(zip(map(id, tensors_in(inputs)), found, strict=False))
                 self._recorder.take_gradients(lambda tensor: by_tensor.get(id(tensor)))
@@ -91,7 +91,7 @@ class Training:
     def _adding(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
-            original(optimizer, param_group)
+            theirs(original, optimizer, param_group)
             self._recorder.adopt(optimizer.param_groups[-1]["params"])
 
         return add_param_group
@@ -99,7 +99,7 @@ class Training:
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def scale(scaler: Any, outputs: Any) -> Any:
-            scaled = original(scaler, outputs)
+            scaled = theirs(original, scaler, outputs)
             if scaler.is_enabled():
                 with unobserved():
                     self._progress.is_scaled, self._progress.scale = True, scaler.get_scale()
@@ -107,25 +107,28 @@ class Training:
 
         return scale
 
-    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
-        stack = contextlib.ExitStack()
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        stack, dtype = contextlib.ExitStack(), autocast_dtype(self._device.type)
         self._updates.append(stack)
         stack.enter_context(autocast(self._device, None))
         if self._exact:
-            stack.enter_context(_in_float64(optimizer))
+            stack.enter_context(_unfused(optimizer))
+
+        def under_autocast(closure: Any) -> Any:
+            """A closure runs the forward pass."""
+            is_forward = dtype is not None and callable(closure)
+            return autocast(self._device, dtype)(functools.partial(theirs, closure)) if is_forward else closure
+
+        named = {name: under_autocast(value) if name == "closure" else value for name, value in kwargs.items()}
+        return (args[0], *map(under_autocast, args[1:2]), *args[2:]), named
 
     def _after_update(self, *_: object) -> None:
         self._updates.pop().close()
 
 
 @contextlib.contextmanager
-def _in_float64(optimizer: Optimizer) -> Iterator[None]:
-    """Fused kernels read `step` as float32 whatever it is, and state from before the run is still narrow."""
-    widen = Widening().widen
-    with unobserved():
-        for state in optimizer.state.values():
-            if isinstance(state, dict):
-                state.update({name: widen(value) for name, value in state.items() if isinstance(value, Tensor)})
+def _unfused(optimizer: Optimizer) -> Iterator[None]:
+    """Fused kernels read `step` as float32 whatever it is."""
     fused = [group for group in optimizer.param_groups if group.get("fused")]
     for group in fused:
         group["fused"] = False

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gm.compare.comparators.custom import Custom
-from gm.compare.outputs import stored_outputs
+from gm.compare.outputs import WRITTEN, stored_outputs
 from gm.deep.reference import tipped_in
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current
 from gm.result import UNBOUNDED, Difference
-from gm.schema import Entry, Golden
+from gm.schema import Entry, Golden, tensor_name
 from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
@@ -105,7 +105,7 @@ class Contents:
 def amended(old: Golden, new: Golden) -> Golden:
     """A golden with the options of a result that agrees with it: limits for more precisions, and the user's tolerance.
 
-    A golden of format 1 also gets what the deep checks need. Its values and its own limits stay,
+    A golden of an earlier format also gets what the deep checks need now. Its values and its own limits stay,
     so that amending never lets drift in.
     """
     fresh = {output.path: output for output in new.record.outputs}
@@ -125,22 +125,30 @@ def amended(old: Golden, new: Golden) -> Golden:
     record = msgspec.structs.replace(old.record, outputs=outputs, precisions=precisions, refused=refused)
     accuracy = {p: found for p, found in new.record.accuracy.items() if p in precisions} | old.record.accuracy
     if old.record.format >= new.record.format or old.record.origin != "run":
-        return Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
+        same = Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
+        if old.reference is None or new.reference is None:
+            return same
+        under = {p: new.reference.under(p) for p in added if p in new.reference.record.under}
+        return same.with_reference(old.reference.with_under(under))
+    accuracy |= {p: found for p, found in new.record.accuracy.items() if p in precisions}
     own = old.record.key.precision
     if own in accuracy:  # the new run's decisions need not be those of the stored values
         accuracy[own] = msgspec.structs.replace(accuracy[own], tipped=tipped_in(old))
-    unavailable = record.unavailable | {
-        name: why for name, why in new.record.unavailable.items() if name == "reference"
-    }
+    unavailable = {name: why for name, why in record.unavailable.items() if name != "reference"}
+    unavailable |= {name: why for name, why in new.record.unavailable.items() if name == "reference"}
     record = msgspec.structs.replace(
         record, format=new.record.format, accuracy=accuracy, dtypes=new.record.dtypes, unavailable=unavailable
     )
     record = msgspec.structs.replace(record, draws=new.record.draws, unportable=new.record.unportable)
-    return Golden(record, old.tensors).with_reference(new.reference)
+    written = tuple(output for output in new.record.outputs if output.path.endswith(WRITTEN))
+    tensors = {name: new.tensors[name] for name in (tensor_name(output.path, "") for output in written)}
+    record = msgspec.structs.replace(record, outputs=(*outputs, *written))
+    return Golden(record, old.tensors | tensors).with_reference(new.reference)
 
 
 def built_in(golden: Golden) -> Golden:
     """Without the outputs that a user's own comparator judges."""
     outputs = tuple(output for output in golden.record.outputs if output.comparator.kind != Custom.kind)
     own = Golden(msgspec.structs.replace(golden.record, outputs=outputs), golden.tensors)
+    own = own.with_under({precision: built_in(golden.under(precision)) for precision in golden.record.under})
     return own.with_reference(built_in(golden.reference)) if golden.reference else own

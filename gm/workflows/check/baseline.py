@@ -6,7 +6,7 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU, detect_context
 from gm.errors import Refusal
 from gm.key import Key, Precision
-from gm.run.float64 import brief
+from gm.run.blame import Unavailable
 from gm.schema import Golden
 from gm.store.pending import Candidate
 from gm.workflows.check.candidate import Opposition, disputes, is_outdated, provenance_of
@@ -31,7 +31,7 @@ class BaselineChoice:
             return []
         try:
             on_cpu = measure_on_cpu(self._check)
-        except Exception as error:
+        except Unavailable as error:
             self._do_without_cpu(error)
             return []
         self.golden = on_cpu.measurement.golden(
@@ -43,12 +43,12 @@ class BaselineChoice:
         """Whether the result for this key can be the baseline."""
         return is_strict_cpu(key) or (self.golden is None and self._has_cpu is False)
 
-    def _do_without_cpu(self, error: Exception) -> None:
+    def _do_without_cpu(self, error: Unavailable) -> None:
         if self._has_cpu:
-            problem = f"The baseline is recorded on the CPU, and the case does not run there ({brief(error)})."
+            problem = f"The baseline is recorded on the CPU, and the case does not run there ({error})."
             raise Refusal(None, "output", f'{problem} Fix that, or declare devices=("cuda",).') from error
         self._has_cpu = False
-        self.notes.append(f"The model does not run on the CPU ({brief(error)}), so this result serves as its baseline.")
+        self.notes.append(f"The model does not run on the CPU ({error}), so this result serves as its baseline.")
 
     def _baseline_only(self, golden: Golden, outputs: Outputs) -> Candidate:
         subject = self._check.subject

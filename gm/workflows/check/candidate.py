@@ -83,7 +83,7 @@ def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Coll
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    lacks_reference = origin == "run" and record.format == 1
+    lacks_reference = origin == "run" and not record.has_twins
     return (
         record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
     )
@@ -109,8 +109,13 @@ def disputes(
     from gm.steps.reference import stored_differences
     from gm.steps.verdict import may_be_drift
 
-    if in_float64 := stored_differences(own, golden, outputs):
-        return found or in_float64
+    mine, stored = own.reference, golden.reference
+    is_alike = own.record.key.backend == golden.record.key.backend  # autocast differs between kinds of device
+    shared = {*own.record.precisions} & {*golden.record.precisions} if is_alike else {precision}
+    for each in ("fp32", *sorted(shared & {*mine.record.under, *stored.record.under})):
+        pair = own.with_reference(mine.under(each)), golden.with_reference(stored.under(each))
+        if in_float64 := stored_differences(*pair, outputs):
+            return found or in_float64
     if own.record.steps and golden.record.steps:
         return [] if may_be_drift(found) else found
     is_tied = (tipped_in(own) or tipped_in(golden)) and may_be_a_tie(outputs, golden, coarser, found)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from gm.deep.verdict import needs_deep
+from gm.deep.verdict import DeepVerdict, needs_deep
+from gm.run.blame import Unavailable
 from gm.run.runner import Run, Runner
 from gm.schema import Draws
-from gm.steps.verdict import is_unchanged
+from gm.steps.verdict import is_settled
 from gm.workflows.check.candidate import wants_candidate
 from gm.workflows.check.verdict import Verdict
 from gm.workflows.request import Policy
@@ -13,15 +14,18 @@ from gm.workflows.request import Policy
 _BOUND = "so the golden holds only on this kind of device, and has no float64 reference"
 
 
-def run_to_check(runner: Runner, ordinary: Run, verdict: Verdict, policy: Policy) -> Run:
+def run_to_check(runner: Runner, ordinary: Run, verdict: Verdict, policy: Policy) -> Run | DeepVerdict:
     """`verdict` is that of the ordinary pass, which stands unless the model draws.
 
     A generator that is made inside the pass leaves no trace, so a further pass looks for draws whenever the ordinary
-    one does not settle the check.
+    one does not settle the check. If that pass cannot be made, the result is the verdict on the deep checks.
     """
     if ordinary.impurity or _is_settled(runner, verdict, policy):
         return ordinary
-    return runner.with_draws(ordinary, _kind_for(runner, verdict, policy))
+    try:
+        return runner.with_draws(ordinary, _kind_for(runner, verdict, policy))
+    except Unavailable as error:
+        return DeepVerdict.stopped_by(error)
 
 
 def warnings_on_draws(runner: Runner, policy: Policy) -> list[str]:
@@ -44,7 +48,7 @@ def _is_settled(runner: Runner, verdict: Verdict, policy: Policy) -> bool:
     if wants_candidate(verdict, policy):
         return False
     if runner.yields:
-        return is_unchanged(verdict.outputs, expected.golden)
+        return is_settled(verdict.outputs, expected)
     return not needs_deep(verdict.outputs, expected, verdict.differences)
 
 

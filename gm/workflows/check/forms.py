@@ -25,8 +25,9 @@ from gm.forms.ranks.protocol import Job, Order
 from gm.forms.source import CaseSource, Model, Recipe, Source, given_source
 from gm.forms.verdict import judge_form
 from gm.key import Precision
-from gm.remedies import bluntness
-from gm.result import BLUNT, Result
+from gm.outcome import Outcome, decide
+from gm.remedies import bluntness, form_without_copy
+from gm.result import BLUNT, Check, Diagnosis, Result
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
@@ -165,28 +166,33 @@ class _Forms:
             diagnosis = diagnose_form(form, found, eager.outputs, runs_again=check.policy.diagnose)
         shown = [each for each in found.differences if (found.failed and each.failed) or engine.form.budget]
         result = eager.result(exact=False, context=detect_context(check.runner.device))
+        outcomes: dict[Check, Outcome] = {"output": "failed" if found.failed else "passed"}
+        if verdict.gap and "blunt" not in check.runner.options.allow:
+            outcomes["reference"] = "unavailable"
+        if (decision := decide(outcomes)) == "inconclusive":
+            diagnosis = Diagnosis(cause=decision, where="reference", summary=form_without_copy(verdict.gap or ""))
         return msgspec.structs.replace(
             result,
             form=engine.form.name,
-            status="fail" if found.failed else "pass",
-            cause="form" if found.failed else None,
+            status="pass" if decision == "pass" else "fail",
+            cause="form" if decision == "fail" else "inconclusive" if decision == "inconclusive" else None,
             where=diagnosis.where if diagnosis else None,
             diagnosis=diagnosis,
             step=diagnosis.step if diagnosis else None,
             phase=diagnosis.phase if diagnosis else None,
             differences=tuple(shown),
             checks=verdict.checks,
-            sees=None if found.failed else verdict.sees,
+            sees=(verdict.sees or None) if decision == "pass" else None,
             weights=form.eager.weights,
             environment=(*result.environment, *_versions(engine)) if found.failed else (),
             warnings=(),
-        ).warned(*self._warnings(engine, verdict))
+        ).warned(*self._warnings(engine, verdict, passed=decision == "pass"))
 
-    def _warnings(self, engine: Engine, verdict: FormVerdict) -> list[str]:
+    def _warnings(self, engine: Engine, verdict: FormVerdict, *, passed: bool) -> list[str]:
         warnings, device = list(verdict.caveats), self.check.runner.device
         if self._device_of(engine) != device:
             warnings.append(f"The ranks ran on the CPU, as there are not {engine.form.processes} GPUs with NCCL.")
-        if verdict.decisive.failed:
+        if not passed:
             return warnings
         if verdict.tie:
             warnings.append(f"The form differs by a tie: rounding tipped {verdict.tie} the other way.")

@@ -12,7 +12,8 @@ from gm.errors import Refusal
 from gm.measure.golden import Measurement
 from gm.measure.refusals import refusal
 from gm.measure.steps import measurement_of
-from gm.run.runner import Run
+from gm.run.blame import Unavailable
+from gm.run.runner import Run, Runner
 from gm.steps.passes import passes_of
 from gm.variant import Variant
 from gm.workflows.check.model import ModelCheck
@@ -32,15 +33,15 @@ def measure_here(check: ModelCheck) -> Measured:
         return Measured(measurement_of(check.passes, "fp32", strict.outputs), strict.outputs)
     try:
         outputs = runner.again(STRICT, compiled=True)
-        return Measured(measurement_of(check.passes, "fp32", outputs), outputs)
-    except Exception:
+    except Unavailable:
         variant, run = next(iter(check.runs.items()))
         measurement = measurement_of(check.passes, variant.precision, run.outputs)
         return Measured(measurement, run.outputs, is_strict=False)
+    return Measured(measurement_of(check.passes, "fp32", outputs), outputs)
 
 
 def measure_on_cpu(check: ModelCheck) -> Measured:
-    """Measure at strict fp32 on the CPU. It raises whatever the model raises there."""
+    """Measure at strict fp32 on the CPU. It raises `Unavailable` if the model does not run there."""
     passes = check.passes if check.runner.device == CPU else passes_of(check.runner, CPU)
     outputs = check.runner.again(STRICT, device=CPU)
     measurement = measurement_of(passes, "fp32", outputs)
@@ -51,6 +52,14 @@ def measure_on_cpu(check: ModelCheck) -> Measured:
 def require_pure(check: ModelCheck, run: Run) -> None:
     if run.impurity and (found := impurity.finding_in(check.runner, run)):
         raise refusal(run.impurity.word, found.where or "output", found.summary)
+
+
+def require_watchable(runner: Runner) -> None:
+    """A golden of such a model might hold this device's own draws, and would have no deep checks."""
+    if runner.unwatchable:
+        raise refusal(
+            "blunt", "output", f"The model fails while gm follows its operators: {runner.unwatchable}."
+        )
 
 
 def require_ran_on(measurement: Measurement, kind: str) -> None:

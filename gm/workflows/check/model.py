@@ -20,13 +20,13 @@ from gm.diagnosis.investigation import Investigation
 from gm.environment.detect import CPU, detect_context, detect_key
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
-from gm.errors import StoreError
+from gm.errors import GmError, StoreError
 from gm.key import Key, Precision
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import Run, Runner
 from gm.schema import Golden
 from gm.steps.passes import StepPasses, passes_of
-from gm.steps.verdict import blind_spots, check_run, is_unchanged
+from gm.steps.verdict import blind_spots, check_run, is_settled
 from gm.variant import Variant
 from gm.workflows.check.draws import warnings_on_draws
 from gm.workflows.check.verdict import Subject, Verdict
@@ -69,16 +69,20 @@ class ModelCheck:
         if expected is None or run.impurity or self.policy.deep is False:
             return None
         is_asked = self.policy.deep or self.policy.mode == "regenerate"
-        if isinstance(self.passes, StepPasses):
-            is_needed = is_asked or not is_unchanged(run.outputs, expected.golden)
-            return check_run(self.passes, run, expected, differences) if is_needed else None
-        if is_asked or needs_deep(run.outputs, expected, differences):
-            return check_deeply(self.passes, run, expected, differences)
-        return None
+        try:
+            if isinstance(self.passes, StepPasses):
+                is_due = is_asked or not is_settled(run.outputs, expected)
+                return check_run(self.passes, run, expected, differences) if is_due else None
+            is_due = is_asked or needs_deep(run.outputs, expected, differences)
+            return check_deeply(self.passes, run, expected, differences) if is_due else None
+        except GmError:
+            raise
+        except Exception as error:
+            return DeepVerdict.stopped_by(error)
 
     def diagnose(self, run: Run, verdict: Verdict) -> Diagnosis | None:
         """Name the cause of a failure. A pure run that passes costs no further pass."""
-        is_wanted = verdict.disagrees and self.policy.diagnose
+        is_wanted = verdict.disagrees and (self.policy.diagnose or verdict.is_inconclusive)
         if verdict.expectation and (is_wanted or run.impurity):
             investigation = self.investigation(run, verdict, verdict.expectation)
             return diagnose(investigation) if is_wanted else diagnose_impurity(investigation)

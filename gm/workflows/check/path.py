@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gm.fallback import select
+from gm.run.runner import Run
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.draws import run_to_check
@@ -26,10 +27,12 @@ def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]
                 key = check.key(variant.precision)
                 selection = select(subject.entries, key)
                 verdict = compare(subject, key, selection, run.outputs)
-                if (drawn := run_to_check(check.runner, run, verdict, check.policy)) is not run:
+                drawn = run_to_check(check.runner, run, verdict, check.policy)
+                if isinstance(drawn, Run) and drawn is not run:
                     run = check.runs[variant] = drawn
                     verdict = compare(subject, key, selection, run.outputs)
-                verdict.deep = check.deeply(run, verdict.expectation, verdict.differences)
+                stopped = None if isinstance(drawn, Run) else drawn
+                verdict.deep = stopped or check.deeply(run, verdict.expectation, verdict.differences)
                 verdict.diagnosis = check.diagnose(run, verdict)
             check.verdicts[variant] = verdict
         except Exception as error:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gm.compare.expectation import Expectation
-from gm.deep.verdict import unaccepted
-from gm.diagnosis.accuracy import operator_finding
+from gm.deep.verdict import DeepVerdict, by_the_compiled_code, unaccepted
+from gm.diagnosis.accuracy import compiled_finding, operator_finding
+from gm.diagnosis.investigation import Finding
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
+from gm.measure.refusals import refusal
 from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import Run
 from gm.schema import Golden
@@ -29,7 +31,7 @@ from gm.workflows.check.candidate import (
     provenance_of,
     wants_candidate,
 )
-from gm.workflows.check.measuring import Measured, measure_here, require_pure, require_ran_on
+from gm.workflows.check.measuring import Measured, measure_here, require_pure, require_ran_on, require_watchable
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.verdict import Verdict, shown
 from gm.workflows.check.worth import with_worth
@@ -44,8 +46,8 @@ def with_candidates(check: ModelCheck) -> list[Checked]:
             for variant in wanted:
                 try:
                     checked[variant] = recording.record(variant, checked[variant].result)
-                except Refusal as refusal:
-                    checked[variant] = Checked.refused(checked[variant].result, refusal, check.policy)
+                except Refusal as error:
+                    checked[variant] = Checked.refused(checked[variant].result, error, check.policy)
     for variant, verdict in check.verdicts.items():
         if not (variant in wanted and check.policy.records) and verdict.passed and verdict.expectation:
             result = check.with_worth(checked[variant].result, verdict.outputs, verdict.expectation, verdict.deep)
@@ -62,6 +64,8 @@ def _to_record(check: ModelCheck) -> list[Variant]:
 
 
 def _is_wanted(check: ModelCheck, verdict: Verdict) -> bool:
+    if verdict.is_inconclusive and not check.policy.records:  # nothing is known of the result that would speak for it
+        return False
     if wants_candidate(verdict, check.policy, check.declared if is_strict_cpu(verdict.key) else ()):
         return True
     return check.policy.mode == "regenerate" and baseline_is_behind(check, verdict.outputs)
@@ -93,6 +97,7 @@ class _Recording:
 
     def _measure(self, run: Run) -> Measured:
         require_pure(self._check, run)
+        require_watchable(self._check.runner)
         self._measured = self._measured or measure_here(self._check)
         require_ran_on(self._measured.measurement, self._check.runner.device.type)
         return self._measured
@@ -125,21 +130,30 @@ class _Recording:
 
 def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -> Result | None:
     """A refusal, if an operator is unsound and no failed check has said so."""
-    if check.policy.deep is False or (verdict.deep and verdict.deep.operator):
+    if check.policy.deep is False or (verdict.deep and (verdict.deep.operator or verdict.deep.compiled)):
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
     fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted)
-    if fault is None:
+    found = operator_finding(check.runner, fault) if fault else _compiled_finding(check, run)
+    if found is None:
         return None
-    found = operator_finding(check.runner, fault)
-    refusal = Refusal(
+    unsound = Refusal(
         None,
         found.where or "output",
         f"{found.summary} To record it all the same, add --no-deep (--gm-no-deep in pytest).",
     )
-    refused = Checked.refused(result, refusal, check.policy).result
+    refused = Checked.refused(result, unsound, check.policy).result
     is_refused = refused.status == "refused"
     return msgspec.structs.replace(refused, cause=found.cause, operator=found.operator) if is_refused else refused
+
+
+def _compiled_finding(check: ModelCheck, run: Run) -> Finding | None:
+    deep = DeepVerdict() if check.runner.yields else by_the_compiled_code(DeepVerdict(), check.passes, run)
+    if deep.gaps:
+        raise refusal(
+            "blunt", "torch.compile", f"Rounding would hide a fault of the compiled code, and {deep.gaps['operators']}."
+        )
+    return compiled_finding(deep.compiled) if deep.compiled else None
 
 
 def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) -> Result:
@@ -148,7 +162,8 @@ def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) ->
     checks = dict.fromkeys([*result.checks, *(name for name, found in ran.items() if found)])
     expected = Expectation(golden, golden.record.key.precision)
     result = msgspec.structs.replace(result, checks=tuple(checks)).warned(*blind_spots(run.outputs, expected, None))
-    return with_worth(result, run.outputs, expected, None, None)
+    deep = DeepVerdict(kernels=check.passes.examination(run.flags).kernels)
+    return with_worth(result, run.outputs, expected, deep, None)
 
 
 def _also_to(check: ModelCheck, run: Run, new: Golden | None, verdict: Verdict, stored: Opposition) -> Opposition:

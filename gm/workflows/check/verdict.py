@@ -14,6 +14,7 @@ from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU, detect_context
 from gm.fallback import Selection, baseline_of, select
 from gm.key import Key, changes
+from gm.outcome import decide
 from gm.remedies import tie
 from gm.result import Diagnosis, Difference, Result, Status
 from gm.schema import Entry, Golden, Origin
@@ -86,6 +87,10 @@ class Verdict:
     @property
     def disagrees(self) -> bool:
         return disagrees(self.differences, self.deep)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.deep is not None and decide(self.deep.outcomes(self.differences)) == "inconclusive"
 
     @property
     def passed(self) -> bool:
@@ -164,8 +169,8 @@ def is_from_another_cpu(entry: Entry, key: Key) -> bool:
 
 
 def disagrees(differences: Sequence[Difference], deep: DeepVerdict | None) -> bool:
-    """Whether any check that ran has failed. Only a tie, or a run's drift, excuses the output check."""
-    return bool(differences) if deep is None else deep.failed or (bool(differences) and not deep.excuses)
+    """Whether any check that was due has failed, or could not run."""
+    return decide(deep.outcomes(differences) if deep else {"output": "failed" if differences else "passed"}) != "pass"
 
 
 def shown(differences: Sequence[Difference], deep: DeepVerdict | None) -> Sequence[Difference]:

@@ -9,8 +9,8 @@ import msgspec
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import ODDS, Outputs
-from gm.remedies import NO_ODDS, SKETCHED, Bluntness, bluntness, other_branch
-from gm.result import BLUNT, Result
+from gm.remedies import NO_ODDS, SKETCHED, Bluntness, bluntness
+from gm.result import BLUNT, UNBOUNDED, Result
 
 if TYPE_CHECKING:
     from gm.deep.verdict import DeepVerdict
@@ -21,14 +21,13 @@ Shallow = Literal["values", "switched off"]  # why no change of the result would
 def with_worth(
     result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None, shallow: Shallow | None
 ) -> Result:
-    gaps = deep.gaps if deep else {}
-    slack = None if shallow or "reference" in gaps else deep.slack if deep else 1.0
-    seen = expected.least_seen(outputs, slack)
-    result = msgspec.structs.replace(result, sees=seen)
-    if "operators" in gaps:
-        result = result.warned(f"Not every operator and module could be checked: {gaps['operators']}.")
-    if deep and deep.branching:
-        result = result.warned(other_branch(deep.branching))
+    slack = None if shallow else deep.slack if deep else 1.0
+    seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
+    kernel = max(kernels, key=kernels.__getitem__, default=None)
+    through_kernel = min(kernels[kernel], expected.least_seen(outputs, None) or UNBOUNDED) if kernel else 0.0
+    result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel):.2g}") or None)
+    if kernel and through_kernel > max(seen, BLUNT):
+        return result.warned(bluntness(through_kernel, "kernel", kernel))
     recorded = (output.path for output in expected.golden.record.outputs)
     if any(output.path.endswith(ODDS) for output in outputs) and not any(path.endswith(ODDS) for path in recorded):
         result = result.warned(NO_ODDS)
@@ -40,8 +39,10 @@ def with_worth(
         why = "tolerance"
     elif record.origin != "run" or shallow == "values":
         why = "values" if shallow == "values" else "imported"
-    elif expected.reference is None or "reference" in gaps:
-        why = "format 1" if record.format == 1 else "no reference"
-    warning = bluntness(seen, why, gaps.get("reference") or record.unavailable.get("reference", ""))
+    elif expected.reference is None:
+        why = "no reference" if record.has_twins else "earlier format"
+    elif slack == UNBOUNDED:
+        why = "autocast"
+    warning = bluntness(seen, why, record.unavailable.get("reference", ""))
     is_sketched = any("projections" in output.fields for output in outputs if output.comparator.kind == Sketch.kind)
     return result.warned(warning + SKETCHED * is_sketched)

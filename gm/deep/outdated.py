@@ -1,0 +1,50 @@
+"""References of format 2, which were made by handing the model float64 tensors. Some models then computed otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gm.compare.comparators.base import tensors_of
+from gm.compare.differences import metrics_of
+from gm.compare.expectation import Expectation
+from gm.compare.outputs import Outputs, stored_outputs
+from gm.deep.errors import error_at_most, is_judged
+from gm.deep.passes import DeepPasses
+from gm.deep.reference import tipped_in
+from gm.environment.flags import Flags
+from gm.run.runner import Run
+
+NEVER_THE_FUNCTION = (
+    "the stored reference never was the model's function: an earlier gm made it by handing the model float64 tensors, "
+    "and the model then computes something else. `gm regenerate` with a reason replaces it"
+)
+_NO_ROUNDING = 1e-3  # of the RMS: a stored result that is closer to its reference is that function's
+_CLEARLY = 4  # times: other kernels change a result's distance from float64 by a factor of 2 at most
+_FEW = 16  # elements: the distance of fewer is luck
+
+
+def is_far_from_its_golden(passes: DeepPasses, run: Run, expected: Expectation) -> bool:
+    """Whether such a reference is further from the stored result than the model's own rounding explains."""
+    source = expected.source
+    if source is None or source.reference is None or source.reference.record.has_twins or tipped_in(source):
+        return False
+    metrics, flags = metrics_of(run.outputs), Flags.of(source.record.key.precision)
+    real = stored_outputs(source, metrics)
+    far = {path: gap for path, gap in _gaps(real, stored_outputs(source.reference, metrics)) if gap > _NO_ROUNDING}
+    if not far:
+        return False
+    exact = passes.float64(flags).run().outputs
+    now = [*_gaps(real, exact), *(_gaps(run.outputs, exact) if run.flags == flags else ())]
+    return any(far.get(path, 0.0) > _CLEARLY * gap for path, gap in now)
+
+
+def _gaps(real: Outputs, exact: Outputs) -> Sequence[tuple[str, float]]:
+    found = []
+    for output in real:
+        own = tensors_of(output.fields).get("")
+        wide = tensors_of(exact.by_path[output.path].fields).get("") if output.path in exact.by_path else None
+        if own is None or wide is None or output.gradient or not is_judged(own):
+            continue
+        if own.shape == wide.shape and own.numel() >= _FEW:
+            found.append((output.path, float(error_at_most(own, wide)[0])))
+    return found

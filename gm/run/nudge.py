@@ -1,0 +1,40 @@
+"""Moving float64 values by about the last bit of float32, which is how far equal code may move them."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from gm.tensors import portable_rng
+from gm.tensors.kinds import chunks_of
+
+LAST_BIT = 2.0**-23  # of float32
+_CHUNK = 1 << 18  # elements that are nudged at a time: the temporaries stay in the processor's cache
+
+
+class Nudge:
+    """Moves each element of a float64 tensor by up to `size` of itself, in place.
+
+    Multiples of 1/8 stay, as 0, 1, 0.5 and a mask's -1e9 are: they are the same in every dtype and on every machine.
+    """
+
+    def __init__(self, sample: int, size: float = LAST_BIT, *, spares_round: bool = True) -> None:
+        self._spares_round = spares_round
+        self._size, self._count = size, sample * 104_729  # primes, so that no two chunks get the same numbers
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        for chunk in chunks_of(tensor, _CHUNK):
+            self._count += 7_919
+            start = self._count % _CHUNK
+            step = _spread(chunk.device)[start : start + len(chunk)] * self._size
+            if self._spares_round:
+                step.mul_((chunk * 8).frac_().nan_to_num_(0.0).sign_())
+            chunk.mul_(step.add_(1))
+        return tensor
+
+
+@functools.cache
+def _spread(device: torch.device) -> Tensor:
+    return (torch.from_numpy(portable_rng.uniform("nudge", 2 * _CHUNK)).double() * 2 - 1).to(device)

@@ -1,0 +1,116 @@
+"""The values behind a discrete result. A small fault rarely changes an argmax, so what it chose by is checked too."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.compare.comparators.base import tensors_of
+from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.outputs import SCORES, Output, Outputs
+from gm.run.decisions import is_sampled, kind_of
+from gm.run.operators import Call
+from gm.run.steps.prints import StepOutputs
+from gm.run.steps.progress import Follower
+from gm.run.stream import Proceed
+from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
+from gm.tensors.storages import ByStorage
+from gm.tensors.tree import tensors_in
+
+_KEPT = 256  # values of one decision, evenly spread: 1 kB
+_LOOKED_AT = 64  # elements, to see whether floating-point values are whole numbers
+_NONE = frozenset[int]()
+
+
+def is_discrete(output: Output) -> bool:
+    """Integers, text, float8 and whole numbers. Other comparators keep scores of their own."""
+    if output.gradient or output.comparator.kind not in ("elementwise", "unordered", "masked"):
+        return False
+    tensors = tensors_of(output.fields).values()
+    return all(map(_holds_steps, tensors)) if tensors else str(output.fields.get("")).startswith('"')
+
+
+class Scores(Follower):
+    """Follows each decision into the tensors that are made of it alone, and keeps those that reach the result."""
+
+    def __init__(self) -> None:
+        self._scores: list[Tensor] = []
+        self._made_of = ByStorage[frozenset[int]]()
+        self._escaped: set[int] = set()  # to Python or NumPy, which may make anything of them
+        self._reached: dict[int, tuple[set[int], set[int]]] = {}  # by step: as tensors, and by escaping
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        operator = call.operator
+        if operator.kind in ("view", "blank") or operator.is_backward:
+            return proceed(call)
+        if operator.name == "_local_scalar_dense":
+            self.escape(call.args[0], call.module, is_copy=True)
+        given, kind = [each for each in call.tensors() if has_memory(each)], kind_of(call)
+        sources = _NONE.union(*map(self._sources, given))
+        smooth = [each for each in given if self._is_smooth(each)]
+        decides = kind and smooth and not is_sampled(call) and operator.name not in ("eq", "ne")
+        if decides and kind != "selection":
+            sources |= {self._keep(self._deciding(call, smooth[-1] if operator.name == "copy" else smooth[0]))}
+        result = proceed(call)
+        if decides and kind == "selection":
+            sources |= {self._keep(self.values.of(result[0]))}
+        for tensor in filter(has_memory, (*tensors_in(result), *call.written())):
+            if sources and (kind == "step" or not smooth or not is_inexact(tensor)):
+                self._made_of.set(tensor, sources)
+            elif self._made_of:
+                self._made_of.discard(tensor)
+        return result
+
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        if has_memory(tensor):
+            self._escaped |= {self._keep(self.values.of(tensor))} if self._is_smooth(tensor) else self._sources(tensor)
+        return tensor
+
+    def step_ends(self, value: Any) -> None:
+        tensors = list(filter(has_memory, tensors_in(value)))
+        self._reached[self.progress.step] = set().union(*map(self._sources, tensors)), self._escaped
+        self._escaped = set()
+
+    def result(self, value: Any) -> None:
+        if not self._reached:
+            self.step_ends(value)
+
+    def added_to(self, outputs: Outputs) -> Outputs:
+        """What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
+        by_path = dict(outputs.by_path)
+        has_floats = any(not o.gradient and not is_discrete(o) and tensors_of(o.fields) for o in outputs)
+        for step, (reached, escaped) in self._reached.items():
+            if chosen := sorted(reached or (() if has_floats else escaped)):
+                path = f"{step}.{SCORES}" if isinstance(outputs, StepOutputs) else SCORES
+                values = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)
+                by_path[path] = Output(path, Elementwise(), {"": values}, gradient=True)
+        return dataclasses.replace(outputs, by_path=by_path)
+
+    def _sources(self, tensor: Tensor) -> frozenset[int]:
+        return self._made_of.get(tensor) or _NONE
+
+    def _is_smooth(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and not is_float8(tensor) and not self._sources(tensor)
+
+    def _deciding(self, call: Call, tensor: Tensor) -> Tensor:
+        """Of an argmax only the winners count, as of a selection."""
+        values, name = self.values.of(tensor).detach(), call.operator.name
+        if name not in ("argmax", "argmin") or not values.numel():
+            return values
+        axis = call.argument("dim")
+        return (values.amax if name == "argmax" else values.amin)(() if axis is None else axis)
+
+    def _keep(self, values: Tensor) -> int:
+        flat = values.detach().reshape(-1)
+        self._scores.append(widened(flat[:: len(flat) // _KEPT | 1][: 2 * _KEPT]).clone())
+        return len(self._scores) - 1
+
+
+def _holds_steps(tensor: Tensor) -> bool:
+    if not is_inexact(tensor) or is_float8(tensor):
+        return True
+    flat = tensor.reshape(-1)
+    return not tensor.is_complex() and not flat[:: len(flat) // _LOOKED_AT | 1].double().frac().any()

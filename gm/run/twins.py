@@ -1,0 +1,265 @@
+"""float64 behind the model's back.
+
+Each floating-point storage that a pass writes has a float64 twin, and each operator runs on the twins. The model holds
+tensors of its own dtypes, which are the twins rounded. So it takes its real branches, passes its own asserts, keeps
+its casts to fewer than 16 bits, and stays under autocast.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.run.blame import Unavailable
+from gm.run.exact import NoKernel
+from gm.run.formulas.defaults import with_own_defaults
+from gm.run.operators import Call
+from gm.run.settings import setting
+from gm.run.stream import Interceptor, Proceed, Values, unobserved
+from gm.tensors.kinds import SIXTEEN_BITS, WIDER, WORDS, has_memory, holds_values, is_narrow, without_repeats
+from gm.tensors.storages import ByStorage, storage_of
+from gm.tensors.tree import mapped, tensors_in
+
+_WIDE = frozenset(WIDER.values())
+_KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
+
+
+@dataclass(slots=True)
+class _Twin:
+    values: Tensor  # its storage mirrors the model's, element by element
+    dtype: torch.dtype  # of the model's
+    size: int  # of the model's, in bytes
+    module: str | None  # that last wrote it
+
+
+class Twins(Interceptor, Values):
+    """The interceptors after it see each call with twins in place of the tensors that have one."""
+
+    def __init__(self) -> None:
+        self._twins = ByStorage[_Twin]()
+        self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
+        self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
+
+    def unseen(self) -> dict[str | None, bool]:
+        """After the pass: the modules whose kernels could not run on twins, and whether those round to 16 bits."""
+        found: dict[str | None, bool] = {}
+        for (module, is_coarse, _), has_happened in self._unseen.items():
+            if has_happened:
+                found[module] = is_coarse or found.get(module, False)
+        return found
+
+    def of(self, tensor: Tensor) -> Tensor:
+        with unobserved(), torch.inference_mode():
+            return self._twin_of(tensor)
+
+    def final(self, value: Any) -> Any:
+        """A wrapper, such as a DTensor, casts the tensors inside it by operators, which find their twins."""
+
+        def exact(item: Any) -> Any:
+            if not is_narrow(item):
+                return item
+            if not holds_values(type(item)):
+                return item.to(WIDER[item.dtype])
+            with unobserved():
+                return self.of(item).to(WIDER[item.dtype])
+
+        return mapped(exact, value)
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        with unobserved(), torch.inference_mode():
+            own = without_repeats(tensor.data)
+            target = self._writable(own, None)
+            target.copy_(without_repeats(value.detach()))
+            if target is not own:
+                own.copy_(target)
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        """Python's numbers are rounded on their way into a tensor, before any operator sees them."""
+        with contextlib.ExitStack() as stack:
+            for owner, name, place in ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1)):
+                stack.enter_context(setting(owner, name, self._from_numbers(getattr(owner, name), place)))
+            yield
+
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        twin = self.of(tensor)
+        if not is_copy and twin is not tensor and tensor.dtype in SIXTEEN_BITS:
+            self._unseen[module, True, tensor.device] = True
+        return twin if is_copy else tensor
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        operator = call.operator
+        if operator.kind == "view" and all(map(has_memory, call.tensors())):
+            return proceed(call)
+        if "empty" in operator.name:
+            return self._blank(call.run(), call.module)
+        if operator.is_attention and call.argument("dropout_p"):
+            raise Unavailable(f"{call.place} draws inside its kernel")
+        written = call.written()
+        twins = {id(tensor): self._target(tensor, call) for tensor in written}
+        wide = with_own_defaults(call).map(lambda value: twins[id(value)] if id(value) in twins else self._read(value))
+        try:
+            exact = proceed(wide)
+        except NoKernel:
+            return self._as_it_is(call)
+        if operator.kind == "view" and call.operator.writes:  # as `transpose_` of a sparse tensor
+            return call.run()
+        if not operator.makes and operator.kind != "view":
+            result = exact
+        else:
+            result = self._narrowed(exact, self._form_of(call, exact), call.module)
+        for tensor in written:
+            self._write_back(tensor, twins[id(tensor)], call)
+        originals = {id(twins[id(tensor)]): tensor for tensor in written}
+        return mapped(lambda value: originals.get(id(value), value), result) if written else result
+
+    def _read(self, value: Any) -> Any:
+        return self._twin_of(value) if isinstance(value, Tensor) else value
+
+    def _twin_of(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if it has none. Elements that changed behind gm's back lose theirs."""
+        if tensor.dtype not in WIDER:
+            return tensor
+        if not has_memory(tensor):
+            owner, whole = self._others.get(id(tensor), (None, tensor))
+            return whole if owner is not None and owner() is tensor else tensor
+        if tensor.is_conj() or tensor.is_neg():
+            flip = torch.conj if tensor.is_conj() else torch._neg_view
+            return flip(self._twin_of(flip(tensor)))
+        own = _real(tensor)
+        twin = self._twins.get(own)
+        if twin is None or twin.dtype != own.dtype or twin.size != storage_of(own).nbytes():
+            return tensor
+        view = twin.values.as_strided(own.shape, own.stride(), own.storage_offset())
+        self._refresh(without_repeats(view), without_repeats(own), twin.module)
+        return torch.view_as_complex(view) if tensor.is_complex() else view
+
+    def _refresh(self, twin: Tensor, own: Tensor, module: str | None) -> None:
+        """A GPU is not waited for."""
+        rounded = twin.to(own.dtype)
+        if own.device.type == "cpu" and torch.equal(rounded, own):
+            return
+        word = WORDS[own.element_size()]
+        stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
+        twin.copy_(torch.where(stale, own.double(), twin))
+        self._unseen[key] = stale.any() | self._unseen.get(key, False)
+
+    def _target(self, tensor: Tensor, call: Call) -> Tensor:
+        """What the exact call writes into. An `out` tensor may be resized, which a view of a twin cannot."""
+        if is_narrow(tensor) and not tensor.numel() and has_memory(tensor):
+            return torch.empty_like(tensor, dtype=WIDER[tensor.dtype])
+        return self._writable(tensor, call.module)
+
+    def _writable(self, tensor: Tensor, module: str | None) -> Tensor:
+        twin = self._twin_of(tensor)
+        if not is_narrow(twin):
+            return twin
+        if not has_memory(tensor):
+            return self._keep_whole(tensor, tensor.to(WIDER[tensor.dtype]))
+        own = _real(tensor.conj() if tensor.is_conj() else tensor)
+        size = storage_of(own).nbytes()
+        whole = own.as_strided([size // own.element_size()], [1], 0).double()
+        self._twins.set(own, _Twin(whole, own.dtype, size, module), 8 * len(whole))
+        return self._twin_of(tensor)
+
+    def _write_back(self, tensor: Tensor, twin: Tensor, call: Call) -> None:
+        if twin is tensor:
+            if call.reads_bits:
+                self._twins.discard(tensor)
+        elif twin.shape != tensor.shape and has_memory(tensor):
+            self._keep(tensor.resize_(twin.shape), twin, call.module)
+        else:
+            without_repeats(tensor).copy_(without_repeats(twin))
+
+    def _form_of(self, call: Call, exact: Any) -> Any:
+        """Results with the dtypes and strides of the real call's. A draw cannot be made twice, and follows a rule."""
+        if not any(tensor.dtype in _WIDE for tensor in tensors_in(exact)):
+            return exact
+        if call.operator.kind != "random" and call.operator.name not in _KEEP_THEIR_DTYPE:
+            try:
+                return call.with_copies_to_write().run()
+            except RuntimeError as error:  # a CPU that stands in for a GPU lacks some 16-bit kernels
+                if "not implemented for" not in str(error):
+                    raise
+        given = (tensor.dtype for tensor in call.tensors() if tensor.dtype in WIDER or tensor.dtype in _WIDE)
+        dtype = call.argument("dtype") or call.argument("out_dtype") or next(given, torch.get_default_dtype())
+        return mapped(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in _WIDE else x, exact)
+
+    def _narrowed(self, exact: Any, real: Any, module: str | None) -> Any:
+        if isinstance(real, (tuple, list)) and exact is not real:
+            return type(real)(self._narrowed(*pair, module) for pair in itertools.zip_longest(exact, real))
+        if exact is None or real is None:
+            return real
+        if not isinstance(real, Tensor) or exact.dtype == real.dtype:
+            return exact
+        if not is_narrow(real) or exact.dtype not in _WIDE:
+            return exact.to(real.dtype) if has_memory(real) else real
+        if not has_memory(real):
+            self._keep_whole(real, exact)
+            return real
+        return self._keep(real if real.shape == exact.shape else exact.to(real.dtype), exact, module)
+
+    def _keep(self, tensor: Tensor, exact: Tensor, module: str | None) -> Tensor:
+        """`exact` becomes the twin as it is, if it is laid out in the same way."""
+        size = storage_of(tensor).nbytes()
+        fills = size == tensor.numel() * tensor.element_size() and not exact.storage_offset()
+        if fills and tensor.stride() == exact.stride() and not (exact.is_conj() or tensor.is_conj()):
+            self._twins.set(tensor, _Twin(_real(exact), _real(tensor).dtype, size, module), 8 * exact.numel())
+        else:
+            self._writable(tensor, module)[_held(tensor)].copy_(exact[_held(tensor)])
+        if 0 in tensor.stride():
+            tensor[_held(tensor)].copy_(exact[_held(tensor)])
+            return tensor
+        return tensor.copy_(exact)
+
+    def _keep_whole(self, tensor: Tensor, exact: Tensor) -> Tensor:
+        others, key = self._others, id(tensor)
+        others[key] = weakref.ref(tensor, lambda _: others.pop(key, None)), exact
+        return exact
+
+    def _blank(self, tensor: Any, module: str | None) -> Any:
+        """Zeros with a twin, so that whatever a kernel writes there unseen shows as a difference between the two."""
+        if is_narrow(tensor) and has_memory(tensor):
+            without_repeats(tensor).zero_()
+            self._writable(tensor, module)
+        return tensor
+
+    def _as_it_is(self, call: Call) -> Any:
+        """Another library's operator may be made of torch's own, which do have exact results."""
+        if not call.operator.is_torchs and call.enter:
+            return call.enter(call)
+        result = call.run()
+        for tensor in filter(is_narrow, tensors_in(result)):
+            self._unseen[call.module, tensor.dtype in SIXTEEN_BITS, tensor.device] = True
+        return result
+
+    def _from_numbers(self, original: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
+        @functools.wraps(original)
+        def make(*args: Any, **kwargs: Any) -> Tensor:
+            made, data = original(*args, **kwargs), args[place] if len(args) > place else kwargs.get("data")
+            if isinstance(data, (int, float, complex, list, tuple)) and is_narrow(made) and has_memory(made):
+                with unobserved():
+                    exact = mapped(lambda item: self.of(item) if isinstance(item, Tensor) else item, data)
+                    self.assign(made, _TENSOR(exact, dtype=WIDER[made.dtype], device=made.device))
+            return made
+
+        return make
+
+
+_TENSOR = torch.tensor
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _held(tensor: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())

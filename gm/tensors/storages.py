@@ -1,0 +1,43 @@
+"""A table by the memory behind tensors, so that all views of one tensor find the same entry."""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_Value = TypeVar("_Value")
+_ENTRY = 1 << 16  # bytes that an entry counts as, so that many small ones also lead to a sweep
+_SLACK = 1 << 25  # bytes that may be added before the first sweep
+
+
+def storage_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage().untyped()
+
+
+class ByStorage(Generic[_Value]):
+    """An entry does not keep its memory alive. Older torch cannot tell when that is freed, so entries are swept."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[StorageWeakRef, _Value, int]] = {}
+        self._room = _SLACK
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def get(self, tensor: Tensor) -> _Value | None:
+        entry = self._entries.get(storage_of(tensor)._cdata)
+        return entry[1] if entry else None
+
+    def set(self, tensor: Tensor, value: _Value, size: int = 0) -> None:
+        """`size` is the number of bytes that `value` holds."""
+        self._room -= size + _ENTRY
+        if self._room < 0:
+            self._entries = {key: entry for key, entry in self._entries.items() if not entry[0].expired()}
+            self._room = _SLACK + sum(entry[2] + _ENTRY for entry in self._entries.values()) // 4
+        storage = storage_of(tensor)
+        self._entries[storage._cdata] = StorageWeakRef(storage), value, size
+
+    def discard(self, tensor: Tensor) -> None:
+        self._entries.pop(storage_of(tensor)._cdata, None)

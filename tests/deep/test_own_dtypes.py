@@ -1,0 +1,49 @@
+"""The reference is the model's real function, whatever that does with dtypes, bits and discrete values."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from deep_cases import verdict
+from sandbox import Sandbox
+
+CASES = Path(__file__).parents[1] / "support/own_dtype_cases.py"
+SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module")
+def models(_template, tmp_path_factory):
+    project = Sandbox(shutil.copytree(_template, tmp_path_factory.mktemp("own_dtypes") / "project"))
+    shutil.copy(CASES, project.root / "goldens")
+    project.record("--device", "cpu")
+    return project
+
+
+def require_sharp_passes(results):
+    assert [(each["case"], each["message"] or each["diagnosis"]) for each in results if each["status"] != "pass"] == []
+    return {each["case"] for each in results if each["sees"] > 1e-3}
+
+
+def faults_found(models, monkeypatch):
+    monkeypatch.setenv("FAULT", "1")
+    results = models.gm("verify", "--json").expect(1).results
+    expected = {case: ("fail", *found) for case, found in runpy.run_path(str(CASES))["EXPECTED"].items()}
+    assert {each["case"]: verdict(each) for each in results} == expected
+
+
+@pytest.mark.fresh_processes
+def test_they_pass_on_other_kernels(models):
+    blunt = require_sharp_passes(models.gm_process("verify", "--json", **SSE).results)
+    assert blunt <= {"has_an_unseen_kernel"}
+
+
+def test_each_fault_is_found_and_placed(models, monkeypatch):
+    faults_found(models, monkeypatch)
+
+
+@pytest.mark.gpu
+def test_the_same_on_a_gpu(models, monkeypatch):
+    assert require_sharp_passes(models.gm("verify", "--json").results) <= {"has_an_unseen_kernel"}
+    faults_found(models, monkeypatch)
