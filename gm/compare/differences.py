@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from gm.compare.comparators.base import Comparator, field_path, structural, tens
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked, fits, is_binary
+from gm.compare.gain import has_overall_limit
 from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
@@ -74,7 +76,13 @@ def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Map
 def limit_for(actual: Output, expected: Output, precision: Precision) -> Limit:
     """The tolerance that the case gives now wins over what was measured."""
     measured = expected.limits[precision]
-    return expected.comparator.own_limit(expected.fields, measured, actual.tolerance) if actual.tolerance else measured
+    if actual.tolerance:
+        return expected.comparator.own_limit(expected.fields, measured, actual.tolerance)
+    tensors = tensors_of(expected.fields)
+    bounded = ((tensors[field], bound) for field, bound in measured.bounds.items() if field in tensors)
+    if any(has_overall_limit(tensor, bound, measured.source) for tensor, bound in bounded):
+        return msgspec.structs.replace(measured, sees=None)  # that limit is not stored, so a stored figure may miss it
+    return measured
 
 
 def metrics_of(outputs: Outputs) -> dict[str, Comparator]:

@@ -1,85 +1,228 @@
-"""The overall gain of a float8 tensor.
+"""The gain and the RMS error of a whole tensor, where the limit of each element is as wide as a fault.
 
-One step of float8 is 6 to 25% of a value, so a limit that lets one element round the other way also lets all of them
-be 10% larger. Rounding moves elements up as often as down, and a wrong scale moves them all the same way.
+Rounding moves elements up as often as down, and few of them by much. A wrong scale moves them all the same way.
+The limits follow from the expected tensor and its bound, so a golden stores nothing for them.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gm.compare.bounds import DEFAULT_SHARE
+from gm.compare.kernel import clipped
 from gm.compare.magnitudes import mask_threshold
-from gm.tensors.blocks import blocks
-
-_SHARED = 0.03  # what all elements may move together, as by a scale computed in bf16: four of its steps
-_DEVIATIONS = 4  # standard errors: chance goes beyond them once in 16,000 comparisons
-_FLIPS = 3  # elements that may round the same way in a tensor too small for a standard error to mean much
-_CODES = 256
-_BLOCK = 1 << 20  # elements: their pairs of codes take 4 MB
+from gm.compare.slices import Line, largest_below
+from gm.result import Difference
+from gm.schema import Bound
+from gm.tensors.blocks import Block, blocks
+from gm.tensors.kinds import is_inexact, widened
 
 
 @dataclass(frozen=True)
-class Gain:
-    """How much larger a tensor is than the expected one, and how much it may be, both as shares of its size."""
+class _Drift:
+    """What rounding explains, as shares of a tensor's size."""
 
-    excess: float
-    limit: float
+    gain: float  # however many elements there are
+    rms: float
+    gain_of_one: float  # what chance adds, over the root of the number of elements
+    rms_of_one: float
+    mean: float  # of the mean, which is one number however many elements share it; and so of a scalar
+
+
+# Set on the sweep's `develop` half, among AVX-512 and SSE kernels, autocast, 16-bit weights and the rounding probes,
+# for results whose elements pass. Its tensors of 2 elements or more use at most 87% of a limit.
+_TEN_BITS = _Drift(
+    gain=0.005,  # 0.06% was seen on 1,000 elements
+    rms=0.015,  # 1.1%
+    gain_of_one=0.03,  # 1.1% on 16 elements
+    rms_of_one=0.08,  # 2.7%
+    mean=0.06,  # 5.7% in a mean: no tighter for a scalar than its element's limit
+)
+_SEVEN_BITS = _Drift(
+    gain=0.015,  # 0.6% was seen on 1,000 elements, and 1.8% in a trained language model's logits
+    rms=0.1,  # 8.1%
+    gain_of_one=0.17,  # 8% on 16 elements
+    rms_of_one=0.5,  # 18%
+    mean=0.093,  # 9.3% in a loss, and 5.6% in a norm
+)
+_DRIFTS = {DEFAULT_SHARE["tf32"]: _TEN_BITS, DEFAULT_SHARE["fp16"]: _TEN_BITS, DEFAULT_SHARE["bf16"]: _SEVEN_BITS}
+_FEW = 8  # elements: below so many, chance grows faster than the root says. 4 elements reached a gain of 27% at bf16
+# The mean's part in a tensor's size. A row of SmolLM2's logits moves as one at bf16, by up to 8.4%, which is 1.8% of
+# its spread alone. Some weight has to remain, for tensors that have no spread.
+_MEAN_WEIGHT = 1 / 64
+# A few small values may be what is left of terms of this size, and then have their error. At bf16 that spares 276 of
+# 280 false alarms on the sweep's means.
+_TERM = 1.0
+_CANCELS = 1e-4  # the smallest such remainder of one value. That of several nears 1 quickly: they seldom all cancel
+_FLOAT8_GAIN = 0.03  # as by a scale computed in bf16: four of its steps
+_FLOAT8_STEPS = 2  # four deviations, if every other element rounds the other way: chance exceeds them once in 16,000
+_FLOAT8_FLIPS = 3  # elements that may round the same way in a tensor too small for a deviation to mean much
 
 
 def is_float8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() == 1
 
 
-def gain_of(actual: Tensor, expected: Tensor) -> Gain:
-    """The mean relative change. Elements below the median size count for less, and those above it all the same."""
-    now, before, counts = _pairs(actual, expected)
-    if not len(counts):
-        return Gain(0.0, _SHARED)
-    size = (now + before).abs() / 2
-    scale = size.clamp(min=_median(before.abs(), counts))
-    change, weight = (now - before) * (now + before).sign() / scale, size / scale
-    total = float((counts * weight).sum()) or 1.0
-    mean = float((counts * change).sum()) / total
-    error = float((counts * (change - mean * weight).square()).sum().sqrt()) / total
-    return Gain(mean, _limit(error, total, expected.dtype))
+def has_overall_limit(expected: Tensor, bound: Bound, source: str) -> bool:
+    """A default `rtol` tells the coarser of the precision and the dtype, in a golden of any format."""
+    return source != "user" and (is_float8(expected) or (source == "default" and bound.rtol in _DRIFTS))
 
 
-def least_gain(expected: Tensor) -> float:
-    """About the smallest gain that fails. A gain `g` moves the share `g / step` of the elements by one step."""
-    _, before, counts = _pairs(expected, expected)
-    if not len(counts):
-        return 0.0
-    total = float((counts * (before.abs() / _median(before.abs(), counts)).clamp(max=1)).sum())
-    spread = _DEVIATIONS**2 * torch.finfo(expected.dtype).eps / total
-    by_chance = (spread + math.hypot(spread, 2 * _SHARED)) / 2  # solves g**2 = _SHARED**2 + spread * g
-    return max(by_chance, _limit(0.0, total, expected.dtype))
+def overall_limit(expected: object, bound: Bound | None, source: str) -> OverallLimit | None:
+    if bound is None or not isinstance(expected, Tensor) or not is_inexact(expected):
+        return None
+    return OverallLimit(expected, bound, source) if has_overall_limit(expected, bound, source) else None
 
 
-def _limit(error: float, elements: float, dtype: torch.dtype) -> float:
-    return math.hypot(_SHARED, max(_DEVIATIONS * error, _FLIPS * torch.finfo(dtype).eps / elements))
+class OverallLimit:
+    """How far the size of a tensor may change, and the RMS of its error, both as shares of the expected size.
+
+    Masks, saturated values, zeros and values that are not finite cannot show a gain, and are left out of it.
+    """
+
+    def __init__(self, expected: Tensor, bound: Bound, source: str) -> None:
+        self._expected, self._source = torch.atleast_1d(expected), source
+        self._ceiling = min(mask_threshold(self._expected), torch.finfo(expected.dtype).max)
+        self._unit = largest_below(self._expected, self._ceiling)
+        self.gain = self.rms = math.inf
+        if not self._unit:
+            return
+        self._sums = _Sums.of(values for _, values in self._values())
+        if is_float8(expected):
+            # Its error is a share of each element, so all those above the mean size tell as much, and count the same.
+            self._unit *= sum(float(values.abs().sum()) for _, values in self._values()) / self._sums.count
+            self._sums = _Sums.of(values for _, values in self._values())
+        self._mean_weight = 1.0 if is_float8(expected) else _MEAN_WEIGHT
+        elements = self._sums.squares**2 / self._sums.fourths  # the number of equal ones that would tell as much
+        typical = self._unit * math.sqrt(self._sums.squares / elements)
+        if is_float8(expected):
+            self.gain = _float8_limit(expected.dtype, bound.atol if source == "measured" else 0.0, elements, typical)
+        else:
+            self.gain, self.rms = self._default_limits(_DRIFTS[bound.rtol], elements, typical)
+
+    def difference(self, path: str, actual: Tensor) -> Difference | None:
+        """The gain if that is over its limit, or else the RMS error if that is. The elements must have passed."""
+        if not self._unit:
+            return None
+        gain, rms = self._drift_of(torch.atleast_1d(actual))
+        if abs(gain) > self.gain:
+            error, limit, words = abs(gain), self.gain, f"is {{}} {'larger' if gain > 0 else 'smaller'} overall"
+        elif rms > self.rms:
+            error, limit, words = rms, self.rms, "has an RMS error of {} of its size"
+        else:
+            return None
+        hint = ", unless this is a sum whose terms cancel" * (self._source == "default" and actual.numel() == 1)
+        return Difference(
+            path=path,
+            kind="distance",
+            ratio=clipped(error / limit),
+            detail=f"{words.format(_percent(error))}, and rounding explains {_percent(limit)}{hint}",
+            error=clipped(error),
+            limit=limit,
+            source=self._source,
+        )
+
+    def least_changes(self, counts: Sequence[int]) -> list[Line]:
+        """By axis and slice, the smallest relative change of that slice alone that fails, both up and down."""
+        if not self._unit:
+            return [np.full(count, math.inf) for count in counts]
+        sums = [np.zeros((count, 2)) for count in counts]
+        for block, values in self._values():
+            for axis, (part, extent, line) in enumerate(zip(block, self._expected.shape, sums, strict=True)):
+                rows = values.movedim(axis, 0).reshape(part.stop - part.start, -1)
+                own = torch.stack([rows.sum(1), rows.square().sum(1)], 1).numpy()
+                np.add.at(line, np.arange(part.start, part.stop) * len(line) // extent, own)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return [self._least_change(*line.T) for line in sums]
+
+    def _least_change(self, total: Line, squares: Line) -> Line:
+        """Scaling a slice by `1 + g` adds `a * g**2 + 2 * b * g` to the energy."""
+        centring, energy = (1 - self._mean_weight) / self._sums.count, self._sums.energy(self._mean_weight)
+        a, b = squares - centring * total**2, squares - centring * total * self._sums.total
+        ends = [energy * (size**2 - 1) for size in (1 + self.gain, 1 - self.gain) if size > 0]
+        roots = np.array([[end / (s + np.sign(end) * np.sqrt(s**2 + a * end)) for end in ends] for s in (b, -b)])
+        by_gain = np.where(roots > 0, roots, math.inf).min(1).max(0)
+        return np.minimum(by_gain, self.rms * np.sqrt(self._sums.squares / squares))
+
+    def _default_limits(self, drift: _Drift, elements: float, typical: float) -> tuple[float, float]:
+        sums, info = self._sums, torch.finfo(self._expected.dtype)
+        weight = self._mean_weight
+        energy, of_mean = sums.energy(weight), sums.squares - sums.energy(0.0)
+        cancelled = min(max(_TERM / typical, 1), _CANCELS ** (-1 / elements**2))
+        mean = drift.mean * cancelled
+        # A scalar is as a rule a sum, in which chance has averaged out already.
+        chance = cancelled * (1 + _FEW / elements) / math.sqrt(elements) if sums.count > 1 else 0.0
+        by_chance = drift.gain_of_one * chance * math.sqrt(sums.squares * sums.energy(weight**2)) / energy
+        gain = math.hypot(drift.gain, mean * weight * of_mean / energy, by_chance)
+        rms = math.hypot(drift.rms, mean * math.sqrt(of_mean / sums.squares), drift.rms_of_one * chance)
+        underflow = info.tiny * (info.eps if self._expected.dtype == torch.float16 else 1) / typical
+        return gain + underflow, rms + underflow
+
+    def _drift_of(self, actual: Tensor) -> tuple[float, float]:
+        """The gain and the RMS error. Both sides set a float8 element's weight, since one alone would bias the gain."""
+        ours, theirs, error = _Sums(), _Sums(), 0.0
+        for block in blocks(actual.shape):
+            now, before = widened(actual[block]), widened(self._expected[block])
+            left_out = ~((before.abs() < self._ceiling) & now.isfinite())
+            unit = (now + before).abs_().div_(2).clamp_(min=self._unit) if is_float8(self._expected) else self._unit
+            now, before = ((side / unit).masked_fill_(left_out, 0) for side in (now, before))
+            error += float(_real(now - before).square_().sum())
+            ours, theirs = ours.plus(_real(now).masked_fill_(before == 0, 0)), theirs.plus(_real(before))
+        if not theirs.squares:
+            return 0.0, 0.0
+        size, whole = (side.energy(self._mean_weight) for side in (replace(ours, count=theirs.count), theirs))
+        return math.sqrt(size / whole) - 1, math.sqrt(error / theirs.squares)
+
+    def _values(self) -> Iterator[tuple[Block, Tensor]]:
+        """The expected values in units, and at most one. Those that are left out are 0."""
+        for block in blocks(self._expected.shape):
+            values = _real(widened(self._expected[block]))
+            yield block, (values / self._unit).masked_fill_(~(values.abs() < self._ceiling), 0).clamp_(-1, 1)
 
 
-def _pairs(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each pair of values that occurs, and how often. Zeros, masks and saturated values cannot show a gain."""
-    counts = torch.zeros(_CODES**2, dtype=torch.long, device="cpu")
-    for block in blocks(expected.shape, _BLOCK):
-        a, e = (t[block].to(expected.dtype).reshape(-1).view(torch.uint8).int() for t in (actual, expected))
-        counts += torch.bincount(a * _CODES + e, minlength=len(counts))
-    values, found = (
-        torch.arange(_CODES, dtype=torch.uint8, device="cpu").view(expected.dtype).double(),
-        counts.nonzero()[:, 0],
-    )
-    now, before = values[found // _CODES], values[found % _CODES]
-    size = before.abs()
-    ceiling = min(mask_threshold(size), torch.finfo(expected.dtype).max)
-    kept = now.isfinite() & (size > 0) & (size < ceiling)
-    return now[kept], before[kept], counts[found][kept].double()
+@dataclass(frozen=True)
+class _Sums:
+    count: int = 0  # of the values that are not zero
+    total: float = 0.0
+    squares: float = 0.0
+    fourths: float = 0.0
+
+    @classmethod
+    def of(cls, parts: Iterable[Tensor]) -> _Sums:
+        return functools.reduce(cls.plus, parts, cls())
+
+    def plus(self, values: Tensor) -> _Sums:
+        squares = values.square()
+        return _Sums(
+            self.count + int(values.count_nonzero()),
+            self.total + float(values.sum()),
+            self.squares + float(squares.sum()),
+            self.fourths + float(squares.square_().sum()),
+        )
+
+    def energy(self, mean_weight: float) -> float:
+        """The sum of the squares, of which the mean's part has this weight."""
+        return max(0.0, self.squares - (1 - mean_weight) * self.total * self.total / self.count)
 
 
-def _median(values: Tensor, counts: Tensor) -> float:
-    ordered, order = values.sort()
-    return float(ordered[counts[order].cumsum(0) >= counts.sum() / 2][0])
+def _float8_limit(dtype: torch.dtype, atol: float, elements: float, typical: float) -> float:
+    """A measured `atol` is about ten deviations of the noise, where that is more than the last rounding."""
+    info = torch.finfo(dtype)
+    step = info.eps * max(1, info.tiny / typical)
+    chance = max(_FLOAT8_STEPS * step, atol / typical / 2) / math.sqrt(elements)
+    return math.hypot(_FLOAT8_GAIN, max(chance, _FLOAT8_FLIPS * step / elements))
+
+
+def _real(values: Tensor) -> Tensor:
+    return values.abs() if values.is_complex() else values
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -39,8 +39,6 @@ def all_close(actual: Tensor, expected: Tensor, rtol: float, atol: float, *, equ
 
 def within(actual: Tensor, expected: Tensor, bound: Bound | None) -> bool:
     """A NaN in a golden was allowed at recording, so it equals a NaN. Without a bound the tensors must be equal."""
-    if actual.dtype == expected.dtype and is_equal(actual, expected):
-        return True
     parts = blocks(expected.shape, _exact_piece(actual))
     if bound is None or bound.slices or actual.dtype != expected.dtype or actual.dtype not in SCREENED:
         found = (ratios(errors(actual[block], expected[block]), limits(expected, bound, block)) for block in parts)

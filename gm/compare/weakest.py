@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gm.compare.gain import OverallLimit
 from gm.compare.kernel import clipped, limits, lines_of
 from gm.compare.magnitudes import MASK_SIZE, mask_threshold
 from gm.compare.slices import Line, is_local, sizes_below, slice_counts, slice_maxima, slice_range
@@ -18,10 +19,15 @@ from gm.tensors.blocks import Block
 
 SLICE_ELEMENTS = 16  # one of so many normal values is above 0.7 of their deviation, in all but 1 slice of 40,000
 _FAINT = 0.01  # of the median slice's largest value: far below what chance gives a slice of that many elements
+_FEW_SLICES = 64  # of an axis: with more, one of them is too small a part to move the whole before an element fails
 
 
-def least_change(expected: Tensor, bound: Bound, *, ignore_faint: bool) -> float:
-    """The smallest relative change of a whole slice that takes one of its elements over the bound, at worst."""
+def has_large_slices(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and max(slice_counts(tensor.shape, SLICE_ELEMENTS), default=1) <= _FEW_SLICES
+
+
+def least_change(expected: Tensor, bound: Bound, *, ignore_faint: bool, overall: OverallLimit | None = None) -> float:
+    """The smallest relative change of a whole slice that fails one of its elements or the overall limit, at worst."""
     if expected.numel() == 0:
         return 0.0
     tensor = torch.atleast_1d(expected)
@@ -29,16 +35,19 @@ def least_change(expected: Tensor, bound: Bound, *, ignore_faint: bool) -> float
     counted = [_counted(line, ignore_faint) for line in sizes]
     if not counted[0].any():
         return 0.0
-    if not is_local(bound, tensor.shape):
-        size = min(float(line[kept].min()) for line, kept in zip(sizes, counted, strict=True))
-        return clipped(min(line.atol / size + line.rtol for line in lines_of(bound)))
 
     def sharpness(block: Block) -> Tensor:
         return (sizes_below(tensor[block], ceiling) / limits(tensor, bound, block)).nan_to_num(0.0)
 
-    best = slice_maxima(tensor.shape, [len(line) for line in sizes], sharpness)
-    worst = min(float(line[kept].min()) for line, kept in zip(best, counted, strict=True))
-    return clipped(1 / worst if worst else math.inf)
+    counts = [len(line) for line in sizes]
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        if is_local(bound, tensor.shape):
+            changes = [1 / best for best in slice_maxima(tensor.shape, counts, sharpness)]
+        else:
+            changes = [np.min([line.atol / size + line.rtol for line in lines_of(bound)], 0) for size in sizes]
+    if overall:
+        changes = [np.minimum(*pair) for pair in zip(changes, overall.least_changes(counts), strict=True)]
+    return clipped(max(float(line[kept].max()) for line, kept in zip(changes, counted, strict=True)))
 
 
 def weakest_slices(tensor: Tensor, *, ignore_faint: bool) -> Iterator[Block]:

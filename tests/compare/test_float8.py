@@ -60,10 +60,21 @@ def test_the_users_tolerance_wins(dtype):
     assert Values(values.to(dtype), tolerance={"rtol": 0.3, "atol": 0.01}).passes((values * 1.1).to(dtype))
 
 
-def test_what_float8_sees_is_its_gain(dtype):
-    values = gm.randn(40, 50, seed=0)
+def test_an_outlier_does_not_hide_a_gain(dtype):
+    values = gm.randn(1_000, seed=0)
+    golden = Values(torch.cat([values, torch.tensor([400.0])]).to(dtype))
+    assert not golden.passes(torch.cat([values * 1.1, torch.tensor([400.0])]).to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(40, 50), (2, 24), (30,)])
+def test_sees_is_for_a_row_and_not_for_the_whole(dtype, shape):
+    values = gm.randn(*shape, seed=0)
     golden = Values(values.to(dtype))
     seen = sees(golden.golden, "fp32", split(golden.value, golden.options.rules))["output"]
-    assert golden.passes((values * (1 + seen / 2)).to(dtype)) and not golden.passes(
-        (values * (1 + 1.3 * seen)).to(dtype)
-    )
+
+    def rows_passing(change):
+        rows = values.view(-1, shape[-1])
+        scaled = (rows * (1 + change * (torch.arange(len(rows)) == row))[:, None] for row in range(len(rows)))
+        return sum(golden.passes(each.view(shape).to(dtype)) for each in scaled)
+
+    assert rows_passing(seen / 3) and not rows_passing(1.3 * seen)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gm.compare.bounds import Calibration, Error
-from gm.compare.gain import gain_of, is_float8, least_gain
+from gm.compare.gain import overall_limit
 from gm.compare.kernel import errors, find_worst
-from gm.compare.weakest import least_change
+from gm.compare.weakest import has_large_slices, least_change
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
 from gm.tensors.blocks import parts_of
@@ -156,34 +156,20 @@ def structural(path: str, detail: str) -> Difference:
 
 
 def field_difference(path: str, actual: Leaf, expected: Leaf, bound: Bound | None, source: str) -> Difference:
-    """Element against element, and for float8 also the overall gain."""
+    """Element against element, and then as a whole if the elements' limit is too wide to see a gain."""
     found = leaf_difference(path, actual, expected, bound, source)
-    if found.failed or not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+    if found.failed or not found.ratio or not isinstance(actual, Tensor):
         return found
-    if not _has_gain_test(expected, source) or abs((gain := gain_of(actual, expected)).excess) <= gain.limit:
-        return found
-    return Difference(
-        path=path,
-        kind="distance",
-        ratio=abs(gain.excess) / gain.limit,
-        detail=f"is {abs(gain.excess):.1%} {'larger' if gain.excess > 0 else 'smaller'} overall, "
-        f"and rounding explains {gain.limit:.1%}",
-        error=abs(gain.excess),
-        limit=gain.limit,
-        source=source,
-    )
+    overall = overall_limit(expected, bound, source)
+    return (overall and overall.difference(path, actual)) or found
 
 
 def field_sees(field: str, expected: Fields, limit: Limit, ignore_faint: bool) -> float:
     tensor, bound = expected[field], limit.bounds.get(field)
     if bound is None or not isinstance(tensor, Tensor):
         return 0.0
-    change = least_change(tensor, bound, ignore_faint=ignore_faint)
-    return min(change, least_gain(tensor)) if _has_gain_test(tensor, limit.source) else change
-
-
-def _has_gain_test(expected: Tensor, source: str) -> bool:
-    return is_float8(expected) and source != "user"
+    overall = overall_limit(tensor, bound, limit.source) if has_large_slices(tensor) else None
+    return least_change(tensor, bound, ignore_faint=ignore_faint, overall=overall)
 
 
 def absent_fields(path: str, actual: Fields, expected: Fields) -> list[Difference]:

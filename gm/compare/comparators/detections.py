@@ -18,11 +18,14 @@ from gm.compare.comparators.base import (
     absent_fields,
     field_difference,
     field_path,
+    leaf_difference,
     tensors_of,
 )
 from gm.compare.comparators.pasted import crossed, is_pasted, looks_shifted, without_shift
 from gm.compare.comparators.rows import assign, is_table, other_row_shapes, row_count, row_maxima, take_rows
+from gm.compare.gain import is_float8
 from gm.compare.kernel import errors, limits, ratios
+from gm.compare.weakest import least_change
 from gm.key import Precision
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, Limit, Node
@@ -102,7 +105,8 @@ class Detections(Comparator):
     def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
         if _allowed(limit, expected) or (_excuses_ties(limit) and _tied_for_last(expected, limit.bounds).any()):
             return UNBOUNDED
-        return super().sees(expected, limit, ignore_faint=ignore_faint)
+        bounded = ((tensors_of(expected)[field], bound) for field, bound in limit.bounds.items())
+        return max((least_change(tensor, bound, ignore_faint=ignore_faint) for tensor, bound in bounded), default=0.0)
 
     def blank(self, expected: Fields) -> Fields:
         return take_rows(expected, torch.zeros(0, dtype=torch.long, device="cpu"))
@@ -295,7 +299,8 @@ def _attached_difference(
     for i, j in zip(matching.actual.tolist(), matching.expected.tolist(), strict=True):
         lined_up[j] = without_shift(now[i], before[j]) if j in shifted else now[i]
     bound, total = limit.bounds.get(field), len(matching.expected)
-    found = field_difference(field_path(path, field), lined_up, before, bound, limit.source)
+    compare = field_difference if is_float8(before) else leaf_difference  # a pasted mask moves as a whole with its box
+    found = compare(field_path(path, field), lined_up, before, bound, limit.source)
     if found.index is None:
         return found
     off = int((row_maxima(ratios(errors(lined_up, before), limits(before, bound))) > 1).sum()) if found.failed else 0

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import Comparator, Fields, Sample
-from gm.compare.gain import is_float8
-from gm.compare.kernel import within
+from gm.compare.gain import overall_limit
+from gm.compare.kernel import is_equal, within
 from gm.schema import Bound, Limit, Node, Tolerance
 from gm.tensors.tree import Tree
 
@@ -23,14 +23,14 @@ class Elementwise(Comparator):
 
     def agrees(self, actual: Fields, expected: Fields, limit: Limit) -> bool:
         now, before = actual[""], expected[""]
-        if (
-            isinstance(now, Tensor)
-            and isinstance(before, Tensor)
-            and now.shape == before.shape
-            and not is_float8(before)
-        ):
-            return within(now, before, limit.bounds.get(""))
-        return super().agrees(actual, expected, limit)
+        if not isinstance(now, Tensor) or not isinstance(before, Tensor) or now.shape != before.shape:
+            return super().agrees(actual, expected, limit)
+        if now.dtype == before.dtype and is_equal(now, before):
+            return True
+        if not within(now, before, bound := limit.bounds.get("")):
+            return False
+        overall = overall_limit(before, bound, limit.source)
+        return not (overall and overall.difference("", now))
 
     def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
         return Limit("user", {"": Bound(tolerance.rtol, tolerance.atol)}, dtypes=measured.dtypes)
