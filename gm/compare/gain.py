@@ -61,8 +61,10 @@ _MEAN_WEIGHT = 1 / 64
 # 280 false alarms on the sweep's means.
 _TERM = 1.0
 _CANCELS = 1e-4  # the smallest such remainder of one value. That of several nears 1 quickly: they seldom all cancel
+_WIDEST_GAIN = 0.5  # a wider limit says nothing: rounding doubled the spread of two values that were nearly equal
 _FLOAT8_GAIN = 0.03  # as by a scale computed in bf16: four of its steps
-_FLOAT8_STEPS = 2  # four deviations, if every other element rounds the other way: chance exceeds them once in 16,000
+_FLOAT8_DEVIATIONS = 4  # chance goes beyond them once in 16,000 comparisons
+_FLOAT8_SMALL = 0.5  # of the mean size: with 1, a gain of 10% passed in 32 elements of e5m2 one time in five
 _FLOAT8_FLIPS = 3  # elements that may round the same way in a tensor too small for a deviation to mean much
 
 
@@ -96,24 +98,28 @@ class OverallLimit:
             return
         self._sums = _Sums.of(values for _, values in self._values())
         if is_float8(expected):
-            # Its error is a share of each element, so all those above the mean size tell as much, and count the same.
-            self._unit *= sum(float(values.abs().sum()) for _, values in self._values()) / self._sums.count
+            # Its error is a share of each element, so all but the small ones tell as much, and count the same.
+            sizes = sum(float(values.abs().sum()) for _, values in self._values())
+            self._unit *= _FLOAT8_SMALL * sizes / self._sums.count
             self._sums = _Sums.of(values for _, values in self._values())
         self._mean_weight = 1.0 if is_float8(expected) else _MEAN_WEIGHT
-        elements = self._sums.squares**2 / self._sums.fourths  # the number of equal ones that would tell as much
-        typical = self._unit * math.sqrt(self._sums.squares / elements)
+        self._elements = self._sums.squares**2 / self._sums.fourths  # the number of equal ones that would tell as much
+        self._typical = self._unit * math.sqrt(self._sums.squares / self._elements)
         if is_float8(expected):
-            self.gain = _float8_limit(expected.dtype, bound.atol if source == "measured" else 0.0, elements, typical)
+            self.gain = self._float8_limit(self._step / 2)  # the most that the last rounding gives a scaled tensor
         else:
-            self.gain, self.rms = self._default_limits(_DRIFTS[bound.rtol], elements, typical)
+            self.gain, self.rms = self._default_limits(_DRIFTS[bound.rtol])
 
     def difference(self, path: str, actual: Tensor) -> Difference | None:
         """The gain if that is over its limit, or else the RMS error if that is. The elements must have passed."""
         if not self._unit:
             return None
         gain, rms = self._drift_of(torch.atleast_1d(actual))
-        if abs(gain) > self.gain:
-            error, limit, words = abs(gain), self.gain, f"is {{}} {'larger' if gain > 0 else 'smaller'} overall"
+        limit = self.gain
+        if is_float8(self._expected):  # no RMS limit bounds its noise, so the error itself has to tell that
+            limit = self._float8_limit(math.sqrt(max(0.0, rms**2 - gain**2)))
+        if abs(gain) > limit:
+            error, words = abs(gain), f"is {{}} {'larger' if gain > 0 else 'smaller'} overall"
         elif rms > self.rms:
             error, limit, words = rms, self.rms, "has an RMS error of {} of its size"
         else:
@@ -148,12 +154,24 @@ class OverallLimit:
         a, b = squares - centring * total**2, squares - centring * total * self._sums.total
         ends = [energy * (size**2 - 1) for size in (1 + self.gain, 1 - self.gain) if size > 0]
         roots = np.array([[end / (s + np.sign(end) * np.sqrt(s**2 + a * end)) for end in ends] for s in (b, -b)])
-        by_gain = np.where(roots > 0, roots, math.inf).min(1).max(0)
-        return np.minimum(by_gain, self.rms * np.sqrt(self._sums.squares / squares))
+        by_gain, parts = np.where(roots > 0, roots, math.inf).min(1).max(0), self._sums.squares / squares
+        if is_float8(self._expected):  # a change of one slice also passes for noise, which widens the limit
+            by_gain /= np.sqrt(np.maximum(0, 1 - _FLOAT8_DEVIATIONS**2 * (parts - 1) / self._elements))
+        return np.minimum(by_gain, self.rms * np.sqrt(parts))
 
-    def _default_limits(self, drift: _Drift, elements: float, typical: float) -> tuple[float, float]:
+    @property
+    def _step(self) -> float:
+        """Between neighbouring values, as a share of a typical one."""
+        info = torch.finfo(self._expected.dtype)
+        return info.eps * max(1, info.tiny / self._typical)
+
+    def _float8_limit(self, deviation: float) -> float:
+        chance = _FLOAT8_DEVIATIONS * deviation / math.sqrt(self._elements)
+        return math.hypot(_FLOAT8_GAIN, max(chance, _FLOAT8_FLIPS * self._step / self._elements))
+
+    def _default_limits(self, drift: _Drift) -> tuple[float, float]:
         sums, info = self._sums, torch.finfo(self._expected.dtype)
-        weight = self._mean_weight
+        weight, elements, typical = self._mean_weight, self._elements, self._typical
         energy, of_mean = sums.energy(weight), sums.squares - sums.energy(0.0)
         cancelled = min(max(_TERM / typical, 1), _CANCELS ** (-1 / elements**2))
         mean = drift.mean * cancelled
@@ -163,7 +181,7 @@ class OverallLimit:
         gain = math.hypot(drift.gain, mean * weight * of_mean / energy, by_chance)
         rms = math.hypot(drift.rms, mean * math.sqrt(of_mean / sums.squares), drift.rms_of_one * chance)
         underflow = info.tiny * (info.eps if self._expected.dtype == torch.float16 else 1) / typical
-        return gain + underflow, rms + underflow
+        return gain + underflow if gain < _WIDEST_GAIN else math.inf, rms + underflow
 
     def _drift_of(self, actual: Tensor) -> tuple[float, float]:
         """The gain and the RMS error. Both sides set a float8 element's weight, since one alone would bias the gain."""
@@ -210,14 +228,6 @@ class _Sums:
     def energy(self, mean_weight: float) -> float:
         """The sum of the squares, of which the mean's part has this weight."""
         return max(0.0, self.squares - (1 - mean_weight) * self.total * self.total / self.count)
-
-
-def _float8_limit(dtype: torch.dtype, atol: float, elements: float, typical: float) -> float:
-    """A measured `atol` is about ten deviations of the noise, where that is more than the last rounding."""
-    info = torch.finfo(dtype)
-    step = info.eps * max(1, info.tiny / typical)
-    chance = max(_FLOAT8_STEPS * step, atol / typical / 2) / math.sqrt(elements)
-    return math.hypot(_FLOAT8_GAIN, max(chance, _FLOAT8_FLIPS * step / elements))
 
 
 def _real(values: Tensor) -> Tensor:

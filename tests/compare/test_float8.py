@@ -3,6 +3,7 @@
 import pytest
 import torch
 from measured import Recorded, Values, linear
+from scaled import with_one_slice_scaled
 
 import gm
 from gm.compare.outputs import split
@@ -60,6 +61,12 @@ def test_the_users_tolerance_wins(dtype):
     assert Values(values.to(dtype), tolerance={"rtol": 0.3, "atol": 0.01}).passes((values * 1.1).to(dtype))
 
 
+def test_a_small_tensor_shows_a_gain(dtype):
+    for seed in range(20):
+        values = gm.randn(16 if dtype == torch.float8_e4m3fn else 64, seed=seed)
+        assert not Values(values.to(dtype)).passes((values * 1.1).to(dtype))
+
+
 def test_an_outlier_does_not_hide_a_gain(dtype):
     values = gm.randn(1_000, seed=0)
     golden = Values(torch.cat([values, torch.tensor([400.0])]).to(dtype))
@@ -67,14 +74,12 @@ def test_an_outlier_does_not_hide_a_gain(dtype):
 
 
 @pytest.mark.parametrize("shape", [(40, 50), (2, 24), (30,)])
-def test_sees_is_for_a_row_and_not_for_the_whole(dtype, shape):
+def test_sees_is_for_a_slice_and_not_for_the_whole(dtype, shape):
     values = gm.randn(*shape, seed=0)
     golden = Values(values.to(dtype))
     seen = sees(golden.golden, "fp32", split(golden.value, golden.options.rules))["output"]
 
-    def rows_passing(change):
-        rows = values.view(-1, shape[-1])
-        scaled = (rows * (1 + change * (torch.arange(len(rows)) == row))[:, None] for row in range(len(rows)))
-        return sum(golden.passes(each.view(shape).to(dtype)) for each in scaled)
+    def passing(change):
+        return any(golden.passes(each.to(dtype)) for each in with_one_slice_scaled(values, change))
 
-    assert rows_passing(seen / 3) and not rows_passing(1.3 * seen)
+    assert passing(seen / 2) and not passing(1.3 * seen)

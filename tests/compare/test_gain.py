@@ -1,6 +1,5 @@
 """Values that gm cannot run again have a wide limit for each element, so they are tested as a whole too."""
 
-import itertools
 import math
 from pathlib import Path
 
@@ -8,13 +7,12 @@ import msgspec
 import pytest
 import torch
 from measured import Recorded, Values
+from scaled import with_one_slice_scaled
 
 import gm
 from gm.compare.gain import overall_limit
 from gm.compare.outputs import split, stored_outputs
 from gm.compare.sharpness import sees
-from gm.compare.slices import slice_counts, slice_range
-from gm.compare.weakest import SLICE_ELEMENTS
 from gm.schema import Golden
 from gm.store.format import decode
 from gm.tensors import blocks
@@ -127,15 +125,10 @@ def test_blocks_change_nothing(monkeypatch):
 
 @pytest.mark.parametrize("value", [X, X[:2, :24], X[:2, :24] + 2, X[:3, :16].exp(), X[0, :20], X[0, 0] + 5])
 def test_sees_is_the_smallest_change_that_fails_in_every_slice(value):
-    golden, flat = Values(value), torch.atleast_1d(value)
+    golden = Values(value)
 
     def passing(change):
-        counts = slice_counts(flat.shape, SLICE_ELEMENTS)
-        for axis, count in enumerate(counts):
-            for number, sign in itertools.product(range(count), (1, -1)):
-                scaled = flat.clone()
-                scaled.movedim(axis, 0)[slice_range(number, count, flat.shape[axis])] *= 1 + sign * change
-                yield golden.passes(scaled.view(value.shape), "bf16")
+        return (golden.passes(each, "bf16") for each in with_one_slice_scaled(value, change))
 
     assert not any(passing(1.02 * seen(golden, "bf16"))) and any(passing(0.98 * seen(golden, "bf16")))
 
