@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 import gm
@@ -39,7 +40,7 @@ def test_a_word_does_not_stand_for_one_that_it_begins():
     "page", [p for p in PAGES if examples(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
 )
 def test_examples_run(project, page):
-    for code in examples(page):
+    for code in (code for code in examples(page) if hasattr(torch, "export") or "torch.export." not in code):
         named = re.match(r"# (\S+\.py)\n", code)
         path = project.write(named[1] if named else "script.py", code)
         if not named:

@@ -7,6 +7,7 @@ from deep_cases import sums_16_bits_soundly, verdict
 from sandbox import another_torch
 from tiny_models import after, language_model
 from torch import nn
+from torchscript import needs_torchscript
 
 import gm
 
@@ -139,6 +140,7 @@ def test_a_fault_in_the_backward_pass_names_its_module(changed, place):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_torchscript_is_not_cleared(changed):
     def build(change):
         layers = nn.Sequential(nn.Linear(8, 8), nn.ELU() if change else nn.ReLU())

@@ -164,6 +164,7 @@ def test_a_switch_works_while_flags_are_frozen(frozen, switch):
 
 FREEZING = """
 import os
+import torch.fx
 
 torch.backends.disable_global_flags()
 
@@ -172,7 +173,7 @@ class Odd(nn.Linear):
         is_off = os.environ.get("FAULT") and torch.backends.mkldnn.enabled and x.dtype == torch.float32
         return super().forward(x) * (1.01 if is_off else 1)
 
-@gm.case(precisions=("fp32", "bf16"), forms=gm.Form("trace", torch.jit.trace))
+@gm.case(precisions=("fp32", "bf16"), forms=gm.Form("trace", lambda model, _: torch.fx.symbolic_trace(model)))
 def net():
     return gm.seeded(nn.Sequential(Odd(4, 4))).eval(), gm.randn(8, 4)
 """

@@ -1,5 +1,7 @@
 """Forms that would pass without having checked what the user ships."""
 
+from torchscript import needs_torchscript
+
 METHOD = """
 class Decoder(torch.nn.Module):
     def __init__(self):
@@ -25,27 +27,38 @@ def decoder():
     return {}, gm.randn(8, 4)"""
 
 
+@needs_torchscript
 def test_script_compiles_an_exported_method(check):
     assert check(METHOD.format("model.generate"))["script"]["cause"] == "form"
 
 
+@needs_torchscript
 def test_script_follows_what_the_case_sets(check):
     assert check(METHOD.format("predict"))["script"]["status"] == "pass"
 
 
-def test_a_trace_that_keeps_a_value_and_a_budget_that_hides_all_are_warned_of(check):
+@needs_torchscript
+def test_a_trace_that_keeps_a_value_is_warned_of(check):
     text = """
 class Scaled(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x) / x.abs().max().item()
 
-forms = gm.Form("trace", torch.jit.trace), gm.Form("idle", lambda model, _: model, budget=0.05)
-gm.case(name="scaled", forms=forms)(lambda: (gm.seeded(Scaled(4, 4)).eval(), gm.randn(8, 4)))
+trace = gm.Form("trace", torch.jit.trace)
+gm.case(name="scaled", forms=trace)(lambda: (gm.seeded(Scaled(4, 4)).eval(), gm.randn(8, 4)))"""
+    result = check(text)["trace"]
+    assert result["status"] == "pass" and "cases.py:" in result["warnings"][0], result
+
+
+def test_a_budget_that_hides_all_is_warned_of(check):
+    text = """
+idle = gm.Form("idle", lambda model, _: model, budget=0.05)
+gm.case(name="linear", forms=idle)(lambda: (gm.seeded(torch.nn.Linear(4, 4)).eval(), gm.randn(8, 4)))
 
 blank = gm.Form("blank", lambda *_: lambda x: x > 99, budget=0.05)
 gm.case(name="mask", forms=[blank])(lambda: (lambda x: x > 2, gm.randn(400)))"""
     found = check(text)
-    for form, words in {"trace": "cases.py:", "idle": "loses nothing", "blank": "A constant would fit"}.items():
+    for form, words in {"idle": "loses nothing", "blank": "A constant would fit"}.items():
         assert found[form]["status"] == "pass" and words in found[form]["warnings"][0], found[form]
 
 
@@ -64,7 +77,7 @@ def swapped(model, _):
     model[1] = type("Own", (torch.nn.Module,), {"forward": lambda _, x: x.relu()})()
     return model
 
-forms = {"same": lambda model, _: model, "fallback": falling_back, "swapped": swapped, "trace": torch.jit.trace}
+forms = {"same": lambda model, _: model, "fallback": falling_back, "swapped": swapped, "trace": traced}
 layers = lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())
 gm.case(name="net", forms=[gm.Form(*each) for each in forms.items()])(lambda: (gm.seeded(layers()), gm.randn(8, 4)))"""
     found = check(text)
@@ -82,10 +95,8 @@ class Hasty(torch.nn.Linear):
 def faulty(model, _):
     return lambda x: model(x) * (1 if torch.is_grad_enabled() else 1.001)
 
-trace = lambda model, x: torch.jit.trace(model, x, check_trace=False)
-
 for name, kind in (("plain", torch.nn.Linear), ("hasty", Hasty)):
-    forms = [gm.Form(f"{name}-faulty", faulty), gm.Form(f"{name}-trace", trace)]
+    forms = [gm.Form(f"{name}-faulty", faulty), gm.Form(f"{name}-trace", traced)]
     gm.case(name=name, forms=forms, backward=True)(lambda kind=kind: (gm.seeded(kind(4, 4)), gm.randn(8, 4)))"""
     found = check(text)
     for name in ("plain", "hasty"):

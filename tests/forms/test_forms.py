@@ -5,65 +5,78 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from torchscript import needs_torchscript
 
 import gm
 from gm.environment.detect import TORCH_RELEASE
 
-SCRIPTS = "forms=('script', with_fault('script'))"
+
+def sound_and_faulty(form):
+    return f"forms=({form!r}, with_fault({form!r}))"
 
 
 def place(result):
     return result["status"], result["cause"], result["where"]
 
 
-def test_a_fault_is_the_forms_and_leaves_no_candidate(project, check):
+def test_a_fault_is_the_forms_and_leaves_no_candidate(project, check, form):
     found = check(
-        f"gm.case(name='net', backward=True, {SCRIPTS})(lambda: net())", "--junit", "out.xml", "--html", "out.html"
+        f"gm.case(name='net', backward=True, {sound_and_faulty(form)})(lambda: net())",
+        "--junit",
+        "out.xml",
+        "--html",
+        "out.html",
     )
     assert [result["status"] for result in found.values()] == ["pass", "pass", "fail"]
-    assert place(found["bad-script"]) == ("fail", "form", "block.up")
-    assert f"torch {torch.__version__}" in found["bad-script"]["environment"][-1]
-    assert found["script"]["sees"] < 1e-3
+    assert place(found[f"bad-{form}"]) == ("fail", "form", "block.up")
+    assert f"torch {torch.__version__}" in found[f"bad-{form}"]["environment"][-1]
+    assert found[form]["sees"] < 1e-3
     assert not project.pending()
     names = [test.get("name") for test in ElementTree.parse(project.root / "out.xml").iter("testcase")]
-    assert names == ["net[fp32]", "net[fp32-script]", "net[fp32-bad-script]"]
-    assert "<h3>net (bad-script)</h3>" in (project.root / "out.html").read_text()
-    assert project.gm("status", "--json").json["cases"][0]["forms"] == {"script": "pass", "bad-script": "fail"}
-    assert "bad-script" in project.gm("status").out
+    assert names == ["net[fp32]", f"net[fp32-{form}]", f"net[fp32-bad-{form}]"]
+    assert f"<h3>net (bad-{form})</h3>" in (project.root / "out.html").read_text()
+    assert project.gm("status", "--json").json["cases"][0]["forms"] == {form: "pass", f"bad-{form}": "fail"}
+    assert f"bad-{form}" in project.gm("status").out
     assert project.gm("regenerate", "--failing", "--no-accept", "--json").result["status"] == "unchanged"
 
 
-def test_the_option_selects_forms(project, check):
-    assert list(check(f"gm.case(name='net', {SCRIPTS})(lambda: net())", "--form", "script")) == ["script"]
+def test_the_option_selects_forms(project, check, form):
+    assert list(check(f"gm.case(name='net', {sound_and_faulty(form)})(lambda: net())", "--form", form)) == [form]
     assert project.gm("verify", "--form", "eager", "--json").expect(0).result["form"] is None
-    assert "Did you mean" in project.gm("verify", "--form", "script,scrpit").expect(2).err
-    text = project.gm("verify", "--form", "bad-script").expect(1).out
-    assert "net (fp32, bad-script): form, block.up" in text
-    assert "gm diagnose net --form bad-script" in text
+    assert "Did you mean" in project.gm("verify", "--form", f"{form},{form}t").expect(2).err
+    text = project.gm("verify", "--form", f"bad-{form}").expect(1).out
+    assert f"net (fp32, bad-{form}): form, block.up" in text
+    assert f"gm diagnose net --form bad-{form}" in text
 
 
 @pytest.mark.slow
-def test_a_worker_hands_forms_back(check):
+def test_a_worker_hands_forms_back(check, form):
     found = check(
-        f"gm.case(name='net', {SCRIPTS})(lambda: net())", "--jobs", 1, "--shard", "1/1", "--form", "bad-script"
+        f"gm.case(name='net', {sound_and_faulty(form)})(lambda: net())",
+        "--jobs",
+        1,
+        "--shard",
+        "1/1",
+        "--form",
+        f"bad-{form}",
     )
     assert [place(result) for result in found.values()] == [("fail", "form", "block.up")]
 
 
-def test_a_form_is_not_blamed_where_the_eager_model_fails(project, check):
-    check("gm.case(name='net', forms='script')(lambda: net())")
+def test_a_form_is_not_blamed_where_the_eager_model_fails(project, check, form):
+    check(f"gm.case(name='net', forms={form!r})(lambda: net())")
     cases = project.root / "goldens/cases.py"
     cases.write_text(cases.read_text().replace("lambda: net()", "lambda: (gm.seeded(Net(), seed=1), net()[1])"))
-    eager, form = project.gm("verify", "--form", "script", "--json").expect(1).results
-    assert (eager["cause"], form["status"], form["cause"]) == ("weights", "unsupported", None)
+    eager, converted = project.gm("verify", "--form", form, "--json").expect(1).results
+    assert (eager["cause"], converted["status"], converted["cause"]) == ("weights", "unsupported", None)
 
 
-def test_16_bit_weights_are_also_converted_as_a_float32_copy(project, check):
-    found = check(f"gm.case(name='net', {SCRIPTS})(lambda: net(torch.bfloat16))")
-    assert found["script"]["checks"] == ["output", "reference"]
-    assert found["script"]["sees"] < 1e-3
-    assert place(found["bad-script"]) == ("fail", "form", "block.up")
-    shallow = project.gm("verify", "--no-deep", "--form", "bad-script", "--json").result
+def test_16_bit_weights_are_also_converted_as_a_float32_copy(project, check, form):
+    found = check(f"gm.case(name='net', {sound_and_faulty(form)})(lambda: net(torch.bfloat16))")
+    assert found[form]["checks"] == ["output", "reference"]
+    assert found[form]["sees"] < 1e-3
+    assert place(found[f"bad-{form}"]) == ("fail", "form", "block.up")
+    shallow = project.gm("verify", "--no-deep", "--form", f"bad-{form}", "--json").result
     assert shallow["sees"] > 1e-3 and "blunt" in shallow["warnings"][0]
 
 
@@ -112,20 +125,34 @@ def net():
 
 def test_where_the_module_cannot_be_found_it_says_why(check):
     text = """
-def frozen(model, x):
+def loaded(model, x):
     larger(model.block.up)
-    return torch.jit.freeze(torch.jit.script(model))
-def traced(model, x):
+    other = Net()
+    other.load_state_dict(model.state_dict())
+    return traced(other, x)
+def first_only(model, x):
     larger(model.block.up)
-    graph = torch.jit.trace(model, x)
+    graph = traced(model, x)
     return lambda x: (lambda out: out[0] if isinstance(out, tuple) else out)(graph(x))
-forms = gm.Form('frozen', frozen), gm.Form('traced', traced), gm.Form('outside', lambda m, _: lambda x: m(x) * GAIN)
+forms = gm.Form('loaded', loaded), gm.Form('traced', first_only), gm.Form('outside', lambda m, _: lambda x: m(x) * GAIN)
 gm.case(name='net', forms=forms)(lambda: net())"""
     found = check(text)
     assert place(found["traced"]) == ("fail", "form", "block.up")
-    assert place(found["frozen"]) == place(found["outside"]) == ("fail", "form", None)
-    assert "cannot get the modules' outputs" in found["frozen"]["diagnosis"]["summary"]
+    assert place(found["loaded"]) == place(found["outside"]) == ("fail", "form", None)
+    assert "cannot get the modules' outputs" in found["loaded"]["diagnosis"]["summary"]
     assert "code around the model" in found["outside"]["diagnosis"]["summary"]
+
+
+@needs_torchscript
+def test_a_frozen_script_has_no_modules_to_find(check):
+    text = """
+def frozen(model, x):
+    larger(model.block.up)
+    return torch.jit.freeze(torch.jit.script(model))
+gm.case(name='net', forms=gm.Form('frozen', frozen))(lambda: net())"""
+    result = check(text)["frozen"]
+    assert place(result) == ("fail", "form", None)
+    assert "cannot get the modules' outputs" in result["diagnosis"]["summary"]
 
 
 TIED = """
@@ -174,14 +201,14 @@ gm.case(name='net', forms=[*forms, gm.Form('lacks', in_place, libraries='no-such
     assert "not installed" in found["lacks"]["message"]
 
 
-def test_a_model_that_draws_is_compared_under_the_same_draws(check):
-    text = """
-@gm.case(allow='random', forms=('script', 'onnx', with_fault('script', '2')))
+def test_a_model_that_draws_is_compared_under_the_same_draws(check, form):
+    text = f"""
+@gm.case(allow='random', forms=({form!r}, 'onnx', with_fault({form!r}, '2')))
 def net():
     return gm.seeded(nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8))), gm.randn(8, 8)"""
     found = check(text)
-    assert (found["script"]["status"], found["onnx"]["status"]) == ("pass", "unsupported")
-    assert place(found["bad-script"]) == ("fail", "form", "2")
+    assert (found[form]["status"], found["onnx"]["status"]) == ("pass", "unsupported")
+    assert place(found[f"bad-{form}"]) == ("fail", "form", "2")
 
 
 @pytest.mark.slow
@@ -190,15 +217,28 @@ def test_a_run_of_steps_is_converted_in_place(check):
 def slower(train, inputs):
     train.__self__.optimizer.param_groups[0]['weight_decay'] *= 1.1
     return train
-gm.case(name='net', forms=('script', 'export', gm.Form('decay', slower)))(lambda: training())"""
+gm.case(name='net', forms=('export', gm.Form('decay', slower)))(lambda: training())"""
     found = check(text)
-    assert (found["script"]["status"], found["export"]["status"]) == ("pass", "unsupported")
+    assert found["export"]["status"] == "unsupported"
     assert (found["decay"]["cause"], found["decay"]["step"], found["decay"]["phase"]) == ("form", 0, "update")
 
 
 @pytest.mark.slow
-def test_the_fixture_converts_copies(project):
-    text = """
+@needs_torchscript
+def test_a_run_of_steps_is_scripted(check):
+    assert check("gm.case(name='net', forms='script')(lambda: training())")["script"]["status"] == "pass"
+
+
+@pytest.mark.skipif(hasattr(torch.jit, "script"), reason="needs a torch without TorchScript")
+def test_without_torchscript_its_form_is_skipped_and_a_strict_run_passes(project, check):
+    result = check("gm.case(name='net', forms='script')(lambda: net())")["script"]
+    assert result["status"] == "unsupported" and "no longer has TorchScript" in result["message"]
+    project.gm("verify", "--strict").expect(0)
+
+
+@pytest.mark.slow
+def test_the_fixture_converts_copies(project, form):
+    text = f"""
     import os
 
     import pytest
@@ -209,9 +249,9 @@ def test_the_fixture_converts_copies(project):
 
     def test_net(golden):
         model, x = gm.seeded(nn.Linear(8, 8)), gm.randn(8, 8)
-        value = golden.run(lambda x: model(x), x, name="function", forms="script")
+        value = golden.run(lambda x: model(x), x, name="function", forms={form!r})
         try:
-            golden.run(model, x, forms=["script", gm.Form("own", doubles)])
+            golden.run(model, x, forms=[{form!r}, gm.Form("own", doubles)])
         finally:
             assert torch.equal(model(x), value)
         with pytest.raises(gm.GmError, match="several processes"):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.extras
     [
         ('gm.Form("one", lambda model: model)', "cannot be called so (too many positional arguments)"),
         ('gm.Form("three", lambda model, x, device: model)', "'device'"),
-        ('gm.Form("two words", torch.jit.trace)', "cannot be named"),
+        ('gm.Form("two words", lambda model, x: model)', "cannot be named"),
     ],
 )
 def test_a_bad_declaration_is_placed_at_its_line(project, form, words):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from measured import Recorded, Values, linear
 from torch import nn
+from torchscript import needs_torchscript
 
 import gm
 from gm.errors import Refusal
@@ -135,7 +136,7 @@ def closure():
         (lambda: mlp().bfloat16(), X.bfloat16(), 1.1),
         (lambda: gm.seeded(OwnAutocast(256, 64)), X, 1.1),
         (lambda: mlp().double(), X.double(), 1 + 1e-10),
-        (lambda: torch.jit.script(mlp()), X, 1.001),
+        pytest.param(lambda: torch.jit.script(mlp()), X, 1.001, marks=needs_torchscript),
     ],
     ids=["casts", "closure", "integer inputs", "bf16 weights", "own autocast", "float64", "TorchScript"],
 )

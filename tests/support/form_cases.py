@@ -57,6 +57,13 @@ def built_in(name):
     return Engine.of(name).form.convert
 
 
+def traced(model, x):
+    """A graph of the operators of one call, as a user's own form would make it."""
+    if hasattr(torch, "export"):
+        return torch.export.export(model, (x,), strict=False).module()
+    return torch.jit.trace(model, x, check_trace=False)
+
+
 def larger(layer, gain=GAIN):
     for parameter in layer.parameters():
         parameter.data = parameter.data * gain

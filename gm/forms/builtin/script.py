@@ -14,12 +14,14 @@ from gm.forms.engine import Engine
 from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
 
+_script: Any = getattr(torch.jit, "script", None)
+
 
 def convert(model: Model, inputs: object) -> Model:
     if isinstance(model, nn.Module) and not yields(model):
-        return _as_eager(model, torch.jit.script(model))
+        return _as_eager(model, _script(model))
     if not ModelParts.of(model).roots:
-        return torch.jit.script(model)
+        return _script(model)
     scripts: list[Model] = []
 
     def script(module: nn.Module) -> dict[str, Model]:
@@ -35,7 +37,7 @@ class _Twin:
     """A scripted module that follows what the code around it does to the original, such as `eval()`."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self.scripted = module, torch.jit.script(module)
+        self._module, self.scripted = module, _script(module)
         self._settings = _settings_of(module)
 
     def methods(self) -> dict[str, Model]:
@@ -69,4 +71,5 @@ def _as_eager(module: nn.Module, scripted: Model) -> Model:
     return detect
 
 
-ENGINE = Engine(Form("script", convert), tappings=("scripted",))
+_GONE = f"torch {torch.__version__} no longer has TorchScript; the form `export` takes its place"
+ENGINE = Engine(Form("script", convert), absent=None if _script else _GONE, tappings=("scripted",))
