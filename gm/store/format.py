@@ -9,16 +9,13 @@ from __future__ import annotations
 import hashlib
 import io
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import msgspec
 
 from gm.errors import StoreError
 from gm.schema import REFERENCE, Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Piece = bytes | memoryview
 
@@ -59,13 +56,9 @@ def encode(golden: Golden) -> bytes:
 
 def pieces_of(golden: Golden) -> Iterator[Piece]:
     """A golden's bytes, of which the first piece is the whole header."""
-    import torch
+    from gm.store.layout import body_of, header_of, storable
 
-    from gm.store.layout import body_of, header_of
-
-    tensors = {
-        name: torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for name, t in golden.tensors.items()
-    }
+    tensors = {name: storable(tensor) for name, tensor in golden.tensors.items()}
     header = header_of(tensors, {_METADATA_KEY: msgspec.json.encode(golden.record).decode()})
     if _header_length(header) > _MAX_HEADER_BYTES:
         raise _too_many_parts()
@@ -96,16 +89,16 @@ def decode_record(data: bytes, source: str) -> Record:
 def decode(data: bytes, source: str) -> Golden:
     import torch
 
-    from gm.store.layout import AbsentDtype, tensors_from
+    from gm.store.layout import AbsentDtype, restored, tensors_from
 
     record, view, end = decode_record(data, source), memoryview(data), _LENGTH_BYTES + _header_length(data)
     try:
         tensors = tensors_from(view[_LENGTH_BYTES:end], view[end:])
         for prefix, own in (("", record), (REFERENCE, record.reference)):
             for output in own.outputs if own else ():
-                for field in (field for field, dtype in output.dtypes.items() if "complex" in dtype):
+                for field, dtype in output.dtypes.items():
                     name = prefix + tensor_name(output.path, field)
-                    tensors[name] = _as_complex(tensors[name])
+                    tensors[name] = restored(tensors[name], dtype)
         flaw = flaw_in(golden := Golden(record, tensors))
     except AbsentDtype as error:
         raise StoreError(
@@ -116,14 +109,6 @@ def decode(data: bytes, source: str) -> Golden:
     if flaw:
         raise StoreError(f"{source} is damaged: {flaw}.")
     return golden
-
-
-def _as_complex(pairs: Tensor) -> Tensor:
-    import torch
-
-    if pairs.dtype == torch.bfloat16 and hasattr(torch, "bcomplex32"):  # which `view_as_complex` does not know
-        return torch.view_as_complex(pairs.view(torch.float16)).view(torch.bcomplex32)
-    return torch.view_as_complex(pairs)
 
 
 def _header_length(data: bytes) -> int:

@@ -43,6 +43,24 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Count, _Count]
 
 
+def storable(tensor: Tensor) -> Tensor:
+    """Complex numbers as pairs, and an 8-bit float that safetensors has no code for as its bits."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(torch.uint8) if _is_stored_as_bits(dtype_name(tensor)) else tensor
+
+
+def restored(stored: Tensor, dtype: str) -> Tensor:
+    """The tensor of this dtype that `storable` was given."""
+    if _is_stored_as_bits(dtype):
+        if not hasattr(torch, dtype):
+            raise AbsentDtype(dtype)
+        return stored.view(getattr(torch, dtype))
+    if dtype == "bcomplex32" and hasattr(torch, "bcomplex32"):  # which `view_as_complex` does not know
+        return torch.view_as_complex(stored.view(torch.float16)).view(torch.bcomplex32)
+    return torch.view_as_complex(stored) if "complex" in dtype else stored
+
+
 def header_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
     """The start of the file, with the header's length."""
     entries, end = {}, 0
@@ -74,6 +92,10 @@ def tensors_from(header: memoryview, body: memoryview) -> dict[str, Tensor]:
     if end != len(body):
         raise ValueError("there are bytes after the last tensor")
     return tensors
+
+
+def _is_stored_as_bits(dtype: str) -> bool:
+    return dtype.startswith("float8_") and dtype not in _CODES
 
 
 def _in_order(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
