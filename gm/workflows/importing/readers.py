@@ -18,6 +18,7 @@ import torch
 from gm.errors import GmError, StoreError
 from gm.key import version_order
 from gm.store.format import decode_record
+from gm.workflows.importing.unzipped import load_unzipped
 
 _SAFE_TORCH = "2.6"  # before it, a file can run code in spite of `weights_only` (CVE-2025-32434)
 
@@ -59,9 +60,7 @@ def _torch(data: bytes, path: Path) -> object:
             f"{_SAFE_TORCH} or later: the baseline then serves this torch too."
         )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's advice on old formats is for those who call it
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        return _weights(data)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         problem = f"holds a {needed[1]}" if needed else "is a pickle of more than tensors, or is damaged"
@@ -69,6 +68,17 @@ def _torch(data: bytes, path: Path) -> object:
             f"{path} {problem}, and gm loads only tensors and plain containers. If you trust the file, load it "
             "yourself and save its tensors with torch.save."
         ) from error
+
+
+def _weights(data: bytes) -> object:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's advice on old formats is for those who call it
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        if not data.startswith(pickle.PROTO):
+            raise
+    return load_unzipped(data)
 
 
 def _numpy(data: bytes, path: Path) -> object:

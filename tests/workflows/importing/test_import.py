@@ -1,4 +1,6 @@
+import io
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 
 import gm
 from gm.key import version_order
+from gm.workflows.importing.unzipped import load_unzipped
 
 loads_pickles = pytest.mark.skipif(
     version_order(torch.__version__) < version_order("2.6"), reason="gm loads torch.save files from torch 2.6"
@@ -138,6 +141,28 @@ def test_torch_files_with_cuda_tensors_that_require_grad(project, monkeypatch, z
     assert b"cuda:7" in (project.root / "net.pkl").read_bytes()
     project.gm("import", "net", "net.pkl").expect(0)
     project.gm("verify").expect(0)
+
+
+def unzipped(value):
+    file = io.BytesIO()
+    torch.save(value, file, _use_new_zipfile_serialization=False)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float64, torch.complex64])
+def test_the_unzipped_format_gives_what_was_saved(dtype):
+    x = INPUT.to(dtype)
+    views = {"whole": x, "view": x[3:, 1::2].T, "empty": x.new_empty(0, 2), "more": (nn.Parameter(INPUT), [1, None])}
+    loaded = load_unzipped(unzipped(OrderedDict(views)))
+    torch.testing.assert_close(loaded, views, rtol=0, atol=0)
+
+
+@loads_pickles
+def test_the_unzipped_format_holds_no_objects_and_no_missing_bytes(project):
+    (project.root / "model.pt").write_bytes(unzipped(nn.Linear(1, 1)))
+    (project.root / "short.pt").write_bytes(unzipped(INPUT)[:-1])
+    assert "holds a torch.nn.modules.linear.Linear" in project.gm("import", "net", "model.pt").expect(1).out
+    assert "cannot be loaded" in project.gm("import", "net", "short.pt").expect(1).out
 
 
 @pytest.mark.gpu
