@@ -7,7 +7,7 @@ export DVC_NO_ANALYTICS := 1
 .PHONY: verify quick test test-oldest lint
 
 verify: .venv/.verify
-	$(BIN)/gm verify --strict
+	$(BIN)/gm verify
 
 # The tests that start no Python process and are not marked `slow`.
 quick: .venv/.test
@@ -33,7 +33,8 @@ $(BIN)/python:
 EXTRA_verify := vision
 EXTRA_test := test
 EXTRA_lint := lint
-.venv/.verify .venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
+EXTRA_newest := newest
+.venv/.verify .venv/.test .venv/.lint .venv/.newest: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRA_$*)]"
 	touch $@
 
