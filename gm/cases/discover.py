@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gm.activity import running
 from gm.cases import streams
 from gm.cases.declare import CASES_ATTRIBUTE, Case, collecting
 from gm.cases.sketching import with_sketching
@@ -53,7 +54,7 @@ def load_cases(project: Project, path: Path) -> list[Case]:
     streams.restart(path.name)
     collecting.append([])
     try:
-        with working_in(project.root):
+        with running(project.show(path)), working_in(project.root):
             exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
     finally:
         declared = collecting.pop()

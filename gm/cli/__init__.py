@@ -8,6 +8,7 @@ import typer
 
 from gm.cli import bisect, candidates, history, importing, look, run, setup
 from gm.cli.shared import command
+from gm.cli.watcher import watched
 
 app = typer.Typer(
     name="gm",
@@ -42,4 +43,5 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="gm")
+    with watched():
+        app(prog_name="gm")

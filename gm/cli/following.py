@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import msgspec
 import typer
 
+from gm.activity import Observer, observed_by
+from gm.cli import journal
 from gm.cli.shared import print_json, quiet_stdout
 from gm.cli.stopping import INTERRUPTED, stoppable
 from gm.lanes.dispatch import dispatch
@@ -15,7 +18,7 @@ from gm.store.store import Store
 from gm.workflows.request import Placement, Request
 
 
-class Follower:
+class Follower(Observer):
     def __init__(
         self,
         *,
@@ -31,7 +34,7 @@ class Follower:
 
     def run(self, store: Store, request: Request, placement: Placement) -> list[Result]:
         try:
-            with stoppable(self._stop), quiet_stdout(self._as_json), progress() as advance:
+            with stoppable(self._stop), quiet_stdout(self._as_json), observed_by(self), progress() as advance:
 
                 def step(done: int, total: int, name: str) -> None:
                     self._running = name
@@ -39,6 +42,7 @@ class Follower:
 
                 def found(result: Result) -> None:
                     self._finished.append(result := self._judged(result))
+                    journal.note(journal.Found(msgspec.Raw(msgspec.json.encode(result))))
                     if self._ticker:
                         self._ticker.show(result)
                     elif not (request.policy.records and result.status == "missing"):
@@ -49,6 +53,9 @@ class Follower:
             self._stop()
             raise typer.Exit(INTERRUPTED) from None
         return list(map(self._judged, results))
+
+    def hears(self, notice: str) -> None:
+        say(notice, style="yellow", error=True)
 
     def _judged(self, result: Result) -> Result:
         return result.strictly() if self._strict else result

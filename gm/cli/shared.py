@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import msgspec
 import typer
 
+from gm.cli import journal
 from gm.cli.stopping import INTERRUPTED
 from gm.errors import GmError, UsageError
 from gm.key import PRECISIONS, Precision, parse_precision
@@ -104,12 +105,17 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def guarded(**arguments: Any) -> None:
         as_json = bool(arguments.get("as_json"))
+        pages = (path and os.fsencode(path.absolute()) for path in map(arguments.get, ("html", "junit")))
+        journal.note(journal.Asked(as_json, *pages))
         try:
             function(**arguments)
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
             _stop("Interrupted.", as_json, INTERRUPTED)
+        except SystemExit as error:  # a command ends by `typer.Exit`, so this is the user's code
+            traceback.print_exc()
+            _stop(f"The code above raised {error!r}. Take that out, and run the command again.", as_json, 1)
         except (GmError, OSError) as error:
             _stop(str(error), as_json, _CANNOT_RUN)
         except Exception as error:  # Python's own exit code, 1, would read as a failed check

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from gm.cli import journal
+
 INTERRUPTED = 130  # the exit code, as a shell reports Ctrl-C
 _PATIENCE_SECONDS = 2  # GitHub Actions kills a job 2.5 s after its SIGTERM
 
@@ -37,11 +39,15 @@ def stoppable(last_words: Callable[[], None] = lambda: None) -> Iterator[None]:
     def watch() -> None:
         with reader:
             while numbers := reader.recv(1):
+                if woken >= 0:  # whoever had the wake-ups before still gets them
+                    with contextlib.suppress(OSError):
+                        os.write(woken, numbers)
                 if numbers[0] in before and not heard.wait(_PATIENCE_SECONDS):
                     try:
                         sys.stdout = stdout[0]
                         os.dup2(stdout[1], 1)
                         last_words()
+                        journal.note(journal.Finished(INTERRUPTED))
                     finally:
                         os._exit(INTERRUPTED)
 

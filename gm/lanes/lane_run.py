@@ -20,7 +20,7 @@ from gm.lanes.choose import Target
 from gm.lanes.intake import LaneResults, is_as_asked
 from gm.lanes.portable import LaneError
 from gm.lanes.portable.processes import Processes, interpreter, shard_commands
-from gm.lanes.protocol import LOG_LINES, CaseGroup, Checkout, Order, Outcome, RunFolder, WorkList, receive, send
+from gm.lanes.protocol import LOG_LINES, CaseGroup, Checkout, Order, Outcome, RunFolder, Text, WorkList, receive, send
 from gm.lanes.resume import hold, signature, take_over, unfinished
 from gm.lanes.slurm import SlurmArray
 from gm.lanes.snapshot import digest
@@ -63,6 +63,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._endings: dict[int, str] = {}
         self._work_lists: dict[int, WorkList] = {}
         self._announced: set[str] = set()
+        self._notices: set[Text] = set()  # those that were passed on
         self._handed: set[str] = set()  # the groups whose results the caller has
         self._errors_handed: list[Result] = []
         self._kept = 0
@@ -138,6 +139,10 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
                 self._announced.add(group.name)
                 lane = f" (lane {self._target.name})" if self._target.name else ""
                 progress(len(self._announced | self._handed) - 1, total, group.name + lane)
+        for notice in filter(None, (receive(self._run.notice(shard), Text) for shard in self._numbers)):
+            if notice not in self._notices:
+                self._notices.add(notice)
+                self._note(notice.text)
 
     def cancel(self) -> None:
         if self._shards is not None and len(self._endings) < len(self._numbers):
@@ -178,7 +183,8 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
             if outcome is None:
                 lost += group.cases
             elif outcome.cut:
-                results += [self._error(r.case, f"{r.message}\nlog: {self._log(shard)}") for r in outcome.results]
+                ending = f"{self._rerun(group.cases)}\nlog: {self._log(shard)}"
+                results += [self._error(result.case, f"{result.message}\n{ending}") for result in outcome.results]
             else:
                 results += outcome.results
                 self._kept += outcome.kept

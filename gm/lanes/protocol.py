@@ -46,6 +46,10 @@ class CaseGroup(Value, frozen=True):
     cases: tuple[str, ...]
 
 
+class Text(Value, frozen=True):
+    text: str
+
+
 class WorkList(Value, frozen=True, kw_only=True):
     """What a worker found, before it ran anything."""
 
@@ -95,6 +99,14 @@ class RunFolder:
     def current(self, shard: int) -> Path:
         """Holds the group that the shard is working on."""
         return self.path / f"shard-{shard}.now"
+
+    def loading(self, shard: int) -> Path:
+        """Holds the name of the case file that the shard's new worker is importing."""
+        return self.path / f"shard-{shard}.loads"
+
+    def notice(self, shard: int) -> Path:
+        """Holds the latest thing that the shard wants the user to read."""
+        return self.path / f"shard-{shard}.says"
 
     def ended(self, shard: int) -> Path:
         return self.path / f"shard-{shard}.end"

@@ -14,13 +14,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gm.lanes.portable.processes import describe_exit, signal_group
-from gm.lanes.protocol import GROUP_HEADING, LOG_LINES, CaseGroup, Order, Outcome, RunFolder, receive, send
+from gm.lanes.protocol import (
+    GROUP_HEADING,
+    LOG_LINES,
+    CaseGroup,
+    Order,
+    Outcome,
+    RunFolder,
+    Text,
+    WorkList,
+    receive,
+    send,
+)
 from gm.result import Result
 from gm.workflows.crashes import is_plumbing
 
 _POLL_SECONDS = 0.1  # small beside the two seconds that importing torch takes
 _STARTUP_MINUTES = 10  # importing torch from a cold network disk can take minutes, whatever a case may take
 _LAST_WORDS_SECONDS = 1  # for a stack dump, and for the rest of the output
+_MEND_THE_FILE = "Mend the file, and run the same command again."
 
 
 def main(folder: str, shard: int) -> None:
@@ -34,6 +46,11 @@ def main(folder: str, shard: int) -> None:
         run.current(shard).unlink(missing_ok=True)
         ending, printed = _run_worker(run, order, shard)
         group = receive(run.current(shard), CaseGroup)
+        if (file := receive(run.loading(shard), Text)) and not run.work_list(shard).exists():
+            message = "\n".join([f"The worker {ending} while it imported this file, so it ran no case.", *printed])
+            error = Result(case=file.text, precision=None, status="error", message=f"{message}\n{_MEND_THE_FILE}")
+            send(run.work_list(shard), WorkList(errors=(error,)))
+            sys.exit(f"The worker {ending} while it imported {file.text}.")
         if group is None and not run.ended(shard).exists():
             sys.exit(f"The worker {ending} while it was starting and loading the cases.")
         if group is not None and not run.outcome(group.name).exists():

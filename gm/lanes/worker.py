@@ -13,10 +13,22 @@ from pathlib import Path
 import msgspec
 import torch
 
+from gm.activity import Observer, observed_by
 from gm.config import Project
 from gm.environment.detect import describe_devices, detect_key, devices, find_device
 from gm.errors import GmError, UsageError
-from gm.lanes.protocol import GROUP_HEADING, CaseGroup, Checkout, Order, Outcome, RunFolder, WorkList, receive, send
+from gm.lanes.protocol import (
+    GROUP_HEADING,
+    CaseGroup,
+    Checkout,
+    Order,
+    Outcome,
+    RunFolder,
+    Text,
+    WorkList,
+    receive,
+    send,
+)
 from gm.lanes.resume import environment_stamp, standing
 from gm.result import Result
 from gm.store.pending import CandidateFile, Pending
@@ -27,6 +39,22 @@ from gm.workflows.pytest_child.run import check_owned_apart
 from gm.workflows.request import Request, Shard
 
 
+class _Reporter(Observer):
+    def __init__(self, run: RunFolder, shard: int) -> None:
+        self._run, self._shard = run, shard
+
+    def hears(self, notice: str) -> None:
+        send(self._run.notice(self._shard), Text(notice))
+
+
+class _Loader(_Reporter):
+    def runs(self, name: str | None) -> None:
+        if name is None:
+            self._run.loading(self._shard).unlink(missing_ok=True)
+        else:
+            send(self._run.loading(self._shard), Text(name))
+
+
 def main(folder: str, shard: int) -> None:
     faulthandler.register(signal.SIGUSR1)
     _end_with_supervisor()
@@ -35,13 +63,15 @@ def main(folder: str, shard: int) -> None:
     assert order is not None
     try:
         store, device = Store(Project.at(Path(order.root))), _device(order, shard)
-        work = find_work(store, order.request.cases).having(order.request.forms).share(order.request.shard)
+        with observed_by(_Loader(run, shard)):
+            work = find_work(store, order.request.cases).having(order.request.forms).share(order.request.shard)
         require_fit_for_repro(work, order.request)
     except GmError as error:
         send(run.work_list(shard), WorkList(refusal=str(error)))
     else:
-        if not _work(run, order, shard, store, device, work):
-            os._exit(1)
+        with observed_by(_Reporter(run, shard)):
+            if not _work(run, order, shard, store, device, work):
+                os._exit(1)
     run.ended(shard).touch()
     os._exit(0)  # a thread that a case left behind must not keep the shard alive
 

@@ -21,7 +21,7 @@ from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.project.size import size_hint
 from gm.workflows.pytest_child.collect import CollectedTests, skip_reason
-from gm.workflows.pytest_child.run import ChildRequest
+from gm.workflows.pytest_child.run import ChildRequest, Turn
 from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
@@ -146,9 +146,13 @@ class Ledger:
     def note_error(self, name: str, text: str) -> None:
         self.receive(msgspec.json.encode([Result(case=name, precision=None, status="error", message=text)]).decode())
 
-    def finish(self) -> bool:
+    def note_turn(self, item: pytest.Item, *, has_ended: bool) -> None:
+        self._tell_parent(msgspec.json.encode(Turn(self.test_id(item), has_ended)).decode())
+
+    def finish(self, *, is_cut_short: bool) -> bool:
         """Accept what was recorded. False if something is left that makes the run fail."""
-        self._tell_parent("null")
+        if not is_cut_short:
+            self._tell_parent("null")
         if self._is_strict:
             return not any(result.failed for result in self._results)  # even one that its test caught or expected
         if self._from_parent or not self.request.policy.records:

@@ -38,6 +38,7 @@ class Session:
         self.request_file = os.environ.get(CHILD_REQUEST_VARIABLE)
         self._is_worker = hasattr(config, "workerinput")
         self._has_uncollected = False
+        self._is_cut_short = False
         self._audits = bool(self.request_file) or option("gm_strict")
 
     def pytest_sessionstart(self) -> None:
@@ -95,6 +96,20 @@ class Session:
             self.ledger.note_error(report.nodeid, report.longreprtext)
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """The command line learns which test ended its process, also where xdist carries on without that worker."""
+        if self.request_file:
+            self.ledger.note_turn(item, has_ended=False)
+        outcome = yield
+        if self.request_file:
+            self.ledger.note_turn(item, has_ended=True)
+        return outcome
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """pytest calls this for `pytest.exit` too, which can choose the exit code 0."""
+        self._is_cut_short = True
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, object, object]:
         """`gm.rand` gives a fixture the same values whichever test sets it up, and a test the same in any order."""
         streams.restart(fixturedef.argname)
@@ -131,7 +146,9 @@ class Session:
             self.ledger.receive(results)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._is_in_use and not self._is_worker and not self.ledger.finish() and session.exitstatus in _NO_FAILURE:
+        if self._is_worker or not self._is_in_use:
+            return
+        if not self.ledger.finish(is_cut_short=self._is_cut_short) and session.exitstatus in _NO_FAILURE:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

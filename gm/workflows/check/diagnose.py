@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from gm.activity import running
 from gm.cases.build import built
 from gm.cases.declare import Case
 from gm.cases.discover import user_traceback
@@ -55,7 +56,7 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
             results.append(Result(case=case.name, precision=precision, status="unsupported", message=reason))
             continue
         try:
-            with built(case, device) as runner:
+            with running(case.name), built(case, device) as runner:
                 subject, has_cpu = Subject.of(store, case.name), case.runs_on("cpu")
                 check = ModelCheck(
                     subject, runner, Policy(deep=True, leaves_candidates=False), case.precisions, has_cpu
@@ -66,7 +67,7 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
                     from gm.workflows.check.forms import check_case_forms
 
                     results += [item.result for item in check_case_forms(check, case, forms, None, in_full=True)]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             results.append(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
     return [result for result in results if request.lists(result)]
 

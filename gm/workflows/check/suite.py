@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gm.activity import running
 from gm.cases.declare import Case
 from gm.cases.discover import discover
 from gm.environment.detect import resolve_device
@@ -53,7 +54,7 @@ class Work:
         if shard is None:
             return self
         groups = list(self.groups().values())
-        if not (own := shard.of(groups)) and not any(error.failed for error in self.errors):
+        if not (own := shard.of(groups)) and not any(error.failed or error.unchecked for error in self.errors):
             raise UsageError(f"Shard {shard.number}/{shard.total} is empty. Use no more shards than {len(groups)}.")
         owners = {case: test for group in own for case, test in group.owners.items()}
         return Work([case for group in own for case in group.cases], owners, self.errors)
@@ -97,7 +98,9 @@ def check_work(store: Store, work: Work, request: Request, progress: Progress, f
         found(result)
     for done, case in enumerate(work.cases):
         progress(done, steps, case.name)
-        for result in [each.save(pending, request.policy) for each in check_case(store, case, device, request)]:
+        with running(case.name):
+            own = [each.save(pending, request.policy) for each in check_case(store, case, device, request)]
+        for result in own:
             results.append(result)
             found(result)
     if work.owners:

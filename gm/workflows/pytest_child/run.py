@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -36,6 +37,13 @@ class ChildRequest(Value, frozen=True):
     request: Request
     owners: dict[str, str]
     report: str  # the file to which it adds each test's results, as a line of JSON
+
+
+class Turn(Value, frozen=True):
+    """A line of the report that says that a test starts, or has ended."""
+
+    test: str
+    has_ended: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,11 +121,14 @@ def run_tests(
             reader = _Reader(lines, found)
             reader.follow(child)
         results += reader.results
-        if reader.has_ended and child.returncode in _FINISHED:
+        if reader.has_ended and not reader.running and child.returncode in _FINISHED:
             return ChildRun(owners, results)
         printed = [line for line in log.read_text(errors="replace").strip().splitlines() if not is_plumbing(line)]
-    stopped = f"pytest stopped with exit code {child.returncode} before it had finished the tests that own goldens:"
-    return ChildRun(owners, results, "\n".join([stopped, *printed[-_LINES_SHOWN:]]))
+    tests = sorted(reader.running)
+    when = f"while it ran {', '.join(tests)}" if tests else "before it had finished the tests that own goldens"
+    stopped = f"pytest stopped with exit code {child.returncode} {when}:"
+    again = f"To see it happen: {shlex.join(['pytest', *(['./' + test for test in tests] or files)])}"
+    return ChildRun(owners, results, "\n".join([stopped, *printed[-_LINES_SHOWN:], again]))
 
 
 def run_pytest(
@@ -150,6 +161,7 @@ class _Reader:
     def __init__(self, lines: IO[bytes], found: OnResult) -> None:
         self._lines, self._found, self._rest = lines, found, b""
         self.results: list[Result] = []
+        self.running: set[str] = set()  # the tests that have started, and not ended
         self.has_ended = False
 
     def follow(self, child: subprocess.Popen[bytes]) -> None:
@@ -163,9 +175,12 @@ class _Reader:
 
     def _read(self) -> None:
         *whole, self._rest = (self._rest + self._lines.read()).split(b"\n")
-        for results in (msgspec.json.decode(line, type=list[Result] | None) for line in whole):
-            self.has_ended |= results is None
-            for result in results or ():
+        for told in (msgspec.json.decode(line, type=list[Result] | Turn | None) for line in whole):
+            if isinstance(told, Turn):
+                (self.running.discard if told.has_ended else self.running.add)(told.test)
+                continue
+            self.has_ended |= told is None
+            for result in told or ():
                 self.results.append(result)
                 self._found(result)
 
