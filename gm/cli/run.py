@@ -133,8 +133,13 @@ def verify(
     cases: Cases = None,
     exact: Annotated[bool, typer.Option("--exact", help="Fail where only a fallback golden exists.")] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if a golden that could be checked here was not.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--strict/--no-strict",
+            help="Fail if a golden that could be checked here was not. By default: unless a CASE is named.",
+            show_default=False,
+        ),
+    ] = None,
     device: Device = None,
     precisions: Precisions = None,
     forms: Forms = None,
@@ -163,6 +168,7 @@ def verify(
     request = _request(
         Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard, forms
     )
+    strict = not cases if strict is None else strict
     ticker = None if as_json else Ticker()
     on_stop = functools.partial(write_reports, None, html=html, junit=junit)
     results = Follower(as_json=as_json, strict=strict, ticker=ticker, on_stop=on_stop).run(store, request, placement)

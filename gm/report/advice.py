@@ -27,10 +27,13 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
     if result.status == "pending":
         return _pending(result, sources)
     if result.unchecked == "skipped":
-        return [Advice("Let it run here, or name the cases that you want checked.")] * result.failed
+        return [
+            Advice("Let it run here, or name the cases that you want checked. Else", "gm verify --no-strict")
+        ] * result.failed
     if result.unchecked:
         dropped = Advice("If it was dropped on purpose", commands.prune(result.case))
-        return [Advice("If it was renamed, `gm mv` takes its goldens along."), dropped] * result.failed
+        renamed = [Advice("If it was renamed, `gm mv` takes its goldens along.")] * (result.precision is None)
+        return [*renamed, dropped] * result.failed
     if result.renamed_from:
         return [
             Advice(

@@ -63,7 +63,8 @@ def test_recording_failing_and_a_test_that_is_gone_in_this_process(project, caps
     code, out = run()
     assert code == 1 and "model, 1" in out
     (project.root / "tests/test_it.py").unlink()
-    assert "gm prune" in project.gm("verify").expect(2).text
+    assert "gm prune" in project.gm("verify").expect(1).text
+    assert "gm prune" in project.gm("verify", "--no-strict").expect(2).text
 
 
 AWKWARD = """
@@ -240,7 +241,7 @@ def test_the_command_line_covers_goldens_that_tests_own(recorded):
     write_tests(recorded, "import no_such_module")
     assert "no_such_module" in recorded.gm("verify").expect(1).out
     write_tests(recorded, "def test_renamed(): pass")
-    assert "gm prune" in recorded.gm("verify").expect(0).out
+    assert "gm prune" in recorded.gm("verify", "--no-strict").expect(0).out
 
 
 def test_recording_without_init_says_what_to_do(tmp_path):

@@ -36,8 +36,8 @@ def test_subtests_have_their_own_goldens_and_a_skipped_one_holds_back_no_other(p
     assert "test_sizes[rows=3]" in project.pytest(SKIP_BEFORE="2", BREAK="3").expect(1).text
     project.pytest("--gm-regenerate").expect(0)
     monkeypatch.setenv("SKIP_BEFORE", "1")
-    statuses = [result["status"] for result in project.gm("verify", "--json").expect(0).results]
-    assert sorted(statuses) == ["pass"] * 4 + ["unsupported"] * 2
+    statuses = [result["status"] for result in project.gm("verify", "--json").expect(1).results]
+    assert sorted(statuses) == ["fail"] * 2 + ["pass"] * 4
 
 
 def test_outside_pytest_it_says_what_to_do():

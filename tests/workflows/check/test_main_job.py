@@ -226,7 +226,7 @@ def test_goldens_without_a_case_are_listed_as_not_run(recorded):
     recorded.net("other")
     recorded.record()
     (recorded.root / "goldens/other.py").unlink()
-    assert "skipped   other: no case file declares it" in recorded.gm("verify").expect(0).out
+    assert "skipped   other: no case file declares it" in recorded.gm("verify", "--no-strict").expect(0).out
     assert "Did you mean 'net'" in recorded.gm("status", "nett", "--check").expect(2).err
 
 

@@ -1,4 +1,4 @@
-"""`--strict`: a golden that could be checked here and was not."""
+"""A strict run: a golden that could be checked here and was not."""
 
 import shutil
 
@@ -60,17 +60,37 @@ def changed(project, monkeypatch):
     return project
 
 
-def test_a_deleted_case_file_fails_only_under_strict(recorded):
+def test_a_deleted_case_file_fails_unless_the_run_is_not_strict(recorded):
     recorded.net("other")
     recorded.record()
     recorded.gm("verify", "--strict").expect(0)
     (recorded.root / "goldens/net.py").unlink()
-    assert "skipped   net: no case file declares it" in recorded.gm("verify").expect(0).out
-    done = recorded.gm("verify", "--strict").expect(1)
+    assert "skipped   net: no case file declares it" in recorded.gm("verify", "--no-strict").expect(0).out
+    recorded.gm("verify", "*e*").expect(0)
+    done = recorded.gm("verify").expect(1)
     assert "FAIL      net: no case file declares it" in done.out and "gm prune net" in done.out
     recorded.gm("verify", "--strict", "other").expect(0)
     recorded.gm("verify", "--strict", "*e*").expect(1)
     assert "no case file declares it" in recorded.pytest("--gm-cases", "--gm-strict").expect(1).out
+
+
+@pytest.mark.parametrize("options", [(), ("--jobs", 2), ("--shard", "2/2"), ("--precision", "fp32")])
+def test_so_does_the_only_case(recorded, options):
+    (recorded.root / "goldens/net.py").unlink()
+    assert recorded.gm("verify", "--json", *options).expect(1).result["unchecked"] == "no case"
+
+
+@pytest.mark.parametrize("lacking", [{}, {"backend": "cuda", "arch": "sm_90"}, {"libraries": {"absent-package": "1"}}])
+def test_a_case_under_a_condition_is_excused_by_a_gpu_or_a_library_that_is_not_here(recorded, lacking):
+    recorded.net("other")
+    recorded.record()
+    recorded.cases("if False:\n    @gm.case\n    def net(): ...", "goldens/net.py")
+    store = Store(Project.at(recorded.root))
+    (baseline,) = store.entries("net")
+    key = msgspec.structs.replace(baseline.key, **lacking)
+    name, meta = key.slug if "backend" in lacking else baseline.name, msgspec.structs.replace(baseline.meta, key=key)
+    store.write(msgspec.structs.replace(baseline, name=name, meta=meta), store.read_bytes(baseline))
+    assert "under a condition" in recorded.gm("verify").expect(0 if lacking else 1).out
 
 
 def test_a_dropped_precision_is_unchecked_and_one_that_cannot_run_here_is_not(project):
@@ -88,9 +108,9 @@ def test_a_dropped_precision_is_unchecked_and_one_that_cannot_run_here_is_not(pr
 
 
 def test_verify_tells_a_skip_from_a_check_that_is_gone(changed):
-    results = changed.gm("verify", "--strict", "--json").expect(1).results
+    results = changed.gm("verify", "--json").expect(1).results
     assert {r["case"]: r["unchecked"] for r in results if r["status"] != "pass"} == UNCHECKED
-    printed = changed.gm("verify").expect(0).out
+    printed = changed.gm("verify", "--no-strict").expect(0).out
     assert "skipped   tests/test_a.py::test_skipped: its test was skipped (flaky)" in printed
     assert "its test file was skipped (could not import 'absent_package'" in printed
     assert "2 exact, 0 fallback, 0 failed, 6 skipped" in printed
