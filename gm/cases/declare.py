@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from gm.errors import UsageError
 from gm.key import BACKENDS, PRECISIONS, Precision, parse_precision
 from gm.run.options import Options, Words, as_words, words_among
+from gm.scope import Scope
 
 if TYPE_CHECKING:
     from gm.cases.forms import Form, Forms
@@ -34,9 +35,12 @@ class Case:
     root: Path | None = None  # of its project, once it has been discovered
     origin: object = None  # shared by the cases of one use of the decorator
 
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.precisions, tuple(backend for backend in BACKENDS if backend in self.devices))
+
     def runs_on(self, backend: str) -> bool:
-        """A ROCm build of torch calls its GPUs `cuda`, and so do its users."""
-        return not self.devices or backend in self.devices or (backend == "rocm" and "cuda" in self.devices)
+        return backend in self.scope.backends
 
 
 @overload

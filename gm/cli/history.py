@@ -96,19 +96,24 @@ def prune(
         from gm.workflows.project.prune import list_prunable, prune
 
         listing = list_prunable(store, cases or (), redundant=redundant)
-    listed = [item for _, item in listing.goldens]
-    lines = [*(f"{item.kind:<10}{item.golden}: {item.why}" for item in listed), *(f"note: {n}" for n in listing.notes)]
+    listed, narrowed = [item for _, item in listing.goldens], [item for _, item in listing.narrowed]
+    count = len(listed) + len(narrowed)
+    lines = [
+        *(f"{item.kind:<10}{item.golden}: {item.why}" for item in listed),
+        *(f"narrowed  {item.case}: its checks for {', '.join(item.dropped)}. The baseline stays" for item in narrowed),
+        *(f"note: {note}" for note in listing.notes),
+    ]
     if any(item.kind == "orphaned" for item in listed):
         lines.append("If a case or a test was renamed, keep its goldens with `gm mv OLD NEW`.")
     for line in () if as_json else lines:
         say(one_line(line))
-    removes = bool(listed) and (yes or (is_interactive(as_json) and typer.confirm(f"Remove these {len(listed)}?")))
+    removes = bool(count) and (yes or (is_interactive(as_json) and typer.confirm(f"Remove these {count}?")))
     aside = prune(store, listing) if removes else []
     if removes:
-        last = f"{len(listed)} removed. `gm restore CASE --rev HEAD` brings a case's goldens back."
+        last = f"{count} removed. `gm restore CASE --rev HEAD` brings a case's goldens back."
     else:
-        last = f"{len(listed)} can go. To remove them, add --yes." if listed else "Nothing to prune."
-    found = {"goldens": listed, "removed": removes, "notes": listing.notes, "kept_aside": aside}
+        last = f"{count} can go. To remove them, add --yes." if count else "Nothing to prune."
+    found = {"goldens": listed, "narrowed": narrowed, "removed": removes, "notes": listing.notes, "kept_aside": aside}
     emit(found, as_json, lambda: [*map(_kept, aside), last])
 
 

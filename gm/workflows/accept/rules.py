@@ -263,12 +263,17 @@ class _Rules:
 
     def _amended(self, entry: Entry, candidate: CandidateFacts) -> Entry:
         md5 = self._amend(candidate, entry.meta.md5)
-        return entry if md5 == entry.meta.md5 else self._write(entry.name, msgspec.structs.replace(entry.meta, md5=md5))
+        if md5 == entry.meta.md5:
+            return entry
+        old, new = entry.meta.scope, candidate.provenance.scope
+        scope = old.joined(new) if old and new else old  # an amendment needs no reason, so it may not narrow
+        return self._write(entry.name, msgspec.structs.replace(entry.meta, md5=md5, scope=scope))
 
     def _write(self, name: str, meta: Meta) -> Entry:
         ruling = self._ruling
         formerly = max((other.meta.formerly for other in ruling.entries), key=len, default=())
-        entry = Entry(name, 0, msgspec.structs.replace(meta, formerly=formerly))
+        scope = meta.scope if name == BASELINE else None
+        entry = Entry(name, 0, msgspec.structs.replace(meta, formerly=formerly, scope=scope))
         ruling.entries = [*(other for other in ruling.entries if other.name != name), entry]
         ruling.writes.append(entry)
         return entry
@@ -305,6 +310,7 @@ def _meta(candidate: CandidateFacts, revision: str, reason: str | None, *, diver
         reason=reason,
         origin=candidate.origin,
         declared=made.declared,
+        scope=made.scope,
         context=made.context,
         md5=candidate.md5,
     )

@@ -6,21 +6,25 @@ import dataclasses
 import functools
 import time
 
+import msgspec
 import torch
 
+from gm.activity import notify
 from gm.cases.build import built
 from gm.cases.declare import Case
 from gm.cases.sketching import with_sketching
 from gm.environment.detect import detect_key, why_switched_off, why_unsupported
+from gm.fallback import current
 from gm.key import PRECISIONS, Precision
 from gm.result import Result
+from gm.store.pending import Candidate
 from gm.store.store import Store
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
 from gm.workflows.check.verdict import Subject
-from gm.workflows.orphans.unreached import undeclared_precisions
+from gm.workflows.orphans.narrowed import dropped_checks
 from gm.workflows.request import Request
 
 
@@ -40,13 +44,18 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
         runnable = ["fp32"]  # the baseline, which holds the limits of the precisions that cannot run here
     variants = [Variant(precision) for precision in runnable]
     try:
-        checked = _check(store, case, device, request, variants) if variants else []
+        subject = Subject.of(store, case.name)
+        dropped = [] if request.policy.records else dropped_checks(subject, case, device, request.precisions)
+        checked = _check(subject, case, device, request, variants) if variants else []
     except KeyboardInterrupt:
         raise
     except BaseException as error:
-        checked = [Checked.raised(case.name, variants[0], error)]
-    skipped = [
-        _unsupported(case, device, precision, reason, checked) for precision, reason in reasons.items() if reason
+        checked, dropped = [Checked.raised(case.name, (variants or [Variant(case.precisions[0])])[0], error)], []
+    skipped = [Checked(result) for result in dropped]
+    skipped += [
+        _unsupported(case, device, precision, reason, checked)
+        for precision, reason in reasons.items()
+        if reason and all(result.precision != precision for result in dropped)
     ]
     skipped += [
         Checked(Result(case=case.name, precision=each.precision, form=each.form, status="unsupported", message=reason))
@@ -58,10 +67,14 @@ def check_case(store: Store, case: Case, device: torch.device, request: Request)
     return sorted(shown, key=lambda item: (forms.index(item.result.form), order.index(item.result.precision or "fp32")))
 
 
-def _check(store: Store, case: Case, device: torch.device, request: Request, variants: list[Variant]) -> list[Checked]:
-    subject, deadline = Subject.of(store, case.name), request.timeout and time.monotonic() + 60 * request.timeout
+def _check(
+    subject: Subject, case: Case, device: torch.device, request: Request, variants: list[Variant]
+) -> list[Checked]:
+    store, deadline = subject.store, request.timeout and time.monotonic() + 60 * request.timeout
     if request.policy.choice == "supersede":
         case = dataclasses.replace(case, options=with_sketching(case.options, store.project, case.name, anew=True))
+    if not request.policy.records and request.policy.leaves_candidates:
+        _tell_of_missing(subject, variants)
     with built(case, device) as runner:
         check = ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu"))
         checked = check_model(check, variants)
@@ -69,10 +82,24 @@ def _check(store: Store, case: Case, device: torch.device, request: Request, var
             from gm.workflows.check.forms import check_case_forms
 
             checked += check_case_forms(check, case, forms, deadline)
-    dropped = (
-        [] if request.policy.records or request.precisions else undeclared_precisions(subject.entries, case, device)
-    )
-    return checked + [Checked(result) for result in dropped]
+    return [Checked(item.result, [_with_scope(each, case) for each in item.candidates]) for item in checked]
+
+
+def _with_scope(candidate: Candidate, case: Case) -> Candidate:
+    return Candidate(candidate.golden, msgspec.structs.replace(candidate.provenance, scope=case.scope))
+
+
+def _tell_of_missing(subject: Subject, variants: list[Variant]) -> None:
+    """Measuring a candidate can take minutes, which nobody expects of a check."""
+    recorded = {entry.key.precision for entry in current(subject.entries)}
+    missing = [variant.precision for variant in variants if variant.precision not in recorded]
+    if missing and subject.baseline_golden:
+        missing = [precision for precision in missing if precision not in subject.baseline_golden.record.precisions]
+    if missing:
+        notify(
+            f"{subject.case} has no golden for {', '.join(missing)}, so it fails. Measuring a candidate for "
+            "`gm accept`, which takes as long as `gm regenerate`."
+        )
 
 
 def why_not_here(case: Case, device: torch.device, precision: Precision) -> str | None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gm.cases.declare import Case
 from gm.cases.discover import discover
 from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
 from gm.store.git import git
 from gm.workflows.orphans.abandoned import looked_up
+from gm.workflows.orphans.conditional import Conditional
+from gm.workflows.orphans.narrowed import is_dropped, why_dropped
 from gm.workflows.pytest_child.collect import collect_tests
 from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
@@ -25,6 +27,7 @@ Stored = Mapping[str, list[Entry]]
 class Orphans:
     goldens: list[tuple[Entry, str]] = field(default_factory=list)  # each with the reason
     notes: list[str] = field(default_factory=list)
+    cases: list[Case] = field(default_factory=list)  # those that are declared, and have goldens
 
     def add_case(self, entries: list[Entry], why: str) -> None:
         self.goldens += [(entry, why) for entry in entries]
@@ -37,13 +40,12 @@ def find_orphans(project: Project, stored: Stored) -> Orphans:
         found.notes.append("No golden was judged orphaned, because this is a sparse checkout.")
         return found
     in_use = looked_up(project)
-    stored = {case: entries for case, entries in stored.items() if case not in in_use}
-    _among_cases(project, {case: own for case, own in stored.items() if not own[0].meta.test}, found)
-    _among_tests(project, {case: own for case, own in stored.items() if own[0].meta.test}, found)
+    _among_cases(project, {case: own for case, own in stored.items() if not own[0].meta.test}, in_use, found)
+    _among_tests(project, {case: own for case, own in stored.items() if own[0].meta.test and case not in in_use}, found)
     return found
 
 
-def _among_cases(project: Project, stored: Stored, found: Orphans) -> None:
+def _among_cases(project: Project, stored: Stored, in_use: set[str], found: Orphans) -> None:
     if not stored:
         return
     if project.config.cases != Config().cases and not project.case_files():
@@ -54,37 +56,26 @@ def _among_cases(project: Project, stored: Stored, found: Orphans) -> None:
         found.notes.append(
             f"No case was judged gone, because {', '.join(declared.errors)} did not load. `gm verify` shows why."
         )
-    written = set() if declared.errors else {_stem(name) for path in project.case_files() for name in _written(path)}
+    conditional = None if declared.errors else Conditional(project, declared)
     for name, entries in stored.items():
         if case := declared.cases.get(name):
-            dropped = (e for e in entries if not e.is_baseline and e.key.precision not in ("fp32", *case.precisions))
-            found.goldens += [(entry, f"the case no longer declares {entry.key.precision}") for entry in dropped]
+            dropped = (entry for entry in entries if is_dropped(entry, case))
+            found.goldens += [(e, why_dropped(case, e.key.backend, e.key.precision)) for e in dropped]
+            found.cases.append(case)
+        elif name in in_use:
+            continue
         elif any(entry.meta.origin == "imported" for entry in entries):
             found.notes.append(
                 f"{name} has no case, and is kept because it was imported. To drop it, delete its folder."
             )
-        elif declared.errors:
+        elif conditional is None:
             continue
-        elif _stem(name) in written and _stem(name) not in map(_stem, declared.cases):
+        elif conditional.has(name):
             found.notes.append(
                 f"{name} is kept, because a case file still has it, under a condition that is false here."
             )
         else:
             found.add_case(entries, "no case has this name")
-
-
-def _written(path: Path) -> Iterator[str]:
-    """The names that a file's decorators give to cases, whether or not they run."""
-    functions = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef))
-    for function in functions:
-        for decorator in (d for d in function.decorator_list if re.match(r"(\w+\.)?case\b", ast.unparse(d))):
-            given = [option.value for option in getattr(decorator, "keywords", ()) if option.arg == "name"]
-            yield str(getattr(given[0], "value", "")) if given else function.name
-
-
-def _stem(case: str) -> str:
-    """What the cases of one grid share."""
-    return re.split(r"[^\w.]", case)[0]
 
 
 def _among_tests(project: Project, stored: Stored, found: Orphans) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
+from gm.cases.declare import Case
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current, select
 from gm.key import PRECISIONS
@@ -14,7 +17,9 @@ from gm.schema import Entry, Value
 from gm.store.history import keep_uncommitted
 from gm.store.store import Store
 from gm.workflows.accept.widening import widenings
+from gm.workflows.check.verdict import Subject
 from gm.workflows.history.compare import Reader, gap
+from gm.workflows.orphans.narrowed import recorded_scope
 from gm.workflows.orphans.prunable import find_orphans
 from gm.workflows.project.transfer import require_known
 
@@ -28,10 +33,18 @@ class Prunable(Value, frozen=True):
     why: str
 
 
+class Narrowed(Value, frozen=True):
+    """A case whose baseline stays, and is no longer to be checked at some precisions or on some backends."""
+
+    case: str
+    dropped: tuple[str, ...]
+
+
 @dataclass
 class Listing:
     stored: dict[str, list[Entry]]  # what was judged
     goldens: list[tuple[Entry, Prunable]] = field(default_factory=list)
+    narrowed: list[tuple[Entry, Narrowed]] = field(default_factory=list)  # each with its baseline as it will be
     notes: list[str] = field(default_factory=list)
 
 
@@ -41,6 +54,11 @@ def list_prunable(store: Store, patterns: Sequence[str], *, redundant: bool) -> 
     listing = Listing({case: entries for case, entries in stored.items() if matches(case, patterns)})
     orphans = find_orphans(store.project, listing.stored)
     listing.notes += [*orphans.notes, *(str(error) for folder, error in broken.items() if matches(folder, patterns))]
+    for declared in orphans.cases:
+        try:
+            listing.narrowed += _narrowed(Subject(store, declared.name, None, stored[declared.name]), declared)
+        except StoreError as error:
+            listing.notes.append(f"{declared.name} was not judged narrowed. {error}")
     found: list[tuple[Entry, Kind, str]] = [(entry, "orphaned", why) for entry, why in orphans.goldens]
     gone = {store.show(entry) for entry, _ in orphans.goldens}
     left = {case: [e for e in entries if store.show(e) not in gone] for case, entries in listing.stored.items()}
@@ -63,16 +81,27 @@ def list_prunable(store: Store, patterns: Sequence[str], *, redundant: bool) -> 
 def prune(store: Store, listing: Listing) -> list[str]:
     """Remove what was listed, baselines last. Returns the copies of the pointers that git could not bring back."""
     entries = sorted((entry for entry, _ in listing.goldens), key=lambda entry: entry.is_baseline)
+    baselines = [entry for entry, _ in listing.narrowed]
     with store.lock():
-        for case in dict.fromkeys(entry.meta.case for entry in entries):
+        for case in dict.fromkeys(entry.meta.case for entry in (*entries, *baselines)):
             if store.entries(case) != listing.stored[case]:
                 raise StoreError(
                     f"The goldens of {case} changed meanwhile, so nothing was removed. Run `gm prune` again."
                 )
         aside = keep_uncommitted(store, map(store.pointer_path, entries))
+        for entry in baselines:
+            store.write(entry, store.read_bytes(entry))
         for entry in entries:
             store.remove(store.pointer_path(entry))
     return aside
+
+
+def _narrowed(subject: Subject, case: Case) -> list[tuple[Entry, Narrowed]]:
+    baseline, before = subject.baseline, recorded_scope(subject)
+    if baseline is None or before is None or not (dropped := before.beyond(case.scope)):
+        return []
+    meta = msgspec.structs.replace(baseline.meta, scope=case.scope)
+    return [(msgspec.structs.replace(baseline, meta=meta), Narrowed(case.name, tuple(dropped)))]
 
 
 def _redundant(store: Store, live: list[Entry]) -> list[tuple[Entry, str]]:
