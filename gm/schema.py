@@ -11,6 +11,7 @@ import msgspec
 
 from gm.errors import StoreError, Waiver
 from gm.key import Key, Precision
+from gm.scope import Scope
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -194,6 +195,7 @@ class Provenance(Value, frozen=True, kw_only=True):
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
     declared: bool = False
+    scope: Scope | None = None  # what its case file declares
     context: dict[str, str] = {}
 
 
@@ -252,6 +254,7 @@ class Meta(Value, frozen=True, kw_only=True):
     reason: str | None = None
     origin: Origin
     declared: bool = False
+    scope: Scope | None = None  # in the baseline of a case from a case file: where the case is to be checked
     outputs: tuple[str, ...] = ()
     context: dict[str, str] = {}
     md5: str
