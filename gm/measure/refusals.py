@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gm.compare.comparators.base import tensors_of
+from gm.compare.comparators.custom import Custom
 from gm.compare.outputs import WRITTEN, Output, Outputs
 from gm.errors import Refusal, Waiver
 from gm.key import Precision
@@ -112,6 +113,8 @@ def is_blind(output: Output, measured: Limit) -> bool:
 
 def is_blunt(output: Output, limit: Limit) -> bool:
     """Whether the whole of it could grow by 1% and pass. What is zero or discrete cannot grow by that little."""
+    if isinstance(output.comparator, Custom):  # the user says what matters, and that may not be the size
+        return False
     if output.gradient or not any(map(is_inexact, output.fields.values())) or is_discrete(output) or _is_zero(output):
         return False
     tensors = tensors_of(output.fields)

@@ -14,10 +14,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gm.environment.detect import CPU
 from gm.run.blame import GM
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import comparable, is_dense, size_of
+from gm.tensors.kinds import comparable, copy_on, is_dense, size_of
 from gm.tensors.tree import mapped, tensors_in
 
 # step: the whole result is constant between its jumps. selection: it gives values and their indices.
@@ -104,7 +105,7 @@ class Decisions(Interceptor):
         result = proceed(call)
         if kind := kind_of(call):
             tensors = [call.args[1]] if kind == "gate" else tensors_in(result)
-            self.taken[self._sites.of(call)] = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+            self.taken[self._sites.of(call)] = [copy_on(tensor, CPU) for tensor in tensors]
         return result
 
 
@@ -126,7 +127,7 @@ class Replay(Interceptor):
         own = list(tensors_in(result))
         if not own:
             return result
-        kept = [theirs.to(ours.device, ours.dtype, copy=True) for ours, theirs in zip(own, kept, strict=True)]
+        kept = [copy_on(theirs, ours.device).to(ours.dtype) for ours, theirs in zip(own, kept, strict=True)]
         if kind == "selection":
             kept[0] = torch.where(own[1] == kept[1], own[0], kept[0])
         if kind != "selection":

@@ -24,7 +24,7 @@ from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
-from gm.tensors.kinds import SIXTEEN_BITS, WIDER, WORDS, has_memory, holds_values, is_narrow, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, WIDER, WORDS, has_memory, holds_values, is_float8, is_narrow, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
@@ -46,6 +46,7 @@ class Twins(Interceptor, Values):
     def __init__(self) -> None:
         self._twins = ByStorage[_Twin]()
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
+        self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
         self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
 
     def unseen(self) -> dict[str | None, bool]:
@@ -61,9 +62,18 @@ class Twins(Interceptor, Values):
             return self._twin_of(tensor)
 
     def final(self, value: Any) -> Any:
-        """A wrapper, such as a DTensor, casts the tensors inside it by operators, which find their twins."""
+        """A float8 result is given as it was before its rounding, which would hide a small change.
+
+        A wrapper, such as a DTensor, casts the tensors inside it by operators, which find their twins.
+        """
 
         def exact(item: Any) -> Any:
+            if isinstance(item, Tensor) and is_float8(item) and has_memory(item):
+                source = self._unrounded.get(item)
+                with unobserved():
+                    return (
+                        item if source is None else source.as_strided(item.shape, item.stride(), item.storage_offset())
+                    )
             if not is_narrow(item):
                 return item
             if not holds_values(type(item)):
@@ -116,6 +126,9 @@ class Twins(Interceptor, Values):
             result = exact
         else:
             result = self._narrowed(exact, self._form_of(call, exact), call.module)
+        if operator.name == "_to_copy" and is_float8(result) and call.args[0].dtype in (*WIDER, *_WIDE):
+            source = torch.empty_like(result, dtype=torch.float64).copy_(wide.args[0])
+            self._unrounded.set(result, source, 8 * source.numel())
         for tensor in written:
             self._write_back(tensor, twins[id(tensor)], call)
         originals = {id(twins[id(tensor)]): tensor for tensor in written}
@@ -172,8 +185,9 @@ class Twins(Interceptor, Values):
 
     def _write_back(self, tensor: Tensor, twin: Tensor, call: Call) -> None:
         if twin is tensor:
-            if call.reads_bits:
+            if has_memory(tensor) and (call.reads_bits or is_float8(tensor)):
                 self._twins.discard(tensor)
+                self._unrounded.discard(tensor)
         elif twin.shape != tensor.shape and has_memory(tensor):
             self._keep(tensor.resize_(twin.shape), twin, call.module)
         else:

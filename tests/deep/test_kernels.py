@@ -47,9 +47,10 @@ def test_a_wrong_kernel_is_named(changed, way):
     case = changed(lambda fault: with_kernel(way, fault))
     for fault in WRONG:
         result = case.result(fault)
-        assert verdict(result) == ("fail", "backend", "mlp.2"), fault
+        only_rounds = (way, fault) == ("branch", "sums")
+        assert verdict(result) == ("fail", "precision" if only_rounds else "backend", "mlp.2"), fault
         assert result["operator"] == ("gm_tests.product" if way == "operator" else None)
-        assert result["checks"] == ["output", "reference", "operators"]
+        assert result["checks"] == ["output", "reference", "operators"][: 3 if way == "operator" or only_rounds else 2]
 
 
 @pytest.mark.slow
@@ -146,7 +147,7 @@ def test_a_product_that_cancels_is_sound(changed):
         x, weight = gm.randn(16, 64), gm.randn(64, 16)
         return lambda x, w: x @ w, (torch.cat([x, -x + 1e-4], 1), torch.cat([weight, weight]))
 
-    assert changed(build).result(False, "--deep")["status"] == "pass"
+    assert changed(build, allow="blunt").result(False, "--deep")["status"] == "pass"
 
 
 @pytest.mark.parametrize("way", ["branch", "constant"])
@@ -169,8 +170,7 @@ def test_one_huge_channel_hides_no_wrong_kernel(changed, way):
 
     case = changed(build)
     assert verdict(case.result(1.03)) == ("fail", "backend", "1")
-    below = case.result(1.001, "--deep")
-    assert below["status"] == "pass" and "The module 1 runs code at this precision" in below["warnings"][0]
+    assert verdict(case.result(1.001)) == ("fail", "backend", "1")
 
 
 @pytest.mark.slow

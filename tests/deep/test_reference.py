@@ -73,7 +73,7 @@ def test_small_values_are_checked_beside_large_noisy_ones(changed, columns):
     assert changed(build).result()["status"] == "fail"
 
 
-def test_an_equal_output_costs_no_deep_check_and_a_sharp_one_none_either(changed):
+def test_a_sharp_output_costs_no_deep_check(changed):
     def build(change):
         layer = gm.seeded(nn.Linear(64, 64))
         return (lambda x: x.flip(1) @ layer.weight.flip(1).T + layer.bias) if change else layer, gm.randn(32, 64)

@@ -80,13 +80,14 @@ def test_16_bit_weights_are_also_converted_as_a_float32_copy(project, check, for
     assert shallow["sees"] > 1e-3 and "blunt" in shallow["warnings"][0]
 
 
-def test_a_form_that_takes_no_float32_copy_says_that_it_is_blunt(check):
+def test_a_form_that_takes_no_float32_copy_is_inconclusive_unless_it_may_be_blunt(check):
     text = """
 def short_only(model, inputs):
     assert model.head.weight.dtype == torch.bfloat16
     return model
 gm.case(name='net', forms=gm.Form('short', short_only))(lambda: net(torch.bfloat16))"""
-    result = check(text)["short"]
+    assert place(check(text)["short"]) == ("fail", "inconclusive", "reference")
+    result = check(text.replace("name='net'", "name='net', allow='blunt'"))["short"]
     assert (result["status"], result["checks"]) == ("pass", ["output"])
     assert result["sees"] > 1e-3 and "float32 copy" in result["warnings"][-1]
 

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import gm
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
-from gm.run.formulas import pieces
 from gm.run.float64 import Float64
+from gm.run.formulas import pieces
 from gm.run.options import Options
 from gm.run.runner import Runner
 

@@ -1,4 +1,4 @@
-"""Faults that a run's float64 pass cannot have, since it knows no autocast and no GradScaler."""
+"""Runs that misuse autocast or a GradScaler."""
 
 import contextlib
 
@@ -29,7 +29,7 @@ def mixed(change):
                 nn.utils.clip_grad_norm_(net.parameters(), 10)
                 scaler.step(optimizer)
                 scaler.update()
-                yield loss * (1.05 if change == "drift" and step > 2 and output.dtype == torch.bfloat16 else 1)
+                yield loss * (1.05 if change == "16-bit branch" and step > 2 and output.dtype == torch.bfloat16 else 1)
 
     return train, (gm.randn(16, 8), gm.randn(16, 4, seed=1))
 
@@ -38,8 +38,8 @@ def mixed(change):
 def test_drift_excuses_no_run_that_leaves_its_course(changed):
     case = changed(mixed)
     assert place(case.quickly("clipped while scaled")) == ("fail", "precision", 0, "update")
-    assert place(case.quickly("stale cache")) == ("fail", "precision", 1, "backward")
-    assert case.quickly("drift")["status"] == "pass"
+    assert place(case.quickly("stale cache")) == ("fail", "model", 1, "forward")
+    assert place(case.quickly("16-bit branch")) == ("fail", "model", 3, "forward")
 
 
 @pytest.mark.slow
@@ -48,4 +48,4 @@ def test_a_run_that_yields_nothing_that_moves_must_keep_its_course_too(changed):
         train, inputs = mixed(change)
         return lambda x, y: (x.mean() + step for step, _ in enumerate(train(x, y))), inputs
 
-    assert place(changed(counting).quickly("stale cache")) == ("fail", "precision", 1, "backward")
+    assert place(changed(counting).quickly("stale cache")) == ("fail", "model", 1, "forward")

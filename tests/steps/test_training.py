@@ -39,4 +39,4 @@ def test_other_kernels_and_a_scaler_pass_and_lost_accuracy_does_not(changed):
         assert case.quickly(change, deep=True)["status"] == "pass", change
     assert place(case.quickly("cast")) == ("fail", "precision", 0, "update")
     assert case.quickly("16-bit backward")["status"] == "pass"
-    assert place(case.quickly("16-bit backward", "bf16")) == ("fail", "precision", 0, "backward")
+    assert place(case.quickly("16-bit backward", "bf16")) == ("fail", "model", 0, "backward")

@@ -16,7 +16,7 @@ from gm.store.pending import CandidateFile
 from gm.store.pointer import dump_pointer, parse_pointer
 
 FORMATS = Path(__file__).parents[1] / "formats"
-ONE, TWO = FORMATS / "1", FORMATS / "2"
+ONE, TWO, THREE = FORMATS / "1", FORMATS / "2", FORMATS / "3"
 MORE = TWO / "more"
 GOLDENS = sorted(FORMATS.glob("**/goldens/*/*.safetensors"))
 CANDIDATES = sorted(FORMATS.glob("**/candidates/**/*.safetensors"))
@@ -86,7 +86,7 @@ def test_regenerate_keeps_the_values_of_format_1(released):
         old, new = (
             decode((root / f"goldens/{case}/baseline.safetensors").read_bytes(), case) for root in (ONE, released.root)
         )
-        assert (new.record.format, new.record.outputs) == (2, old.record.outputs) and new.reference
+        assert (new.record.format, new.record.outputs) == (schema.FORMAT, old.record.outputs) and new.reference
         gm.assert_close({name: new.tensors[name] for name in old.tensors}, old.tensors, rtol=0, atol=0)
 
 
@@ -146,6 +146,50 @@ def test_changed_candidates_of_format_2_supersede(more):
     source = more.root / "goldens/cases.py"
     source.write_text(source.read_text(encoding="utf-8").replace("decay=0.1", "decay=0.2"), encoding="utf-8")
     more.gm("verify", "adamw").expect(0)
+
+
+@pytest.fixture
+def unfaithful(project):
+    skip_if_torch_lacks("float8")
+    shutil.copytree(TWO / "unfaithful", project.root, dirs_exist_ok=True)
+    return project
+
+
+@pytest.mark.slow
+def test_a_reference_of_format_2_that_never_was_the_function_says_so(unfaithful):
+    for case in ("fake_fp8", "short_branch"):
+        done = unfaithful.gm("verify", case).expect(1)
+        assert "inconclusive" in done.out and "never was the model's function" in " ".join(done.out.split())
+        assert f"gm regenerate {case} -m" in done.out
+        unfaithful.record(case, decision=("-m", "A reference with twins"))
+        assert unfaithful.gm("verify", case, "--json").expect(0).result["sees"] < 1e-4
+
+
+@pytest.mark.slow
+def test_such_a_reference_passes_no_model_that_has_become_that_other_function(unfaithful):
+    source = unfaithful.root / "goldens/cases.py"
+    source.write_text(source.read_text(encoding="utf-8").replace(".to(torch.float8_e4m3fn)", ""), encoding="utf-8")
+    assert unfaithful.gm("verify", "fake_fp8", "--json").expect(1).result["cause"] == "inconclusive"
+
+
+@pytest.mark.slow
+def test_regenerate_adds_the_reference_that_format_2_could_not_make(unfaithful):
+    assert (
+        "`gm regenerate` adds it" in unfaithful.gm("verify", "asserts_dtype", "--json").expect(0).result["warnings"][0]
+    )
+    unfaithful.record("asserts_dtype")
+    assert unfaithful.gm("verify", "asserts_dtype", "--json").expect(0).result["sees"] < 1e-4
+    unfaithful.gm("verify", "closure").expect(0)
+
+
+@pytest.mark.slow
+def test_format_3_still_checks_its_cases(project):
+    if torch.__version__ < (2, 2):
+        pytest.skip("its CPU kernels sum in 16 bits")
+    shutil.copytree(THREE, project.root, dirs_exist_ok=True)
+    project.gm("accept", "--from", "candidates", "--any-commit").expect(0)
+    results = project.gm("verify", "--deep", "--json").expect(0).results
+    assert {(each["status"], len(each["checks"])) for each in results} == {("pass", 3)} and len(results) == 6
 
 
 def structs_in(value):
@@ -229,11 +273,11 @@ def test_a_newer_format_says_to_upgrade(released):
         released.root / "goldens/nested/baseline.safetensors.dvc",
         released.root.glob("candidates/*"),
     )
-    pointer.write_bytes(pointer.read_bytes().replace(b"format: 1", b"format: 3").replace(b"origin:", b"source:"))
-    candidate.write_bytes(candidate.read_bytes().replace(rb"format\":1", rb"format\":3").replace(b"origin", b"source"))
+    pointer.write_bytes(pointer.read_bytes().replace(b"format: 1", b"format: 4").replace(b"origin:", b"source:"))
+    candidate.write_bytes(candidate.read_bytes().replace(rb"format\":1", rb"format\":4").replace(b"origin", b"source"))
     for command in (["verify", "nested"], ["regenerate", "nested", "-m", "why"], ["accept", "--from", candidate]):
-        assert "has format 3, and this gm reads up to 2. Upgrade" in released.gm(*command).expect(1).out
-    assert b"format: 3" in pointer.read_bytes()
+        assert "has format 4, and this gm reads up to 3. Upgrade" in released.gm(*command).expect(1).out
+    assert b"format: 4" in pointer.read_bytes()
 
 
 @pytest.mark.parametrize("options", ["", "backward=True", "compare=gm.Sketch()"])

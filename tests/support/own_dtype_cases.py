@@ -155,7 +155,9 @@ def builds_a_causal_bias(y, _):
 
 @middle(backward=True)
 def attends_with_gradients(y, _):
-    mixed = F.scaled_dot_product_attention(heads(y), heads(y.flip(-1)), heads(y), is_causal=True, scale=fault(0.251, 0.25))
+    mixed = F.scaled_dot_product_attention(
+        heads(y), heads(y.flip(-1)), heads(y), is_causal=True, scale=fault(0.251, 0.25)
+    )
     return mixed.transpose(1, 2).flatten(2)
 
 

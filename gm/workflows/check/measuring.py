@@ -57,9 +57,7 @@ def require_pure(check: ModelCheck, run: Run) -> None:
 def require_watchable(runner: Runner) -> None:
     """A golden of such a model might hold this device's own draws, and would have no deep checks."""
     if runner.unwatchable:
-        raise refusal(
-            "blunt", "output", f"The model fails while gm follows its operators: {runner.unwatchable}."
-        )
+        raise refusal("blunt", "output", f"The model fails while gm follows its operators: {runner.unwatchable}.")
 
 
 def require_ran_on(measurement: Measurement, kind: str) -> None:

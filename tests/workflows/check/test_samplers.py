@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from gm.run.blame import Unavailable
 from gm.store.format import decode
 
 ROOT = Path(__file__).parents[3]
@@ -71,7 +72,8 @@ def test_one_hot_samples_have_odds_and_a_golden_without_them_still_passes(projec
 def test_a_golden_of_format_1_keeps_torchs_own_draws_until_it_is_superseded(project):
     declare(project, "nn.functional.dropout(layer(x))", 'allow="random"')
     unaware = mock.patch("gm.run.runner.Runner.with_draws", lambda _, ordinary, kind: ordinary)
-    with unaware, mock.patch("gm.measure.assemble.FORMAT", 1), mock.patch("gm.measure.golden.record_reference", None):
+    shallow = mock.patch("gm.measure.golden.record_reference", side_effect=Unavailable("format 1 has none"))
+    with unaware, shallow, mock.patch("gm.measure.assemble.FORMAT", 1):
         project.record()
     assert (record_of(project).format, record_of(project).draws) == (1, None)
     project.gm("verify").expect(0)
