@@ -22,7 +22,7 @@ from gm.compare.slices import Line, largest_below
 from gm.result import Difference
 from gm.schema import Bound
 from gm.tensors.blocks import Block, blocks
-from gm.tensors.kinds import is_inexact, widened
+from gm.tensors.kinds import is_float8, is_inexact, widened
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,6 @@ _FLOAT8_GAIN = 0.03  # as by a scale computed in bf16: four of its steps
 _FLOAT8_DEVIATIONS = 4  # chance goes beyond them once in 16,000 comparisons
 _FLOAT8_SMALL = 0.5  # of the mean size: with 1, a gain of 10% passed in 32 elements of e5m2 one time in five
 _FLOAT8_FLIPS = 3  # elements that may round the same way in a tensor too small for a deviation to mean much
-
-
-def is_float8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 1
 
 
 def has_overall_limit(expected: Tensor, bound: Bound, source: str) -> bool:
@@ -187,7 +183,8 @@ class OverallLimit:
         """The gain and the RMS error. Both sides set a float8 element's weight, since one alone would bias the gain."""
         ours, theirs, error = _Sums(), _Sums(), 0.0
         for block in blocks(actual.shape):
-            now, before = widened(actual[block]), widened(self._expected[block])
+            own = actual[block].to(self._expected.dtype) if is_float8(self._expected) else actual[block]
+            now, before = widened(own), widened(self._expected[block])
             left_out = ~((before.abs() < self._ceiling) & now.isfinite())
             unit = (now + before).abs_().div_(2).clamp_(min=self._unit) if is_float8(self._expected) else self._unit
             now, before = ((side / unit).masked_fill_(left_out, 0) for side in (now, before))

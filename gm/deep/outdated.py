@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import metrics_of
@@ -12,15 +12,33 @@ from gm.deep.errors import error_at_most, is_judged
 from gm.deep.passes import DeepPasses
 from gm.deep.reference import tipped_in
 from gm.environment.flags import Flags
+from gm.run.blame import Unavailable
+from gm.run.float64 import Float64
 from gm.run.runner import Run
+from gm.schema import Golden
 
 NEVER_THE_FUNCTION = (
-    "the stored reference never was the model's function: an earlier gm made it by handing the model float64 tensors, "
-    "and the model then computes something else. `gm regenerate` with a reason replaces it"
+    "an earlier gm made the stored reference by handing the model float64 tensors, with which this code computes "
+    "something else. Unless that code is new, the reference never was the model's function, and `gm regenerate` with "
+    "a reason replaces it"
 )
 _NO_ROUNDING = 1e-3  # of the RMS: a stored result that is closer to its reference is that function's
 _CLEARLY = 4  # times: other kernels change a result's distance from float64 by a factor of 2 at most
 _FEW = 16  # elements: the distance of fewer is luck
+
+
+def is_of_other_dtypes(float64: Float64, expected: Expectation, compare: Callable[[Outputs, Golden], object]) -> bool:
+    """For such a reference, which the model has just failed: whether its dtypes are the reason.
+
+    They are if it reads bits or rounds to float8, or if it passes without its 16-bit code. `compare` gives failures.
+    """
+    reference = expected.reference
+    if reference is None or reference.record.has_twins:
+        return False
+    try:
+        return float64.run().decisions.depend_on_dtypes or not compare(float64.in_float32(), reference)
+    except Unavailable:
+        return False
 
 
 def is_far_from_its_golden(passes: DeepPasses, run: Run, expected: Expectation) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,14 @@ from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import SCORES, Outputs, as_recorded, with_values
 from gm.compare.sharpness import sees
-from gm.deep.compiled import CompiledFault, compiled_fault
+from gm.deep.compiled import CompiledFault, in_float32, in_own_dtypes
 from gm.deep.modules import ModuleFault
 from gm.deep.operators import OperatorFault
-from gm.deep.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden
+from gm.deep.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
 from gm.deep.passes import DeepPasses, Examination
 from gm.deep.reference import check_reference, may_be_a_tie, reference_failures, tipped_in
 from gm.outcome import Outcome
-from gm.result import BLUNT, UNBOUNDED, Check, Difference
+from gm.result import BLUNT, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import Run
 from gm.schema import Accuracy
@@ -100,7 +101,7 @@ def check_deeply(passes: DeepPasses, run: Run, expected: Expectation, difference
     """`differences` are those of the output check. A failed reference settles the verdict, so nothing more runs."""
     if differences:  # a diagnosis and a candidate are likely to follow
         passes.float64(run.flags).expect_trace()
-    verdict = _by_the_reference(passes, run, expected)
+    verdict = _by_the_reference(passes, run, expected, bool(differences))
     if verdict.failed or verdict.gaps or not expected.accuracies:
         return verdict
     examination = passes.examination(run.flags)
@@ -123,15 +124,20 @@ def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) 
     return None
 
 
-def _by_the_reference(passes: DeepPasses, run: Run, expected: Expectation) -> DeepVerdict:
+def _by_the_reference(passes: DeepPasses, run: Run, expected: Expectation, differs: bool) -> DeepVerdict:
+    """`differs` says that the output check has failed."""
     if expected.source is None:
         return DeepVerdict()
+    float64 = passes.float64(run.flags)
     try:
         if is_far_from_its_golden(passes, run, expected):
             return DeepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
-        found = check_reference(passes.float64(run.flags), expected)
+        found = check_reference(float64, expected)
     except Unavailable as error:
         return DeepVerdict(gaps={"reference": str(error)})
+    compare = functools.partial(reference_failures, slack=found.slack)
+    if found.differences and not differs and is_of_other_dtypes(float64, expected, compare):
+        return DeepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
     return DeepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack)
 
 
@@ -156,12 +162,13 @@ def by_the_compiled_code(verdict: _Verdict, passes: DeepPasses, run: Run) -> _Ve
     unit = modules.limits(run.flags.precision)[0] if modules else 0
     if not runner.reach.is_compiled or runner.draws or not unit:
         return verdict
+    fault, seen = in_own_dtypes(passes, run)
+    verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
     try:
-        return replace(verdict, compiled=compiled_fault(passes, run.flags))
+        return replace(verdict, compiled=fault or in_float32(passes, run))
     except Unavailable as error:
-        if "blunt" in runner.options.allow:
-            return replace(verdict, kernels=verdict.kernels | {"torch.compile": UNBOUNDED})
-        return replace(verdict, gaps=verdict.gaps | {"operators": f"a float32 copy does not compile and run ({error})"})
+        gaps: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
+        return verdict if "blunt" in runner.options.allow else replace(verdict, gaps=verdict.gaps | gaps)
 
 
 def _tie(

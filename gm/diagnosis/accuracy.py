@@ -54,9 +54,7 @@ def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
 
 def compiled_finding(fault: CompiledFault) -> Finding:
     how_far = _how_far(fault.error, fault.limit)
-    summary = (
-        f"The compiled code is unsound, and the eager code is not: for {output_name(fault.path)} in float32, {how_far}."
-    )
+    summary = f"The compiled code is unsound, and the eager code is not: for {output_name(fault.path)}, {how_far}."
     return Finding("backend", "torch.compile", summary)
 
 

@@ -10,5 +10,6 @@ def find(investigation: Investigation) -> Finding | None:
     deep = investigation.deep
     if deep is None or decide(deep.outcomes(investigation.differences)) != "inconclusive":
         return None
-    check, why = next(iter(deep.gaps.items()))
-    return Finding("inconclusive", check, f"The {check.removesuffix('s')} check could not be made: {why.rstrip('.')}.")
+    return Finding(
+        "inconclusive", None, f"A deep check could not be made: {next(iter(deep.gaps.values())).rstrip('.')}."
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gm.deep.outdated import NEVER_THE_FUNCTION
+from gm.compare.differences import is_identical
 from gm.deep.reference import reference_failures, tipped_in
 from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Finding, Investigation, experiment_of
@@ -34,9 +34,6 @@ def find(investigation: Investigation) -> Finding | None:
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
     if _passes_in_float32(investigation, deep.slack):
-        if not stored.record.has_twins and not investigation.differences:
-            found = f"The model has code that runs only at 16 bits. Unless that is new, {NEVER_THE_FUNCTION}."
-            return Finding("inconclusive", module, f"{found} {first}", module)
         fault = "The fault is in code that runs only at 16 bits: without those it passes."
         return Finding("backend", module, f"{fault} {first}", module)
     if on_cpu and on_cpu.outcome == "pass":
@@ -45,6 +42,8 @@ def find(investigation: Investigation) -> Finding | None:
     shown = "it fails on the CPU too" if on_cpu and on_cpu.outcome == "fail" else "the code computes something else"
     if modules := sorted(investigation.runner.parts.label(name) or "The model" for name in float64.run().coarse):
         first += f" {modules[0]} runs a 16-bit kernel that gm cannot see, and other rounding in that fails too."
+    if not stored.record.has_twins and is_identical(investigation.run.outputs, investigation.golden):
+        first += " If no code has changed, the stored reference, which an earlier gm made, never was its function."
     where = module or deep.differences[0].path
     return Finding("model", where, f"{with_the_same(investigation)}, {shown}. {first}", module)
 

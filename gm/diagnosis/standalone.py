@@ -73,5 +73,5 @@ def _unsound_operator(runner: Runner, run: Run) -> Finding | None:
     try:
         faults = [] if runner.yields else unsound_operators(runner, run.flags)
     except Unavailable as error:
-        return Finding("inconclusive", "operators", f"The operator check could not be made: {error}.")
+        return Finding("inconclusive", None, f"The operator check could not be made: {error}.")
     return operator_finding(runner, faults[0]) if faults else None

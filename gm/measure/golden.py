@@ -35,6 +35,8 @@ from gm.schema import Accuracy, Golden, Refused
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
 
+_NO_ROUNDING = 0.05  # a kernel's limit is above this only if it is over three roundings of bfloat16 off
+
 
 class Measurement:
     """One model on one device. Its probes and its reference are shared by the goldens of every precision."""
@@ -210,6 +212,10 @@ class Measurement:
             replayed, examination = None, self._passes.examine(*self._noise.emulations[precision])
         if examination.gap and self._reference and "blunt" not in self._allow:
             raise refusal("blunt", "output", f"At {precision}, the operator check cannot be made: {examination.gap}.")
+        for place, least in () if "blunt" in self._allow else examination.kernels.items():
+            if least > _NO_ROUNDING:
+                problem = f"At {precision}, {place} is further from float64 than rounding explains"
+                raise refusal("blunt", "output", f"{problem}, and could change by {least:.0%} and pass.")
         return self._accuracy_of(examination, precision, replayed.tipped if replayed else None)
 
     @functools.cached_property

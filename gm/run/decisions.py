@@ -18,7 +18,7 @@ from gm.environment.detect import CPU
 from gm.run.blame import GM
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import comparable, copy_on, is_dense, size_of
+from gm.tensors.kinds import comparable, copy_on, is_dense, is_float8, size_of
 from gm.tensors.tree import mapped, tensors_in
 
 # step: the whole result is constant between its jumps. selection: it gives values and their indices.
@@ -100,12 +100,16 @@ class Decisions(Interceptor):
     def __init__(self) -> None:
         self._sites = Sites()
         self.taken: dict[Hashable, list[Tensor]] = {}
+        self.can_move_values = False  # some decision is not only of a gradient
+        self.depend_on_dtypes = False  # some reads bits, or rounds to float8
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = proceed(call)
         if kind := kind_of(call):
             tensors = [call.args[1]] if kind == "gate" else tensors_in(result)
-            self.taken[self._sites.of(call)] = [copy_on(tensor, CPU) for tensor in tensors]
+            kept = self.taken[self._sites.of(call)] = [copy_on(tensor, CPU) for tensor in tensors]
+            self.can_move_values |= kind != "gate" and call.operator.name not in _POOLS
+            self.depend_on_dtypes |= call.reads_bits or any(map(is_float8, kept))
         return result
 
 

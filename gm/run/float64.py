@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import SCORES, Outputs
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.environment.memory import fits
@@ -57,6 +57,7 @@ class Float64:
     def __init__(self, runner: Runner, device: torch.device, autocast: torch.dtype | None = None) -> None:
         self.runner, self._device, self.autocast = runner, device, autocast
         self._expects_trace = False
+        self._has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
 
     def expect_trace(self) -> None:
@@ -109,6 +110,7 @@ class Float64:
             outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
+        self._has_scores = any(output.path.endswith(SCORES) for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         unseen = twins.unseen()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
@@ -141,7 +143,7 @@ class Float64:
             placed(runner.parts, None, weights if runner.changes_weights or way.in_float32 else None),
             without_fused_transformer(),
         ]
-        scores, unrounded = [Scores()] * runner.is_discrete, [Unrounded()] * may_give_images()
+        scores, unrounded = [Scores()] * self._has_scores, [Unrounded()] * may_give_images()
         outputs = runner.again(
             Flags(autocast=None if way.in_float32 else self.autocast),
             device=way.device,

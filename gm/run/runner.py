@@ -24,7 +24,6 @@ from gm.run.inputs import Change, Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.placement import placed
-from gm.run.scores import is_discrete
 from gm.run.settings import plain_attention
 from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
@@ -82,7 +81,6 @@ class Runner:
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
         self.yields = False  # whether the model is a run of steps, which its first pass shows
-        self.is_discrete = False  # whether some output is discrete
 
     @property
     def changes_weights(self) -> bool:
@@ -179,7 +177,6 @@ class Runner:
             return self._run(flags)
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
-        self.is_discrete |= any(map(is_discrete, outputs))
         refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
         return Run(flags, value, outputs, next(refused, None))
 

@@ -71,9 +71,7 @@ class Twins(Interceptor, Values):
             if isinstance(item, Tensor) and is_float8(item) and has_memory(item):
                 source = self._unrounded.get(item)
                 with unobserved():
-                    return (
-                        item if source is None else source.as_strided(item.shape, item.stride(), item.storage_offset())
-                    )
+                    return item if source is None else _viewed_as(item, source)
             if not is_narrow(item):
                 return item
             if not holds_values(type(item)):
@@ -151,7 +149,7 @@ class Twins(Interceptor, Values):
         twin = self._twins.get(own)
         if twin is None or twin.dtype != own.dtype or twin.size != storage_of(own).nbytes():
             return tensor
-        view = twin.values.as_strided(own.shape, own.stride(), own.storage_offset())
+        view = _viewed_as(own, twin.values)
         self._refresh(without_repeats(view), without_repeats(own), twin.module)
         return torch.view_as_complex(view) if tensor.is_complex() else view
 
@@ -273,6 +271,10 @@ _TENSOR = torch.tensor
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _viewed_as(tensor: Tensor, mirror: Tensor) -> Tensor:
+    return mirror.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _held(tensor: Tensor) -> tuple[slice, ...]:

@@ -40,10 +40,12 @@ class StepFloat64(Float64):
     ties: Ties
 
     def _pass(self, way: Any, within: Sequence[Context], *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, Decisions) for each in within):
+        if kept := next((each for each in within if isinstance(each, Decisions)), None):
             self.ties = Ties()
-            within = [self.ties if isinstance(each, Decisions) else each for each in within]
-        return super()._pass(way, within, *args, **kwargs)
+        outputs = super()._pass(way, [self.ties if each is kept else each for each in within], *args, **kwargs)
+        if kept:
+            kept.depend_on_dtypes = any(step.others.depend_on_dtypes for step in self.ties.steps)
+        return outputs
 
 
 class StepPasses(DeepPasses):

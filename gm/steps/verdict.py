@@ -10,6 +10,7 @@ import msgspec
 from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import SCORES, Outputs, with_values
+from gm.deep.outdated import NEVER_THE_FUNCTION, is_of_other_dtypes
 from gm.deep.reference import reference_for
 from gm.deep.verdict import DeepVerdict, by_the_operators
 from gm.names import step_of
@@ -21,7 +22,7 @@ from gm.run.steps.progress import FirstSteps
 from gm.schema import Golden, Phase
 from gm.steps.course import Stray, first_stray
 from gm.steps.passes import COMPARED_STEPS, StepExamination, StepFloat64, StepPasses, prints_of
-from gm.steps.reference import Departure, check_steps
+from gm.steps.reference import Departure, check_steps, compare_steps
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,10 @@ def _by_the_reference(float64: StepFloat64, expected: Expectation) -> StepVerdic
         found = check_steps(float64, reference_for(float64, expected))
     except Unavailable as error:
         return StepVerdict(gaps={"reference": str(error)})
+    if found.differences and is_of_other_dtypes(
+        float64, expected, lambda *pair: compare_steps(*pair, found.slack).differences
+    ):
+        return StepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
     return StepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack, departure=found.departure)
 
 

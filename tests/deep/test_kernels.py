@@ -186,3 +186,35 @@ def test_a_branch_on_a_weights_dtype_is_a_kernel_too(changed):
 def test_an_unsound_operator_is_found_without_a_golden():
     report = gm.diagnose(*with_kernel("operator", "gain"))
     assert (report.cause, report.where) == ("backend", "mlp.2") and "gm_tests.product" in report.summary
+
+
+LIBRARY.define("pair(Tensor x, float gain) -> (Tensor, Tensor)")
+LIBRARY.impl(
+    "pair", lambda x, gain: (x.sin(), x.cos() * (gain if x.dtype in SHORT else 1)), "CompositeExplicitAutograd"
+)
+
+
+def test_each_result_of_an_operator_is_judged():
+    x = gm.randn(256).bfloat16()
+    assert gm.diagnose(lambda x: sum(torch.ops.gm_tests.pair(x, 1.0)), x).cause is None
+    assert gm.diagnose(lambda x: sum(torch.ops.gm_tests.pair(x, 1.02)), x).where == "gm_tests.pair"
+
+
+def test_an_unseen_kernel_that_is_another_function_than_its_stand_in_is_refused(project):
+    project.cases(
+        """
+        import ctypes
+
+        class Kernel(nn.Module):
+            def forward(self, x):
+                if x.dtype != torch.bfloat16:
+                    return x.sin()
+                source, out = x.tanh(), torch.empty_like(x)
+                ctypes.memmove(out.data_ptr(), source.data_ptr(), 2 * x.numel())
+                return out
+
+        gm.case(name="net")(lambda: (nn.Sequential(Kernel()), gm.randn(256).bfloat16() / 2))
+        """
+    )
+    result = project.gm("regenerate", "--json").expect(1).result
+    assert (result["status"], result["cause"]) == ("refused", "blunt") and "a kernel in 0" in result["message"]

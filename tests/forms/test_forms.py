@@ -86,7 +86,7 @@ def short_only(model, inputs):
     assert model.head.weight.dtype == torch.bfloat16
     return model
 gm.case(name='net', forms=gm.Form('short', short_only))(lambda: net(torch.bfloat16))"""
-    assert place(check(text)["short"]) == ("fail", "inconclusive", "reference")
+    assert place(check(text)["short"]) == ("fail", "inconclusive", None)
     result = check(text.replace("name='net'", "name='net', allow='blunt'"))["short"]
     assert (result["status"], result["checks"]) == ("pass", ["output"])
     assert result["sees"] > 1e-3 and "float32 copy" in result["warnings"][-1]

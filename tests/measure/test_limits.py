@@ -12,6 +12,7 @@ from torchscript import needs_torchscript
 import gm
 from gm.errors import Refusal
 from gm.run import float64
+from gm.run.decisions import Decisions
 
 WEIGHT, X, DRIFTED = linear()
 MASK = torch.arange(64) % 16 > 0
@@ -263,3 +264,29 @@ def test_warnings():
     assert "does not depend on the input" in Recorded(lambda x: WEIGHT + 1e-12 * x.sum(), X).warnings[0]
     assert "below its rounding noise" in Recorded(lambda x: x @ WEIGHT, X, tolerance=0).warnings[0]
     assert not Recorded(lambda x: x.sum(), X).warnings
+
+
+def test_inference_mode_changes_no_limit_and_hides_no_decision():
+    def model(mode):
+        cell, weight = gm.seeded(nn.GRU(32, 32)), gm.randn(32, 32, seed=1)
+
+        def run(x):
+            with mode():
+                y = cell(torch.einsum("bi,ij->bj", x, weight) / 6)[0]
+                return y, y.gather(1, y.argsort(1))
+
+        return Recorded(run, gm.randn(16, 32, seed=2), also=("tf32",))
+
+    inferring, plain = model(torch.inference_mode), model(torch.no_grad)
+    assert [output.limits for output in inferring.record.outputs] == [output.limits for output in plain.record.outputs]
+    inferring.runner.again(within=[decisions := Decisions()])
+    assert len(decisions.taken) == 1
+
+
+def test_a_check_that_would_pass_one_percent_is_refused_unless_it_may_be_blunt():
+    def cancelling(x):
+        return (x + 1e-5 * x.sin()) - x.flip(0).flip(0) * torch.ones(1).exp().log()
+
+    with pytest.raises(Refusal, match="could grow by 1%") as refused:
+        Recorded(cancelling, gm.randn(256, seed=1))
+    assert refused.value.word == "blunt" and Recorded(cancelling, gm.randn(256, seed=1), allow="blunt").golden.reference

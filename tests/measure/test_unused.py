@@ -35,3 +35,27 @@ def test_integers_and_ties_are_followed():
     table, head = gm.seeded(nn.Embedding(16, 8)), nn.Linear(8, 16, bias=False)
     head.weight = table.weight
     assert Recorded(lambda ids: head(table(ids)).argmax(1), torch.arange(16)).warnings == []
+
+
+def test_no_probe_gives_a_model_other_indices_or_offsets():
+    rows = torch.tensor([[0, 1.3], [17, 2.1], [129, 0.7]]).bfloat16()
+    offsets, seen = torch.tensor([0, 2, 5]), []
+
+    def model(rows, offsets, spare):
+        seen.append((rows.float()[:, 0].tolist(), offsets.tolist()))
+        return rows[:, 1].exp() * offsets
+
+    recorded = Recorded(model, (rows, offsets, gm.randn(3)), allow="vacuous")
+    assert all(each == ([0, 17, 129], [0, 2, 5]) for each in seen) and "the input 2" in recorded.warnings[0]
+
+
+def test_a_model_may_hold_a_tuple_that_cannot_be_walked():
+    class Opaque(tuple):
+        def __len__(self):
+            raise NotImplementedError
+
+        __iter__ = __len__
+
+    model = gm.seeded(nn.Linear(4, 4))
+    model.kind = Opaque((1, 2))
+    assert Recorded(model, gm.randn(2, 4)).golden.reference

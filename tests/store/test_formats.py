@@ -157,7 +157,7 @@ def unfaithful(project):
 
 @pytest.mark.slow
 def test_a_reference_of_format_2_that_never_was_the_function_says_so(unfaithful):
-    for case in ("fake_fp8", "short_branch"):
+    for case in ("fake_fp8", "float_bits", "short_branch"):
         done = unfaithful.gm("verify", case).expect(1)
         assert "inconclusive" in done.out and "never was the model's function" in " ".join(done.out.split())
         assert f"gm regenerate {case} -m" in done.out

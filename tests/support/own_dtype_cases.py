@@ -259,6 +259,21 @@ def is_miscompiled():
     return torch.compile(model, backend="aot_eager"), x
 
 
+@whole("backend", "torch.compile", since=(2, 6))
+def is_miscompiled_at_16_bits():
+    def compute(y, _):
+        return y * fault(1.02) if torch.compiler.is_compiling() and y.dtype in SHORT else y
+
+    model, x = net(compute, torch.bfloat16)
+    return torch.compile(model, backend="aot_eager"), x
+
+
+@whole("model", "(scores)")
+def gives_a_share():
+    model, x = net(lambda y, _: y, torch.float32)
+    return lambda x: (model(x) * fault(1.001) > 0.1).float().mean(), x
+
+
 @whole("model", "2")
 def gives_labels():
     model, x = net(lambda y, _: y * fault(1.001), torch.float32)

@@ -23,13 +23,12 @@ from gm.compare.comparators.base import (
 )
 from gm.compare.comparators.pasted import crossed, is_pasted, looks_shifted, without_shift
 from gm.compare.comparators.rows import assign, is_table, other_row_shapes, row_count, row_maxima, take_rows
-from gm.compare.gain import is_float8
 from gm.compare.kernel import errors, limits, ratios
 from gm.compare.weakest import least_change
 from gm.key import Precision
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, Limit, Node
-from gm.tensors.kinds import is_inexact, widened
+from gm.tensors.kinds import is_float8, is_inexact, widened
 from gm.tensors.tree import Tree, fields_under
 
 _CORE = ("boxes", "scores", "labels")

@@ -170,7 +170,7 @@ class _Forms:
         if verdict.gap and "blunt" not in check.runner.options.allow:
             outcomes["reference"] = "unavailable"
         if (decision := decide(outcomes)) == "inconclusive":
-            diagnosis = Diagnosis(cause=decision, where="reference", summary=form_without_copy(verdict.gap or ""))
+            diagnosis = Diagnosis(cause=decision, summary=form_without_copy(verdict.gap or ""))
         return msgspec.structs.replace(
             result,
             form=engine.form.name,
