@@ -325,7 +325,7 @@ def fills_a_cache():
     return run, (x, torch.zeros(2, 8, 32))
 
 
-@whole("backend", "2", since=(2, 2), precisions="bf16")
+@whole("model", "2", since=(2, 2), precisions="bf16")
 def trains_with_a_closure():
     model, x = net(lambda y, _: y * fault(1.002) if y.dtype in SHORT else y, torch.float32)
 

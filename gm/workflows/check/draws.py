@@ -47,6 +47,8 @@ def _is_settled(runner: Runner, verdict: Verdict, policy: Policy) -> bool:
         return False
     if wants_candidate(verdict, policy):
         return False
+    if policy.deep is False:
+        return not verdict.differences
     if runner.yields:
         return is_settled(verdict.outputs, expected)
     return not needs_deep(verdict.outputs, expected, verdict.differences)

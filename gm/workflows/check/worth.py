@@ -8,7 +8,7 @@ import msgspec
 
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import ODDS, Outputs
+from gm.compare.outputs import ODDS, Outputs, is_beside
 from gm.remedies import NO_ODDS, SKETCHED, Bluntness, bluntness
 from gm.result import BLUNT, UNBOUNDED, Result
 
@@ -24,7 +24,7 @@ def with_worth(
     slack = None if shallow else deep.slack if deep else 1.0
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)
-    through_kernel = min(kernels[kernel], expected.least_seen(outputs, None) or UNBOUNDED) if kernel else 0.0
+    through_kernel = _seen_through(kernels[kernel], outputs, expected) if kernel else 0.0
     result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel):.2g}") or None)
     if kernel and through_kernel > max(seen, BLUNT):
         return result.warned(bluntness(through_kernel, "kernel", kernel))
@@ -46,3 +46,10 @@ def with_worth(
     warning = bluntness(seen, why, record.unavailable.get("reference", ""))
     is_sketched = any("projections" in output.fields for output in outputs if output.comparator.kind == Sketch.kind)
     return result.warned(warning + SKETCHED * is_sketched)
+
+
+def _seen_through(least: float, outputs: Outputs, expected: Expectation) -> float:
+    """`least` is for a kernel's forward pass. Its backward pass may meet only the output check."""
+    by_output = expected.least_seen(outputs, None) or UNBOUNDED
+    has_gradients = any(output.gradient and not is_beside(output.path) for output in outputs)
+    return by_output if has_gradients else min(least, by_output)
