@@ -127,6 +127,7 @@ class Accuracy(Value, frozen=True):
     modules: dict[str, RelativeError] = {}  # the limit of a module's own rounding error
     operators: dict[str, RelativeError] = {}  # the error of each operator that was unsound, and was accepted so
     tipped: str | None = None  # the first decision that fell otherwise than in float64
+    decisions: dict[str, float] | None = None  # by module: how far its own rounding moved what it decides by
     phases: dict[Phase, float] = {}  # for a run: the limit of the rounding error of its first gradients and updates
 
 

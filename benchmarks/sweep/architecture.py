@@ -20,9 +20,13 @@ class Specimen:
 
     @property
     def allow(self) -> tuple[str, ...]:
-        """Even in eval mode wav2vec 2.0 and its kin draw for layer drop, and Switch casts its router's weights."""
+        """Even in eval mode wav2vec 2.0 and its kin draw for layer drop, and Switch casts its router's weights.
+
+        ConViT fills a buffer on its first call.
+        """
         config = getattr(self.model, "config", None)
-        return ("random",) * hasattr(config, "conv_stride") + ("stateful",) * hasattr(config, "router_dtype")
+        fills = any("rel_indices" in module._buffers for module in self.model.modules())
+        return ("random",) * hasattr(config, "conv_stride") + ("stateful",) * (hasattr(config, "router_dtype") or fills)
 
     def copy(self) -> "Specimen":
         return copy.deepcopy(self)

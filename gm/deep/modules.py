@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,7 @@ _FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1
 _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
 # A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
 _GROWTH_IF_SENSITIVE = RelativeError(8, 12)
+_TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
@@ -55,6 +56,7 @@ class _Use(enum.Enum):
     ENTRY = "of a module: compared, then overwritten"
     EXIT = "of a module: the same"
     ARGUMENT = "compared"
+    DECIDING = "the argument of a decision: compared"
     RESULT = "of an operator that the operator check answers for: overwritten"
 
 
@@ -89,7 +91,7 @@ class _Checkpoints(Interceptor):
         # Each device has its own kernels for attention, and the reference may run on another.
         site = self._sites.numbered((call.module, "attention")) if operator.is_attention else self._sites.of(call)
         given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
-        self.reach((site, False), owner, _judged_in(given), _Use.ARGUMENT)
+        self.reach((site, False), owner, _judged_in(given), _Use.ARGUMENT if restarts else _Use.DECIDING)
         result = proceed(call)
         if restarts:
             self.reach((site, True), owner, _judged_in(call.results_of(result)), _Use.RESULT)
@@ -141,6 +143,7 @@ class Forcing(_Checkpoints):
         self._tape = tape
         self._owners: list[str] = []
         self._errors: list[Tensor] = []
+        self._deciding: dict[int, float] = {}  # among those errors, with the least that the dtype's rounding stands for
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
         for tensor, taped in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
@@ -148,25 +151,34 @@ class Forcing(_Checkpoints):
             if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
             real = taped.to(own.device)
+            if use is _Use.DECIDING:
+                self._deciding[len(self._errors)] = _TYPICAL * unit_of(real.dtype)
             if use is not _Use.RESULT:
                 self._owners.append(owner)
                 self._errors.append(error_of(real, own) / (1 + _FEW / own.numel()))
-            if use is not _Use.ARGUMENT and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
+            if (
+                use not in (_Use.ARGUMENT, _Use.DECIDING)
+                and not is_narrow(own)
+                and not isinstance(tensor, torch.nn.Parameter)
+            ):
                 self.values.assign(tensor, real)
 
     def errors(self, run: Float64Run) -> ModuleErrors:
         """After the pass. `run` is the plain one of its kind."""
-        by_owner = defaultdict(list)
-        for owner, error in zip(self._owners, fetched(self._errors), strict=True):
+        by_owner, decisions = defaultdict(list), dict[str, float]()
+        for at, (owner, error) in enumerate(zip(self._owners, fetched(self._errors), strict=True)):
             by_owner[owner].append(error)
+            if at in self._deciding:
+                decisions[owner] = float(f"{max(error.rms, self._deciding[at], decisions.get(owner, 0.0)):.2g}")
         errors = {owner: largest(errors) for owner, errors in by_owner.items()}
         opaque, replaced = (set(map(_owner, each)) for each in (run.unseen | run.replaced, run.replaced))
-        return ModuleErrors(errors, opaque, replaced, self.called, self._tape.units)
+        return ModuleErrors(errors, decisions, opaque, replaced, self.called, self._tape.units)
 
 
 @dataclass(frozen=True)
 class ModuleErrors:
     errors: dict[str, RelativeError]  # each module's largest, in the order in which they first hand something on
+    decisions: dict[str, float]  # as in `Accuracy`
     opaque: set[str]  # they run a kernel that gm cannot see
     replaced: set[str]  # and that the reference does without
     called: set[str]
@@ -187,6 +199,21 @@ class ModuleErrors:
         """About the smallest change that fails, for each module that only this check answers for."""
         unit, limits = self.limits("fp32")
         return {None if n == OUTSIDE else n: limits.get(n, floor_of(unit)).rms for n in sorted(self.replaced)}
+
+    def coarser_decision(self, recorded: Sequence[Mapping[str, float]], then: Collection[str]) -> ModuleFault | None:
+        """The first module that decides by far rougher values than it did. Code may come from one that is gone."""
+        for module, error in self.decisions.items():
+            is_new = module != OUTSIDE and module not in then
+            known = (
+                e for each in recorded for name, e in each.items() if is_new or name == module or self._is_gone(name)
+            )
+            limit = max(_FLOAT32_FLOOR.rms, _GROWTH_IF_SENSITIVE.rms * max(known, default=0.0))
+            if error > limit:
+                return ModuleFault(module, RelativeError(error, error), RelativeError(limit, limit), False)
+        return None
+
+    def _is_gone(self, module: str) -> bool:
+        return module != OUTSIDE and module not in self.called
 
     def first_fault(self, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
         """The first module that is over its limit in every recording. `then` are the modules that ran in those."""

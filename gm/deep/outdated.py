@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import metrics_of
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.deep.errors import error_at_most, is_judged
+from gm.deep.gaps import gaps
 from gm.deep.passes import DeepPasses
 from gm.deep.reference import tipped_in
 from gm.environment.flags import Flags
@@ -24,7 +23,6 @@ NEVER_THE_FUNCTION = (
 )
 _NO_ROUNDING = 1e-3  # of the RMS: a stored result that is closer to its reference is that function's
 _CLEARLY = 4  # times: other kernels change a result's distance from float64 by a factor of 2 at most
-_FEW = 16  # elements: the distance of fewer is luck
 
 
 def is_of_other_dtypes(float64: Float64, expected: Expectation, compare: Callable[[Outputs, Golden], object]) -> bool:
@@ -48,21 +46,11 @@ def is_far_from_its_golden(passes: DeepPasses, run: Run, expected: Expectation) 
         return False
     metrics, flags = metrics_of(run.outputs), Flags.of(source.record.key.precision)
     real = stored_outputs(source, metrics)
-    far = {path: gap for path, gap in _gaps(real, stored_outputs(source.reference, metrics)) if gap > _NO_ROUNDING}
+    far = {
+        path: gap for path, gap in gaps(real, stored_outputs(source.reference, metrics)).items() if gap > _NO_ROUNDING
+    }
     if not far:
         return False
     exact = passes.float64(flags).run().outputs
-    now = [*_gaps(real, exact), *(_gaps(run.outputs, exact) if run.flags == flags else ())]
+    now = [*gaps(real, exact).items(), *(gaps(run.outputs, exact).items() if run.flags == flags else ())]
     return any(far.get(path, 0.0) > _CLEARLY * gap for path, gap in now)
-
-
-def _gaps(real: Outputs, exact: Outputs) -> Sequence[tuple[str, float]]:
-    found = []
-    for output in real:
-        own = tensors_of(output.fields).get("")
-        wide = tensors_of(exact.by_path[output.path].fields).get("") if output.path in exact.by_path else None
-        if own is None or wide is None or output.gradient or not is_judged(own):
-            continue
-        if own.shape == wide.shape and own.numel() >= _FEW:
-            found.append((output.path, float(error_at_most(own, wide)[0])))
-    return found

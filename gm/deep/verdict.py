@@ -14,7 +14,8 @@ from gm.compare.expectation import Expectation
 from gm.compare.outputs import SCORES, Outputs, as_recorded, with_values
 from gm.compare.sharpness import sees
 from gm.deep.compiled import CompiledFault, in_float32, in_own_dtypes
-from gm.deep.modules import ModuleFault
+from gm.deep.gaps import GapFault, gap_fault
+from gm.deep.modules import ModuleErrors, ModuleFault
 from gm.deep.operators import OperatorFault
 from gm.deep.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
 from gm.deep.passes import DeepPasses, Examination
@@ -35,19 +36,22 @@ class DeepVerdict:
     operator: OperatorFault | None = None
     module: ModuleFault | None = None
     compiled: CompiledFault | None = None
+    gap: GapFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
     slack: float = 1.0  # of the reference's limit
     kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
-    gaps: dict[Check, str] = field(default_factory=dict)  # why a check that was due could not run, or not wholly
+    unavailable: dict[Check, str] = field(default_factory=dict)  # why a check that was due could not run, or not wholly
 
     @classmethod
     def stopped_by(cls, error: Exception) -> DeepVerdict:
         """The verdict of checks that an error has ended, be it the model's or gm's own."""
         if isinstance(error, Unavailable):
-            return cls(gaps={"reference": str(error)})
+            return cls(unavailable={"reference": str(error)})
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return cls(
-            gaps={"reference": f"gm itself failed at {Path(frame.filename).name}:{frame.lineno}, with {brief(error)}"}
+            unavailable={
+                "reference": f"gm itself failed at {Path(frame.filename).name}:{frame.lineno}, with {brief(error)}"
+            }
         )
 
     @property
@@ -56,7 +60,7 @@ class DeepVerdict:
 
     @property
     def failed(self) -> bool:
-        return bool(self.differences or self.operator or self.module or self.compiled)
+        return bool(self.differences or self.operator or self.module or self.compiled or self.gap)
 
     @property
     def excuses(self) -> bool:
@@ -66,7 +70,7 @@ class DeepVerdict:
     def outcomes(self, differences: Sequence[Difference]) -> dict[Check, Outcome]:
         """`differences` are those of the output check."""
         found: dict[Check, Outcome] = dict.fromkeys(self.checks, "passed")
-        found |= dict.fromkeys(self.gaps, "unavailable")
+        found |= dict.fromkeys(self.unavailable, "unavailable")
         if self.failed:
             found["reference" if self.differences else "operators"] = "failed"
         return {"output": "passed" if not differences else "excused" if self.excuses else "failed", **found}
@@ -102,17 +106,29 @@ def check_deeply(passes: DeepPasses, run: Run, expected: Expectation, difference
     if differences:  # a diagnosis and a candidate are likely to follow
         passes.float64(run.flags).expect_trace()
     verdict = _by_the_reference(passes, run, expected, bool(differences))
-    if verdict.failed or verdict.gaps or not expected.accuracies:
+    if verdict.failed or verdict.unavailable or not expected.accuracies:
         return verdict
     examination = passes.examination(run.flags)
     verdict = by_the_operators(verdict, examination, expected)
     if not verdict.failed and "reference" in verdict.checks:
-        verdict = by_the_compiled_code(verdict, passes, run)
+        verdict = by_the_compiled_code(replace(verdict, gap=gap_fault(passes, run, expected)), passes, run)
     if verdict.failed or not differences:
         return verdict
     is_sound = "reference" in verdict.checks and examination.modules is not None
     tie = _tie(passes, run, expected, differences, verdict.tie) if is_sound else None
+    if tie and examination.modules and (fault := _coarser_decision(examination.modules, passes, expected)):
+        return replace(verdict, module=fault)
     return replace(verdict, tie=tie)
+
+
+def _coarser_decision(modules: ModuleErrors, passes: DeepPasses, expected: Expectation) -> ModuleFault | None:
+    """A decision that a new cast has tipped is no tie. Another kind of device has other casts under autocast."""
+    records = [each.record for each in (expected.golden, expected.baseline) if each]
+    is_alike = any((each.key.backend == "cpu") == (passes.device.type == "cpu") for each in records)
+    recorded = [each.decisions for each in expected.accuracies if each.decisions is not None]
+    if not recorded or not (is_alike or expected.precision == "fp32"):
+        return None
+    return modules.coarser_decision(recorded, expected.golden.record.modules)
 
 
 def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) -> OperatorFault | None:
@@ -131,28 +147,28 @@ def _by_the_reference(passes: DeepPasses, run: Run, expected: Expectation, diffe
     float64 = passes.float64(run.flags)
     try:
         if is_far_from_its_golden(passes, run, expected):
-            return DeepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
+            return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
         found = check_reference(float64, expected)
     except Unavailable as error:
-        return DeepVerdict(gaps={"reference": str(error)})
+        return DeepVerdict(unavailable={"reference": str(error)})
     compare = functools.partial(reference_failures, slack=found.slack)
     if found.differences and not differs and is_of_other_dtypes(float64, expected, compare):
-        return DeepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
+        return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
     return DeepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack)
 
 
 def by_the_operators(verdict: _Verdict, examination: Examination, expected: Expectation) -> _Verdict:
     """The modules are due only if they could be examined at a recording."""
-    unavailable = replace(verdict, gaps=verdict.gaps | {"operators": examination.gap or ""})
+    stopped = replace(verdict, unavailable=verdict.unavailable | {"operators": examination.gap or ""})
     if examination.operators is None:
-        return unavailable
+        return stopped
     verdict = replace(verdict, checks=(*verdict.checks, "operators"), kernels=examination.kernels)
     if operator := unaccepted(examination.operators, expected.accuracies):
         return replace(verdict, operator=operator)
     if not (recorded := [accuracy for accuracy in expected.accuracies if accuracy.unit is not None]):
         return verdict
     if examination.modules is None:
-        return unavailable
+        return stopped
     return replace(verdict, module=examination.modules.first_fault(recorded, expected.golden.record.modules))
 
 
@@ -167,8 +183,8 @@ def by_the_compiled_code(verdict: _Verdict, passes: DeepPasses, run: Run) -> _Ve
     try:
         return replace(verdict, compiled=fault or in_float32(passes, run))
     except Unavailable as error:
-        gaps: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
-        return verdict if "blunt" in runner.options.allow else replace(verdict, gaps=verdict.gaps | gaps)
+        why: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
+        return verdict if "blunt" in runner.options.allow else replace(verdict, unavailable=verdict.unavailable | why)
 
 
 def _tie(

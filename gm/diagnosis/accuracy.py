@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gm.compare.outputs import Outputs
 from gm.deep.compiled import CompiledFault
+from gm.deep.gaps import GapFault
 from gm.deep.modules import OUTSIDE, ModuleFault
 from gm.deep.operators import OperatorFault, Screen
 from gm.deep.verdict import DeepVerdict, by_the_operators
@@ -24,6 +25,8 @@ def find(investigation: Investigation) -> Finding | None:
         found = operator_finding(runner, deep.operator)
     elif deep and deep.module:
         found = _module_finding(runner, deep.module)
+    elif deep and deep.gap:
+        return _gap_finding(deep.gap)
     else:
         return compiled_finding(deep.compiled) if deep and deep.compiled else None
     cure = cured_by_a_switch(investigation) if investigation.differences else None
@@ -42,7 +45,7 @@ def _is_sound_without(investigation: Investigation, switch: Switch) -> bool:
 
     examination = investigation.passes.examine(run, investigation.run.flags, Screen())
     verdict = by_the_operators(DeepVerdict(), examination, investigation.expected)
-    return not verdict.failed and not verdict.gaps
+    return not verdict.failed and not verdict.unavailable
 
 
 def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
@@ -56,6 +59,12 @@ def compiled_finding(fault: CompiledFault) -> Finding:
     how_far = _how_far(fault.error, fault.limit)
     summary = f"The compiled code is unsound, and the eager code is not: for {output_name(fault.path)}, {how_far}."
     return Finding("backend", "torch.compile", summary)
+
+
+def _gap_finding(fault: GapFault) -> Finding:
+    moved = f"{output_name(fault.path)} is {fault.now:.2g} of its size from float64, and was {fault.recorded:.2g}"
+    hint = "Look for a change in code that relies on rounding, such as adding a huge constant or a mask."
+    return Finding("precision", fault.path, f"The code rounds otherwise than it did: {moved}. {hint}")
 
 
 def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:

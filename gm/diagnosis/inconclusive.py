@@ -11,5 +11,5 @@ def find(investigation: Investigation) -> Finding | None:
     if deep is None or decide(deep.outcomes(investigation.differences)) != "inconclusive":
         return None
     return Finding(
-        "inconclusive", None, f"A deep check could not be made: {next(iter(deep.gaps.values())).rstrip('.')}."
+        "inconclusive", None, f"A deep check could not be made: {next(iter(deep.unavailable.values())).rstrip('.')}."
     )

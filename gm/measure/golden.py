@@ -258,7 +258,9 @@ class Measurement:
             return None
         unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
         operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
-        return Accuracy(unit, modules, operators, tipped)
+        return Accuracy(
+            unit, modules, operators, tipped, examination.modules.decisions if examination.modules else None
+        )
 
 
 def _other_dtypes(output: Output, coarse: Sequence[Trial]) -> dict[str, str]:

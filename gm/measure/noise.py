@@ -102,12 +102,12 @@ class Noise:
         real = self.device.type != "cpu" and why_unsupported(self.device, precision) is None
         plain = functools.partial(self._rounded, STRICT, bits, factors=True, results=precision != "tf32")
         ways = [plain]
-        if real or (precision != "tf32" and self.device.type == "cpu"):
+        if real or (precision != "tf32" and self.device.type == "cpu" and _has_cpu_autocast(precision)):
             ways.insert(0, functools.partial(self._rounded, flags, bits))
         probe = precision if real else f"emulated {precision}"
         for way in ways:
             trials = self._attempt(probe, functools.partial(way, 0), coarse=True)
-            if trials and (way is plain or precision == "tf32" or self._had_autocast(flags)):
+            if trials:
                 self.unavailable.pop(probe, None)
                 self.emulations[precision] = functools.partial(way, 0), STRICT if way is plain else flags
                 for sample in range(1, self._roundings):
@@ -139,10 +139,6 @@ class Noise:
     def _rounded(self, flags: Flags, bits: int, sample: int, within: Sequence[Context], **options: bool) -> Outputs:
         return self._again(flags, within=[*within, Rounding(bits, sample, **options)])
 
-    def _had_autocast(self, flags: Flags) -> bool:
-        """Older torch only warns when asked for fp16 on a CPU, and runs in float32."""
-        return self.device.type != "cpu" or flags.autocast != torch.float16 or TORCH_RELEASE >= (2, 2)
-
     def _attempt(self, probe: str, run: Pass, *, coarse: bool = False) -> list[Trial]:
         """If a decision would have tipped, a second, free pass shows what that does to integers, rows and shapes."""
         replay = Replay(self._decisions)
@@ -154,3 +150,8 @@ class Noise:
             self.unavailable[probe] = str(error)
             return []
         return trials
+
+
+def _has_cpu_autocast(precision: Precision) -> bool:
+    """Older torch raises when asked for fp16 on a CPU, or only warns and runs in float32."""
+    return precision != "fp16" or TORCH_RELEASE >= (2, 2)

@@ -25,7 +25,7 @@ from gm.run.operators import Call
 from gm.run.runner import Runner
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
-from gm.tensors.kinds import comparable, is_dense, is_inexact, is_narrow
+from gm.tensors.kinds import comparable, is_dense, is_inexact
 from gm.tensors.tree import tensors_in
 
 _NAMES_SHOWN = 5
@@ -41,6 +41,9 @@ class _Flow(Follower):
         self._sources: dict[int, int] = {}
         self._used = 0
         self._is_over = False
+        self._held: set[int] = set()  # the memory of all that the model has at the start
+        self.has_left = False  # values have gone to NumPy or Python, which may round them
+        self.is_lost = False  # values have gone a way that it cannot follow: through a file, a thread or DLPack
 
     def add(self, name: str, tensor: Tensor) -> Tensor:
         bit = self._bits.setdefault(name, 1 << len(self._bits))
@@ -53,11 +56,13 @@ class _Flow(Follower):
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         for name, parameter in _parameters(self._runner).items():
             self.add(name, parameter)
+        self._held = set(map(_memory, self._runner.parts.all_tensors(self._runner.parts.reach())))
         return contextlib.nullcontext()
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         is_fresh = "lift_fresh" in call.operator.name  # as from `torch.tensor`, perhaps where a freed tensor was
         sources = 0 if call.operator.kind == "blank" or is_fresh else self._of(_effective(call))
+        self.is_lost |= call.operator.name == "set" or not (is_fresh or self._knows(call.tensors()))
         result = proceed(call)
         made = [*tensors_in(result), *call.written()]
         if not made or self._is_over:  # a number, which Python may branch on, or a gradient that is an output
@@ -69,6 +74,7 @@ class _Flow(Follower):
 
     def forward_ends(self, value: Any) -> None:
         self._used |= self._of(tensors_in(value))
+        self.is_lost |= not self._knows(tensors_in(value))
 
     def result(self, value: Any) -> None:
         self.forward_ends(value)
@@ -76,7 +82,12 @@ class _Flow(Follower):
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         self.forward_ends(tensor)
+        self.has_left = True
         return tensor
+
+    def _knows(self, tensors: Iterable[Tensor]) -> bool:
+        """Old torch hands over a number as a tensor."""
+        return all(at in self._sources or at in self._held for at in (_memory(t) for t in tensors if t.ndim))
 
     def _of(self, tensors: Iterable[Tensor]) -> int:
         return functools.reduce(operator.or_, (self._sources.get(_memory(tensor), 0) for tensor in tensors), 0)
@@ -89,16 +100,16 @@ def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> lis
         return []
     flow = _Flow(runner)
     runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(f"input {path}", x))
-    found = flow.unused() | (inputs if inputs and _is_numb(float64) else set())
+    if flow.is_lost:
+        return []
+    found = flow.unused() | (inputs if inputs and not flow.has_left and _is_numb(float64) else set())
     return _warnings(sorted(found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found))
 
 
 def _is_numb(float64: Float64) -> bool:
     """Whether the inputs reach the outputs, but too faintly to matter. Their last bits show that, in float64."""
     run, given = float64.run(), float64.runner.inputs.tensors().values()
-    can_move = all(
-        is_narrow(each) and is_dense(each) and bool(comparable(each).real.mul(8).frac().any()) for each in given
-    )
+    can_move = all(each.dtype == torch.float32 and is_dense(each) and bool(each.mul(8).frac().any()) for each in given)
     if not can_move or float64.runner.yields or run.decisions.taken or run.in_float32:
         return False
     try:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gm.environment.detect import TORCH_RELEASE
 from gm.run.blame import theirs
 from gm.schema import Phase
 from gm.tensors.tree import tensors_in
@@ -54,6 +55,7 @@ class Operator:
     results: int = 1
     makes: bool = True  # it returns a tensor that is none of its arguments
     is_attention: bool = False  # one of torch's fused kernels, forward or backward
+    for_numbers: Callable[..., Any] | None = None  # old torch hands a mode a number where it then wants a tensor
 
     @property
     def is_torchs(self) -> bool:
@@ -81,7 +83,9 @@ class Call:
         return " in ".join(filter(None, [self.operator.label, self.module]))
 
     def run(self) -> Any:
-        return theirs(self.operator.function, *self.args, **self.kwargs)
+        takes_number = self.operator.for_numbers and not isinstance(self.args[1], Tensor)
+        function: Any = self.operator.for_numbers if takes_number else self.operator.function
+        return theirs(function, *self.args, **self.kwargs)
 
     def tensors(self) -> list[Tensor]:
         found = []
@@ -153,7 +157,13 @@ def operator_of(overload: Any) -> Operator:
         len(schema.returns),
         any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns),
         is_attention,
+        getattr(overload.overloadpacket, "Scalar", None) if _takes_wrapped_number(schema) else None,
     )
+
+
+def _takes_wrapped_number(schema: Any) -> bool:
+    names = [argument.name for argument in schema.arguments]
+    return TORCH_RELEASE < (2, 1) and schema.overload_name == "Tensor" and names == ["self", "other"]
 
 
 def _kind(overload: Any, name: str, writes: bool) -> Kind:

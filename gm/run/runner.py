@@ -32,7 +32,7 @@ from gm.run.stream import Interceptor, Stream
 from gm.run.written import Written, with_written
 from gm.schema import Draws
 from gm.tensors import portable_rng
-from gm.tensors.kinds import copy_on, is_inexact
+from gm.tensors.kinds import copy_on, is_inexact, laid_out_like
 from gm.tensors.spill import page_out
 from gm.tensors.tree import flatten
 
@@ -216,9 +216,12 @@ class Runner:
         odds = Odds()
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
-            copy = copy_on(tensor, target or tensor.device)
+            copy = laid_out_like(tensor, copy_on(tensor, target or tensor.device))
             wants_grad = tensor.requires_grad or (self.options.backward and is_inexact(tensor))
-            made[f"input.{path}"] = (change(path, copy) if change else copy).requires_grad_(wants_grad)
+            changed = laid_out_like(tensor, change(path, copy)) if change else copy
+            made[f"input.{path}"] = (changed.detach() if changed._base is not None else changed).requires_grad_(
+                wants_grad
+            )
             return made[f"input.{path}"]
 
         device, gradients = elsewhere or self.device, None
@@ -235,7 +238,7 @@ class Runner:
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
-                    inputs = inputs.map(lambda _, tensor: tensor.clone())
+                    inputs = inputs.map(lambda _, tensor: laid_out_like(tensor, tensor.clone()))
                 written = Written({} if driver else inputs.tensors(), None if change else self.inputs.tensors())
                 with autocast(device, flags.autocast):
                     value = theirs(self.model, *inputs.args, **inputs.kwargs)

@@ -81,9 +81,11 @@ class Scores(Follower):
     def added_to(self, outputs: Outputs) -> Outputs:
         """What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
         by_path = dict(outputs.by_path)
-        has_floats = any(not o.gradient and not is_discrete(o) and tensors_of(o.fields) for o in outputs)
+        given = [is_discrete(each) for each in outputs if not each.gradient and each.fields != {"": "null"}]
+        trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
+        is_unchecked = bool(given) and all(given) and not trains
         for step, (reached, escaped) in self._reached.items():
-            if chosen := sorted(reached or (() if has_floats else escaped)):
+            if chosen := sorted(reached or (escaped if is_unchecked else ())):
                 path = f"{step}.{SCORES}" if isinstance(outputs, StepOutputs) else SCORES
                 values = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)
                 by_path[path] = Output(path, Elementwise(), {"": values}, gradient=True)

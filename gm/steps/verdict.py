@@ -80,7 +80,7 @@ def is_settled(outputs: Outputs, expected: Expectation) -> bool:
 def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: Sequence[Difference]) -> StepVerdict:
     """`differences` are those of the output check."""
     verdict = _by_the_reference(passes.float64(run.flags), expected)
-    if verdict.failed or verdict.gaps:
+    if verdict.failed or verdict.unavailable:
         return verdict
     if expected.accuracies:
         examination = passes.examination(run.flags)
@@ -89,7 +89,7 @@ def check_run(passes: StepPasses, run: Run, expected: Expectation, differences: 
         verdict = verdict if verdict.failed else replace(verdict, rounding=_lost_accuracy(examination, expected))
     if not verdict.failed and "nonfinite" not in passes.runner.options.allow:
         verdict = replace(verdict, rounding=_overflow(run.outputs))
-    is_sound = not verdict.failed and not verdict.gaps and {"reference", "operators"} <= set(verdict.checks)
+    is_sound = not verdict.failed and not verdict.unavailable and {"reference", "operators"} <= set(verdict.checks)
     if not is_sound or not may_be_drift(differences) or is_unchanged(run.outputs, expected.golden):
         return verdict
     if stray := first_stray(passes, run.flags):  # also if what the run yields does not show it
@@ -124,11 +124,11 @@ def _by_the_reference(float64: StepFloat64, expected: Expectation) -> StepVerdic
     try:
         found = check_steps(float64, reference_for(float64, expected))
     except Unavailable as error:
-        return StepVerdict(gaps={"reference": str(error)})
+        return StepVerdict(unavailable={"reference": str(error)})
     if found.differences and is_of_other_dtypes(
         float64, expected, lambda *pair: compare_steps(*pair, found.slack).differences
     ):
-        return StepVerdict(gaps={"reference": NEVER_THE_FUNCTION})
+        return StepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
     return StepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack, departure=found.departure)
 
 

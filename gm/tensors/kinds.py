@@ -14,6 +14,7 @@ WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by si
 WIDER = dict.fromkeys((torch.float32, *SIXTEEN_BITS), torch.float64) | {
     getattr(torch, name): torch.complex128 for name in ("complex64", "complex32", "bcomplex32") if hasattr(torch, name)
 }
+_MOST_AROUND = 1 << 24  # elements that are copied beside a view's own. More are a data set that it is a batch of
 _WITHOUT_FLOAT64 = ("mps",)  # kinds of device
 _NUMBERS = re.compile(r"torch\.(bool|q?u?int(8|16|32|64)|quint\dx\d|b?float(16|32|64)|float8_\w+|b?complex\d+)")
 
@@ -108,6 +109,26 @@ def copy_on(tensor: Tensor, device: torch.device) -> Tensor:
         return comparable(tensor.detach()).to(device, copy=True).view(tensor.dtype)
     is_packed = tensor.is_quantized and "x" in dtype_name(tensor)  # no operator writes into these either
     return tensor.detach().to(device, copy=not is_packed)
+
+
+def laid_out_like(original: Tensor, values: Tensor) -> Tensor:
+    """`values` with the strides and the offset of a view, which a copy loses. Code may depend on both.
+
+    What lies between the view's elements comes along, so that such code reads what it would have.
+    """
+    if not has_memory(original) or is_opaque(original.dtype) or original.is_conj() or not original.numel():
+        return values
+    offset, strides = int(original.storage_offset()), original.stride()
+    extent = offset + 1 + sum((length - 1) * stride for length, stride in zip(original.shape, strides, strict=True))
+    if (offset, strides) == (values.storage_offset(), values.stride()) or extent > _MOST_AROUND + 4 * original.numel():
+        return values
+    if 0 in strides and values.requires_grad:  # each element has a gradient of its own
+        return values
+    memory = original.detach().as_strided([extent], [1], 0).to(values.device, values.dtype, copy=True)
+    view = memory.as_strided(original.shape, strides, offset)
+    held = tuple(slice(None if stride else 1) for stride in strides)
+    (view[held] if 0 in strides else view).copy_(values[held])
+    return view
 
 
 def chunks_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:

@@ -1,5 +1,8 @@
 """Recording names each input and module that no output depends on."""
 
+import copy
+import pickle
+
 import torch
 from measured import Recorded
 from torch import nn
@@ -59,3 +62,9 @@ def test_a_model_may_hold_a_tuple_that_cannot_be_walked():
     model = gm.seeded(nn.Linear(4, 4))
     model.kind = Opaque((1, 2))
     assert Recorded(model, gm.randn(2, 4)).golden.reference
+
+
+def test_a_way_that_gm_cannot_follow_is_not_taken_for_no_way():
+    ways = copy.deepcopy, lambda y: pickle.loads(pickle.dumps(y)), lambda y: torch.from_numpy(y.numpy().round(1))
+    for way in ways:
+        assert not Recorded(lambda x, way=way: way(x.sin()).cos(), gm.randn(64, seed=1), allow="blunt").warnings

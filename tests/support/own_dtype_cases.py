@@ -206,6 +206,17 @@ def goes_through_numpy(y, _):
     return torch.from_numpy(np.sin(y.float().cpu().numpy()) * np.float32(fault(1.001))).to(y)
 
 
+@middle("precision", "output", dtype=torch.float32, since=(1, 13))
+def rounds_by_adding_a_constant(y, _):
+    return (y * 4 + fault(0, 1.5 * 2**23)) - fault(0, 1.5 * 2**23)
+
+
+@middle("precision")
+def chooses_by_float32_scores(y, _):
+    scores = y.float().sigmoid() + 12
+    return y * torch.zeros_like(y).scatter(-1, scores.to(fault(y.dtype, scores.dtype)).topk(8).indices, 1)
+
+
 def unseen(y, gain):
     """As a kernel that is no operator: it is handed two addresses."""
     y, out = y.cpu().contiguous(), torch.empty(y.shape, dtype=y.dtype)
@@ -306,6 +317,13 @@ def decodes():
             yield (model(row) * fault(1.001)).argmax()
 
     return decode, x
+
+
+@whole("model", "0")
+def takes_a_view():
+    model, x = net(lambda y, _: y, torch.float32)
+    model[0].register_forward_pre_hook(lambda _, x: fault(x[0].as_strided(x[0].shape, (512, 32, 1), 0), x[0]))
+    return model, torch.cat([x, x.flip(0)], -1)[..., 32:]
 
 
 @whole("structure", "input.0.(written)")

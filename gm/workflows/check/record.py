@@ -149,9 +149,11 @@ def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -
 
 def _compiled_finding(check: ModelCheck, run: Run) -> Finding | None:
     deep = DeepVerdict() if check.runner.yields else by_the_compiled_code(DeepVerdict(), check.passes, run)
-    if deep.gaps:
+    if deep.unavailable:
         raise refusal(
-            "blunt", "torch.compile", f"Rounding would hide a fault of the compiled code, and {deep.gaps['operators']}."
+            "blunt",
+            "torch.compile",
+            f"Rounding would hide a fault of the compiled code, and {deep.unavailable['operators']}.",
         )
     return compiled_finding(deep.compiled) if deep.compiled else None
 
