@@ -37,7 +37,7 @@ class _Twin:
     values: Tensor  # its storage mirrors the model's, element by element
     dtype: torch.dtype  # of the model's
     size: int  # of the model's, in bytes
-    module: str | None  # that last wrote it
+    module: str | None  # that made it
 
 
 class Twins(Interceptor, Values):
@@ -111,6 +111,8 @@ class Twins(Interceptor, Values):
             return self._blank(call.run(), call.module)
         if operator.is_attention and call.argument("dropout_p"):
             raise Unavailable(f"{call.place} draws inside its kernel")
+        if operator.kind == "transfer" and call.argument("non_blocking"):  # the result is read at once
+            call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
         twins = {id(tensor): self._target(tensor, call) for tensor in written}
         wide = with_own_defaults(call).map(lambda value: twins[id(value)] if id(value) in twins else self._read(value))

@@ -126,7 +126,7 @@ def _by_the_reference(float64: StepFloat64, expected: Expectation) -> StepVerdic
     except Unavailable as error:
         return StepVerdict(unavailable={"reference": str(error)})
     if found.differences and is_of_other_dtypes(
-        float64, expected, lambda *pair: compare_steps(*pair, found.slack).differences
+        float64, expected, lambda outputs, stored: compare_steps(outputs, stored, found.slack).differences
     ):
         return StepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
     return StepVerdict(("reference",), found.differences, tie=found.tie, slack=found.slack, departure=found.departure)
