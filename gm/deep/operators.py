@@ -42,8 +42,10 @@ _ROUNDS_OFTEN = {
     **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), _TERM_BY_TERM),
     **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
 }
-# The CPU's plain convolution adds up a batch item by item. Attention rounds its probabilities and their gradients.
-_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2, "backward": 3}
+# The CPU's plain convolution adds up a batch item by item. Attention's backward kernels get what the others do.
+_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2} | dict.fromkeys(
+    ("attention_backward", "cpu_backward"), _TERM_BY_TERM
+)
 # Some of torch's norms take the variance as E[x²] - E[x]². In float32, on groups of two, that reached 4,200 units.
 _NORM_FACTOR = 64
 # These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole

@@ -20,10 +20,11 @@ from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.key import PRECISIONS, Key, Precision
 from gm.measure.assemble import Limits, assemble
+from gm.measure.bluntness import require_examined, require_sharp, why_wide
 from gm.measure.compiled import eager_outputs, require_as_eager
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
-from gm.measure.refusals import effective, refusal, require_finite, require_informative, require_sharp, require_stable
+from gm.measure.refusals import effective, require_finite, require_informative, require_stable
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
 from gm.names import step_of
@@ -34,8 +35,6 @@ from gm.run.trace import Trace
 from gm.schema import Accuracy, Golden, Refused
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
-
-_NO_ROUNDING = 0.05  # a kernel's limit is above this only if it is over three roundings of bfloat16 off
 
 
 class Measurement:
@@ -167,30 +166,19 @@ class Measurement:
         sharp = reference.sharp if reference else ()
         self.warnings += require_informative(self._outputs, limits, precision, self._allow, sharp)
         if "blunt" not in self._allow and not self._quick:
-            require_sharp(self._unguarded(), limits, precision, self._why_blunt())
+            absent = self._unavailable.get("reference")
+            why = f"there is no float64 reference ({absent})" if absent else why_wide(self._float64)
+            require_sharp(filter(self._is_unguarded, self._outputs), limits, precision, why)
         return limits
 
-    def _unguarded(self) -> list[Output]:
-        """The outputs that no reference checks sharply. Late steps of a run drift, and a waiver covers noise."""
-        reference, own = (
-            self._reference,
-            (output for output in self._outputs if not step_of(output.path) or not self._runner.yields),
-        )
+    def _is_unguarded(self, output: Output) -> bool:
+        """Whether no reference checks it sharply. Later steps of a run drift, and `vacuous` waives pure noise."""
+        reference = self._reference
+        if self._runner.yields and step_of(output.path):
+            return False
         if reference is None:
-            return list(own)
-        return [
-            o for o in own if o.path in reference.blunt and (o.path in reference.sharp or "vacuous" not in self._allow)
-        ]
-
-    def _why_blunt(self) -> str:
-        if self._reference is None:
-            return f"there is no float64 reference, as {self._unavailable['reference']}"
-        modules = sorted(self._runner.parts.label(name) or "the model" for name in self._float64.run().coarse)
-        return (
-            f"{modules[0]} runs a 16-bit kernel that gm cannot see"
-            if modules
-            else "even in float64, last bits move it so far"
-        )
+            return True
+        return output.path in reference.blunt and (output.path in reference.sharp or "vacuous" not in self._allow)
 
     def _coarse(self, precision: Precision, real: Outputs | None) -> list[Trial]:
         trials = self._noise.coarse(precision)
@@ -203,19 +191,11 @@ class Measurement:
         return trials
 
     def _accuracy(self, precision: Precision, *, is_real: bool) -> Accuracy | None:
-        if is_real or precision not in self._noise.emulations:
-            replayed, examination = (
-                self._passes.replayed(Flags.of(precision)),
-                self._passes.examination(Flags.of(precision)),
-            )
-        else:
-            replayed, examination = None, self._passes.examine(*self._noise.emulations[precision])
-        if examination.gap and self._reference and "blunt" not in self._allow:
-            raise refusal("blunt", "output", f"At {precision}, the operator check cannot be made: {examination.gap}.")
-        for place, least in () if "blunt" in self._allow else examination.kernels.items():
-            if least > _NO_ROUNDING:
-                problem = f"At {precision}, {place} is further from float64 than rounding explains"
-                raise refusal("blunt", "output", f"{problem}, and could change by {least:.0%} and pass.")
+        flags, emulation = Flags.of(precision), None if is_real else self._noise.emulations.get(precision)
+        examination = self._passes.examine(*emulation) if emulation else self._passes.examination(flags)
+        replayed = None if emulation else self._passes.replayed(flags)
+        if self._reference and "blunt" not in self._allow:
+            require_examined(examination, precision)
         return self._accuracy_of(examination, precision, replayed.tipped if replayed else None)
 
     @functools.cached_property

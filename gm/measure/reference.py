@@ -16,7 +16,8 @@ from gm.compare.outputs import Output, Outputs, is_beside
 from gm.compare.slices import largest_below
 from gm.key import Key
 from gm.measure.assemble import assemble
-from gm.measure.refusals import is_blind, is_blunt
+from gm.measure.bluntness import is_blunt
+from gm.measure.refusals import is_blind
 from gm.measure.trials import Trial, limit_from
 from gm.run.blame import Unavailable
 from gm.run.decisions import Replay

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from gm.compare.comparators.base import tensors_of
-from gm.compare.comparators.custom import Custom
 from gm.compare.outputs import WRITTEN, Output, Outputs
 from gm.errors import Refusal, Waiver
 from gm.key import Precision
 from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.remedies import remedy
-from gm.run.scores import is_discrete
 from gm.schema import Limit
 from gm.tensors.blocks import parts_of
 from gm.tensors.kinds import comparable, is_inexact
-
-_GROWTH = 0.01  # a check that would pass this change is refused as blunt
 
 
 def refusal(word: Waiver, where: str, problem: str) -> Refusal:
@@ -67,24 +63,14 @@ def require_informative(
         raise refusal("vacuous", outputs.layout.path, "The result holds no values, so it checks nothing.")
     for output in blind:
         # Some gradients are zero in exact arithmetic, as that of a key's bias in attention, and come out as noise.
-        excused = sees_gradients if output.gradient else bool(seeing) and _is_zero(output)
+        excused = sees_gradients if output.gradient else bool(seeing) and is_zero(output)
         if not excused:
             problem = (
-                "is all zeros"
-                if _is_zero(output)
-                else f"is so noisy at {precision} that its limit would pass all zeros"
+                "is all zeros" if is_zero(output) else f"is so noisy at {precision} that its limit would pass all zeros"
             )
             raise refusal("vacuous", output.path, f"{output.name} {problem}, so it checks nothing.")
     paths = ", ".join(output.name for output in blind[:3]) + f" and {len(blind) - 3} more" * (len(blind) > 3)
     return [f"{paths}: zero, or within the limit of zero."] if blind else []
-
-
-def require_sharp(outputs: Iterable[Output], limits: Mapping[str, Limit], precision: Precision, why: str) -> None:
-    """`outputs` are those that no reference checks sharply, and `why` is the reason for that."""
-    for output in outputs:
-        if not output.tolerance and is_blunt(output, limits[output.path]):
-            problem = f"At {precision}, {output.name} could grow by {_GROWTH:.0%} and pass: {why.rstrip('.')}."
-            raise refusal("blunt", output.path, problem)
 
 
 def effective(output: Output, measured: Limit) -> Limit:
@@ -111,22 +97,11 @@ def is_blind(output: Output, measured: Limit) -> bool:
     return output.comparator.agrees(output.comparator.blank(output.fields), output.fields, effective(output, measured))
 
 
-def is_blunt(output: Output, limit: Limit) -> bool:
-    """Whether the whole of it could grow by 1% and pass. What is zero or discrete cannot grow by that little."""
-    if isinstance(output.comparator, Custom):  # the user says what matters, and that may not be the size
-        return False
-    if output.gradient or not any(map(is_inexact, output.fields.values())) or is_discrete(output) or _is_zero(output):
-        return False
-    tensors = tensors_of(output.fields)
-    grown = {field: comparable(each) * (1 + _GROWTH) for field, each in tensors.items() if is_inexact(each)}
-    return output.comparator.agrees(output.fields | grown, output.fields, limit)
-
-
 def _is_empty(output: Output) -> bool:
     tensors = tensors_of(output.fields).values()
     return bool(tensors) and all(tensor.numel() == 0 for tensor in tensors)
 
 
-def _is_zero(output: Output) -> bool:
+def is_zero(output: Output) -> bool:
     parts = (part for tensor in tensors_of(output.fields).values() for part in parts_of(tensor))
     return not any(bool(comparable(part).ne(0).any()) for part in parts)

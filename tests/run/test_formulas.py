@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import gm
 from gm.deep.operators import unsound_operators
+from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
 from gm.run.exact import Exact
 from gm.run.float64 import Float64
@@ -52,6 +53,35 @@ def test_attention_and_its_backward(monkeypatch, piece, key_heads, is_causal):
     rest = found, None, None, None, 0.0, [True] * 4, is_causal
     gradients = exactly(aten._scaled_dot_product_efficient_attention_backward.default, upstream, *plain, *rest)
     gm.assert_close(gradients, torch.autograd.grad(expected, given, upstream), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_each_gpu_kernels_arguments_are_read_and_its_results_given(monkeypatch, kernel):
+    """Each kernel gets a stand-in for the CPU, with the results that torch's meta kernel describes."""
+    name = f"_scaled_dot_product_{kernel}_attention"
+    run = Call.run
+
+    def blank(overload, *args, **kwargs):
+        described = overload(*(each.to("meta") if torch.is_tensor(each) else each for each in args), **kwargs)
+        return tuple(torch.zeros_like(each, device="cpu") if torch.is_tensor(each) else each for each in described)
+
+    def model(*given):
+        options = {} if kernel == "flash" else {"attn_bias": None, "compute_log_sumexp": True}
+        return getattr(aten, name)(*given, **options, is_causal=True, scale=0.3)[0] * 2
+
+    def plain(*given):
+        return attention(*given, torch.full((8, 8), -torch.inf).triu(1), 0.3) * 2
+
+    def results(function):
+        inputs = tuple(gm.randn(2, 4, 8, 16, seed=seed).bfloat16() for seed in range(3))
+        found = Float64(Runner(function, inputs, Options.parse(backward=True), CPU), CPU).run()
+        assert not found.unseen and not found.in_float32
+        return {output.path: output.fields[""] for output in found.outputs}
+
+    monkeypatch.setattr(
+        Call, "run", lambda c: blank(c.operator.function, *c.args, **c.kwargs) if c.operator.is_attention else run(c)
+    )
+    gm.assert_close(results(model), results(plain), rtol=0, atol=1e-12)
 
 
 def test_packed_sequences_do_not_attend_to_each_other():
