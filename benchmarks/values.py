@@ -22,7 +22,7 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1", 
 
 import torch
 from sweep import catalogue, pool, rows
-from sweep.rows import SETTINGS, WEIGHTS_16, Row
+from sweep.rows import PRECISIONS, WEIGHTS_16, Row
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.elementwise import Elementwise
@@ -46,6 +46,7 @@ def loss(values):
 
 
 # What a test might check of an output. The last three can cancel.
+SETTINGS = (*PRECISIONS, WEIGHTS_16)
 VIEWS = {
     "whole": lambda values: values,
     "1,000 elements": lambda values: cut(values, 1_000),
