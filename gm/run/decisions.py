@@ -58,7 +58,7 @@ def kind_of(call: Call) -> Kind | None:
     if not first.is_floating_point():  # each device sorts equal integers, such as experts' numbers, in its own order
         return "selection" if name in ("topk", "sort") else None
     if name in _POOLS:  # the value is continuous, and only the gradient jumps
-        return "selection" if first.requires_grad else None
+        return "selection" if call.has_gradient else None
     if name == "_to_copy":
         return "step" if _is_stepped(first.dtype, call.kwargs.get("dtype") or first.dtype) else None
     if name.startswith(("fake_quantize", "_fake_quantize", "quantize_per")) and not call.operator.is_backward:

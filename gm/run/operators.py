@@ -74,6 +74,7 @@ class Call:
     module: str | None = None  # the innermost that is running, or whose gradient is being computed
     frame: FrameType | None = None  # of the Python code that made the call
     enter: Callable[[Call], Any] | None = None  # runs a call so that the operators inside it are part of the stream
+    has_gradient: bool = False  # its first argument needs one, which that argument's twin does not say
     reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
     moment: tuple[int, Phase] | None = None  # in a run: the step and its phase
 
@@ -117,7 +118,8 @@ class Call:
         return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(self.operator, args, kwargs, self.module, self.frame, self.enter, self.reads_bits, self.moment)
+        place = self.module, self.frame, self.enter
+        return Call(self.operator, args, kwargs, *place, self.has_gradient, self.reads_bits, self.moment)
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)

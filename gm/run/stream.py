@@ -152,7 +152,8 @@ class Stream:
             operator = operator_of(overload)
             if operator.kind != "random" and not all(map(holds_values, types)):
                 return NotImplemented  # the subclass then calls operators on the tensors that it wraps
-            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter)
+            has_gradient = bool(args) and getattr(args[0], "requires_grad", False)
+            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter, has_gradient)
             if is_composite(call):
                 return enter(call)
             with self._aside():

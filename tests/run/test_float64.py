@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import gm
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
+from gm.run.decisions import Decisions
 from gm.run.float64 import Float64
 from gm.run.formulas import pieces
 from gm.run.options import Options
@@ -103,3 +104,10 @@ def test_a_buffer_that_is_only_cast_is_no_state(gain, word):
     assert getattr(runner.run(STRICT).impurity, "word", None) == word
     runner.rewind()
     assert runner.model.table.dtype == torch.float32
+
+
+def test_a_pass_with_twins_takes_the_decisions_of_the_real_pass():
+    model = gm.seeded(nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2)))
+    runner = Runner(model, gm.randn(2, 1, 8, 8), Options.parse(backward=True), CPU)
+    runner.again(within=[real := Decisions()])
+    assert len(real.taken) == 2 and Float64(runner, CPU).run().decisions.taken.keys() == real.taken.keys()
