@@ -38,10 +38,11 @@ class CompiledFault:
 def in_own_dtypes(passes: DeepPasses, run: Run) -> tuple[CompiledFault | None, float]:
     """The first output that is much further from float64 than eager code's, and the smallest change that would be.
 
-    Decisions cannot be replayed inside a graph, so where one can tip, only the output check is left.
+    Decisions cannot be replayed inside a graph, so where one can tip, only the output check is left. So it is at TF32,
+    which a compiler may use for products that eager code makes in float32.
     """
     float64 = passes.float64(run.flags).run()
-    if float64.decisions.can_move_values:
+    if float64.decisions.can_move_values or run.flags.precision == "tf32":
         return None, UNBOUNDED
     eager = dict(_pairs(passes.runner.again(run.flags, device=passes.device), float64.outputs, gradients=False))
     seen = []

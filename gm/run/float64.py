@@ -144,12 +144,15 @@ class Float64:
             without_fused_transformer(),
         ]
         scores, unrounded = [Scores()] * self._has_scores, [Unrounded()] * may_give_images()
-        outputs = runner.again(
-            Flags(autocast=None if way.in_float32 else self.autocast),
-            device=way.device,
-            within=[*contexts, *scores, kernels, twins, *within, *unrounded, SteadyOrder(), exact],
-            change=lambda _, tensor: with_twin(tensor, of_inputs or exact),
-        )
+        try:
+            outputs = runner.again(
+                Flags(autocast=None if way.in_float32 else self.autocast),
+                device=way.device,
+                within=[*contexts, *scores, kernels, twins, *within, *unrounded, SteadyOrder(), exact],
+                change=lambda _, tensor: with_twin(tensor, of_inputs or exact),
+            )
+        finally:
+            twins.restore()
         for add in [each.added_to for each in scores] + [each.added_to for each in unrounded]:
             outputs = add(outputs)
         return outputs

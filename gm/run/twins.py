@@ -47,6 +47,7 @@ class Twins(Interceptor, Values):
         self._twins = ByStorage[_Twin]()
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
+        self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
         self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
 
     def unseen(self) -> dict[str | None, bool]:
@@ -56,6 +57,13 @@ class Twins(Interceptor, Values):
             if has_happened:
                 found[module] = is_coarse or found.get(module, False)
         return found
+
+    def restore(self) -> None:
+        """After the pass. A write that leaves a weight as it is in the real pass may move its last bit in this one."""
+        with torch.inference_mode():
+            for memory, values in reversed(self._overwritten):
+                memory.data.copy_(values)
+        self._overwritten.clear()
 
     def of(self, tensor: Tensor) -> Tensor:
         with unobserved(), torch.inference_mode():
@@ -169,7 +177,11 @@ class Twins(Interceptor, Values):
         """What the exact call writes into. An `out` tensor may be resized, which a view of a twin cannot."""
         if is_narrow(tensor) and not tensor.numel() and has_memory(tensor):
             return torch.empty_like(tensor, dtype=WIDER[tensor.dtype])
-        return self._writable(tensor, call.module)
+        twin = self._twin_of(tensor)
+        if is_narrow(twin) and has_memory(tensor):
+            memory = _whole(tensor)
+            self._overwritten.append((memory, memory.clone()))
+        return self._writable(tensor, call.module) if is_narrow(twin) else twin
 
     def _writable(self, tensor: Tensor, module: str | None) -> Tensor:
         twin = self._twin_of(tensor)
@@ -177,10 +189,8 @@ class Twins(Interceptor, Values):
             return twin
         if not has_memory(tensor):
             return self._keep_whole(tensor, tensor.to(WIDER[tensor.dtype]))
-        own = _real(tensor.conj() if tensor.is_conj() else tensor)
-        size = storage_of(own).nbytes()
-        whole = own.as_strided([size // own.element_size()], [1], 0).double()
-        self._twins.set(own, _Twin(whole, own.dtype, size, module), 8 * len(whole))
+        own = _whole(tensor)
+        self._twins.set(own, _Twin(own.double(), own.dtype, storage_of(own).nbytes(), module), 8 * len(own))
         return self._twin_of(tensor)
 
     def _write_back(self, tensor: Tensor, twin: Tensor, call: Call) -> None:
@@ -273,6 +283,12 @@ _TENSOR = torch.tensor
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """All of the storage that it lies in."""
+    own = _real(tensor.conj() if tensor.is_conj() else tensor)
+    return own.as_strided([storage_of(own).nbytes() // own.element_size()], [1], 0)
 
 
 def _viewed_as(tensor: Tensor, mirror: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from gm.environment.flags import STRICT
 from gm.run.decisions import Decisions
 from gm.run.float64 import Float64
 from gm.run.formulas import pieces
+from gm.run.nudge import Nudge
 from gm.run.options import Options
 from gm.run.runner import Runner
 
@@ -111,3 +112,17 @@ def test_a_pass_with_twins_takes_the_decisions_of_the_real_pass():
     runner = Runner(model, gm.randn(2, 1, 8, 8), Options.parse(backward=True), CPU)
     runner.again(within=[real := Decisions()])
     assert len(real.taken) == 2 and Float64(runner, CPU).run().decisions.taken.keys() == real.taken.keys()
+
+
+def test_a_weight_that_the_real_pass_rewrites_unchanged_is_not_moved():
+    source, target = gm.seeded(nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 64)]))
+
+    def model(x):
+        target.weight.copy_(source.weight)
+        return target(x)
+
+    target.weight.data.copy_(source.weight)
+    runner = Runner(model, gm.randn(2, 64), Options(), CPU)
+    assert runner.run(STRICT).impurity is None
+    Float64(runner, CPU).again(nudge=Nudge(0))
+    assert torch.equal(target.weight, source.weight)

@@ -165,6 +165,7 @@ def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) ->
     expected = Expectation(golden, golden.record.key.precision)
     result = msgspec.structs.replace(result, checks=tuple(checks)).warned(*blind_spots(run.outputs, expected, None))
     deep = DeepVerdict(kernels=check.passes.examination(run.flags).kernels)
+    deep = deep if check.runner.yields else by_the_compiled_code(deep, check.passes, run)
     return with_worth(result, run.outputs, expected, deep, None)
 
 
