@@ -179,7 +179,8 @@ class Stream:
                 with self._aside(), _unwatched():
                     for listener in listeners:
                         tensor = listener(tensor, self._running_module(), is_copy=is_copy)
-            return theirs(original, tensor, *args, **kwargs)
+            with self._aside():  # a function mode calls the method again
+                return theirs(original, tensor, *args, **kwargs)
 
         return escape
 
