@@ -27,9 +27,9 @@ def require_sharp_passes(results):
     return {each["case"] for each in results if each["sees"] > 1e-3}
 
 
-def faults_found(models, monkeypatch):
-    monkeypatch.setenv("FAULT", "1")
-    results = models.gm("verify", "--json").expect(1).results
+def faults_found(models):
+    """In a new process, since torch compiles `cond` and `flex_attention` otherwise once a constant has changed."""
+    results = models.gm_process("verify", "--json", FAULT="1").expect(1).results
     expected = {case: ("fail", *found) for case, found in runpy.run_path(str(CASES))["EXPECTED"].items()}
     assert {each["case"]: verdict(each) for each in results} == expected
 
@@ -40,11 +40,11 @@ def test_they_pass_on_other_kernels(models):
     assert blunt <= BLUNT
 
 
-def test_each_fault_is_found_and_placed(models, monkeypatch):
-    faults_found(models, monkeypatch)
+def test_each_fault_is_found_and_placed(models):
+    faults_found(models)
 
 
 @pytest.mark.gpu
-def test_the_same_on_a_gpu(models, monkeypatch):
+def test_the_same_on_a_gpu(models):
     assert require_sharp_passes(models.gm("verify", "--json").results) <= BLUNT
-    faults_found(models, monkeypatch)
+    faults_found(models)

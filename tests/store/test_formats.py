@@ -161,7 +161,7 @@ def test_a_reference_of_format_2_that_never_was_the_function_says_so(unfaithful)
         done = unfaithful.gm("verify", case).expect(1)
         assert "inconclusive" in done.out and "never was the model's function" in " ".join(done.out.split())
         assert f"gm regenerate {case} -m" in done.out
-        unfaithful.record(case, decision=("-m", "A reference with twins"))
+        unfaithful.record(case, decision=("--supersede", "-m", "A reference with twins"))
         assert unfaithful.gm("verify", case, "--json").expect(0).result["sees"] < 1e-4
 
 

@@ -11,7 +11,7 @@ from sandbox import Sandbox, another_torch
 from gm.config import Project
 from gm.errors import UsageError
 from gm.fallback import select
-from gm.schema import Entry, Meta
+from gm.schema import FORMAT, Entry, Meta
 from gm.store.store import Store
 from gm.workflows.history.renaming import Renaming, owner_of
 from gm.workflows.orphans.abandoned import Abandoned
@@ -222,7 +222,7 @@ def test_an_earlier_release_reads_the_pointer(recorded):
     known = [(f.name, f.type, None) for f in msgspec.structs.fields(Meta) if f.name != "formerly"]
     meta = _load((recorded.root / "goldens/b/baseline.safetensors.dvc").read_bytes())["meta"]
     read = msgspec.convert(meta, msgspec.defstruct("Earlier", known))
-    assert (read.case, read.format) == ("b", 2)
+    assert (read.case, read.format) == ("b", FORMAT)
 
 
 @pytest.mark.slow
