@@ -190,7 +190,9 @@ class Twins(Interceptor, Values):
         if not has_memory(tensor):
             return self._keep_whole(tensor, tensor.to(WIDER[tensor.dtype]))
         own = _whole(tensor)
-        self._twins.set(own, _Twin(own.double(), own.dtype, storage_of(own).nbytes(), module), 8 * len(own))
+        with torch.inference_mode(False):  # a GPU's foreach kernels write into an inference tensor, and then raise
+            values = torch.empty(len(own), dtype=torch.float64, device=own.device)
+        self._twins.set(own, _Twin(values.copy_(own), own.dtype, storage_of(own).nbytes(), module), 8 * len(own))
         return self._twin_of(tensor)
 
     def _write_back(self, tensor: Tensor, twin: Tensor, call: Call) -> None:

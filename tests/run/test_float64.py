@@ -17,6 +17,7 @@ from gm.run.formulas import pieces
 from gm.run.nudge import Nudge
 from gm.run.options import Options
 from gm.run.runner import Runner
+from gm.run.twins import Twins
 
 
 def in_float64(model, inputs, **options):
@@ -126,3 +127,9 @@ def test_a_weight_that_the_real_pass_rewrites_unchanged_is_not_moved():
     assert runner.run(STRICT).impurity is None
     Float64(runner, CPU).again(nudge=Nudge(0))
     assert torch.equal(target.weight, source.weight)
+
+
+def test_the_twin_of_a_weight_can_be_written_by_any_kernel():
+    twins, weight = Twins(), torch.ones(4)
+    twins.assign(weight, torch.full((4,), 0.1, dtype=torch.float64))
+    assert twins.of(weight).tolist() == [0.1] * 4 and not twins.of(weight).is_inference()
