@@ -24,7 +24,17 @@ from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
-from gm.tensors.kinds import SIXTEEN_BITS, WIDER, WORDS, has_memory, holds_values, is_float8, is_narrow, without_repeats
+from gm.tensors.kinds import (
+    SIXTEEN_BITS,
+    WIDER,
+    WORDS,
+    has_memory,
+    held_index,
+    holds_values,
+    is_float8,
+    is_narrow,
+    without_repeats,
+)
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
@@ -240,9 +250,9 @@ class Twins(Interceptor, Values):
         if fills and tensor.stride() == exact.stride() and not (exact.is_conj() or tensor.is_conj()):
             self._twins.set(tensor, _Twin(_real(exact), _real(tensor).dtype, size, module), 8 * exact.numel())
         else:
-            self._writable(tensor, module)[_held(tensor)].copy_(exact[_held(tensor)])
+            self._writable(tensor, module)[held_index(tensor)].copy_(exact[held_index(tensor)])
         if 0 in tensor.stride():
-            tensor[_held(tensor)].copy_(exact[_held(tensor)])
+            tensor[held_index(tensor)].copy_(exact[held_index(tensor)])
             return tensor
         return tensor.copy_(exact)
 
@@ -295,7 +305,3 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _viewed_as(tensor: Tensor, mirror: Tensor) -> Tensor:
     return mirror.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _held(tensor: Tensor) -> tuple[slice, ...]:
-    return tuple(slice(None if stride else 1) for stride in tensor.stride())

@@ -126,7 +126,7 @@ def laid_out_like(original: Tensor, values: Tensor) -> Tensor:
         return values
     memory = original.detach().as_strided([extent], [1], 0).to(values.device, values.dtype, copy=True)
     view = memory.as_strided(original.shape, strides, offset)
-    held = tuple(slice(None if stride else 1) for stride in strides)
+    held = held_index(original)
     (view[held] if 0 in strides else view).copy_(values[held])
     return view
 
@@ -144,4 +144,9 @@ def without_repeats(tensor: Tensor) -> Tensor:
     """The elements that an expanded tensor really holds."""
     if not is_dense(tensor) or 0 not in tensor.stride():
         return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return tensor[held_index(tensor)]
+
+
+def held_index(tensor: Tensor) -> tuple[slice, ...]:
+    """Picks those elements, also of another tensor of its shape."""
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())
