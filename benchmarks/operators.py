@@ -18,8 +18,8 @@ def alarms_of(task):
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
-    from gm.deep.operators import unsound_operators
     from gm.environment.flags import STRICT
+    from gm.judge.operators import unsound_operators
     from gm.run.options import Options
     from gm.run.runner import Runner
     from gm.tensors.tree import tensors_in

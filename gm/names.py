@@ -34,12 +34,6 @@ def output_name(path: str) -> str:
     return f"output.{path}" if path[:1].isdigit() else path
 
 
-def step_of(path: str) -> int | None:
-    """The step that one of a run's paths starts with."""
-    first = path.partition(".")[0]
-    return int(first) if first.isdecimal() else None
-
-
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - _DIGEST_LENGTH - 1]}-{_digest(text)}"
 

@@ -7,11 +7,12 @@ from typing import Literal
 
 from gm.errors import Waiver
 
-NO_CANDIDATE = "No candidate was left."  # starts the warning of a failure whose result cannot be recorded
 NO_ODDS = (
     "The golden lacks the odds behind the samples, so a small fault could pass. To add them, delete the case's "
     "folder in goldens/ and record it again."
 )
+NO_GAPS = "The golden does not say how each step rounded, so lost accuracy could pass. `gm regenerate` adds that."
+ONLY_YIELDS = "Without a run in float64, only what the run yields is checked, and not its gradients and weights."
 SKETCHED = " It keeps a sketch, which sees less than the whole tensor would."  # ends a warning of bluntness
 PULL = "DVC tracks a file that is not here."  # starts the last line of the error that this causes
 _REMEDIES: dict[Waiver, str] = {
@@ -76,6 +77,13 @@ def form_without_copy(why: str) -> str:
     return (
         f"Rounding would hide a fault of the form, and a copy with more bits could not be checked ({why}). Let "
         '`convert` take such a model too. To keep a check this blunt, pass allow=("blunt",).'
+    )
+
+
+def lost_steps(first: int) -> str:
+    return (
+        f"From step {first} on, the last bits of the weights decide this run even in float64, so those steps are not "
+        "checked. End it sooner, or lower its learning rate."
     )
 
 

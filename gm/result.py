@@ -11,7 +11,7 @@ from gm.choice import Choice
 from gm.errors import Waiver
 from gm.fallback import Match
 from gm.key import Key, Precision
-from gm.schema import Cause, Phase, Value
+from gm.schema import RESULT, Cause, Phase, Site, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 Needs = Literal["reason", "choice"]
@@ -19,7 +19,6 @@ Obstacle = Literal["stale", "conflict"]  # why accept refuses a candidate
 Unchecked = Literal["no case", "no check", "skipped"]  # why a golden that could be checked here was not
 ExperimentKind = Literal["run", "fingerprint", "repeat", "switch"]
 Check = Literal["output", "reference", "operators"]
-OTHER_DRAWS = "draws"  # the probe that finds the draws of a run not to be those of its golden
 BLUNT = 1e-3  # a check is blunt if a whole row, column or channel could change by this share and pass
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 
@@ -40,6 +39,7 @@ class Difference(Value, frozen=True, kw_only=True):
     limit: float | None = None
     source: str = "measured"  # whose limit: measured, default, user or budget
     check: Check = "output"
+    site: Site = RESULT
 
     @property
     def failed(self) -> bool:
@@ -80,6 +80,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     module_class: str | None = None
     switch: str | None = None
     operator: str | None = None
+    other_draws: bool = False  # the model may draw, but not as the golden has
     mask: str | None = None  # the input that marks every failing position with 0
     ranks: tuple[int, ...] = ()  # those that are off, where the ranks of a form differ among themselves
     step: int | None = None  # of a run: the first that differs, and the part of it
@@ -119,6 +120,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     phase: Phase | None = None
     renamed_from: str | None = None  # for `missing`: a case that nothing checks any more, whose golden this passes
     unchecked: Unchecked | None = None
+    recordable: bool = True  # False for a failure whose result gm would refuse to record
 
     @property
     def failed(self) -> bool:

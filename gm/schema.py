@@ -22,6 +22,9 @@ REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
 PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
 STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
+# The last part of the path of an output that gm adds to a result.
+SUFFIXES = {"odds": "(odds)", "scores": "(scores)", "written": "(written)"}
+GRADIENTS = "grad"  # the first part of a gradient's path
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
 Origin = Literal["run", "values", "imported"]
@@ -41,12 +44,40 @@ Cause = Literal[
     "unknown",
 ]
 Phase = Literal["forward", "backward", "update"]
+# result: what the program returns or yields. odds, scores: what its samples and its discrete values came from.
+# written: what it changes in place. input, output: of a module. gradient, update: of a tensor that it holds.
+Role = Literal["result", "odds", "scores", "written", "input", "output", "gradient", "update"]
 ColumnKind = Literal["input", "output", "gradient", "update", "yield"]
+# What a golden of an earlier release may be without. twins: its reference kept the model's dtypes.
+Lack = Literal["twins", "dtypes", "draws", "ties"]
 NodeKind = Literal["tensor", "array", "image", "number", "numbers", "constant", "list", "tuple", "dict"]
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     """The base of gm's frozen values. Defaults are left out of their JSON."""
+
+
+class Site(Value, frozen=True, kw_only=True):
+    """Where in a program's run a tensor is."""
+
+    step: int | None = None  # None if the program does not yield
+    phase: Phase = "forward"
+    module: str | None = None
+    call: int = 0  # how many updates the step has made before it
+    role: Role = "result"
+    name: str = ""  # of the parameter, buffer or input, or the path within what a step yields
+
+    @classmethod
+    def of_gradient(cls, name: str, step: int | None = None) -> Site:
+        return cls(step=step, phase="backward", role="gradient", name=name)
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts sites as a run reaches them."""
+        return self.step or 0, ("forward", "backward", "update").index(self.phase)
+
+
+RESULT = Site()  # of a pass. As a default it is left out of JSON only if it is this very object
 
 
 class Tolerance(Value, frozen=True):
@@ -85,12 +116,13 @@ class OutputRecord(Value, frozen=True):
     """One output: what one comparator judges. Its tensors are named by field, and a lone tensor's field is empty."""
 
     path: str
-    gradient: bool = False
+    is_beside: bool = msgspec.field(default=False, name="gradient")  # the result: it is not in the layout
     dtypes: dict[str, str] = {}
     constants: dict[str, str] = {}  # as JSON text
     comparator: ComparatorSpec = ComparatorSpec()
     tolerance: Tolerance | None = None
     limits: dict[Precision, Limit] = {}
+    site: Site = RESULT  # a file has it in the path
 
 
 class Node(Value, frozen=True):
@@ -128,7 +160,8 @@ class Accuracy(Value, frozen=True):
     operators: dict[str, RelativeError] = {}  # the error of each operator that was unsound, and was accepted so
     tipped: str | None = None  # the first decision that fell otherwise than in float64
     decisions: dict[str, float] | None = None  # by module: how far its own rounding moved what it decides by
-    phases: dict[Phase, float] = {}  # for a run: the limit of the rounding error of its first gradients and updates
+    phases: dict[Phase, float] = {}  # for a run: the limit of each step's gap to float64, in the phases that have one
+    gaps: dict[Phase, dict[str, float]] = {}  # that of each module and weight for which it is wider
 
 
 class Column(Value, frozen=True, array_like=True):
@@ -141,6 +174,12 @@ class Column(Value, frozen=True, array_like=True):
     @property
     def phase(self) -> Phase:
         return "backward" if self.kind == "gradient" else "update" if self.kind == "update" else "forward"
+
+    def at(self, step: int) -> Site:
+        if self.kind == "yield":
+            return Site(step=step)
+        place = {"name" if self.is_weight else "module": self.name}
+        return Site(step=step, phase=self.phase, call=self.round, role=self.kind, **place)  # type: ignore[arg-type]
 
     @property
     def is_weight(self) -> bool:
@@ -159,7 +198,8 @@ class Steps(Value, frozen=True):
     digest: str = ""  # of the real pass's gradients and weights
     columns: tuple[Column, ...] = ()
     tensors: tuple[str, ...] = ()  # all that the model holds, whether they change or not
-    lost_at: int | None = None  # the step from which last bits decide the run even in float64
+    held_from: int | None = None  # of a chaotic run: each later step starts from the state that this one had
+    lost_at: int | None = None  # the step from which last bits decide the run all the same
 
 
 class Refused(Value, frozen=True):
@@ -218,21 +258,29 @@ class Record(Value, frozen=True, kw_only=True):
     dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
     accuracy: dict[Precision, Accuracy] = {}
     steps: Steps | None = None  # if the model yields
-    draws: Draws | None = None  # None if the model draws nothing from torch; format 1 does not say
+    draws: Draws | None = None  # None if the model draws nothing from torch
     unportable: str | None = None  # the first draw that kept torch's own numbers among portable ones
     reference: Record | None = None  # the result in float64, with limits of its own under `fp32`
     under: dict[Precision, Record] = {}  # in a reference: one more for each autocast that changes what is computed
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
+    lacks: tuple[Lack, ...] = ()  # a file has it in `format`
 
     @property
     def has_twins(self) -> bool:
-        """Whether the model kept its own dtypes for its reference. Up to format 2 it was handed float64 tensors."""
-        return self.format > 2
+        return "twins" not in self.lacks
 
     @property
     def has_torch_draws(self) -> bool:
         """Whether any draws behind the result were torch's own, as those behind plain values are."""
-        return self.draws == "torch" or self.format == 1 or self.origin != "run"
+        return self.draws == "torch" or "draws" in self.lacks or self.origin != "run"
+
+    @property
+    def held(self) -> range | None:
+        """The steps of a chaotic run's reference that all start from one state."""
+        return range(self.steps.held_from, self.steps.count) if self.steps and self.steps.held_from else None
+
+    def has(self, role: Role) -> bool:
+        return any(output.site.role == role for output in self.outputs)
 
 
 class Former(Value, frozen=True):

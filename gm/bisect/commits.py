@@ -16,7 +16,7 @@ from gm.bisect.scratch import remove, scratch_folder
 from gm.bisect.search import Boundary, Parents, search
 from gm.bisect.tree import import_variables, make_tree
 from gm.bisect.trials import Trials
-from gm.bisect.values import Bisection, Listener, Question
+from gm.bisect.values import Bisection, BisectListener, Question
 from gm.config import GOLDENS
 from gm.errors import UsageError
 from gm.lanes.choose import Target
@@ -35,7 +35,7 @@ _IF_BAD_PASSES = (
 )
 
 
-def bisect_commits(store: Store, question: Question, listener: Listener) -> Bisection:
+def bisect_commits(store: Store, question: Question, listener: BisectListener) -> Bisection:
     root = store.project.root
     good, bad = resolve(root, question.good), resolve(root, question.bad)
     base = merge_base(root, good, bad)

@@ -18,7 +18,7 @@ from gm.store.pointer import POINTER_SUFFIX
 from gm.store.store import Store
 
 
-class _Member(msgspec.Struct):
+class _ListedFile(msgspec.Struct):
     relpath: str
     md5: str
 
@@ -66,7 +66,7 @@ def _links(name: Path, md5: str, folders: Sequence[Objects]) -> dict[Path, Path]
     source = _object(md5, folders)
     if not md5.endswith(".dir") or not source.exists():
         return {name: source}
-    members = msgspec.json.decode(source.read_bytes(), type=list[_Member])
+    members = msgspec.json.decode(source.read_bytes(), type=list[_ListedFile])
     links = {name / member.relpath: _object(member.md5, folders) for member in members}
     return next(({name: path} for path in links.values() if not path.exists()), links)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from gm.bisect.pinned import Pinned, put_in_place
 from gm.bisect.trials import CannotRun
-from gm.bisect.values import Listener, Question
+from gm.bisect.values import BisectListener, Question
 from gm.config import Lane, Project
 from gm.errors import GmError, UsageError
 from gm.lanes.build import built_python
@@ -23,7 +23,7 @@ from gm.store.store import Store
 from gm.workflows.request import Placement, Policy, Request
 
 
-def target_of(project: Project, question: Question, listener: Listener) -> Target:
+def target_of(project: Project, question: Question, listener: BisectListener) -> Target:
     """Where the runs happen. A lane is built once, for the user's checkout, and its `python` is then absolute."""
     if os.name != "posix":
         raise UsageError("gm bisect needs Linux or macOS. On Windows, use WSL.")

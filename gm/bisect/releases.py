@@ -22,7 +22,7 @@ from gm.bisect.scratch import link, make_project, remove, scratch_folder
 from gm.bisect.search import Boundary, in_line, search
 from gm.bisect.trials import CannotRun, Trials
 from gm.bisect.uv import UvError
-from gm.bisect.values import Bisection, Listener, Question
+from gm.bisect.values import Bisection, BisectListener, Question
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.lanes.choose import Target
@@ -38,7 +38,7 @@ _IF_GOOD_FAILS = "If the golden was recorded after the change, swap --good and -
 _IF_BAD_PASSES = "Check that the case uses this package, and that `gm verify` fails with this release."
 
 
-def bisect_releases(store: Store, package: str, question: Question, listener: Listener) -> Bisection:
+def bisect_releases(store: Store, package: str, question: Question, listener: BisectListener) -> Bisection:
     project, package = store.project, _package_name(package)
     good, bad = _version(question.good), _version(question.bad)
     if good == bad:

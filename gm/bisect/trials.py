@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gm.bisect.search import Boundary, Verdict
-from gm.bisect.values import Bisection, Listener, RunReport
+from gm.bisect.values import Bisection, BisectListener, RunReport
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.result import Result
@@ -36,7 +36,7 @@ class History(Protocol):
 @dataclass
 class Trials:
     history: History
-    listener: Listener
+    listener: BisectListener
     runs: int = 0
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)

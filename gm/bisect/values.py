@@ -31,7 +31,7 @@ class RunReport:
 
 
 @dataclass(frozen=True)
-class Listener:
+class BisectListener:
     tell: Callable[[str], None]
     ran: Callable[[RunReport], None]
 

@@ -30,7 +30,7 @@ def bisect(
     """Find the first commit, or the first release of a package, that fails a case's golden."""
     from gm.bisect.commits import bisect_commits
     from gm.bisect.releases import bisect_releases
-    from gm.bisect.values import Listener, Question
+    from gm.bisect.values import BisectListener, Question
     from gm.report.bisect import bisection_lines, run_line
     from gm.report.terminal import say
     from gm.workflows.request import Request
@@ -43,7 +43,7 @@ def bisect(
         cases=(case,), device=device, precisions=precisions_of(precisions), forms=forms_of(forms), timeout=timeout
     )
     store, question = open_store(), Question(request, good, "HEAD" if bad is None else bad, lane)
-    listener = Listener(lambda text: say(text, error=True), lambda run: say(run_line(run), error=True))
+    listener = BisectListener(lambda text: say(text, error=True), lambda run: say(run_line(run), error=True))
     with stoppable():
         if package is None:
             found = bisect_commits(store, question, listener)

@@ -18,7 +18,7 @@ from gm.store.store import Store
 from gm.workflows.request import Placement, Request
 
 
-class Follower(Observer):
+class LiveReport(Observer):
     def __init__(
         self,
         *,
@@ -42,7 +42,7 @@ class Follower(Observer):
 
                 def found(result: Result) -> None:
                     self._finished.append(result := self._judged(result))
-                    journal.note(journal.Found(msgspec.Raw(msgspec.json.encode(result))))
+                    journal.note(journal.ResultEntry(msgspec.Raw(msgspec.json.encode(result))))
                     if self._ticker:
                         self._ticker.show(result)
                     elif not (request.policy.records and result.status == "missing"):

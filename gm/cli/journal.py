@@ -23,7 +23,7 @@ class Runs(msgspec.Struct, tag=True):
     name: str | None
 
 
-class Found(msgspec.Struct, tag=True):
+class ResultEntry(msgspec.Struct, tag=True):
     result: msgspec.Raw  # decoded only if it is needed
 
 
@@ -31,7 +31,7 @@ class Finished(msgspec.Struct, tag=True):
     exit_code: int
 
 
-Note = Asked | Runs | Found | Finished
+Note = Asked | Runs | ResultEntry | Finished
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Account:
                     account.asked = asked
                 case Runs(name):
                     account.running, account.last = name, name or account.last
-                case Found(result):
+                case ResultEntry(result):
                     account.results.append(result)
                 case Finished(exit_code):
                     account.exit_code = exit_code

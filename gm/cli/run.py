@@ -96,7 +96,7 @@ def regenerate(
     as_json: Json = False,
 ) -> None:
     """Record goldens for this environment. A result that contradicts a golden needs a reason."""
-    from gm.cli.following import Follower
+    from gm.cli.following import LiveReport
     from gm.report.terminal import say
     from gm.workflows.project.size import size_hint
     from gm.workflows.request import Policy
@@ -109,7 +109,7 @@ def regenerate(
     policy = Policy(
         "regenerate failing" if failing else "regenerate", diagnose=not no_diagnose, choice=decision.choice, deep=deep
     )
-    results = Follower(as_json=as_json).run(store, _request(policy, cases, device, precisions, shard), placement)
+    results = LiveReport(as_json=as_json).run(store, _request(policy, cases, device, precisions, shard), placement)
 
     from gm.workflows.accept.apply import left_pending, settle
 
@@ -158,7 +158,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check cases against their goldens, name the cause of each failure, and leave candidates."""
-    from gm.cli.following import Follower
+    from gm.cli.following import LiveReport
     from gm.report.terminal import Ticker, say
     from gm.workflows.project.form_status import remember_forms
     from gm.workflows.project.size import untracked_warning
@@ -171,7 +171,7 @@ def verify(
     strict = not cases if strict is None else strict
     ticker = None if as_json else Ticker()
     on_stop = functools.partial(write_reports, None, html=html, junit=junit)
-    results = Follower(as_json=as_json, strict=strict, ticker=ticker, on_stop=on_stop).run(store, request, placement)
+    results = LiveReport(as_json=as_json, strict=strict, ticker=ticker, on_stop=on_stop).run(store, request, placement)
     remember_forms(store.project, results, is_whole=not request.forms)
     if ticker:
         ticker.sum_up(results)

@@ -40,7 +40,7 @@ def watched() -> Iterator[None]:
         lines: list[bytes] = []
         reader = threading.Thread(target=lambda: lines.extend(reading.makefile("rb")))
         reader.start()
-        relay = _Relay(fork, echoes, numbers)
+        relay = _SignalRelay(fork, echoes, numbers)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         code = relay.wait()
         writing.shutdown(socket.SHUT_WR)  # processes that a case left behind may hold it open
@@ -61,7 +61,7 @@ def watched() -> Iterator[None]:
         journal.note(journal.Finished(0))
 
 
-class _Relay:
+class _SignalRelay:
     """Gives the fork each signal once. Ctrl-C reaches the whole process group, and `kill` only this process."""
 
     def __init__(self, fork: int, echoes: socket.socket, numbers: list[int]) -> None:

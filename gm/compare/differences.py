@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 import torch
@@ -16,7 +16,7 @@ from gm.compare.gain import has_overall_limit
 from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.result import Difference
-from gm.schema import Golden, Limit, tensor_name
+from gm.schema import Golden, Limit, Site, tensor_name
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import WORDS, comparable, dtype_name, is_inexact
 from gm.tensors.tree import Leaf
@@ -85,6 +85,10 @@ def limit_for(actual: Output, expected: Output, precision: Precision) -> Limit:
     return measured
 
 
+def at_site(site: Site, differences: Iterable[Difference]) -> list[Difference]:
+    return [msgspec.structs.replace(difference, site=site) for difference in differences]
+
+
 def metrics_of(outputs: Outputs) -> dict[str, Comparator]:
     return {output.path: output.comparator for output in outputs if isinstance(output.comparator, Custom)}
 
@@ -100,20 +104,24 @@ def _differences(
         output = actual.by_path[expected.path]
         limit = limit_for(output, expected, precision)
         if check_dtypes and (recast := list(_other_dtypes(output, expected, precision, golden))):
-            yield from recast
+            yield from at_site(expected.site, recast)
         elif thorough or not expected.comparator.agrees(output.fields, expected.fields, limit):
-            yield from expected.comparator.differences(expected.path, output.fields, expected.fields, limit)
+            found = expected.comparator.differences(expected.path, output.fields, expected.fields, limit)
+            yield from at_site(expected.site, found)
 
 
 def _other_outputs(actual: Outputs, golden: Golden) -> Iterator[Difference]:
     records = {record.path: record for record in golden.record.outputs}
     for path, record in records.items():
         if path not in actual.by_path:
-            yield structural(path, "is gone")
+            yield from at_site(record.site, [structural(path, "is gone")])
         elif (spec := actual.by_path[path].comparator.spec) != record.comparator:
             now, before = (" ".join([s.kind, *map(str, s.options.values())]) for s in (spec, record.comparator))
-            yield structural(path, f"is now compared as {now}, and was recorded as {before}")
-    yield from (structural(path, "is new") for path in actual.by_path if path not in records)
+            yield from at_site(
+                record.site, [structural(path, f"is now compared as {now}, and was recorded as {before}")]
+            )
+    for output in (output for output in actual if output.path not in records):
+        yield from at_site(output.site, [structural(output.path, "is new")])
 
 
 def _other_dtypes(actual: Output, expected: Output, precision: Precision, golden: Golden) -> Iterator[Difference]:

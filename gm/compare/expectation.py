@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gm.compare.outputs import SCORES, Outputs
+from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
 from gm.key import Precision
 from gm.schema import Accuracy, Golden
@@ -29,6 +29,11 @@ class Expectation:
         return self.source.reference.under(self.precision) if self.source and self.source.reference else None
 
     @property
+    def modules(self) -> dict[str, str]:
+        """Those that ran at the recording."""
+        return self.golden.record.modules or (self.reference.record.modules if self.reference else {})
+
+    @property
     def accuracies(self) -> list[Accuracy]:
         records = (each.record for each in (self.golden, self.baseline) if each)
         return [record.accuracy[self.precision] for record in records if self.precision in record.accuracy]
@@ -42,8 +47,9 @@ class Expectation:
         if slack is not None and self.reference:
             deeper = sees(self.reference, "fp32", outputs, ignore_faint=True)
             seen = {path: min(least, slack * deeper.get(path, least)) for path, least in seen.items()}
-            seen |= {path: slack * least for path, least in deeper.items() if path.endswith(SCORES)}
+            scores = (record.path for record in self.reference.record.outputs if record.site.role == "scores")
+            seen |= {path: slack * deeper[path] for path in scores}
         # Some gradients are zero in exact arithmetic, and no change of their size means anything.
-        gradients = {record.path for record in self.golden.record.outputs if record.gradient}
+        gradients = {record.path for record in self.golden.record.outputs if record.is_beside}
         least = max((least for path, least in seen.items() if least < 1 or path not in gradients), default=0.0)
         return float(f"{least:.2g}")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
 from torch import Tensor
 
+from gm.compare.alignment import Part, paired, rearranged
 from gm.compare.comparators.base import Comparator, Fields, tensors_of
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.detections import Detections
@@ -20,14 +22,11 @@ from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.names import output_name, suggestion
-from gm.schema import Golden, Limit, Node, OutputRecord, Tolerance, tensor_name
+from gm.schema import GRADIENTS, RESULT, SUFFIXES, Golden, Limit, Node, OutputRecord, Role, Site, Tolerance, tensor_name
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import dense, dtype_name, is_inexact
-from gm.tensors.tree import Leaf, Tree, descend, flatten, item_path, itemised, rebuild
+from gm.tensors.tree import ROOT, Leaf, Tree, descend, flatten, item_path, itemised, rebuild
 
-ODDS = "(odds)"  # the last part of the path of the probabilities behind a result's samples
-SCORES = "(scores)"  # the same of the values that a discrete result was chosen by, which only a reference has
-WRITTEN = "(written)"  # and of an input that the pass has changed
 _DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
 
@@ -42,42 +41,53 @@ class Output:
     comparator: Comparator
     fields: Fields
     tolerance: Tolerance | None = None
-    gradient: bool = False  # it stands beside the result, as a gradient does, and the odds behind a sample
+    site: Site = RESULT
     limits: Mapping[Precision, Limit] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return output_name(self.path)
 
+    @property
+    def is_beside(self) -> bool:
+        """Whether it stands beside the result, as a gradient does, or the odds behind a sample."""
+        return self.site.role != "result"
+
 
 @dataclass(frozen=True)
 class Outputs:
     layout: Node
     by_path: dict[str, Output]
+    is_run: ClassVar[bool] = False
 
     def __iter__(self) -> Iterator[Output]:
         return iter(self.by_path.values())
 
     def without_tolerance(self) -> Outputs:
-        return Outputs(self.layout, {output.path: replace(output, tolerance=None) for output in self})
+        return replace(self, by_path={output.path: replace(output, tolerance=None) for output in self})
 
     def without_scores(self) -> Outputs:
-        return replace(self, by_path={output.path: output for output in self if not output.path.endswith(SCORES)})
+        return replace(self, by_path={output.path: output for output in self if output.site.role != "scores"})
+
+    def with_beside(self, role: Role, values: Mapping[int, Tensor]) -> Outputs:
+        """With one more output in each of these steps."""
+        by_path, is_run = dict(self.by_path), self.is_run
+        for step, tensor in values.items():
+            path = f"{step}.{SUFFIXES[role]}" if is_run else SUFFIXES[role]
+            by_path[path] = Output(
+                path, Elementwise(), {"": tensor}, site=Site(step=step if is_run else None, role=role)
+            )
+        return replace(self, by_path=by_path)
 
     def value(self) -> Any:
         """The result in its own nesting. Where a comparator keeps less than the leaf, that is given as a dict."""
         leaves: dict[str, object] = {}
         nodes = {node.path: node for node in descend(self.layout)}
         for output in self:
-            if not output.gradient:
+            if not output.is_beside:
                 for name, path in output.comparator.claim(nodes[output.path], self.layout).items():
                     leaves[path] = output.fields.get(name, None if name else output.fields)
         return rebuild(self.layout, leaves.get)
-
-
-def is_beside(path: str) -> bool:
-    """Whether gm has added this output to what the model gives. Gradients were asked for, and do not count."""
-    return path.endswith((ODDS, SCORES, WRITTEN))
 
 
 def split(
@@ -97,31 +107,38 @@ def split_tree(
     gradients: Mapping[str, Tensor] | None = None,
     *,
     inputs: Mapping[str, Tensor] | None = None,
+    is_run: bool = False,
 ) -> Outputs:
-    tree = itemised(tree, _lists_named_by(rules, tree))
-    leaves = dict(tree.leaves)
-    grads = []
+    """With `is_run`, the tree is a list of what each step has yielded."""
+    tree = itemised(itemised(tree, {ROOT}) if is_run else tree, _lists_named_by(rules, tree))
+    leaves, grads = dict(tree.leaves), []
+    steps = enumerate(tree.layout.children if is_run else ())
+    sites = {node.path: _site_in(step, yielded, node) for step, yielded in steps for node in descend(yielded)}
     for name, gradient in (gradients or {}).items():
-        path = f"grad.{name}" + "'" * (f"grad.{name}" in leaves)
-        leaves[path] = dense(gradient)
+        path = f"{GRADIENTS}.{name}" + "'" * (f"{GRADIENTS}.{name}" in leaves)
+        leaves[path], sites[path] = dense(gradient), Site.of_gradient(name)
         grads.append(Node("tensor", path))
     whole, used = Tree(tree.layout, leaves), set[str]()
     rules = replace(rules, compare={pattern: each.given(tree, inputs) for pattern, each in rules.compare.items()})
-    roots = [tree.layout, *([Node("dict", "grad", children=tuple(grads))] if grads else [])]
+    roots = [tree.layout, *([Node("dict", GRADIENTS, children=tuple(grads))] if grads else [])]
     placed = [found for root in roots for found in _place(root, whole, rules, used, None, None)]
     claims = [(node, comparator, own, comparator.claim(node, tree.layout)) for node, comparator, own in placed]
     borrowed = {
         path for node, *_, claim in claims for path in claim.values() if not node.children and path != node.path
     }
     _require_used(rules, used, whole)
-    any_floats, grad_paths, by_path = any(map(is_inexact, leaves.values())), {node.path for node in grads}, {}
+    any_floats, by_path = any(map(is_inexact, leaves.values())), {}
     for node, comparator, own, claim in claims:
         if node.path not in borrowed:
             fields = comparator.keep({name: _copy(leaves[path]) for name, path in claim.items()})
             covered = not any_floats or any(map(is_inexact, fields.values()))  # a blanket leaves labels exact
             tolerance = own or (rules.blanket if covered else None)
-            by_path[node.path] = Output(node.path, comparator, fields, tolerance, node.path in grad_paths)
+            by_path[node.path] = Output(node.path, comparator, fields, tolerance, sites.get(node.path, RESULT))
     return Outputs(tree.layout, by_path)
+
+
+def _site_in(step: int, yielded: Node, node: Node) -> Site:
+    return Site(step=step, name=node.path[len(yielded.path) + 1 :])
 
 
 def stored_outputs(golden: Golden, metrics: Mapping[str, Comparator] | None = None) -> Outputs:
@@ -131,7 +148,7 @@ def stored_outputs(golden: Golden, metrics: Mapping[str, Comparator] | None = No
         fields: Fields = {name: golden.tensors[tensor_name(record.path, name)] for name in record.dtypes}
         comparator = _stored_comparator(record, golden.record.layout, metrics or {})
         by_path[record.path] = Output(
-            record.path, comparator, fields | record.constants, record.tolerance, record.gradient, record.limits
+            record.path, comparator, fields | record.constants, record.tolerance, record.site, record.limits
         )
     return Outputs(golden.record.layout, by_path)
 
@@ -144,12 +161,13 @@ def to_records(outputs: Outputs) -> tuple[tuple[OutputRecord, ...], dict[str, Te
         records.append(
             OutputRecord(
                 path=output.path,
-                gradient=output.gradient,
+                is_beside=output.is_beside,
                 dtypes={name: dtype_name(tensor) for name, tensor in own.items()},
                 constants={name: leaf for name, leaf in output.fields.items() if isinstance(leaf, str)},
                 comparator=output.comparator.spec,
                 tolerance=output.tolerance,
                 limits=dict(output.limits),
+                site=output.site,
             )
         )
     return tuple(records), tensors
@@ -164,16 +182,17 @@ def with_values(golden: Golden, outputs: Outputs) -> Golden:
 
 
 def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
-    """The outputs with each long list of floats whole or by item, as the golden has it. Format 1 has them by item.
+    """The outputs with each long list of floats whole or by item, as the golden has it.
 
-    What gm adds to a result is left out if the golden has none of that kind. Only a written input is then a change.
+    Gradients and buffers get its names. What gm adds to a result is left out if the golden has none of that kind.
+    Only a written tensor is then a change.
     """
     recorded = {record.path for record in golden.record.outputs}
     if recorded == actual.by_path.keys():
         return actual
-    kinds = (ODDS, SCORES) if golden.record.has_twins else (ODDS, SCORES, WRITTEN)
-    absent = tuple(kind for kind in kinds if not any(path.endswith(kind) for path in recorded))
-    by_path = {path: output for path, output in actual.by_path.items() if not path.endswith(absent)}
+    added: list[Role] = ["odds", "scores"] if golden.record.has_twins else ["odds", "scores", "written"]
+    absent = [role for role in added if not golden.record.has(role)]
+    by_path = {output.path: output for output in actual if output.site.role not in absent}
     for node in descend(actual.layout):
         if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
             by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}
@@ -184,7 +203,35 @@ def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
             items = [by_path.pop(child.path) for child in children]
             whole = torch.stack([tensors_of(item.fields)[""] for item in items])
             by_path[path] = replace(items[0], path=path, fields={"": whole})
-    return replace(actual, by_path=by_path)
+    return replace(actual, by_path=_named_as_in(golden, "written", _named_as_in(golden, "gradient", by_path)))
+
+
+def _named_as_in(golden: Golden, role: Role, by_path: dict[str, Output]) -> dict[str, Output]:
+    """The outputs of tensors that were renamed, fused or split, under the golden's names."""
+    records = {record.path: record for record in golden.record.outputs if record.site.role == role}
+    own = {path: output for path, output in by_path.items() if output.site.role == role}
+    if own.keys() == records.keys() or not own or not golden.tensors:
+        return by_path
+    found = dict(by_path)
+    for field_name, join in (("", rearranged), ("projections", _whole)):  # a sketch cannot be cut
+        now = {p: t for p, output in own.items() if (t := tensors_of(output.fields).get(field_name)) is not None}
+        then = {
+            p: golden.tensors[tensor_name(p, field_name)] for p, each in records.items() if field_name in each.dtypes
+        }
+        parts = join(now, then)
+        for name in {name for part in parts.values() for name in part.names}:
+            del found[name]
+        for path, part in parts.items():
+            if path in found:  # a new parameter has taken the name
+                found[f"{path}'"] = replace(found[path], path=f"{path}'")
+            first = own[part.names[0]]
+            fields = first.fields | {field_name: part.value.contiguous()}
+            found[path] = replace(first, path=path, fields=fields, site=records[path].site)
+    return found
+
+
+def _whole(now: Mapping[str, Tensor], then: Mapping[str, Tensor]) -> dict[str, Part]:
+    return {old: Part((new,), now[new]) for old, new in paired(now, then, math.inf).items()}
 
 
 def _items_in(output: Output) -> list[Output]:

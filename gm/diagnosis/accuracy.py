@@ -6,30 +6,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gm.compare.outputs import Outputs
-from gm.deep.compiled import CompiledFault
-from gm.deep.gaps import GapFault
-from gm.deep.modules import OUTSIDE, ModuleFault
-from gm.deep.operators import OperatorFault, Screen
-from gm.deep.verdict import DeepVerdict, by_the_operators
 from gm.diagnosis.backend import cured_by_a_switch
-from gm.diagnosis.investigation import Finding, Investigation
+from gm.diagnosis.investigation import Explanation, Investigation
 from gm.diagnosis.switches import Switch
+from gm.judge.faults import Fault, OperatorFault
+from gm.judge.operators import Screen
+from gm.judge.verdict import DeepVerdict, by_the_operators
 from gm.names import output_name
 from gm.run.runner import Context, Runner
 from gm.schema import RelativeError
 
+_NEW_CAST = "Look for a new cast to fewer bits"
 
-def find(investigation: Investigation) -> Finding | None:
-    deep, runner = investigation.deep, investigation.runner
-    if deep and deep.operator:
-        found = operator_finding(runner, deep.operator)
-    elif deep and deep.module:
-        found = _module_finding(runner, deep.module)
-    elif deep and deep.gap:
-        return _gap_finding(deep.gap)
-    else:
-        return compiled_finding(deep.compiled) if deep and deep.compiled else None
-    cure = cured_by_a_switch(investigation) if investigation.differences else None
+
+def find(investigation: Investigation) -> Explanation | None:
+    fault = investigation.deep.fault if investigation.deep else None
+    if fault is None:
+        return None
+    found = finding_of(investigation.runner, fault)
+    is_of_a_kernel = isinstance(fault, OperatorFault) or fault.kind in ("module", "kernel")
+    may_be_cured = is_of_a_kernel and investigation.differences and not investigation.has_drifted
+    cure = cured_by_a_switch(investigation) if may_be_cured else None
     if cure is None or not _is_sound_without(investigation, cure):
         return found
     where, summary = " in ".join(filter(None, [cure.name, found.module])), f"It passes with `{cure.code}`."
@@ -48,40 +45,47 @@ def _is_sound_without(investigation: Investigation, switch: Switch) -> bool:
     return not verdict.failed and not verdict.unavailable
 
 
-def operator_finding(runner: Runner, fault: OperatorFault) -> Finding:
-    module = runner.parts.label(fault.call.module)
-    place = " in ".join(filter(None, [fault.operator, module]))
-    summary = f"{place} is unsound on this device: given the same inputs, {_how_far(fault.error, fault.limit)}."
-    return Finding("backend", module or fault.operator, summary, module, operator=fault.operator)
+def finding_of(runner: Runner, fault: Fault | OperatorFault) -> Explanation:
+    module, how_far = runner.parts.label(fault.site.module), _how_far(fault.error, fault.limit)
+    if isinstance(fault, OperatorFault):
+        place = " in ".join(filter(None, [fault.operator, module]))
+        summary = f"{place} is unsound on this device: given the same inputs, {how_far}."
+        return Explanation("backend", module or fault.operator, summary, module, operator=fault.operator)
+    code, name = f"The module {module}" if module else "The code outside the modules", output_name(fault.path)
+    match fault.kind:
+        case "kernel":
+            unseen = "It runs a kernel that is no operator."
+            summary = f"{code} is unsound on this device: given the same inputs, {how_far}. {unseen}"
+            return Explanation("backend", module or "output", summary, module)
+        case "compiled":
+            summary = f"The compiled code is unsound, and the eager code is not: for {name}, {how_far}."
+            return Explanation("backend", "torch.compile", summary)
+        case "gap":
+            moved = f"{name} is {fault.error.rms:.2g} of its size from float64, and was {fault.limit.rms:.2g}"
+            hint = "Look for a change in code that relies on rounding, such as adding a huge constant or a mask."
+            return Explanation("precision", fault.path, f"The code rounds otherwise than it did: {moved}. {hint}")
+        case "overflow":
+            return Explanation("precision", fault.path, f"{fault.path} holds NaN or infinity, and does not in float64.")
+        case "step" if fault.site.phase != "forward":
+            return _in_a_step(runner, fault)
+    hint = f"{_NEW_CAST}, or a difference of nearly equal values."
+    return Explanation("precision", module or "output", f"{code} has lost accuracy: {how_far}. {hint}", module)
 
 
-def compiled_finding(fault: CompiledFault) -> Finding:
-    how_far = _how_far(fault.error, fault.limit)
-    summary = f"The compiled code is unsound, and the eager code is not: for {output_name(fault.path)}, {how_far}."
-    return Finding("backend", "torch.compile", summary)
-
-
-def _gap_finding(fault: GapFault) -> Finding:
-    moved = f"{output_name(fault.path)} is {fault.now:.2g} of its size from float64, and was {fault.recorded:.2g}"
-    hint = "Look for a change in code that relies on rounding, such as adding a huge constant or a mask."
-    return Finding("precision", fault.path, f"The code rounds otherwise than it did: {moved}. {hint}")
-
-
-def _module_finding(runner: Runner, fault: ModuleFault) -> Finding:
-    module = None if fault.module == OUTSIDE else runner.parts.label(fault.module)
-    code, how_far = (
-        f"The module {module}" if module else "The code outside the modules",
-        _how_far(fault.error, fault.limit),
-    )
-    if fault.is_opaque:
-        unseen = "It runs a kernel that is no operator."
-        summary = f"{code} is unsound on this device: given the same inputs, {how_far}. {unseen}"
-        return Finding("backend", module or "output", summary, module)
-    hint = "Look for a new cast to fewer bits, or a difference of nearly equal values."
-    return Finding("precision", module or "output", f"{code} has lost accuracy: {how_far}. {hint}", module)
+def _in_a_step(runner: Runner, fault: Fault) -> Explanation:
+    name, step, error = fault.site.name, fault.site.step, fault.error.rms
+    off = f"{error:.2g} of its size from" if error < 1 else "far from"
+    if fault.site.phase == "backward":
+        what = f"The backward pass of step {step} has lost accuracy: the gradient is {off} float64"
+        hint = f"{name} has the largest error. {_NEW_CAST}, or for values that 16 bits cannot hold."
+    else:
+        what = f"The updates have lost accuracy: after step {step}, {name} is {off} where exact ones would take it"
+        hint = f"{_NEW_CAST} in the weights, their master copies, the gradients or the optimizer's state."
+    limit = f" (limit {fault.limit.rms:.2g})" * bool(fault.limit.rms)
+    return Explanation("precision", name, f"{what}{limit}. {hint}", runner.parts.label(runner.parts.owner_of(name)))
 
 
 def _how_far(error: RelativeError, limit: RelativeError) -> str:
-    if error.rms / limit.rms >= error.worst / limit.worst:
+    if error.rms * limit.worst >= error.worst * limit.rms:
         return f"its result is {error.rms:.2g} of its size from float64 (limit {limit.rms:.2g})"
     return f"its worst element is {error.worst:.2g} of its size from float64 (limit {limit.worst:.2g})"

@@ -6,18 +6,18 @@ import contextlib
 import functools
 import sys
 
-from gm.deep.operators import unsound_operators
 from gm.diagnosis.fingerprints import with_the_same
-from gm.diagnosis.investigation import Finding, Investigation, passes_clearly
+from gm.diagnosis.investigation import Explanation, Investigation, passes_clearly
 from gm.diagnosis.localise import first_module, locate_at_fp32
 from gm.diagnosis.switches import SWITCHES, Switch
 from gm.environment.detect import CPU
+from gm.judge.operators import unsound_operators
 from gm.result import Experiment
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     on_cpu = investigation.runner.device.type == "cpu"
     is_same_function = investigation.deep is not None and investigation.deep.is_same_function
     references = [] if is_same_function else _on_the_cpu(investigation)
@@ -27,7 +27,9 @@ def find(investigation: Investigation) -> Finding | None:
     if cure is not None:
         return _backend(investigation, cure)
     if _only_compiled(investigation):
-        return Finding("backend", "torch.compile", "It passes when run eagerly, so the fault is in the compiled code.")
+        return Explanation(
+            "backend", "torch.compile", "It passes when run eagerly, so the fault is in the compiled code."
+        )
     if is_sound and not (on_cpu and investigation.same_machine):
         return _backend(investigation, None)
     if is_sound or any(reference.outcome == "fail" for reference in references) or investigation.same_machine:
@@ -67,7 +69,7 @@ def _only_compiled(investigation: Investigation) -> bool:
     )
 
 
-def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
+def _backend(investigation: Investigation, cure: Switch | None) -> Explanation:
     runner, operator = investigation.runner, None
     module = locate_at_fp32(investigation, runner.device, investigation.strict)
     if module is None:  # a trace takes torch off the fused path
@@ -79,15 +81,17 @@ def _backend(investigation: Investigation, cure: Switch | None) -> Finding:
     )
     if cure is None:
         summary = f"{text}: in float64, or on the CPU, it passes. No switch cures it."
-        return Finding("backend", module, summary, module, None, operator)
+        return Explanation("backend", module, summary, module, None, operator)
     where = " in ".join(filter(None, [cure.name, module]))
-    return Finding("backend", where, f"{text}. It passes with `{cure.code}`.", module, cure.name, operator)
+    return Explanation("backend", where, f"{text}. It passes with `{cure.code}`.", module, cure.name, operator)
 
 
-def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
+def _model(investigation: Investigation, passes_in_float64: bool) -> Explanation:
     if investigation.golden.record.origin == "imported":
         summary = "The golden was imported, so gm cannot tell whether the code, the weights or the inputs differ."
-        return Finding("unknown", None, f"{summary} If it was made under TF32 or autocast, import it with --precision.")
+        return Explanation(
+            "unknown", None, f"{summary} If it was made under TF32 or autocast, import it with --precision."
+        )
     golden = investigation.on_cpu or investigation.strict
     module = locate_at_fp32(investigation, CPU if investigation.on_cpu else investigation.runner.device, golden)
     first = first_module(investigation, module)
@@ -95,14 +99,14 @@ def _model(investigation: Investigation, passes_in_float64: bool) -> Finding:
         module = None if investigation.golden.record.rounds_itself else module  # 16-bit noise hides where it starts
         place = f" It starts in {module}." if module else " No single module is over its limit."
         summary = f"It is the same function in float64, so the code has lost accuracy.{place}"
-        return Finding("precision", module or investigation.differences[0].path, summary, module)
+        return Explanation("precision", module or investigation.differences[0].path, summary, module)
     if passes_in_float64:
-        return Finding("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}")
+        return Explanation("model", module, f"The code lost accuracy: only in float64 does it still pass. {first}")
     shown = (
         "it fails on the CPU too"
         if investigation.on_cpu and investigation.runner.device.type != "cpu"
         else "the code computes something else"
     )
-    return Finding(
+    return Explanation(
         "model", module or investigation.differences[0].path, f"{with_the_same(investigation)}, {shown}. {first}"
     )

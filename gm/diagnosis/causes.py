@@ -18,17 +18,17 @@ from gm.diagnosis import (
     nondeterministic,
     precision,
     reference,
-    steps,
     structure,
 )
-from gm.diagnosis.investigation import Finding, Investigation
+from gm.diagnosis.investigation import Explanation, Investigation
 from gm.result import Diagnosis, Difference
+from gm.schema import Phase
 
 _AT_THE_START = ("weights", "inputs")  # these causes come before any step
-_NO_EVIDENCE = Finding("unknown", None, "The probes that would tell the model from the device could not run.")
+_NO_EVIDENCE = Explanation("unknown", None, "The probes that would tell the model from the device could not run.")
 
 
-def _too_tight(investigation: Investigation) -> Finding | None:
+def _too_tight(investigation: Investigation) -> Explanation | None:
     """A user's tolerance below the rounding noise fails everywhere, and no re-run can say more than that."""
     outputs = investigation.run.outputs
     if not any(output.tolerance for output in outputs):
@@ -36,14 +36,18 @@ def _too_tight(investigation: Investigation) -> Finding | None:
     if failures(outputs.without_tolerance(), investigation.golden, investigation.key.precision):
         return None
     summary = "The difference is within the measured rounding noise, and your tolerance is tighter than that."
-    return Finding("unknown", None, summary)
+    return Explanation("unknown", None, summary)
 
 
-Find = Callable[[Investigation], Finding | None]
+Find = Callable[[Investigation], Explanation | None]
 
 
 def _if_outputs_differ(find: Find) -> Find:
     return lambda investigation: find(investigation) if investigation.differences else None
+
+
+def _if_outputs_tell(find: Find) -> Find:
+    return lambda investigation: None if investigation.has_drifted else _if_outputs_differ(find)(investigation)
 
 
 CAUSES: tuple[Find, ...] = (
@@ -54,10 +58,9 @@ CAUSES: tuple[Find, ...] = (
     fingerprints.inputs,
     impurity.find,
     _if_outputs_differ(draws.find),
-    steps.find,
-    _if_outputs_differ(nondeterministic.find),
+    _if_outputs_tell(nondeterministic.find),
     reference.find,
-    _if_outputs_differ(precision.set_by_the_model),
+    _if_outputs_tell(precision.set_by_the_model),
     accuracy.find,
     _too_tight,
     precision.find,
@@ -94,8 +97,8 @@ def _mask_over(investigation: Investigation) -> str | None:
     return masked_by(investigation.run.outputs, investigation.golden, investigation.key.precision, inputs)
 
 
-def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: int) -> Diagnosis:
-    step, phase = steps.moment_of(investigation) if finding and finding.cause not in _AT_THE_START else (None, None)
+def diagnosis_of(investigation: Investigation, finding: Explanation | None, passes: int) -> Diagnosis:
+    step, phase = _moment_of(investigation) if finding and finding.cause not in _AT_THE_START else (None, None)
     return Diagnosis(
         step=step,
         phase=phase,
@@ -109,7 +112,16 @@ def diagnosis_of(investigation: Investigation, finding: Finding | None, passes: 
         module_class=_class_of(investigation, finding.module) if finding and finding.module else None,
         switch=finding.switch if finding else None,
         operator=finding.operator if finding else None,
+        other_draws=finding is not None and finding.other_draws,
     )
+
+
+def _moment_of(investigation: Investigation) -> tuple[int | None, Phase | None]:
+    """The step and the phase at which a run fails, whatever the cause. Only the deep checks can tell the phase."""
+    site = investigation.deep.site if investigation.deep else None
+    if site and investigation.runner.yields:
+        return site.step or 0, site.phase
+    return min((each.site.step for each in investigation.differences if each.site.step is not None), default=None), None
 
 
 def _class_of(investigation: Investigation, label: str) -> str:
@@ -120,5 +132,5 @@ def _class_of(investigation: Investigation, label: str) -> str:
 
 def diagnose_values(differences: Sequence[Difference], advice: str) -> Diagnosis:
     """With no model to run again, only a change of structure can be shown."""
-    found = structure.finding_in(differences) or Finding("unknown", None, f"gm saw only the values. {advice}")
+    found = structure.finding_in(differences) or Explanation("unknown", None, f"gm saw only the values. {advice}")
     return Diagnosis(cause=found.cause, where=found.where, summary=found.summary)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gm.diagnosis.investigation import Finding, Investigation
-from gm.result import OTHER_DRAWS, Experiment
+from gm.diagnosis.investigation import Explanation, Investigation
+from gm.result import Experiment
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     runner, record, key = investigation.runner, investigation.golden.record, investigation.key
     is_elsewhere = key.backend != record.key.backend or (key.backend != "cpu" and key.arch != record.key.arch)
     place = runner.unportable or record.unportable
@@ -19,5 +19,5 @@ def find(investigation: Investigation) -> Finding | None:
         summary = f"gm cannot make the draws of {place} portable, and they differ on this device."
     else:
         return None
-    investigation.note(Experiment(OTHER_DRAWS, "fail", "not those of the golden"), "fingerprint")
-    return Finding("random", place, summary)
+    investigation.note(Experiment("draws", "fail", "not those of the golden"), "fingerprint")
+    return Explanation("random", place, summary, other_draws=True)

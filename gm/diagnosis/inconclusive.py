@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from gm.diagnosis.investigation import Finding, Investigation
+from gm.diagnosis.investigation import Explanation, Investigation
 from gm.outcome import decide
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     deep = investigation.deep
     if deep is None or decide(deep.outcomes(investigation.differences)) != "inconclusive":
         return None
-    return Finding(
+    return Explanation(
         "inconclusive", None, f"A deep check could not be made: {next(iter(deep.unavailable.values())).rstrip('.')}."
     )

@@ -10,24 +10,26 @@ import msgspec
 from gm.compare.differences import distances
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
-from gm.deep.passes import DeepPasses
-from gm.deep.verdict import DeepVerdict
+from gm.judge.passes import Passes
+from gm.judge.reference import float64_for
+from gm.judge.verdict import DeepVerdict
 from gm.key import Key
 from gm.result import Difference, Experiment, ExperimentKind, Layer
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
-from gm.run.runner import Run, Runner
+from gm.run.runner import RealPass, Runner
 from gm.schema import Cause, Golden
 
 
 @dataclass(frozen=True)
-class Finding:
+class Explanation:
     cause: Cause
     where: str | None
     summary: str
     module: str | None = None
     switch: str | None = None
     operator: str | None = None
+    other_draws: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class ModuleCall:
 
 @dataclass
 class Investigation:
-    passes: DeepPasses
-    run: Run
+    passes: Passes
+    run: RealPass
     key: Key
     expected: Expectation
     differences: list[Difference]  # of the output check
@@ -65,7 +67,12 @@ class Investigation:
 
     @property
     def float64(self) -> Float64:
-        return self.passes.float64(self.run.flags)
+        return float64_for(self.passes, self.run.flags, self.expected)
+
+    @property
+    def has_drifted(self) -> bool:
+        """Whether the deep checks have failed a run, on whose real values no experiment then says anything."""
+        return self.runner.yields and self.deep is not None and self.deep.failed
 
     @property
     def golden(self) -> Golden:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
-from gm.deep.passes import Pass
 from gm.diagnosis.investigation import Investigation, ModuleCall
+from gm.judge.passes import Pass
 from gm.result import Experiment, Layer
+from gm.run.alignment import aligned
 from gm.run.blame import Unavailable
 from gm.run.trace import Trace, distance
 from gm.schema import Golden
@@ -24,6 +25,14 @@ _LEAST_NORM_NOISE = 1e-6  # two probes can agree on a norm by luck, so it gets t
 # A fault is largest against the noise where it starts, but may be under the limit there. One that raises the drift
 # this many times over all before it, and to this share of the limit, is taken for the start.
 _JUMP, _NEAR = 4, 0.2
+
+
+@dataclass(frozen=True)
+class Divergence:
+    module: str | None = None  # the one to blame
+    layers: list[Layer] = field(default_factory=list)  # every module call's drift
+    call: ModuleCall | None = None  # at which that starts, in a forward pass
+    is_backward: bool = False
 
 
 def locate(investigation: Investigation, golden: Golden | None, run: Pass) -> str | None:
@@ -41,9 +50,8 @@ def locate_in(investigation: Investigation, golden: Golden | None, take: Callabl
     except Unavailable as error:
         investigation.note(Experiment("trace", "unavailable", str(error)))
         return None
-    module, investigation.layers, investigation.call = first_divergence(
-        now, stored, rounds_itself=golden.record.rounds_itself
-    )
+    found = first_divergence(now, stored, rounds_itself=golden.record.rounds_itself)
+    module, investigation.layers, investigation.call = parts.label(found.module), found.layers, found.call
     investigation.is_traced_wholly = not (now.is_cut or stored.is_cut)
     is_all_scripted = isinstance(parts.roots.get(""), torch.jit.ScriptModule) and module == parts.label("")
     return None if is_all_scripted else module
@@ -74,21 +82,19 @@ def first_module(investigation: Investigation, module: str | None) -> str:
     if not investigation.layers:
         return "gm has no trace of the modules to compare, so it cannot name one."
     if not investigation.is_traced_wholly:
-        return "The trace holds only the first module calls, and the difference starts after those."
-    return "No module's output differs, of those that are dense and floating-point."
+        return "The trace leaves out the later calls of each module, and the difference starts in one of those."
+    return "No module's output differs, of those that are floating-point."
 
 
-def first_divergence(
-    now: Trace, stored: Trace, *, rounds_itself: bool
-) -> tuple[str | None, list[Layer], ModuleCall | None]:
-    """The module to blame, every module call's drift, and the call at which that starts.
+def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> Divergence:
+    """Where a trace starts to differ from another.
 
     A module whose output differs although its input does not is to blame itself. If its input differs already, the
     blame goes to the code that made that input: a module that is new, or else the one that called it.
     """
-    pairs = dict(_aligned(now, stored))
+    pairs = aligned(now, stored)
     if not pairs:
-        return None, [], None
+        return Divergence()
     mine, theirs = torch.tensor(list(pairs), device="cpu"), torch.tensor(list(pairs.values()), device="cpu")
     size = stored.prints[theirs, 0].double()
     moved, limit = _moved_and_limit(
@@ -106,8 +112,19 @@ def first_divergence(
         if now.events[at].leaving and not now.events[at].backward
     ]
     start = _start(ratios)
-    blamed = None if start is None else _blamed(now, start, set(pairs))
-    return None if blamed is None else _label(now, blamed), layers, None if start is None else _call_at(now, start)
+    if start is None:
+        return Divergence(layers=layers)
+    blamed = _blamed(now, start, lambda at: at in pairs or _occurs_in(stored, now.prints[at], rounds_itself))
+    return Divergence(blamed, layers, _call_at(now, start), now.events[start].backward)
+
+
+def _occurs_in(stored: Trace, row: Tensor, rounds_itself: bool) -> bool:
+    """Whether a tensor is vouched for by any of the stored ones, whatever module that belongs to."""
+    size = stored.prints[:, 0].double()
+    moved, limit = _moved_and_limit(
+        distance(row.expand_as(stored.prints), stored.prints), stored.noise, size, rounds_itself
+    )
+    return bool(((moved <= limit) & (limit < size)).any())
 
 
 def _call_at(trace: Trace, start: int) -> ModuleCall | None:
@@ -138,11 +155,11 @@ def _start(ratios: dict[int, float]) -> int | None:
     return jump
 
 
-def _blamed(trace: Trace, start: int, known: set[int]) -> str | None:
+def _blamed(trace: Trace, start: int, is_known: Callable[[int], bool]) -> str | None:
     if (event := trace.events[start]).backward:
         return event.module if event.leaving else _caller(trace, event.module)
     first_new = start
-    while first_new and first_new - 1 not in known:
+    while first_new and not is_known(first_new - 1):
         first_new -= 1
     stack: list[int] = []
     for at, event in enumerate(trace.events[:start]):
@@ -150,7 +167,7 @@ def _blamed(trace: Trace, start: int, known: set[int]) -> str | None:
             stack.append(at)
         elif stack:
             entered = stack.pop()
-            if entered >= first_new and not torch.equal(trace.prints[entered], trace.prints[at]):
+            if at >= first_new and not torch.equal(trace.prints[entered], trace.prints[at]):
                 return event.module
     return trace.events[stack[-1]].module if stack else None
 
@@ -166,28 +183,6 @@ def _caller(trace: Trace, module: str) -> str | None:
         elif stack:
             stack.pop()
     return stack[-1] if stack else None
-
-
-def _aligned(now: Trace, stored: Trace) -> Iterator[tuple[int, int]]:
-    """Events that stand for the same call: by module name, or, if modules were renamed, by class and order."""
-    by_name = [[(event.module, event.leaving, event.backward) for event in trace.events] for trace in (now, stored)]
-    by_class = [
-        [(trace.modules[event.module], event.leaving, event.backward) for event in trace.events]
-        for trace in (now, stored)
-    ]
-    by_both = [list(zip(names, classes, strict=True)) for names, classes in zip(by_name, by_class, strict=True)]
-    if sorted(by_both[0]) == sorted(by_both[1]):  # the same calls, perhaps in another order
-        orders = (sorted(range(len(calls)), key=calls.__getitem__) for calls in by_both)
-        yield from sorted(zip(*orders, strict=True))
-        return
-    if by_name[0] == by_name[1] or by_class[0] == by_class[1]:
-        yield from enumerate(range(len(now.events)))
-        return
-    options = [
-        difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks() for a, b in (by_both, by_class)
-    ]  # type: ignore[arg-type]
-    for block in max(options, key=lambda blocks: sum(found.size for found in blocks)):
-        yield from ((block.a + step, block.b + step) for step in range(block.size))
 
 
 def _label(trace: Trace, name: str) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from gm.compare.differences import distances
 from gm.compare.outputs import with_values
-from gm.diagnosis.investigation import Finding, Investigation, experiment_of
+from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
 from gm.result import Experiment
 from gm.run.blame import Unavailable
@@ -22,7 +22,7 @@ _REPEATS = 2  # two atomic sums over a thousand elements have never been seen to
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     repeat = _repeat(investigation)
     if repeat.outcome != "fail":
         return None
@@ -31,7 +31,7 @@ def find(investigation: Investigation) -> Finding | None:
     by = f" by {repeat.error:.2g}" if repeat.error else ""
     first = f", first at {place}" if place else ""
     summary = f"Two runs from the same state and seed differ{by}{first}. {_cure(investigation)}"
-    return Finding("nondeterministic", operator or module, summary.strip())
+    return Explanation("nondeterministic", operator or module, summary.strip())
 
 
 @contextlib.contextmanager
@@ -65,7 +65,9 @@ def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
             first, second = (
                 Trace.take(runner.parts, lambda h: runner.again(investigation.run.flags, within=h)) for _ in "12"
             )
-            return None, first_divergence(first, second.with_noise([second]), rounds_itself=False)[0]
+            return None, runner.parts.label(
+                first_divergence(first, second.with_noise([second]), rounds_itself=False).module
+            )
     return (twice.culprit[0], runner.parts.label(twice.culprit[1])) if twice.culprit else (None, None)
 
 

@@ -10,22 +10,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gm.compare.outputs import Outputs
-from gm.diagnosis.investigation import Finding, Investigation, experiment_of, passes_clearly
+from gm.diagnosis.investigation import Explanation, Investigation, experiment_of, passes_clearly
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.result import Experiment
 from gm.run.blame import Unavailable, theirs
 
 
-def set_by_the_model(investigation: Investigation) -> Finding | None:
+def set_by_the_model(investigation: Investigation) -> Explanation | None:
     own = _flags_seen(investigation) if investigation.strict else investigation.run.flags
     return None if own == investigation.run.flags else _cured_by_strict_fp32(investigation, own)
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     return _cured_by_strict_fp32(investigation, investigation.run.flags) if investigation.strict else None
 
 
-def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Finding | None:
+def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Explanation | None:
     settings = _one_by_one(own)
     if not settings:
         return None
@@ -43,7 +43,7 @@ def _cured_by_strict_fp32(investigation: Investigation, own: Flags) -> Finding |
     culprit = max(settings, key=lambda name: (alone[name].ratio or 0.0) if alone else 0.0)
     by_model = culprit not in _one_by_one(investigation.run.flags)
     who = "which the model switches on for itself" if by_model else "which is on"
-    return Finding(
+    return Explanation(
         "precision", culprit, f"It passes at strict fp32. The difference comes from {culprit}, {who}.", switch=culprit
     )
 

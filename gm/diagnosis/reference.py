@@ -1,61 +1,96 @@
-"""`model`: in float64 the code computes something else. `backend`: it does so only on this device."""
+"""`model`: in float64 the code computes something else. `backend`: it does so only on this device, or at 16 bits."""
 
 from __future__ import annotations
 
 from gm.compare.differences import is_identical
-from gm.deep.reference import reference_failures, tipped_in
 from gm.diagnosis.fingerprints import with_the_same
-from gm.diagnosis.investigation import Finding, Investigation, experiment_of
+from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_module, locate_in
 from gm.environment.detect import CPU
+from gm.judge.departure import Departure, departure
+from gm.judge.ties import tipped_in
+from gm.names import output_name
 from gm.result import Experiment
 from gm.run.blame import Unavailable
-from gm.run.float64 import Float64
+from gm.schema import Site
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _WORTH_A_COPY = 50_000_000  # parameters: 200 MB in float32, for an experiment that only chooses between two causes
 
+_Place = tuple[str | None, str | None, str]  # `where`, the module, and a sentence on what differs
 
-def find(investigation: Investigation) -> Finding | None:
+
+def find(investigation: Investigation) -> Explanation | None:
     deep, stored, float64 = investigation.deep, investigation.expected.reference, investigation.float64
     if deep is None or stored is None or "reference" not in deep.checks:
         return None
     investigation.note(experiment_of("float64", deep.differences))
-    if not deep.differences:
+    if not deep.departure:
         return None
-    on_cpu = (
-        _on_the_cpu(investigation, deep.slack) if investigation.on_cpu and float64.run().way.device != CPU else None
-    )
-    module = locate_in(investigation, stored, float64.trace)
-    gradients = [each.path for each in deep.differences if each.path.startswith("grad.")]
-    if module is None and len(gradients) == len(deep.differences):
-        module = _owner_of(investigation, gradients[0].removeprefix("grad."))
-    first = first_module(investigation, module)
+    is_elsewhere = investigation.on_cpu and float64.run().way.device != CPU
+    on_cpu, start = _on_the_cpu(investigation, deep.slack) if is_elsewhere else None, deep.departure.start
+    where, module, first = _in_a_run(investigation, deep.departure, start) if start else _in_a_pass(investigation)
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
-    if _passes_in_float32(investigation, deep.slack):
+    if not start and _passes_in_float32(investigation, deep.slack):
         fault = "The fault is in code that runs only at 16 bits: without those it passes."
-        return Finding("backend", module, f"{fault} {first}", module)
+        return Explanation("backend", where, f"{fault} {first}", module)
     if on_cpu and on_cpu.outcome == "pass":
         fault = f"The fault is on this {investigation.key.backend} device's path: in float64 it passes on the CPU."
-        return Finding("backend", module, f"{fault} {first}", module)
+        return Explanation("backend", where, f"{fault} {first}", module)
     shown = "it fails on the CPU too" if on_cpu and on_cpu.outcome == "fail" else "the code computes something else"
     if modules := sorted(investigation.runner.parts.label(name) or "The model" for name in float64.run().coarse):
         first += f" {modules[0]} runs a 16-bit kernel that gm cannot see, and other rounding in that fails too."
-    if not stored.record.has_twins and is_identical(investigation.run.outputs, investigation.golden):
+    if not stored.record.has_twins and not start and is_identical(investigation.run.outputs, investigation.golden):
         first += " If no code has changed, the stored reference, which an earlier gm made, never was its function."
-    where = module or deep.differences[0].path
-    return Finding("model", where, f"{with_the_same(investigation)}, {shown}. {first}", module)
+    opening = "From the same start" if start else with_the_same(investigation)
+    return Explanation("model", where or deep.differences[0].path, f"{opening}, {shown}. {first}", module)
+
+
+def _in_a_pass(investigation: Investigation) -> _Place:
+    assert investigation.deep is not None
+    module, sites = _traced(investigation), [each.site for each in investigation.deep.differences]
+    if module is None and all(site.role == "gradient" for site in sites):  # no trace holds a parameter's gradient
+        module = _owner_of(investigation, sites[0].name)
+    return module, module, first_module(investigation, module)
+
+
+def _in_a_run(investigation: Investigation, found: Departure, start: Site) -> _Place:
+    where, module, what = _at(investigation, found, start)
+    moment = f"The run is as it was up to step {start.step}, where" if start.step else "In step 0,"
+    return where, module, f"{moment} {what}."
+
+
+def _at(investigation: Investigation, found: Departure, site: Site) -> _Place:
+    parts, name = investigation.runner.parts, site.name
+    if site.role == "result":
+        path = found.differences[0].path
+        return path, None, f"{output_name(path)} differs first, although no module's output does"
+    if site.role == "input":
+        module = parts.label(site.module)
+        return module, module, f"the input of {module} differs, by the code before that call"
+    traced = _traced(investigation) if site.step == 0 and site.role != "update" and not site.call else None
+    if site.role == "output":
+        module = traced or parts.label(site.module)
+        return module, module, f"the first module that differs is {module}"
+    if site.role == "update":
+        return name, _owner_of(investigation, name), f"{name} is updated otherwise, from the same outputs and gradients"
+    if traced and traced != parts.label("" if "" in parts.roots else None):
+        return traced, traced, f"the backward pass first differs in {traced}, and so does the gradient of {name}"
+    return name, _owner_of(investigation, name), f"the gradient of {name} differs, although no module's output does"
+
+
+def _traced(investigation: Investigation) -> str | None:
+    return locate_in(investigation, investigation.expected.reference, investigation.float64.trace)
 
 
 def _on_the_cpu(investigation: Investigation, slack: float) -> Experiment:
     assert investigation.expected.reference is not None
     try:
-        outputs = Float64(investigation.runner, CPU, investigation.float64.autocast).run().outputs
+        found = departure(investigation.float64.on_the_cpu().run().outputs, investigation.expected.reference, slack)
     except Unavailable as error:
         return investigation.note(Experiment("CPU float64", "unavailable", str(error)))
-    found = reference_failures(outputs, investigation.expected.reference, slack)
-    return investigation.note(experiment_of("CPU float64", found))
+    return investigation.note(experiment_of("CPU float64", found.differences if found else []))
 
 
 def _passes_in_float32(investigation: Investigation, slack: float) -> bool:
@@ -66,12 +101,11 @@ def _passes_in_float32(investigation: Investigation, slack: float) -> bool:
     if not has_16_bits or sum(tensor.numel() for tensor in tensors) > _WORTH_A_COPY:
         return False
     try:
-        return not reference_failures(investigation.float64.in_float32(), source.reference, slack)
+        return not departure(investigation.float64.in_float32(), source.reference, slack)
     except Unavailable:
         return False
 
 
-def _owner_of(investigation: Investigation, parameter: str) -> str | None:
-    """Where only the gradients of parameters differ, no trace shows it, and their own module is at fault."""
-    parts, owner = investigation.runner.parts, parameter.rpartition(".")[0]
-    return parts.label(owner) if parameter in parts.state() and owner in parts.modules() else None
+def _owner_of(investigation: Investigation, tensor: str) -> str | None:
+    parts = investigation.runner.parts
+    return parts.label(parts.owner_of(tensor))

@@ -13,12 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from gm.deep.errors import TF32_UNIT, unit_of
-from gm.deep.modules import floor_of
-from gm.deep.operators import OperatorFault, unsound_operators
 from gm.diagnosis.switches import SWITCHES
 from gm.environment.flags import Flags
 from gm.errors import UsageError
+from gm.judge.errors import TF32_UNIT, unit_of
+from gm.judge.faults import OperatorFault
+from gm.judge.modules import floor_of
+from gm.judge.operators import unsound_operators
 from gm.key import Key
 from gm.result import Diagnosis
 from gm.run.runner import Runner
@@ -84,7 +85,7 @@ with torch.backends.__allow_nonbracketed_mutation():  # the flags stay free, wha
 
 
 @dataclass(frozen=True)
-class Source:
+class CaseAddress:
     """The case that builds a model again."""
 
     root: Path
@@ -103,7 +104,7 @@ class _Shown:
 
 
 def write_repro(
-    folder: Path, runner: Runner, flags: Flags, key: Key, diagnosis: Diagnosis, source: Source | None = None
+    folder: Path, runner: Runner, flags: Flags, key: Key, diagnosis: Diagnosis, source: CaseAddress | None = None
 ) -> Path:
     """A script for the operator at fault, or else for the module that the diagnosis names."""
     repro = _Repro(folder, runner, flags, key, source)
@@ -121,7 +122,7 @@ def write_repro(
 class _Repro:
     """Writes a script, and runs it to see that it shows the fault."""
 
-    def __init__(self, folder: Path, runner: Runner, flags: Flags, key: Key, source: Source | None) -> None:
+    def __init__(self, folder: Path, runner: Runner, flags: Flags, key: Key, source: CaseAddress | None) -> None:
         self._folder, self._runner, self._flags, self._key, self._source = folder, runner, flags, key, source
 
     def of_operator(self, fault: OperatorFault, switch: str | None) -> Path:

@@ -9,18 +9,18 @@ import torch
 
 from gm.compare.differences import distances
 from gm.compare.expectation import Expectation
-from gm.deep.operators import unsound_operators
 from gm.diagnosis import impurity, nondeterministic
-from gm.diagnosis.accuracy import operator_finding
+from gm.diagnosis.accuracy import finding_of
 from gm.diagnosis.causes import diagnose, diagnosis_of
-from gm.diagnosis.investigation import Finding, Investigation, experiment_of
+from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
-from gm.measure.steps import measurement_of
+from gm.judge.operators import unsound_operators
+from gm.judge.passes import Passes
+from gm.measure.golden import Measurement
 from gm.result import Diagnosis, Difference
 from gm.run.blame import Unavailable
-from gm.run.runner import Run, Runner
-from gm.steps.passes import passes_of
+from gm.run.runner import RealPass, Runner
 
 _WAIVED = frozenset({"nonfinite", "vacuous", "unstable", "blunt"})  # they make a bad golden, but this one is not kept
 
@@ -37,19 +37,19 @@ def diagnose_model(runner: Runner) -> tuple[Diagnosis, list[Difference]]:
         runner.rewind()
 
 
-def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Difference]]:
+def _against_the_cpu(runner: Runner, run: RealPass) -> tuple[Diagnosis, list[Difference]]:
     device: torch.device = CPU
     try:
         reference = runner.again(STRICT, device=CPU)
     except Unavailable:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
-    measurement = measurement_of(passes_of(runner, device), "fp32", reference, quick=True)
+    measurement = Measurement(Passes(runner, device), "fp32", reference, quick=True)
     golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]
     on_cpu = golden if device == CPU else None
     investigation = Investigation(
-        passes_of(runner, runner.device),
+        Passes(runner, runner.device),
         run,
         detect_key(runner.device, "fp32"),
         Expectation(golden, "fp32"),
@@ -68,10 +68,10 @@ def _against_the_cpu(runner: Runner, run: Run) -> tuple[Diagnosis, list[Differen
     return diagnosis, []
 
 
-def _unsound_operator(runner: Runner, run: Run) -> Finding | None:
+def _unsound_operator(runner: Runner, run: RealPass) -> Explanation | None:
     """At 16 bits the outputs can agree although a kernel is wrong."""
     try:
-        faults = [] if runner.yields else unsound_operators(runner, run.flags)
+        faults = unsound_operators(runner, run.flags)
     except Unavailable as error:
-        return Finding("inconclusive", None, f"The operator check could not be made: {error}.")
-    return operator_finding(runner, faults[0]) if faults else None
+        return Explanation("inconclusive", None, f"The operator check could not be made: {error}.")
+    return finding_of(runner, faults[0]) if faults else None

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gm.diagnosis.investigation import Finding, Investigation
+from gm.diagnosis.investigation import Explanation, Investigation
 from gm.result import Difference
 
 
-def find(investigation: Investigation) -> Finding | None:
+def find(investigation: Investigation) -> Explanation | None:
     return finding_in(investigation.differences)
 
 
-def finding_in(differences: Sequence[Difference]) -> Finding | None:
+def finding_in(differences: Sequence[Difference]) -> Explanation | None:
     first = next((difference for difference in differences if difference.kind == "structure"), None)
     return (
-        Finding("structure", first.path, f"The result has another form: {first.path} {first.detail}.")
+        Explanation("structure", first.path, f"The result has another form: {first.path} {first.detail}.")
         if first
         else None
     )

@@ -13,7 +13,7 @@ from gm.compare.comparators.base import field_path, leaf_difference, tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.kernel import clipped
 from gm.compare.magnitudes import mask_threshold
-from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
 from gm.key import Precision
 from gm.names import output_name
 from gm.result import UNBOUNDED, Difference
@@ -22,16 +22,20 @@ from gm.tensors.kinds import comparable, is_inexact, widened
 
 _BY_POSITION = ("elementwise", "masked", "sketch")  # comparators whose fields line up element by element
 _LOSSLESS = 1e-6  # an RMS error that float32's own rounding explains
+_PART_BUDGETS = 8  # times the budget: under int8 and int4 weights, the worst row was under 3 times the whole's error
+_MOST_OF_A_PART = 0.75  # of its size, so that one which is lost fails under any usual budget
+_LEAST_IN_A_PART = 4  # elements
 _DEVIATIONS = 4  # rows are matched under a limit for each element, and 1 normal error in 16,000 exceeds 4 RMS
 
 
 def spent(outputs: Outputs, golden: Golden, precision: Precision, budget: float) -> list[Difference]:
     """How much of the budget each output takes, worst first, whether it is over or not."""
+    outputs = as_recorded(outputs, golden)
     loose = outputs.without_tolerance()
     if broken := [each for each in failures(loose, golden, precision, check_dtypes=False) if each.kind == "structure"]:
         return broken
     found = [
-        msgspec.structs.replace(difference, source="budget")
+        msgspec.structs.replace(difference, source="budget", site=expected.site)
         for expected in stored_outputs(golden, metrics_of(outputs))
         for difference in _differences(outputs.by_path[expected.path], expected, precision, budget)
     ]
@@ -87,7 +91,10 @@ def _differences(actual: Output, expected: Output, precision: Precision, budget:
         if not isinstance(leaf, Tensor) or not isinstance(before, Tensor) or not before.numel():
             yield leaf_difference(path, leaf, before, None, "budget")
         elif is_inexact(before):
-            yield _over(path, _error(leaf, before), budget, "an RMS error of {} of its size")
+            whole = _over(path, _error(leaf, before), budget, "an RMS error of {} of its size")
+            most = max(min(_PART_BUDGETS * budget, _MOST_OF_A_PART), 2 * budget)
+            part = _over(path, _worst_part(leaf, before), most, "an RMS error of {} in one row, column or channel")
+            yield part if part.failed and not whole.failed else whole
         else:
             share = float((comparable(leaf) != comparable(before)).double().mean())
             yield _over(path, share, budget, "{} of its elements differ")
@@ -101,6 +108,22 @@ def _over(path: str, error: float, budget: float, words: str) -> Difference:
     )
     ratio = clipped(error / budget)
     return Difference(path=path, kind="distance", ratio=ratio, detail=detail, error=clipped(error), limit=budget)
+
+
+def _worst_part(actual: Tensor, expected: Tensor) -> float:
+    """Beside the part's own size, or the typical one if that is larger. The parts are the slices, and the last axis."""
+    before = widened(comparable(expected))
+    counted = before.abs() < mask_threshold(before.abs())
+    errors, sizes = (
+        each.abs().masked_fill(~counted, 0).square() for each in (widened(comparable(actual)) - before, before)
+    )
+    axes = range(before.ndim)
+    worst = 0.0
+    for summed in {*(tuple(other for other in axes if other != axis) for axis in axes), tuple(axes[-1:])} - {()}:
+        if math.prod(before.shape[axis] for axis in summed) >= _LEAST_IN_A_PART:
+            size = sizes.sum(summed)
+            worst = max(worst, float((errors.sum(summed) / size.clamp(min=float(size.mean()))).nan_to_num(0).max()))
+    return worst**0.5
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:

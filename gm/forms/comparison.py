@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 import torch
 
 from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, is_beside, split_tree, to_records, with_values
+from gm.compare.outputs import Outputs, split_tree, to_records, with_values
 from gm.forms.eager import Eager, without_gradients
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute, Product
 from gm.forms.localise.shards import split_axis
-from gm.forms.source import Recipe
+from gm.forms.source import Conditions
 from gm.result import Check, Difference
+from gm.run.steps.prints import StepOutputs
 from gm.schema import Golden
 
 
 @dataclass(frozen=True)
-class Standard:
+class EagerPass:
     """What the eager model passed against, and how."""
 
     expected: Expectation
@@ -35,7 +35,7 @@ class Standard:
 class Comparison:
     """One run of a form against one golden."""
 
-    recipe: Recipe
+    conditions: Conditions
     golden: Golden
     ranks: list[Outputs]
     by_rank: list[list[Difference]]
@@ -43,10 +43,10 @@ class Comparison:
 
     @property
     def differences(self) -> list[Difference]:
-        """The worst of each output over the ranks."""
+        """The worst of each output over the ranks, in the order of the phases."""
         found = sorted((each for own in self.by_rank for each in own), key=lambda each: each.ratio)
         worst = {(each.path, each.kind): each for each in found}.values()
-        return sorted(worst, key=lambda each: (each.kind != "structure", -each.ratio))
+        return sorted(worst, key=lambda each: (each.kind != "structure", each.site.order, -each.ratio))
 
     @property
     def failed(self) -> bool:
@@ -67,18 +67,27 @@ class FormVerdict:
     decisive: Comparison  # one that failed, at fp32 if there is one; else any
     checks: tuple[Check, ...]
     sees: float
-    gap: str | None = None  # why no float32 copy was checked
+    obstacle: str | None = None  # why no copy with more bits was checked
+    is_coarse: bool = False  # `sees` is that of its own 16-bit code, which the copy does not run
     tie: str | None = None
     caveats: tuple[str, ...] = ()
 
 
 class FormRuns:
-    """One form of one model. No recipe is converted twice."""
+    """One form of one model. None is converted twice under the same conditions."""
 
     def __init__(self, engine: Engine, execute: Execute, eager: Eager) -> None:
         self.engine, self.execute, self.eager = engine, execute, eager
-        self.products = functools.cache(execute)
+        self._products: dict[Conditions, list[Product]] = {}
         self.has_gradients = eager.options.backward and engine.has_gradients
+
+    def products(self, conditions: Conditions) -> list[Product]:
+        """A second call brings the result of the first along."""
+        if conditions not in self._products:
+            found = self._products[conditions] = self.execute(conditions)
+            if firsts := [product.first for product in found if product.first]:
+                self._products.setdefault(replace(conditions, is_second=False), firsts)
+        return self._products[conditions]
 
     def without_gradients(self) -> FormRuns:
         runs = copy.copy(self)
@@ -86,29 +95,36 @@ class FormRuns:
         return runs
 
     def compare(
-        self, recipe: Recipe, golden: Golden, judge: Callable[[Outputs, Golden], list[Difference]]
+        self, conditions: Conditions, golden: Golden, judge: Callable[[Outputs, Golden], list[Difference]]
     ) -> Comparison:
-        ranks = self.outputs(self.products(recipe))
-        return Comparison(recipe, golden, ranks, [judge(outputs, golden) for outputs in ranks])
+        ranks = self.outputs(self.products(conditions))
+        return Comparison(conditions, golden, ranks, [judge(outputs, golden) for outputs in ranks])
 
-    def beside(self, recipe: Recipe, golden: Golden) -> Golden:
-        """The golden's limits around what the eager model gives under the same recipe, and with the same draws."""
-        return with_values(golden, self.outputs([self.eager.product(recipe)])[0])
+    def beside(self, conditions: Conditions, golden: Golden) -> Golden:
+        """The golden's limits around what the eager model gives under the same conditions, and with the same draws."""
+        return with_values(golden, self.of_eager(conditions))
+
+    def of_eager(self, conditions: Conditions) -> Outputs:
+        return self.outputs([self.eager.product(conditions)])[0]
 
     def covered(self, golden: Golden) -> Golden:
         """The golden without what gm has added to it, and without its gradients if the form has none."""
         outputs = tuple(
             record
             for record in golden.record.outputs
-            if not record.gradient or (self.has_gradients and not is_beside(record.path))
+            if record.site.role == "result" or (self.has_gradients and record.site.role == "gradient")
         )
         return Golden(msgspec.structs.replace(golden.record, outputs=outputs), golden.tensors)
 
     def outputs(self, products: Sequence[Product]) -> list[Outputs]:
         gradients, inputs = self._whole_gradients(products), self.eager.inputs
         options = self.eager.options if any(gradients) else without_gradients(self.eager.options)
-        pairs = zip(products, gradients, strict=True)
-        return [split_tree(p.tree, options.rules, own, inputs=inputs) for p, own in pairs if p.tree]
+        found: list[Outputs] = []
+        for product, own in zip(products, gradients, strict=True):
+            assert product.tree is not None
+            outputs = split_tree(product.tree, options.rules, own, inputs=inputs, is_run=self.eager.yields)
+            found.append(StepOutputs(outputs.layout, outputs.by_path, product.prints) if product.prints else outputs)
+        return found
 
     def _whole_gradients(self, products: Sequence[Product]) -> list[dict[str, torch.Tensor]]:
         """A parameter that was split by hand has its gradient joined, in the order of the ranks."""

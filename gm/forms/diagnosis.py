@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import Outputs, as_recorded
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.localise.gradients import first_gradient
 from gm.forms.localise.modules import Located, locate
-from gm.forms.source import Recipe
-from gm.forms.steps.verdict import first_of, moment_of
+from gm.forms.localise.trace import by_trace
+from gm.forms.source import Conditions
 from gm.names import output_name
 from gm.result import Diagnosis, Difference
 
@@ -17,26 +17,28 @@ from gm.result import Diagnosis, Difference
 def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_again: bool) -> Diagnosis:
     """`eager` are the eager model's outputs. Without `runs_again` only what the outputs show is said."""
     failing = [each for own in found.by_rank for each in own if each.failed and found.failed]
-    step, phase = moment_of(first_of(failing)) if failing and runs.eager.yields else (None, None)
-    gradients = {output.path for outputs in (eager, *found.ranks) for output in outputs if output.gradient}
+    first = min(failing, key=lambda each: each.site.order, default=None)  # each phase's come in their order
+    step, phase = (first.site.step or 0, first.site.phase) if first and runs.eager.yields else (None, None)
     reshaped = [each for each in failing if each.kind == "structure"]
-    if returned := [each for each in reshaped if each.path not in gradients]:
+    recorded = {record.path for record in found.golden.record.outputs}
+    if returned := [each for each in reshaped if each.site.role != "gradient"]:
         located = _in_the_structure(returned)
-    elif lost := [each.path for each in reshaped if each.path not in found.ranks[0].by_path]:
-        located = _without_gradient(lost, runs.products(found.recipe)[0].renamed)
-    elif step or phase not in (None, "forward"):
-        located = _in_a_step(first_of(failing))
-    elif failing and all(each.path in gradients for each in failing):
-        worst = next(outputs for outputs, own in zip(found.ranks, found.by_rank, strict=True) if own)
-        located = _at_parameter(*first_gradient(failing, worst, eager, len(found.ranks)))
+    elif new := [each for each in reshaped if each.path not in recorded]:
+        located = _with_other_parameters(new[0].site.name)
+    elif lost := [each for each in reshaped if each.path not in as_recorded(found.ranks[0], found.golden).by_path]:
+        located = _without_gradient(runs, lost)
+    elif first and (step or first.site.phase != "forward"):
+        located = _in_a_step(runs, first) if runs.eager.yields else _in_a_gradient(runs, found, failing, eager)
+        if runs_again and not step and first.site.phase == "backward":
+            located = by_trace(runs, found.conditions) or located
     else:
-        located = _in_modules(runs, found.recipe) if runs_again else Located(None, "")
+        located = _in_modules(runs, found.conditions) if runs_again else Located(None, "")
     if not failing:
         budget = runs.engine.form.budget
         words = f"its budget. {located.words}" if budget else f"its limit. {located.words * (not located.layers)}"
         return Diagnosis(cause=None, summary=f"Every output is within {words}".strip(), layers=located.layers)
     ranks = located.ranks or found.odd_ranks
-    sentences = [_opening(runs, found.recipe), located.words, _about_ranks(ranks, len(found.ranks))]
+    sentences = [_opening(runs, found.conditions), located.words, _about_ranks(ranks, len(found.ranks))]
     return Diagnosis(
         cause="form",
         where=located.where,
@@ -50,9 +52,11 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     )
 
 
-def _in_modules(runs: FormRuns, recipe: Recipe) -> Located:
-    with runs.eager.runner(recipe, gradients=False) as runner:
-        return locate(runs.engine, runs.execute, recipe, runner, runs.eager.unit(recipe))
+def _in_modules(runs: FormRuns, conditions: Conditions) -> Located:
+    with runs.eager.runner(conditions, gradients=False) as runner:
+        found = locate(runs.engine, runs.execute, conditions, runner, runs.eager.unit(conditions))
+    is_open = not found.layers and not runs.engine.form.budget
+    return (is_open and by_trace(runs, conditions)) or found
 
 
 def _in_the_structure(found: Sequence[Difference]) -> Located:
@@ -62,34 +66,45 @@ def _in_the_structure(found: Sequence[Difference]) -> Located:
     return Located(output_name(found[0].path), f"Its result has another structure: {what}. {advice}")
 
 
-def _without_gradient(paths: Sequence[str], renamed: Sequence[str]) -> Located:
-    name = paths[0].removeprefix("grad.")
-    words = f"It gives no gradient for {name}{f' and {len(paths) - 1} more' * (len(paths) > 1)}."
-    if not renamed:
-        return _at_parameter(name, f"{words} Look for a tensor that the conversion freezes, detaches or folds away.")
-    advice = "Keep the names, with any prefix, or check this form in a case without `backward=True`."
-    return _at_parameter(name, f"{words} gm matches parameters by name, and the form has {renamed[0]}. {advice}")
+def _with_other_parameters(name: str) -> Located:
+    words = f"It trains {name}, which is no parameter of the eager model, nor a part or a join of some."
+    return Located(name, f"{words} Check this form in a case without `backward=True`.")
 
 
-def _in_a_step(first: Difference) -> Located:
-    step, phase = moment_of(first)
-    if phase == "forward":
+def _without_gradient(runs: FormRuns, lost: Sequence[Difference]) -> Located:
+    name = lost[0].site.name
+    words = f"It gives no gradient for {name}{f' and {len(lost) - 1} more' * (len(lost) > 1)}."
+    return _at_parameter(runs, name, f"{words} Look for a tensor that the conversion freezes, detaches or folds away.")
+
+
+def _in_a_gradient(runs: FormRuns, found: Comparison, failing: Sequence[Difference], eager: Outputs) -> Located:
+    worst = next(outputs for outputs, own in zip(found.ranks, found.by_rank, strict=True) if own)
+    return _at_parameter(runs, *first_gradient(failing, worst, eager, runs.eager.owners, len(found.ranks)))
+
+
+def _in_a_step(runs: FormRuns, first: Difference) -> Located:
+    site = first.site
+    if site.phase == "forward":
         words = f"{output_name(first.path)} is the first to differ, and gm looks into modules only in step 0."
         return Located(output_name(first.path), words)
-    name = first.path.split(".", 2)[2]
-    what = f"the gradient of {name} differs" if phase == "backward" else f"{name} is updated otherwise"
-    return _at_parameter(name, f"In step {step}, {what}.")
+    what = f"the gradient of {site.name} differs" if site.phase == "backward" else f"{site.name} is updated otherwise"
+    return _at_parameter(runs, site.name, f"In step {site.step}, {what}.")
 
 
-def _at_parameter(name: str, words: str) -> Located:
-    return Located(name, words, module=None if name.startswith("input.") else name.rpartition(".")[0] or None)
+def _at_parameter(runs: FormRuns, name: str, words: str) -> Located:
+    return Located(name, words, module=runs.eager.owners.get(name) or None)
 
 
-def _opening(runs: FormRuns, recipe: Recipe) -> str:
+def _opening(runs: FormRuns, conditions: Conditions) -> str:
+    if conditions.is_second:
+        return (
+            "The form passes on the inputs that it was converted with, and not in a second call with other values. "
+            "Look for an input, a branch or a buffer that it keeps."
+        )
     if budget := runs.engine.form.budget:
         return f"The eager model passes, and this form is over its budget of {100 * budget:g}%."
-    copy = f", converted from a {str(recipe.dtype).removeprefix('torch.')} copy," * (recipe.dtype is not None)
-    return f"The eager model passes, and this form{copy} does not{' under torch.no_grad()' * recipe.no_grad}."
+    copy = f", converted from a {str(conditions.dtype).removeprefix('torch.')} copy," * (conditions.dtype is not None)
+    return f"The eager model passes, and this form{copy} does not{' under torch.no_grad()' * conditions.no_grad}."
 
 
 def _about_ranks(ranks: tuple[int, ...], count: int) -> str:

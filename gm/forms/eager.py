@@ -12,12 +12,15 @@ import torch
 from gm.cases.build import seed_everything
 from gm.cases.forms import Form
 from gm.compare.rules import Rules
-from gm.deep.errors import TF32_UNIT, unit_of
 from gm.environment.flags import AUTOCAST_DTYPES, STRICT
 from gm.forms.engine import Engine
-from gm.forms.execute import Manner, Product, execute
+from gm.forms.execute import Mode, Product, execute
+from gm.forms.second_call import with_other_values
 from gm.forms.sharp import sharp_golden
-from gm.forms.source import Recipe, Source, prepared
+from gm.forms.source import Conditions, Source, prepared
+from gm.judge.errors import TF32_UNIT, unit_of
+from gm.run.decisions import Decisions
+from gm.run.inputs import Inputs
 from gm.run.options import Options
 from gm.run.runner import Runner, eagerly
 from gm.schema import Golden
@@ -38,27 +41,32 @@ class Eager:
         self.inputs, self.weights = runner.inputs.tensors(), runner.parts.short_precision()
         state = runner.parts.state()
         self.shapes = {name: tensor.shape for name, tensor in state.items()}
+        self.owners = dict.fromkeys(state) | runner.parts.owners()
         is_short = any(tensor.dtype in SIXTEEN_BITS for tensor in (*state.values(), *self.inputs.values()))
-        self.in_float32 = Recipe(STRICT, torch.float32 if is_short else None)
+        self.in_float32 = Conditions(STRICT, torch.float32 if is_short else None)
         self.product = functools.cache(self._product)
+        self.can_tip = functools.cache(self._can_tip)
         self._sharp: dict[tuple[int, bool], Golden] = {}
 
-    def unit(self, recipe: Recipe) -> float | None:
-        """The size of one rounding under a recipe, if that is coarser than float32's."""
-        weights = AUTOCAST_DTYPES[self.weights] if self.weights and recipe.dtype is None else None
-        units = [unit_of(dtype) for dtype in (recipe.flags.autocast, weights) if dtype]
-        return max(units, default=TF32_UNIT if recipe.flags != STRICT else None)
+    def unit(self, conditions: Conditions) -> float | None:
+        """The size of one rounding under these conditions, if that is coarser than float32's."""
+        weights = AUTOCAST_DTYPES[self.weights] if self.weights and conditions.dtype is None else None
+        units = [unit_of(dtype) for dtype in (conditions.flags.autocast, weights) if dtype]
+        return max(units, default=TF32_UNIT if conditions.flags != STRICT else None)
 
     @contextlib.contextmanager
-    def runner(self, recipe: Recipe, *, gradients: bool) -> Iterator[Runner]:
+    def runner(self, conditions: Conditions, *, gradients: bool) -> Iterator[Runner]:
         """For probes. It has torch's own draws from the same seed, as a form does."""
         options = self.options if gradients else without_gradients(self.options)
-        with prepared(self.source, recipe, self.device) as (model, inputs):
+        with prepared(self.source, conditions, self.device) as (model, inputs):
             seed_everything()
+            if conditions.is_second:
+                other = with_other_values(Inputs.of(inputs))
+                inputs = other.kwargs or other.args
             runner = Runner(model, inputs, options, self.device)
             runner.draws = "torch" if self.draws else None
             with eagerly():
-                runner.run(recipe.flags)  # which tells it what a pass changes
+                runner.run(conditions.flags)  # which tells it what a pass changes
             yield runner
 
     def sharp(self, reference: Golden | None, *, gradients: bool) -> Golden:
@@ -67,16 +75,22 @@ class Eager:
                 self._sharp[id(reference), gradients] = sharp_golden(runner, reference)
         return self._sharp[id(reference), gradients]
 
-    def is_all_that_ran(self, product: Product, recipe: Recipe) -> bool:
+    def is_all_that_ran(self, product: Product, conditions: Conditions) -> bool:
         """Whether a form has called the eager model's code as often as that does, with the very same result."""
         if not product.calls:
             return False
-        own = self._product(recipe, Engine.of(_AS_IT_IS.form))
+        own = self._product(conditions, Engine.of(_AS_IT_IS.form))
         return own.calls == product.calls and _fingerprints(own) == _fingerprints(product)
 
-    def _product(self, recipe: Recipe, engine: Engine = _AS_IT_IS) -> Product:
+    def _can_tip(self, conditions: Conditions) -> bool:
+        """Whether the model takes a decision that moves its values."""
+        with self.runner(conditions, gradients=False) as runner:
+            runner.again(conditions.flags, within=[decisions := Decisions()])
+        return decisions.can_move_values
+
+    def _product(self, conditions: Conditions, engine: Engine = _AS_IT_IS) -> Product:
         with eagerly():
-            return execute(engine, self.source, recipe, self.device, Manner(self.options.backward, self.yields))
+            return execute(engine, self.source, conditions, self.device, Mode(self.options.backward, self.yields))
 
 
 def _fingerprints(product: Product) -> list[object]:

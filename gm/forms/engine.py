@@ -9,7 +9,7 @@ from typing import Literal
 from gm.cases.forms import Form
 
 # How the outputs of modules are got out of a form. gm/forms/localise/taps.py has each way.
-Tapping = Literal["hooks", "returned", "packed", "scripted"]
+Tapping = Literal["hooks", "returned", "packed", "scripted", "traced"]
 
 
 class Caveat(UserWarning):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,113 +21,153 @@ from gm.forms.builtin.wrapping import yields
 from gm.forms.calls import Calls, calls_of, own_code
 from gm.forms.engine import Caveat, Engine
 from gm.forms.localise.taps import Taps, tapped
-from gm.forms.naming import views
-from gm.forms.source import Model, Recipe, Source, prepared
-from gm.forms.steps.follow import Marks, marked, take
+from gm.forms.naming import parameters_of
+from gm.forms.second_call import with_other_values
+from gm.forms.source import Conditions, Model, Source, prepared
+from gm.forms.steps.weights import FormWeights, take
+from gm.run.blame import theirs
 from gm.run.gathering import gathered
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
-from gm.run.runner import weighting
+from gm.run.runner import eagerly, weighting
+from gm.run.steps.hold import Hold
+from gm.run.steps.prints import Prints
+from gm.run.steps.progress import FirstSteps, Follower
+from gm.run.steps.weights import Weights
+from gm.run.stream import Stream
+from gm.run.trace import Trace, Tracer
 from gm.tensors.kinds import dense, is_inexact
 from gm.tensors.tree import Tree, flatten
 
-_BAKED = (
-    "The trace keeps a value or a branch of these inputs, at {}. It may be wrong for others, which gm does not try."
-)
+_BAKED = "The trace keeps a value or a branch of these inputs, at {}. It may be wrong for others than gm has tried."
 
 
 @dataclass(frozen=True)
 class Product:
-    """What one process made of a form, on the CPU. A pass for taps gives nothing else."""
+    """What one process made of a form, on the CPU. A pass for taps or a trace gives nothing else."""
 
     tree: Tree | None = None
     gradients: dict[str, Tensor] | None = None  # None if the output is outside of autograd
-    marks: Marks = field(default_factory=dict)  # of a run in float64
+    prints: Prints | None = None  # of a run
     taps: Taps = field(default_factory=dict)
+    trace: Trace | None = None
     caveats: tuple[str, ...] = ()
     calls: Calls = field(default_factory=dict)  # of the eager model's code, by a user's form that might be no other
-    renamed: tuple[str, ...] = ()  # parameters with a gradient, whose names match none of the eager model's
+    first: Product | None = None  # if this is of a second call
 
 
-Execute = Callable[[Recipe], list[Product]]  # one for each rank
+Execute = Callable[[Conditions], list[Product]]  # one for each rank
 
 
 @dataclass(frozen=True)
-class Manner:
+class Mode:
     """What a pass of the case involves."""
 
     backward: bool
     yields: bool
 
 
-def execute(engine: Engine, source: Source, recipe: Recipe, device: torch.device, manner: Manner) -> Product:
-    has_backward = manner.backward and engine.has_gradients and recipe.tapping is None and not recipe.no_grad
-    manner = replace(manner, backward=has_backward)
+def execute(engine: Engine, source: Source, conditions: Conditions, device: torch.device, mode: Mode) -> Product:
+    has_backward = (
+        mode.backward and engine.has_gradients and conditions.tapping in (None, "traced") and not conditions.no_grad
+    )
+    mode = replace(mode, backward=has_backward)
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", Caveat)
         warnings.simplefilter("always", torch.jit.TracerWarning)
-        model, inputs = stack.enter_context(prepared(source, recipe, device))
+        model, inputs = stack.enter_context(prepared(source, conditions, device))
         stack.enter_context(_fresh_compiler())
-        stack.enter_context(float32_flags(recipe.flags))
+        stack.enter_context(float32_flags(conditions.flags))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         wants_grad = any(tensor.requires_grad for tensor in Inputs.of(inputs).tensors().values())
-        stack.enter_context(torch.set_grad_enabled(manner.backward or manner.yields or wants_grad))
-        product = _Pass(engine, model, inputs, device, manner).product(recipe)
+        stack.enter_context(torch.set_grad_enabled(mode.backward or mode.yields or wants_grad))
+        product = _Pass(engine, model, inputs, device, mode).product(conditions)
     caveats = dict.fromkeys(str(each.message) for each in caught if each.category is Caveat)
     baked = next((each for each in caught if each.category is torch.jit.TracerWarning), None)
     if baked and not engine.is_built_in:
         caveats[_BAKED.format(f"{Path(baked.filename).name}:{baked.lineno}")] = None
-    return replace(product, caveats=tuple(caveats))
+    return replace(
+        product, caveats=tuple(caveats), first=product.first and replace(product.first, caveats=tuple(caveats))
+    )
 
 
 class _Pass:
-    def __init__(self, engine: Engine, model: Model, given: object, device: torch.device, manner: Manner) -> None:
-        self._engine, self._model, self._given, self._device, self._manner = engine, model, given, device, manner
-        self._names = [name for name, tensor in ModelParts.of(model).state().items() if tensor.requires_grad]
-        leaves = Inputs.of(given).map(self._leaf)
+    def __init__(self, engine: Engine, model: Model, given: object, device: torch.device, mode: Mode) -> None:
+        self._engine, self._model, self._given, self._device, self._mode = engine, model, given, device, mode
+        self._shapes = {name: t.shape for name, t in ModelParts.of(model).state().items() if t.requires_grad}
+        self._use(Inputs.of(given))
+
+    def product(self, conditions: Conditions) -> Product:
+        code, second = (
+            own_code(self._model),
+            with_other_values(Inputs.of(self._given)) if conditions.is_second else None,
+        )
+        with autocast(self._device, conditions.flags.autocast):
+            if second and conditions.tapping:
+                self._use(second)
+            if conditions.tapping and conditions.tapping != "traced":
+                return Product(taps=tapped(conditions.tapping, self._model, self._convert, self._briefly))
+            converted = self._convert(self._model)
+        if conditions.tapping:
+            return Product(trace=self._trace(converted, conditions))
+        first = self._once(converted, conditions)
+        if second:
+            self._use(second)
+            found = self._once(converted, conditions)
+            self._use(Inputs.of(self._given))
+        first = replace(first, calls=self._calls(code, converted, replace(conditions, is_second=False)))
+        return replace(found, first=first) if second else first
+
+    def _use(self, inputs: Inputs) -> None:
+        leaves = inputs.map(self._leaf)
         self._leaves = {f"input.{path}": tensor for path, tensor in leaves.tensors().items() if tensor.requires_grad}
         self._inputs = leaves.map(lambda _, tensor: tensor.clone())  # the model may work in place, which a leaf forbids
 
-    def product(self, recipe: Recipe) -> Product:
-        marks, gradients, code, renamed = Marks(), None, own_code(self._model), list[str]()
-        with autocast(self._device, recipe.flags.autocast):
-            if recipe.tapping:
-                return Product(taps=tapped(recipe.tapping, self._model, self._convert, self._briefly))
-            converted = self._convert(self._model)
-            models, value = [converted, self._model], self._call(converted)
-            if self._manner.yields:
-                trained = functools.partial(_parameters, models, self._names)
-                value = take(marked(value, trained, marks) if recipe.dtype == torch.float64 else value, self._device)
+    def _once(self, converted: Model, conditions: Conditions, *followers: Follower) -> Product:
+        models, prints, gradients = [converted, self._model], None, None
+        with autocast(self._device, conditions.flags.autocast):
+            value = self._call(converted)
+            if self._mode.yields:
+                held = [Hold(conditions.held)] if conditions.held else []
+                value, prints = take(value, self._device, FormWeights(models, self._shapes), [*followers, *held])
         tree = flatten(gathered(value))
-        if self._manner.backward and _backward(tree, models):
-            known = _parameters(models, self._names)
-            gradients, matched = _gradients(self._leaves | known), set(map(id, known.values()))
-            own = ModelParts.of(converted).state().items()
-            renamed = [name for name, t in own if t.is_leaf and t.grad is not None and id(t) not in matched]
+        if self._mode.backward and _backward(tree, models):
+            known = parameters_of(models, self._shapes)
+            matched, own = set(map(id, known.values())), ModelParts.of(converted).state().items()
+            renamed = {name: t for name, t in own if t.is_leaf and id(t) not in matched}  # these are known by value
+            is_short = any(name not in known or known[name].grad is None for name in self._shapes)
+            gradients = _gradients(self._leaves | known) | (_gradients(renamed) if is_short else {})
+            _forget_gradients(models)  # a shard is out of reach once the next call has begun
         on_cpu = {path: leaf if isinstance(leaf, str) else _plain(leaf) for path, leaf in tree.leaves.items()}
-        calls = self._calls(code, converted, recipe)
-        return Product(Tree(tree.layout, on_cpu), gradients, marks, calls=calls, renamed=tuple(renamed))
+        return Product(Tree(tree.layout, on_cpu), gradients, prints)
 
-    def _calls(self, code: list[CodeType], converted: Model, recipe: Recipe) -> Calls:
+    def _trace(self, converted: Model, conditions: Conditions) -> Trace:
+        """Of the modules that the form itself calls, with nothing compiled."""
+        parts, tracer = ModelParts.of(converted), Tracer(self._mode.backward or self._mode.yields)
+        with eagerly(), Stream(parts, [tracer]).open():
+            self._once(converted, conditions, FirstSteps(1))
+        return tracer.trace(parts)
+
+    def _calls(self, code: list[CodeType], converted: Model, conditions: Conditions) -> Calls:
         """In a second call, when all is compiled. Wrappers for several processes run the eager code by design."""
         form = self._engine.form
-        if self._engine.is_built_in or form.processes > 1 or form.budget or recipe != Recipe(recipe.flags):
+        if self._engine.is_built_in or form.processes > 1 or form.budget or conditions != Conditions(conditions.flags):
             return {}
-        with autocast(self._device, recipe.flags.autocast):
+        with autocast(self._device, conditions.flags.autocast):
             return calls_of(code, lambda: self._briefly(converted))
 
     def _leaf(self, _: str, tensor: Tensor) -> Tensor:
-        wants_grad = tensor.requires_grad or (self._manner.backward and is_inexact(tensor))
+        wants_grad = tensor.requires_grad or (self._mode.backward and is_inexact(tensor))
         return tensor.detach().clone().requires_grad_(wants_grad)
 
     def _convert(self, model: Model) -> Model:
         """A user's conversion runs with gradients on, as it does outside of gm."""
         engine = self._engine
         with torch.set_grad_enabled(torch.is_grad_enabled() or not engine.is_built_in):
-            is_hidden_run = engine.is_built_in and self._manner.yields and not yields(model)
+            is_hidden_run = engine.is_built_in and self._mode.yields and not yields(model)
             converted = engine.form.convert(_as_generator(model) if is_hidden_run else model, self._given)
         if not callable(converted):
             raise UsageError(
@@ -139,11 +178,12 @@ class _Pass:
 
     def _call(self, model: Model) -> Any:
         seed_everything()  # so that every form, every rank and the eager model draw the same
-        return model(*self._inputs.args, **self._inputs.kwargs)
+        return theirs(model, *self._inputs.args, **self._inputs.kwargs)
 
     def _briefly(self, model: Model) -> Any:
         """One pass, or the first step of a run."""
-        return take(self._call(model), self._device, 1) if self._manner.yields else self._call(model)
+        value = self._call(model)
+        return take(value, self._device, Weights(ModelParts()), [FirstSteps(1)])[0] if self._mode.yields else value
 
 
 def _as_generator(model: Model) -> Model:
@@ -156,18 +196,17 @@ def _as_generator(model: Model) -> Model:
 def _backward(tree: Tree, models: list[Model]) -> bool:
     """By `backward`, as training does: DDP and FSDP do not see `torch.autograd.grad`. False if there is no graph."""
     outputs = {path: leaf for path, leaf in tree.leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad}
-    for tensor in (tensor for model in models for tensor in ModelParts.of(model).state().values() if tensor.is_leaf):
-        tensor.grad = None
+    _forget_gradients(models)
     if outputs:
-        torch.autograd.backward([*outputs.values()], [weighting(path, tensor) for path, tensor in outputs.items()])
+        theirs(
+            torch.autograd.backward, [*outputs.values()], [weighting(path, tensor) for path, tensor in outputs.items()]
+        )
     return bool(outputs)
 
 
-def _parameters(models: list[Model], names: list[str]) -> dict[str, Tensor]:
-    """By eager name: the converted model's, else those of the one it was made of. One that has a gradient wins."""
-    found = [view for model in models for view in views(ModelParts.of(model).named_tensors(), set(names))]
-    own = {name: [view[name] for view in found if name in view and view[name].is_leaf] for name in names}
-    return {name: max(tensors, key=lambda tensor: tensor.grad is not None) for name, tensors in own.items() if tensors}
+def _forget_gradients(models: list[Model]) -> None:
+    for tensor in (tensor for model in models for tensor in ModelParts.of(model).state().values() if tensor.is_leaf):
+        tensor.grad = None
 
 
 def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
+
+from torch import Tensor
+
+from gm.run.model_parts import ModelParts
 
 _Item = TypeVar("_Item")
 _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # torch puts these inside names
+
+
+def parameters_of(models: Sequence[object], names: Collection[str]) -> dict[str, Tensor]:
+    """By eager name: the converted model's, else those of the one it was made of. One that has a gradient wins."""
+    found = [view for model in models for view in views(ModelParts.of(model).named_tensors(), names)]
+    own = {name: [view[name] for view in found if name in view and view[name].is_leaf] for name in names}
+    return {name: max(tensors, key=lambda tensor: tensor.grad is not None) for name, tensors in own.items() if tensors}
 
 
 def views(named: Mapping[str, _Item], eager: Collection[str]) -> list[dict[str, _Item]]:

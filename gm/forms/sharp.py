@@ -10,10 +10,10 @@ from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.outputs import Output, Outputs, stored_outputs, with_values
-from gm.deep.passes import DeepPasses
 from gm.environment.detect import detect_key
 from gm.environment.flags import STRICT
 from gm.forms.budget import rms_of
+from gm.judge.passes import Passes
 from gm.measure.assemble import assemble
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference
@@ -31,7 +31,7 @@ def sharp_golden(eager: Runner, reference: Golden | None) -> Golden:
     """
     outputs, key = eager.again(STRICT), detect_key(eager.device, "fp32")
     steady = Reference(assemble(key, "run", outputs, {}), is_steady=True, sharp=frozenset())  # so ties widen nothing
-    noise = Noise(DeepPasses(eager, eager.device), STRICT, outputs, steady)
+    noise = Noise(Passes(eager, eager.device), STRICT, outputs, steady)
     trials = noise.fine()
     if all(trial.probe == "repeat" for trial in trials):
         raise Unavailable(f"no probe could run ({noise.unavailable.get('nudge')})")

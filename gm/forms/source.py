@@ -29,7 +29,7 @@ Source = Callable[[], tuple[Model, object]]  # gives a model of its own each tim
 
 
 @dataclass(frozen=True)
-class Move:
+class Perturbation:
     """Weights and inputs, each element changed by up to `size` of itself."""
 
     sample: int
@@ -50,14 +50,16 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Conditions:
     """How one fresh model is prepared and run."""
 
     flags: Flags
     dtype: torch.dtype | None = None  # that narrower weights and inputs are widened to
-    move: Move | None = None
+    move: Perturbation | None = None
     tapping: Tapping | None = None
     no_grad: bool = False  # even if the case has a backward pass
+    is_second: bool = False  # the result is that of a second call, with other values
+    held: range | None = None  # the steps of a chaotic run that all start from one state
 
 
 @dataclass
@@ -81,12 +83,12 @@ def given_source(model: Model, inputs: object) -> Source:
 
 
 @contextlib.contextmanager
-def prepared(source: Source, recipe: Recipe, device: torch.device) -> Iterator[tuple[Model, object]]:
+def prepared(source: Source, conditions: Conditions, device: torch.device) -> Iterator[tuple[Model, object]]:
     """A fresh model and a copy of its inputs, nested as the case gave them, on a device."""
     model, given = source()
-    parts, move = ModelParts.of(model, given), recipe.move.change() if recipe.move else None
-    with placed(parts, device, functools.partial(widened_to, recipe.dtype)), by_default(recipe.dtype):
-        inputs = Inputs.of(given).map(lambda _, x: widened_to(recipe.dtype, copy_on(x, device)), device)
+    parts, move = ModelParts.of(model, given), conditions.move.change() if conditions.move else None
+    with placed(parts, device, functools.partial(widened_to, conditions.dtype)), by_default(conditions.dtype):
+        inputs = Inputs.of(given).map(lambda _, x: widened_to(conditions.dtype, copy_on(x, device)), device)
         wanted = {path for path, tensor in Inputs.of(given).tensors().items() if tensor.requires_grad}
         inputs = inputs.map(lambda path, x: (move(x) if move else x).requires_grad_(path in wanted))
         for tensor in parts.state().values():

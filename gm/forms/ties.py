@@ -10,18 +10,18 @@ from dataclasses import replace
 import torch
 
 from gm.compare.differences import distances, failures
-from gm.deep.reference import may_be_a_tie
 from gm.environment.flags import Flags
 from gm.forms.comparison import Comparison, FormRuns
-from gm.forms.source import Move, Recipe
+from gm.forms.source import Conditions, Perturbation
+from gm.judge.ties import SEARCH_BITS, may_be_a_tie
 from gm.key import Precision
 from gm.result import Difference
 from gm.run.decisions import Decisions, Replay
+from gm.run.nudge import LAST_BIT
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.schema import Golden
 
-_LAST_BITS = 2.0**-20  # 16 roundings of float32: as far as the reference looks for decisions that could tip
 _SAMPLES = 8  # each tips a tied decision every other time, so all miss it once in 256
 _REACH = 4  # a form may tip several decisions at once that the samples tip one at a time
 _MOVE = 2.0**-10  # a thousand times the noise, so that a tie is gone, and too little to change what a model does
@@ -37,32 +37,36 @@ def shown_tie(runs: FormRuns, failed: Comparison, precision: Precision) -> str |
     place = tied_decision(runs, failed, precision)
     if place is None:
         return None
-    recipes = [replace(failed.recipe, move=Move(sample, _MOVE)) for sample in range(_MOVES)]
-    gradients = {record.path for record in failed.golden.record.outputs if record.gradient}
-    if all(each.path in gradients for each in failed.differences):
-        recipes.insert(0, replace(failed.recipe, dtype=torch.float64))
-    return place if any(_agrees(runs, recipe, failed, precision) for recipe in recipes) else None
+    tried = [replace(failed.conditions, move=Perturbation(sample, _MOVE)) for sample in range(_MOVES)]
+    if all(each.site.role == "gradient" for each in failed.differences):
+        tried.insert(0, replace(failed.conditions, dtype=torch.float64))
+    return place if any(_agrees(runs, conditions, failed, precision) for conditions in tried) else None
 
 
 def tied_decision(runs: FormRuns, failed: Comparison, precision: Precision) -> str | None:
     """The decision that rounding can tip in the eager model, if that moves each failing output about as far."""
-    recipe, golden = failed.recipe, failed.golden
+    conditions, golden = failed.conditions, failed.golden
     for outputs, own in zip(failed.ranks, failed.by_rank, strict=True):
         is_recast = any(each.kind == "structure" for each in own) and not may_be_a_tie(outputs, golden, precision, own)
         if is_recast or any(each.source == "user" for each in own):
             return None
-    with contextlib.suppress(Exception), runs.eager.runner(recipe, gradients=runs.has_gradients) as eager:
+    with contextlib.suppress(Exception), runs.eager.runner(conditions, gradients=runs.has_gradients) as eager:
         return _tipping(
-            eager, recipe.flags, runs.eager.unit(recipe) or _LAST_BITS, golden, precision, failed.differences
+            eager,
+            conditions.flags,
+            runs.eager.unit(conditions) or SEARCH_BITS * LAST_BIT / 2,
+            golden,
+            precision,
+            failed.differences,
         )
     return None
 
 
-def _agrees(runs: FormRuns, recipe: Recipe, failed: Comparison, precision: Precision) -> bool:
-    most = min(1.0, failed.differences[0].ratio / _CLEARLY)
+def _agrees(runs: FormRuns, conditions: Conditions, failed: Comparison, precision: Precision) -> bool:
+    most = min(1.0, max(each.ratio for each in failed.differences) / _CLEARLY)
     judge = functools.partial(distances, precision=precision, check_dtypes=False)
     with contextlib.suppress(Exception):  # the form does not run so
-        found = runs.compare(recipe, runs.beside(recipe, failed.golden), judge)
+        found = runs.compare(conditions, runs.beside(conditions, failed.golden), judge)
         return all(each.ratio <= most for each in found.differences)
     return False
 
@@ -76,7 +80,7 @@ def _tipping(
         return None
 
     def moved(sample: int, *within: Context) -> dict[str, float]:
-        move = Move(sample, size).change()
+        move = Perturbation(sample, size).change()
         outputs = eager.again(flags, within=[placed(eager.parts, None, move), *within], change=lambda _, x: move(x))
         return {each.path: each.ratio for each in reversed(failures(outputs, golden, precision, check_dtypes=False))}
 
@@ -85,7 +89,7 @@ def _tipping(
         free = moved(sample)
         left = [each for each in unexplained if each.ratio > _REACH * free.get(each.path, _nearly(free))]
         if len(left) < len(unexplained):
-            replay = Replay(decisions)
+            replay = Replay(decisions.taken)
             moved(sample, replay)
             if replay.tipped:
                 unexplained, place = left, place or replay.tipped

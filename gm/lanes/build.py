@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from gm.config import Lane
 from gm.errors import UsageError
 from gm.lanes.portable import LaneError
-from gm.lanes.portable.environment import Builder, Recipe, cache_folder
+from gm.lanes.portable.environment import Builder, EnvironmentSpec, cache_folder
 from gm.lanes.snapshot import DISTRIBUTION, install
 
 FIRST_TORCH_FOR_NUMPY_2 = "2.3"  # earlier ones were built against NumPy 1, and their metadata does not say so
@@ -27,10 +27,10 @@ def built_python(lane: Lane, root: Path, tell: Callable[[str], None]) -> Path:
         raise UsageError(str(error)) from error
 
 
-def recipe_of(lane: Lane, default_python: str) -> Recipe:
+def recipe_of(lane: Lane, default_python: str) -> EnvironmentSpec:
     wanted = [word for text in lane.requirements for word in (shlex.split(text) if text.startswith("-") else [text])]
     interpreter = lane.python_version or default_python
-    return Recipe(interpreter, lane.index, [*wanted, *_own_requirements()], FIRST_TORCH_FOR_NUMPY_2)
+    return EnvironmentSpec(interpreter, lane.index, [*wanted, *_own_requirements()], FIRST_TORCH_FOR_NUMPY_2)
 
 
 def _own_requirements() -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.custom import Custom
 from gm.compare.outputs import Output
-from gm.deep.passes import Examination
+from gm.judge.passes import Examination
 from gm.key import Precision
 from gm.measure.refusals import is_zero, refusal
 from gm.run.float64 import Float64
@@ -15,7 +15,7 @@ from gm.run.scores import is_discrete
 from gm.schema import Limit
 from gm.tensors.kinds import comparable, is_inexact
 
-_GROWTH = 0.01
+TOO_BLUNT = 0.01  # a check that passes a change of this share is not recorded
 _NO_ROUNDING = 0.05  # a kernel's limit is above this only if it is over three roundings of bfloat16 off
 
 
@@ -25,9 +25,15 @@ def is_blunt(output: Output, limit: Limit) -> bool:
     With a comparator of their own the user says what matters, and that may not be the size.
     """
     floats = {field: each for field, each in tensors_of(output.fields).items() if is_inexact(each)}
-    if not floats or output.gradient or isinstance(output.comparator, Custom) or is_discrete(output) or is_zero(output):
+    if (
+        not floats
+        or output.is_beside
+        or isinstance(output.comparator, Custom)
+        or is_discrete(output)
+        or is_zero(output)
+    ):
         return False
-    grown = {field: comparable(each) * (1 + _GROWTH) for field, each in floats.items()}
+    grown = {field: comparable(each) * (1 + TOO_BLUNT) for field, each in floats.items()}
     return output.comparator.agrees(output.fields | grown, output.fields, limit)
 
 
@@ -35,7 +41,7 @@ def require_sharp(outputs: Iterable[Output], limits: Mapping[str, Limit], precis
     """`outputs` are those that no reference checks sharply, and `why` is the reason for that."""
     for output in outputs:
         if not output.tolerance and is_blunt(output, limits[output.path]):
-            problem = f"At {precision}, {output.name} could grow by {_GROWTH:.0%} and pass: {why.rstrip('.')}."
+            problem = f"At {precision}, {output.name} could grow by {TOO_BLUNT:.0%} and pass: {why.rstrip('.')}."
             raise refusal("blunt", output.path, problem)
 
 
@@ -48,8 +54,8 @@ def why_wide(float64: Float64) -> str:
 
 def require_examined(examination: Examination, precision: Precision) -> None:
     """For a model that has a reference."""
-    if examination.gap:
-        raise refusal("blunt", "output", f"At {precision}, the operator check cannot be made: {examination.gap}.")
+    if examination.obstacle:
+        raise refusal("blunt", "output", f"At {precision}, the operator check cannot be made: {examination.obstacle}.")
     for place, least in examination.kernels.items():
         if least > _NO_ROUNDING:
             problem = f"At {precision}, {place} is further from float64 than rounding explains"

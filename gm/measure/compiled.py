@@ -8,11 +8,11 @@ from gm.compare.differences import failures
 from gm.compare.outputs import Outputs, with_values
 from gm.environment.flags import Flags
 from gm.errors import Refusal
+from gm.judge.passes import COMPARED_STEPS
 from gm.key import Precision
-from gm.names import output_name, step_of
+from gm.names import output_name
 from gm.run.runner import Runner
 from gm.schema import Golden
-from gm.steps.passes import COMPARED_STEPS
 
 
 def eager_outputs(runner: Runner, device: torch.device, precision: Precision, outputs: Outputs) -> Outputs:
@@ -28,14 +28,13 @@ def require_as_eager(runner: Runner, golden: Golden, outputs: Outputs, eager: Ou
     if eager is outputs or runner.draws == "torch":
         return []
     found = failures(outputs, with_values(golden, eager), golden.record.key.precision, check_dtypes=False)
-    found = [each for each in found if not runner.yields or (step_of(each.path) or 0) < COMPARED_STEPS]
+    found = [each for each in found if (each.site.step or 0) < COMPARED_STEPS]
     if not found:
         return []
     problem = (
         f"The compiled model differs from the eager one in {output_name(found[0].path)}, by {found[0].ratio:.3g} "
         'times the limit. Return the eager model and declare forms=("compile",), and gm names the module.'
     )
-    gradients = {output.path for output in outputs if output.gradient}
-    if has_ties and all(each.path in gradients for each in found):
+    if has_ties and all(each.site.role == "gradient" for each in found):
         return [f"{problem} It may be a tie, as only gradients differ."]
     raise Refusal(None, found[0].path, problem)

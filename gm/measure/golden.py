@@ -13,26 +13,27 @@ from torch import Tensor
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
-from gm.deep.passes import DeepPasses, Examination
-from gm.deep.reference import reference_failures
 from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.errors import Refusal
+from gm.judge.departure import departure
+from gm.judge.gaps import step_limits
+from gm.judge.passes import Passes, gaps_of
 from gm.key import PRECISIONS, Key, Precision
 from gm.measure.assemble import Limits, assemble
 from gm.measure.bluntness import require_examined, require_sharp, why_wide
 from gm.measure.compiled import eager_outputs, require_as_eager
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
-from gm.measure.refusals import effective, require_finite, require_informative, require_stable
+from gm.measure.refusals import effective, refusal, require_finite, require_informative, require_stable
+from gm.measure.steps import StepNoise, require_checkable, with_neighbours, without_chaos
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
-from gm.names import step_of
 from gm.run.blame import Unavailable
-from gm.run.float64 import Float64
 from gm.run.runner import Runner
+from gm.run.steps.prints import StepOutputs
 from gm.run.trace import Trace
-from gm.schema import Accuracy, Golden, Refused
+from gm.schema import Accuracy, Golden, Refused, Steps
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
 
@@ -40,9 +41,7 @@ from gm.tensors.kinds import dtype_name
 class Measurement:
     """One model on one device. Its probes and its reference are shared by the goldens of every precision."""
 
-    _noise_kind = Noise
-
-    def __init__(self, passes: DeepPasses, precision: Precision, outputs: Outputs, *, quick: bool = False) -> None:
+    def __init__(self, passes: Passes, precision: Precision, outputs: Outputs, *, quick: bool = False) -> None:
         """`outputs` is the result at `precision`, which is fp32 unless the model cannot run at that.
 
         `quick` gives only limits, for a diagnosis that has no golden.
@@ -52,8 +51,11 @@ class Measurement:
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
+        self._key = detect_key(passes.device, "fp32")
         self._reference = None if quick else self._record_reference()
-        self._noise = self._noise_kind(passes, Flags.of(precision), outputs, self._reference)
+        self._noise = (StepNoise if self._runner.yields else Noise)(
+            passes, Flags.of(precision), outputs, self._reference
+        )
         self.warnings: list[str] = []
 
     def ran_on(self) -> set[str] | None:
@@ -62,6 +64,9 @@ class Measurement:
 
     def golden(self, key: Key, outputs: Outputs, also: Collection[Precision] = ()) -> Golden:
         """`outputs` is the result at the key's precision. A refusal at one of the others is recorded, not raised."""
+        prints = outputs.prints if isinstance(outputs, StepOutputs) else None
+        if prints and (site := prints.first_not_finite()) and "nonfinite" not in self._allow:
+            raise refusal("nonfinite", site.name, f"{site.name} holds NaN or infinity after step {site.step}.")
         require_finite(outputs, self._allow, "" if key.precision == "fp32" else f" at {key.precision}")
         eager = outputs if self._quick else eager_outputs(self._runner, self._passes.device, key.precision, outputs)
         limits, accuracy, refused, under = {}, {}, {}, dict[Precision, Golden]()
@@ -89,6 +94,7 @@ class Measurement:
         record = msgspec.structs.replace(
             bare.record,
             refused=refused,
+            steps=Steps(len(prints.values), digest=prints.digest) if prints else None,
             unavailable=self._unavailable | self._noise.unavailable,
             rounds_itself=self._noise.own_rounding is not None,
             draws=self._runner.draws,
@@ -105,25 +111,22 @@ class Measurement:
 
     def _record_reference(self) -> Reference | None:
         try:
-            return self._reference_of(self._float64)
+            free = record_reference(self._float64, self._key, self._outputs)
+            return without_chaos(free, self._passes, Flags.of(self._precision), self._key, self._outputs)
         except Unavailable as error:
             self._unavailable["reference"] = str(error)
             return None
 
-    def _reference_of(self, float64: Float64) -> Reference:
-        return record_reference(float64, detect_key(self._passes.device, "fp32"), self._outputs)
-
-    def _differs(self, float64: Float64, reference: Golden) -> bool:
-        return bool(reference_failures(float64.run().outputs.without_tolerance(), reference))
-
     def _reference_under(self, precision: Precision, *, is_real: bool) -> dict[Precision, Golden]:
         """A reference of its own, if autocast makes the model compute something else."""
-        float64 = self._passes.float64(self._flags_at(precision, is_real=is_real))
-        if self._reference is None or float64 is self._float64:
+        flags = self._flags_at(precision, is_real=is_real)
+        if self._reference is None or flags.autocast == self._float64.autocast:
             return {}
+        float64 = self._passes.float64(flags, self._reference.golden.record.held)
         try:
-            is_own = self._differs(float64, self._reference.golden)
-            return {precision: self._reference_of(float64).golden} if is_own else {}
+            outputs = float64.run().outputs
+            is_own = departure(outputs.without_tolerance(), self._reference.golden)
+            return {precision: record_reference(float64, self._key, self._outputs).golden} if is_own else {}
         except Unavailable as error:
             raise Refusal(None, "output", f"At {precision}, the reference cannot be made: {error}.") from error
 
@@ -161,6 +164,11 @@ class Measurement:
     def _vetted(self, limits: Limits, trials: Sequence[Trial], precision: Precision) -> Limits:
         """The limits, unless they would make a bad golden."""
         reference = self._reference
+        if isinstance(self._outputs, StepOutputs):
+            limits = with_neighbours(limits, self._outputs)
+            if reference:
+                require_checkable(self._outputs, limits, trials, reference, precision, self._allow)
+                return limits
         has_ties = reference is not None and reference.is_steady  # a check can then show a flip to be one
         require_stable(self._outputs, limits, [t for t in trials if not (t.tipped and has_ties)], self._allow)
         sharp = reference.sharp if reference else ()
@@ -174,7 +182,7 @@ class Measurement:
     def _is_unguarded(self, output: Output) -> bool:
         """Whether no reference checks it sharply. Later steps of a run drift, and `vacuous` waives pure noise."""
         reference = self._reference
-        if self._runner.yields and step_of(output.path):
+        if output.site.step:
             return False
         if reference is None:
             return True
@@ -196,12 +204,26 @@ class Measurement:
         replayed = None if emulation else self._passes.replayed(flags)
         if self._reference and "blunt" not in self._allow:
             require_examined(examination, precision)
-        return self._accuracy_of(examination, precision, replayed.tipped if replayed else None)
+        if examination.modules is None and examination.operators is None:
+            return None
+        unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
+        operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
+        decisions = examination.modules.decisions if examination.modules else None
+        found = Accuracy(unit, modules, operators, replayed.tipped if replayed else None, decisions)
+        if unit is None or not self._runner.yields:
+            return found
+        try:
+            phases, gaps = step_limits(gaps_of(emulation[0]) if emulation else self._passes.gaps(flags), unit)
+        except Unavailable as error:
+            if "blunt" in self._allow:
+                return found
+            raise refusal("blunt", "output", f"At {precision}, its steps cannot be followed: {error}.") from error
+        return msgspec.structs.replace(found, phases=phases, gaps=gaps)
 
     @functools.cached_property
     def _trace(self) -> Trace | None:
         noise, parts = self._noise, self._runner.parts
-        if self._quick or not parts.roots:
+        if self._quick or not parts.roots or self._runner.yields:  # a run's trace is in its reference
             return None
         try:
             trace = Trace.take(
@@ -233,15 +255,6 @@ class Measurement:
         """Only a pass with twins shows whether a kernel that gm cannot see takes something."""
         return unused_warnings(self._float64, self._noise.flags, self._noise.device) if self._reference else []
 
-    def _accuracy_of(self, examination: Examination, precision: Precision, tipped: str | None) -> Accuracy | None:
-        if examination.modules is None and examination.operators is None:
-            return None
-        unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
-        operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
-        return Accuracy(
-            unit, modules, operators, tipped, examination.modules.decisions if examination.modules else None
-        )
-
 
 def _other_dtypes(output: Output, coarse: Sequence[Trial]) -> dict[str, str]:
     """By field, the dtype that a precision gives where that is not the stored one."""
@@ -264,6 +277,6 @@ def inputs_of(runner: Runner) -> Mapping[str, object]:
 
 
 def other_inputs_of(runner: Runner) -> dict[str, object]:
-    """Images, seeds and the like, of which format 1 holds no fingerprints."""
+    """Images, seeds and the like, of which a golden need not hold fingerprints."""
     seeds = {f"seed of {path or 'the generator'}": seed for path, seed in runner.seeds.items()}
     return {f"input.{path}": value for path, value in runner.inputs.others().items()} | seeds

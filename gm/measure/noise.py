@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Outputs
-from gm.deep.passes import DeepPasses, Pass
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
+from gm.judge.passes import Pass, Passes
 from gm.key import Precision
 from gm.measure.probes.nudge import nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
@@ -38,7 +38,7 @@ _ROUNDINGS = {False: 3, True: 12}
 class Noise:
     """The probes of one model on one device, around a pass that was made with `flags` and gave `outputs`."""
 
-    def __init__(self, passes: DeepPasses, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
+    def __init__(self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
         """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
         self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64(flags)
         self._passes, self._outputs = passes, outputs
@@ -141,7 +141,7 @@ class Noise:
 
     def _attempt(self, probe: str, run: Pass, *, coarse: bool = False) -> list[Trial]:
         """If a decision would have tipped, a second, free pass shows what that does to integers, rows and shapes."""
-        replay = Replay(self._decisions)
+        replay = Replay(self._decisions.taken)
         try:
             trials = [Trial(probe, coarse, run([replay] if self.replays else []))]
             if replay.tipped and self._needs_free:

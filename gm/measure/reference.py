@@ -12,28 +12,30 @@ import torch
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
-from gm.compare.outputs import Output, Outputs, is_beside
+from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
+from gm.judge.steps import ZERO_GRADIENT
+from gm.judge.ties import SEARCH_BITS
 from gm.key import Key
 from gm.measure.assemble import assemble
 from gm.measure.bluntness import is_blunt
 from gm.measure.refusals import is_blind
+from gm.measure.step_limits import LOOK_BACK, NUDGE_SCALE, first_wider, pooled, with_bounds, with_steps
 from gm.measure.trials import Trial, limit_from
 from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
-from gm.run.float64 import Float64, Float64Run
+from gm.run.float64 import Float64, Float64Pass
 from gm.run.nudge import LAST_BIT, Nudge
+from gm.run.steps.prints import StepOutputs, prints_of
+from gm.run.steps.progress import FirstSteps
 from gm.run.trace import Trace, Tracer
 from gm.schema import Accuracy, Golden
-from gm.steps.reference import ZERO_GRADIENT
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
 # Samples, and their sizes in last bits of float32. The large one finds the decisions that another last bit could tip,
-# and is made both ways if there are any.
-_NUDGES = ((0, 1), (1, 1), (2, 16), (2, -16))
-# Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
-NUDGE_SCALE = 0.5
+# and is made both ways if there are any. A run does without it, since the steps before each one are further samples.
+_NUDGES = ((0, 1), (1, 1), (2, SEARCH_BITS), (2, -SEARCH_BITS))
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -46,22 +48,26 @@ class Reference:
 
 
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
-    """`real` is the model's own result, whose dtypes say how finely the reference has to be stored."""
+    """`real` is the model's own result, whose dtypes say how finely the reference has to be stored.
+
+    The nudged passes take the plain one's decisions, so no tie widens a limit.
+    """
     float64.expect_trace()
-    run, trials, tipped = float64.run(), list[Trial](), []
+    run, trials, tipped, is_run = float64.run(), list[Trial](), [], float64.runner.yields
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
-    moved_trace = None if float64.runner.options.backward else Tracer(False)  # tracing gradients changes the pass
-    for sample, bits in _NUDGES if run.decisions.taken else _NUDGES[:-1]:
-        replay = Replay(run.decisions)
+    moved_trace = None if float64.has_backward else Tracer(False)  # tracing gradients changes the pass
+    for sample, bits in _NUDGES[: 2 if is_run else 4 if run.decisions.taken else 3]:
+        replay = Replay(run.decisions.taken)
         within = [moved_trace, replay] if moved_trace and not trials else [replay]
         moved = float64.again(within, Nudge(sample, bits * LAST_BIT))
         trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE / abs(bits)))
-        tipped.append(replay.tipped)
+        tipped.append(None if is_run else replay.tipped)
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
     for_gradients = dataclasses.replace(calibration, least=ZERO_GRADIENT * _largest_gradient(stored))
-    limits = {o.path: limit_from(o, trials, for_gradients if o.gradient else calibration) for o in stored}
+    limits = {o.path: limit_from(o, trials, for_gradients if o.is_beside else calibration) for o in stored}
+    limits = pooled(limits, stored, LOOK_BACK, 0)
     bare = assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True)
     trace, tie = _trace(float64, moved_trace), any(tipped)
     record = msgspec.structs.replace(
@@ -70,15 +76,20 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         modules=trace.modules if trace else {},
         accuracy={"fp32": Accuracy(tipped=next(filter(None, tipped)))} if tie else {},
     )
+    golden = Golden(record, bare.tensors | (trace.tensors() if trace else {}))
+    if is_run:
+        golden = with_steps(golden, prints_of(run.outputs), [prints_of(trial.outputs) for trial in trials])
+        golden = with_bounds(golden, float64.held.start if float64.held else None, first_wider(golden, 1))
+        return Reference(golden, True, frozenset(stored.by_path))
     return Reference(
-        Golden(record, bare.tensors | (trace.tensors() if trace else {})),
+        golden,
         not any(place for place, (_, bits) in zip(tipped, _NUDGES, strict=False) if bits == 1),
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
         frozenset(output.path for output in stored if is_blunt(output, limits[output.path])),
     )
 
 
-def inexact_in(run: Float64Run) -> dict[str, str]:
+def inexact_in(run: Float64Pass) -> dict[str, str]:
     """What had to run with fewer bits, and why."""
     unseen = dict.fromkeys(sorted(f"a kernel in {name or 'the model'}" for name in run.unseen), "gm cannot see it")
     return dict.fromkeys(sorted(run.in_float32), "it has no float64 kernel") | unseen
@@ -97,25 +108,24 @@ def as_stored(output: Output, real: Output | None) -> Output:
 
 def _trace(float64: Float64, moved: Tracer | None) -> Trace | None:
     """`moved` has followed a nudged pass already."""
-    parts, backward = float64.runner.parts, float64.runner.options.backward
+    parts, backward = float64.runner.parts, float64.has_backward
     with contextlib.suppress(Unavailable):  # a failure then names no module
         if parts.roots:
             if moved is None:
                 moved = Tracer(backward)
-                float64.again([moved, Replay(float64.run().decisions)], Nudge(0))
+                float64.again([FirstSteps(1), moved, Replay(float64.run().decisions.taken)], Nudge(0))
             return float64.trace(backward=backward).with_noise([moved.trace(parts)])
     return None
 
 
 def is_finite(outputs: Outputs) -> bool:
+    if isinstance(outputs, StepOutputs) and outputs.prints.first_not_finite():
+        return False
     return all(output.comparator.is_finite(output.fields) for output in outputs)
 
 
 def _largest_gradient(outputs: Outputs) -> float:
     tensors = (
-        tensor
-        for output in outputs
-        if output.gradient and not is_beside(output.path)
-        for tensor in tensors_of(output.fields).values()
+        tensor for output in outputs if output.site.role == "gradient" for tensor in tensors_of(output.fields).values()
     )
     return max((largest_below(t, math.inf) for t in tensors if is_inexact(t)), default=0.0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from gm.compare.comparators.base import tensors_of
-from gm.compare.outputs import WRITTEN, Output, Outputs
+from gm.compare.outputs import Output, Outputs
 from gm.errors import Refusal, Waiver
 from gm.key import Precision
 from gm.measure.trials import Trial
@@ -51,11 +51,11 @@ def require_informative(
     """
     if "vacuous" in allow:
         return []
-    checked = (output for output in outputs if output.path not in sharp and not output.path.endswith(WRITTEN))
+    checked = (output for output in outputs if output.path not in sharp and output.site.role != "written")
     blind = [output for output in checked if is_blind(output, limits[output.path])]
     blind_paths = {output.path for output in blind}
     seeing = [output for output in outputs if tensors_of(output.fields) and output.path not in blind_paths]
-    sees_gradients = any(output.gradient for output in seeing)
+    sees_gradients = any(output.is_beside for output in seeing)
     for output in outputs:
         if _is_empty(output):
             raise refusal("vacuous", output.path, f"{output.name} is empty, so it checks nothing.")
@@ -63,7 +63,7 @@ def require_informative(
         raise refusal("vacuous", outputs.layout.path, "The result holds no values, so it checks nothing.")
     for output in blind:
         # Some gradients are zero in exact arithmetic, as that of a key's bias in attention, and come out as noise.
-        excused = sees_gradients if output.gradient else bool(seeing) and is_zero(output)
+        excused = sees_gradients if output.is_beside else bool(seeing) and is_zero(output)
         if not excused:
             problem = (
                 "is all zeros" if is_zero(output) else f"is so noisy at {precision} that its limit would pass all zeros"

@@ -19,9 +19,9 @@ from gm.compare.kernel import errors
 from gm.compare.magnitudes import mask_threshold
 from gm.compare.outputs import Outputs
 from gm.compare.slices import largest_below
-from gm.deep.passes import DeepPasses
 from gm.environment.flags import Flags
 from gm.errors import Refusal
+from gm.judge.passes import Passes
 from gm.key import Precision
 from gm.names import output_name
 from gm.run.blame import Unavailable
@@ -38,7 +38,7 @@ Gaps = dict[str, float]  # by path: the largest difference, as a share of the la
 
 
 def require_repeatable(
-    passes: DeepPasses, flags: Flags, outputs: Outputs, repeats: Sequence[Outputs], rounding: Precision
+    passes: Passes, flags: Flags, outputs: Outputs, repeats: Sequence[Outputs], rounding: Precision
 ) -> None:
     """`repeats` were made just as `outputs` was. `rounding` is the coarsest that the pass has."""
     gaps = _joined([_gaps(outputs, repeat) for repeat in repeats])
@@ -57,7 +57,7 @@ def require_repeatable(
             raise _refusal(runner, path, gap)
 
 
-def repeated(passes: DeepPasses, flags: Flags) -> Outputs:
+def repeated(passes: Passes, flags: Flags) -> Outputs:
     """The checked pass once more. Compiled code is left out, since its error is no noise."""
     try:
         return passes.runner.again(flags, device=passes.device)
@@ -70,7 +70,7 @@ def _in_float64(float64: Float64) -> Gaps | None:
     with contextlib.suppress(Unavailable):
         run = float64.run()
         if not run.in_float32 and not run.unseen:
-            return _joined([_gaps(run.outputs, float64.again([Replay(run.decisions)])) for _ in "12"])
+            return _joined([_gaps(run.outputs, float64.again([Replay(run.decisions.taken)])) for _ in "12"])
     return None
 
 
@@ -92,7 +92,7 @@ def _each_gap(first: Outputs, second: Outputs) -> Iterator[tuple[str, float]]:
                 yield output.path, moved / 255 if moved > least_share(own) else 0.0
             is_paired = is_inexact(own) and own.numel() and field in theirs and theirs[field].shape == own.shape
             if is_paired and (gap := _largest_error(theirs[field], own)):
-                yield output.path, gap / max(gap, of_gradients() if output.gradient else _largest(own))
+                yield output.path, gap / max(gap, of_gradients() if output.is_beside else _largest(own))
 
 
 def _largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -101,7 +101,7 @@ def _largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _largest_gradient(outputs: Outputs) -> float:
     """A gradient that is zero in exact arithmetic is all noise, so each is set against the largest of them."""
-    return max(_largest(t) for each in outputs if each.gradient for t in tensors_of(each.fields).values())
+    return max(_largest(t) for each in outputs if each.is_beside for t in tensors_of(each.fields).values())
 
 
 def _largest(tensor: torch.Tensor) -> float:

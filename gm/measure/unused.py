@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
-from gm.deep.errors import error_at_most
 from gm.environment.flags import Flags
+from gm.judge.errors import error_at_most
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge

@@ -33,7 +33,7 @@ _SELECTING = re.compile(r"-[qsvx]*[km]|--(deselect|ignore|sw|stepwise|splits|sha
 
 
 @dataclass
-class Held:
+class RunningCheck:
     """A check whose test is still running."""
 
     checked: Checked
@@ -42,7 +42,7 @@ class Held:
 
 @dataclass
 class _Running:
-    checks: list[Held] = field(default_factory=list)
+    checks: list[RunningCheck] = field(default_factory=list)
     taken: set[str] = field(default_factory=set)
     left_out: set[str] = field(default_factory=set)  # checks that the command line did not ask for
     reports: list[pytest.TestReport] = field(default_factory=list)  # each subtest's, and then the test's own
@@ -109,9 +109,9 @@ class Ledger:
         pytest.skip(f"gm: {reason}")
 
     def add(self, item: pytest.Item, checked: Checked) -> None:
-        self.checks_of(item).append(Held(checked))
+        self.checks_of(item).append(RunningCheck(checked))
 
-    def checks_of(self, item: pytest.Item, *, marks_skips: bool = False) -> list[Held]:
+    def checks_of(self, item: pytest.Item, *, marks_skips: bool = False) -> list[RunningCheck]:
         running = item.stash.setdefault(_RUNNING, _Running())
         running.marks_skips |= marks_skips
         return running.checks

@@ -16,7 +16,7 @@ from gm.pytest_plugin.session import SESSION
 
 if TYPE_CHECKING:
     from gm.pytest_plugin.fixture import GoldenFixture
-    from gm.pytest_plugin.ledger import Held
+    from gm.pytest_plugin.ledger import RunningCheck
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _LABEL_LENGTH = 80  # of one value: a config's text is longer, and changes with its library's version
@@ -45,7 +45,7 @@ class _Test:
     def __init__(self, request: pytest.FixtureRequest) -> None:
         self._session, self._item = request.config.stash[SESSION], request.node
         self._labels: list[str] = []  # of the subtests that are running
-        self._made: list[Held] = []  # the checks so far
+        self._made: list[RunningCheck] = []  # the checks so far
 
     def fixture(self) -> GoldenFixture:
         from gm.pytest_plugin.fixture import GoldenFixture

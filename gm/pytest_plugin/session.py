@@ -44,14 +44,14 @@ class Session:
     def pytest_sessionstart(self) -> None:
         if not self._audits:
             return
-        from gm.workflows.pytest_child.collect import Listener
+        from gm.workflows.pytest_child.collect import CollectionListener
 
         try:
             self.ledger  # noqa: B018 (without a project, --gm-strict has nothing to hold the tests to)
         except GmError as error:
             raise pytest.UsageError(f"--gm-strict: {error}") from error
         if not getattr(self.config.option, "lf", False):  # --last-failed hides tests from the collection
-            self.config.pluginmanager.register(Listener(self._note_collection))
+            self.config.pluginmanager.register(CollectionListener(self._note_collection))
 
     @functools.cached_property
     def project(self) -> Project | None:

@@ -7,9 +7,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gm.remedies import NO_CANDIDATE, remedy
+from gm.remedies import remedy
 from gm.report import commands
-from gm.result import OTHER_DRAWS, Result
+from gm.result import Result
 from gm.workflows.history.changes import Changes
 
 
@@ -71,7 +71,7 @@ def _failed(result: Result) -> list[Advice]:
         return []  # its summary has the remedy
     if result.form:
         return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
-    if any(text.startswith(NO_CANDIDATE) for text in result.warnings):
+    if not result.recordable:
         return [Advice("This result cannot be recorded. Fix what the warning names.")]
     by_default = result.default_choice == "supersede"
     supersede = commands.regenerate(result, reason=True, choice=None if by_default else "supersede")
@@ -89,7 +89,7 @@ def _failed(result: Result) -> list[Advice]:
         case "structure" if result.golden_key and not result.golden_key.torch:
             again = "If the imported file nests its values otherwise, import it again with --select PATH."
             return [Advice(again), Advice("Else", supersede)]
-        case "random" if result.diagnosis and any(probe.name == OTHER_DRAWS for probe in result.diagnosis.probes):
+        case "random" if result.diagnosis and result.diagnosis.other_draws:
             anew = Advice("To record it with portable draws wherever gm has them", supersede)
             return [anew] if result.open_choice else [anew, Advice("To keep a golden for this device", diverge)]
         case "inconclusive":

@@ -9,7 +9,7 @@ from gm.names import output_name
 from gm.report.text import Line, Role, describe, name_of, printable, times
 from gm.result import UNBOUNDED, Difference
 from gm.schema import BASELINE
-from gm.workflows.history.changes import CaseChanges, Change, Changes, Gap
+from gm.workflows.history.changes import CaseChanges, Change, Changes, Distance
 
 _OUTPUTS_SHOWN = 3  # for each comparison, so that a case with a few lanes fits a screen
 _MARKDOWN_LENGTH = 60_000  # GitHub takes 65,536 characters in a comment
@@ -118,7 +118,7 @@ def _first(lines: list[str], full: bool) -> list[str]:
     return lines if full or hidden <= 1 else [*lines[:_OUTPUTS_SHOWN], f"and {hidden} more"]
 
 
-def _gap_lines(gap: Gap | None, full: bool) -> list[str]:
+def _gap_lines(gap: Distance | None, full: bool) -> list[str]:
     if gap is None:
         return []
     if full:
@@ -128,7 +128,7 @@ def _gap_lines(gap: Gap | None, full: bool) -> list[str]:
     return _first([*(_distance(difference) for difference in gap.outputs if difference.failed), *gap.unjudged], full)
 
 
-def _worst(gap: Gap) -> str:
+def _worst(gap: Distance) -> str:
     failed = [difference for difference in gap.outputs if difference.failed]
     if failed or gap.unjudged:
         others = len(failed) + len(gap.unjudged) - 1

@@ -10,7 +10,7 @@ from gm.result import Result
 from gm.schema import Value
 
 
-class Column(Value, frozen=True, order=True):
+class GridColumn(Value, frozen=True, order=True):
     lane: str
     platform: str  # empty if no check got as far as probing it
     versions: str
@@ -22,7 +22,7 @@ class Row(Value, frozen=True):
     failed: bool
 
 
-def grid(results: Sequence[Result]) -> tuple[list[Column], list[Row]]:
+def grid(results: Sequence[Result]) -> tuple[list[GridColumn], list[Row]]:
     """Cases that failed come first."""
     placed = _columns(results)
     columns = sorted(set(placed))
@@ -33,18 +33,18 @@ def grid(results: Sequence[Result]) -> tuple[list[Column], list[Row]]:
     return columns, sorted((Row(case, row, case in failed) for case, row in cells.items()), key=lambda r: not r.failed)
 
 
-def _columns(results: Sequence[Result]) -> list[Column]:
+def _columns(results: Sequence[Result]) -> list[GridColumn]:
     """A result that did not run has no key. It goes with the others of its lane, if they share one environment."""
     own = [_column(result) for result in results]
-    probed: dict[str, set[Column]] = {}
+    probed: dict[str, set[GridColumn]] = {}
     for column in (column for column in own if column.platform):
         probed.setdefault(column.lane, set()).add(column)
     sole = {lane: next(iter(found)) for lane, found in probed.items() if len(found) == 1}
     return [sole.get(column.lane, column) for column in own]
 
 
-def _column(result: Result) -> Column:
+def _column(result: Result) -> GridColumn:
     """Libraries differ from case to case, so they are no part of a column."""
     environment = msgspec.structs.replace(result.key, libraries={}).environment if result.key else ""
     platform, _, versions = environment.partition(", ")
-    return Column(result.lane or "", platform, versions)
+    return GridColumn(result.lane or "", platform, versions)

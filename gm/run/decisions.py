@@ -7,9 +7,9 @@ told from a tie.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from gm.environment.detect import CPU
 from gm.run.blame import GM
 from gm.run.operators import Call
+from gm.run.steps.progress import Follower
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import comparable, copy_on, is_dense, is_float8, size_of
 from gm.tensors.tree import mapped, tensors_in
@@ -35,6 +36,7 @@ _KINDS: dict[str, Kind] = {
 }
 _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
+_ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
 
@@ -78,74 +80,97 @@ def _is_stepped(source: torch.dtype, target: torch.dtype) -> bool:
     )
 
 
-class Sites:
+class CallNames:
     """Names each call so that the same call of another pass, in another dtype, gets the same name."""
 
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
 
-    def of(self, call: Call) -> Hashable:
+    def of(self, call: Call, step: int = 0) -> Hashable:
         given = call.args[:2] if "half_to_float" in call.operator.parameters else (*call.args, *call.kwargs.values())
         arguments = tuple(map(_signature, given))
-        return self.numbered((call.operator.name, call.module, line_of(call), arguments))
+        return self.numbered((step, call.operator.name, call.module, line_of(call), arguments))
 
     def numbered(self, name: Hashable) -> Hashable:
         self._counts[name] += 1
         return name, self._counts[name]
 
 
-class Decisions(Interceptor):
+class Taken(NamedTuple):
+    """How one decision fell. Training makes those of ReLUs and pools by the million, so only their choice is kept."""
+
+    step: int
+    place: str
+    kind: Kind
+    tensors: list[Tensor]  # the last is the choice
+
+    def is_as(self, other: Taken) -> bool:
+        """Of most gates, the value that they looked at is kept, and its side of a whole number decides."""
+        own, theirs = (each.tensors[-1].cpu() for each in (self, other))
+        if self.kind == "gate" and own.is_floating_point():
+            return torch.equal(own.double().floor(), theirs.double().floor())
+        return _is_same_step(own, theirs)
+
+
+class Decisions(Follower):
     """Keeps the decisions of a pass."""
 
     def __init__(self) -> None:
-        self._sites = Sites()
-        self.taken: dict[Hashable, list[Tensor]] = {}
+        self._names = CallNames()
+        self.taken: dict[Hashable, Taken] = {}
         self.can_move_values = False  # some decision is not only of a gradient
         self.depend_on_dtypes = False  # some reads bits, or rounds to float8
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        result = proceed(call)
-        if kind := kind_of(call):
-            tensors = [call.args[1]] if kind == "gate" else tensors_in(result)
-            kept = self.taken[self._sites.of(call)] = [copy_on(tensor, CPU) for tensor in tensors]
-            self.can_move_values |= kind != "gate" and call.operator.name not in _POOLS
+        result, name, step = proceed(call), call.operator.name, self.progress.step
+        if not (kind := kind_of(call)):
+            return result
+        if name == "threshold_backward" or name in _POOLS:
+            choice = result[1].int() if name in _POOLS else _is_let_through(call)
+            kept = [choice if choice.numel() <= _ON_DEVICE else choice.cpu()]
+        else:
+            kept = [copy_on(tensor, CPU) for tensor in ([call.args[1]] if kind == "gate" else tensors_in(result))]
+            self.can_move_values |= kind != "gate"
             self.depend_on_dtypes |= call.reads_bits or any(map(is_float8, kept))
+        if kept:
+            self.taken[self._names.of(call, step)] = Taken(step, call.place, kind, kept)
         return result
 
 
-class Replay(Interceptor):
+class Replay(Follower):
     """Takes the decisions of another pass, and notes the first that this one would have taken otherwise."""
 
-    def __init__(self, decisions: Decisions) -> None:
-        self._sites, self._taken = Sites(), decisions.taken
+    def __init__(self, taken: Mapping[Hashable, Taken]) -> None:
+        self._names, self._taken = CallNames(), taken
         self.tipped: str | None = None  # the operator, and its module
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        kind = kind_of(call)
-        kept = self._taken.get(self._sites.of(call)) if kind else None
-        if kept is None:
+        taken = self._taken.get(self._names.of(call, self.progress.step)) if kind_of(call) else None
+        if taken is None:
             return proceed(call)
-        if kind == "gate":
-            return self._gate(call, proceed, kept[0])
+        if taken.kind == "gate":
+            return self._gate(call, proceed, taken.tensors[0].to(call.args[1].device, call.args[1].dtype))
         result = proceed(call)
-        own = list(tensors_in(result))
-        if not own:
-            return result
-        kept = [copy_on(theirs, ours.device).to(ours.dtype) for ours, theirs in zip(own, kept, strict=True)]
-        if kind == "selection":
+        own = list(tensors_in(result))[-len(taken.tensors) :]
+        kept = [copy_on(theirs, ours.device).to(ours.dtype) for ours, theirs in zip(own, taken.tensors, strict=True)]
+        if taken.kind == "selection" and len(own) > 1:
             kept[0] = torch.where(own[1] == kept[1], own[0], kept[0])
-        if kind != "selection":
+        if taken.kind != "selection":
             self._note(call, own[0], kept[0])
-        elif own[0].is_floating_point():
-            self._note(call, own[1], kept[1])
-        taken = {
+        elif call.args[0].is_floating_point():
+            self._note(call, own[-1], kept[-1])
+        replaced = {
             id(o): o.copy_(k) if o.shape == k.shape and not o.is_quantized else k
             for o, k in zip(own, kept, strict=True)
         }
-        return mapped(lambda value: taken.get(id(value), value), result)
+        return mapped(lambda value: replaced.get(id(value), value), result)
 
     def _gate(self, call: Call, proceed: Proceed, kept: Tensor) -> Any:
-        replayed = call.with_argument(1, kept.to(call.args[1].device, call.args[1].dtype))
+        replayed = call.with_argument(1, kept)
+        if call.operator.name == "threshold_backward":
+            replayed = replayed.with_argument(2, 0)
+            if self.tipped or torch.equal(_is_let_through(call), kept.bool()):
+                return proceed(replayed)
         if self.tipped is None and not call.operator.writes:
             self._note(call, proceed(call), proceed(replayed))
         return proceed(replayed)
@@ -169,6 +194,10 @@ class SteadyOrder(Interceptor):
         order = keys.sort(stable=True, dim=dim, descending=descending).indices
         order = order.narrow(dim, 0, call.argument("k")).contiguous() if name == "topk" else order
         return values.gather(dim, order), order
+
+
+def _is_let_through(call: Call) -> Tensor:
+    return (call.args[1] <= call.args[2]).logical_not_()
 
 
 def _is_same_step(own: Tensor, kept: Tensor) -> bool:

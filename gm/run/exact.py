@@ -13,7 +13,7 @@ from gm.run.nudge import Nudge
 from gm.run.operators import Call
 from gm.run.settings import by_default
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import SIXTEEN_BITS, WIDER, is_dense, is_inexact, is_narrow, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
 from gm.tensors.tree import mapped, tensors_in
 
 # These make the constants that other code keeps in a float32 table: frequencies, windows and scales.
@@ -32,6 +32,7 @@ class Exact(Interceptor):
 
     def __init__(self, nudge: Nudge | None = None) -> None:
         self._nudge = nudge
+        self._in_float64: set[str] = set()
         self.in_float32: set[str] = set()  # operators that have no float64 kernel
 
     def widen(self, value: Any) -> Any:
@@ -67,11 +68,22 @@ class Exact(Interceptor):
         if "half_to_float" in call.operator.parameters:
             call = call.with_argument(2, False)
         if call.operator.label not in self.in_float32:
+            untried = () if call.operator.label in self._in_float64 else call.written()
+            before = [
+                (tensor, tensor.clone())
+                for tensor in untried
+                if has_memory(tensor) and tensor.numel() and all(tensor.stride())
+            ]
             try:
-                return self._widened(call, _attempt(call.map(self.widen), proceed))
+                result = self._widened(call, _attempt(call.map(self.widen), proceed))
             except NoKernel:
+                for tensor, values in before:  # a kernel may write, and then raise
+                    tensor.copy_(values)
                 if call.operator.kind == "random":
                     raise
+            else:
+                self._in_float64.add(call.operator.label)
+                return result
         single = call.map(lambda value: _single(self.widen(value) if self._nudge else value))
         result = _attempt(single, proceed)
         self.in_float32.add(call.operator.label)

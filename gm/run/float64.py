@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.compare.outputs import SCORES, Outputs
+from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.environment.memory import fits
@@ -24,6 +24,8 @@ from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.scores import Scores
 from gm.run.settings import setting, without_fused_transformer
+from gm.run.steps.hold import Hold
+from gm.run.steps.progress import FirstSteps
 from gm.run.stream import Interceptor, Proceed
 from gm.run.trace import Trace, Tracer
 from gm.run.twins import Twins
@@ -41,7 +43,7 @@ class Way:
 
 
 @dataclass(frozen=True)
-class Float64Run:
+class Float64Pass:
     outputs: Outputs
     decisions: Decisions
     in_float32: frozenset[str]  # operators that have no float64 kernel
@@ -54,23 +56,37 @@ class Float64Run:
 class Float64:
     """The float64 passes of one model. The first finds a way in which the model runs, and the others keep to it."""
 
-    def __init__(self, runner: Runner, device: torch.device, autocast: torch.dtype | None = None) -> None:
-        self.runner, self._device, self.autocast = runner, device, autocast
+    def __init__(
+        self, runner: Runner, device: torch.device, autocast: torch.dtype | None = None, held: range | None = None
+    ) -> None:
+        """`held` are the steps of a chaotic run that all start from one state."""
+        self.runner, self._device, self.autocast, self.held = runner, device, autocast, held
         self._expects_trace = False
         self._has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
 
+    def on_the_cpu(self) -> Float64:
+        return Float64(self.runner, CPU, self.autocast, self.held)
+
+    @property
+    def has_backward(self) -> bool:
+        return self.runner.options.backward or self.runner.yields
+
     def expect_trace(self) -> None:
         """Trace the plain pass, if that is still to be made, and so save `trace` a pass of its own."""
-        self._expects_trace = not self.runner.options.backward  # tracing gradients changes the pass
+        self._expects_trace = not self.has_backward  # tracing gradients changes the pass
 
     def trace(self, *, backward: bool) -> Trace:
+        """Of the first step."""
         self.run()
         if backward not in self._traces:
-            self._traces[backward] = Trace.take(self.runner.parts, self.again, backward=backward)
+            first = FirstSteps(1)
+            self._traces[backward] = Trace.take(
+                self.runner.parts, lambda within: self.again([first, *within]), backward=backward
+            )
         return self._traces[backward]
 
-    def run(self) -> Float64Run:
+    def run(self) -> Float64Pass:
         """The plain pass, which is made once."""
         if isinstance(self._first, Unavailable):
             raise self._first
@@ -87,7 +103,7 @@ class Float64:
         return self._pass(Way(self.run().way.device, True), (), Twins(), Exact())
 
     @functools.cached_property
-    def _first(self) -> Float64Run | Unavailable:
+    def _first(self) -> Float64Pass | Unavailable:
         """A 16-bit kernel that gm cannot see would leave its rounding in the result. Other ways may do without it."""
         if self.runner.draws == "torch" or self.runner.unportable:
             return Unavailable(f"in float64, {self.runner.unportable or 'torch'} draws other numbers")
@@ -104,17 +120,17 @@ class Float64:
             return Unavailable("a kernel that gm cannot see takes 16 bits only")
         return self._attempt(first.way) if first.coarse else first
 
-    def _attempt(self, way: Way) -> Float64Run | Unavailable:
+    def _attempt(self, way: Way) -> Float64Pass | Unavailable:
         decisions, tracer, twins, exact = Decisions(), Tracer(False) if self._expects_trace else None, Twins(), Exact()
         try:
             outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
-        self._has_scores = any(output.path.endswith(SCORES) for output in outputs)
+        self._has_scores = any(output.site.role == "scores" for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         unseen = twins.unseen()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
-        return Float64Run(outputs, decisions, frozenset(exact.in_float32), frozenset(unseen), coarse, way)
+        return Float64Pass(outputs, decisions, frozenset(exact.in_float32), frozenset(unseen), coarse, way)
 
     def _pass(
         self, way: Way, within: Sequence[Context], twins: Twins, exact: Exact, of_inputs: Exact | None = None
@@ -142,6 +158,7 @@ class Float64:
             kernels.off(),
             placed(runner.parts, None, weights if runner.changes_weights or way.in_float32 else None),
             without_fused_transformer(),
+            *([Hold(self.held)] if self.held else []),
         ]
         scores, unrounded = [Scores()] * self._has_scores, [Unrounded()] * may_give_images()
         try:

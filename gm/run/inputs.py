@@ -40,7 +40,7 @@ class Inputs:
 
     def map(self, change: Change, device: torch.device | None = None) -> Inputs:
         """A copy with every tensor changed. One that is passed twice, as for self-attention, stays one."""
-        walk = _Walk(change, device)
+        walk = _InputWalk(change, device)
         args = tuple(walk.visit(value, str(index), 0) for index, value in enumerate(self.args))
         kwargs = {name: walk.visit(value, name, 0) for name, value in self.kwargs.items()}
         earlier = {id(twin): own for twin, own in self.copies}
@@ -84,14 +84,14 @@ class Inputs:
         """The user's own lists, dicts and tables of attributes, which `hand_back` may change."""
         return self._survey().containers
 
-    def _survey(self) -> _Walk:
-        walk = _Walk(None, None)
+    def _survey(self) -> _InputWalk:
+        walk = _InputWalk(None, None)
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
             walk.visit(value, str(name), 0)
         return walk
 
 
-class _Walk:
+class _InputWalk:
     """Without a `change` it only looks."""
 
     def __init__(self, change: Change | None, device: torch.device | None) -> None:

@@ -67,6 +67,28 @@ class ModelParts:
             first.setdefault(id(tensor), (name, tensor))
         return dict(first.values())
 
+    def saved_buffers(self) -> dict[str, Tensor]:
+        """Those that a checkpoint holds. The others are caches."""
+        return {
+            f"{prefix}.{name}" if prefix else name: buffer
+            for prefix, module in self.modules().items()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+            and is_plain(buffer)
+            and name not in getattr(module, "_non_persistent_buffers_set", ())
+        }
+
+    def owner_of(self, name: str) -> str | None:
+        """The module that holds the tensor of this name."""
+        return self.owners().get(name)
+
+    def owners(self) -> dict[str, str]:
+        return {
+            f"{prefix}.{name}" if prefix else name: prefix
+            for prefix, module in self.modules().items()
+            for name in (*module._parameters, *module._buffers)
+        }
+
     def label(self, name: str | None) -> str | None:
         """What messages call a module. The outermost has no name, so it goes by its class."""
         return type(self.roots[""]).__name__ if name == "" else name

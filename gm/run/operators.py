@@ -14,7 +14,6 @@ from torch import Tensor
 
 from gm.environment.detect import TORCH_RELEASE
 from gm.run.blame import theirs
-from gm.schema import Phase
 from gm.tensors.tree import tensors_in
 
 # view: shares its argument's memory. transfer: copies or casts. lookup: picks elements and rounds nothing.
@@ -76,7 +75,6 @@ class Call:
     enter: Callable[[Call], Any] | None = None  # runs a call so that the operators inside it are part of the stream
     has_gradient: bool = False  # its first argument needs one, which that argument's twin does not say
     reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
-    moment: tuple[int, Phase] | None = None  # in a run: the step and its phase
 
     @property
     def place(self) -> str:
@@ -119,7 +117,7 @@ class Call:
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         place = self.module, self.frame, self.enter
-        return Call(self.operator, args, kwargs, *place, self.has_gradient, self.reads_bits, self.moment)
+        return Call(self.operator, args, kwargs, *place, self.has_gradient, self.reads_bits)
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)

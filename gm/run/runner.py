@@ -28,8 +28,9 @@ from gm.run.settings import plain_attention
 from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
 from gm.run.steps.drive import Driver, Yields
+from gm.run.steps.weights import Weights
 from gm.run.stream import Interceptor, Stream
-from gm.run.written import Written, with_written
+from gm.run.written import Writes, with_written
 from gm.schema import Draws
 from gm.tensors import portable_rng
 from gm.tensors.kinds import copy_on, is_inexact, laid_out_like
@@ -40,7 +41,7 @@ Context = AbstractContextManager[Any] | Interceptor
 
 
 @dataclass(frozen=True)
-class Run:
+class RealPass:
     """The pass that is checked."""
 
     flags: Flags
@@ -91,12 +92,12 @@ class Runner:
         """Whether a pass changes the model's tensors or computes their gradients."""
         return self.changes_weights or self._needs_grad
 
-    def run(self, flags: Flags) -> Run:
+    def run(self, flags: Flags) -> RealPass:
         """A generator that a lazy import or a compilation drew from once is not the model's doing."""
         run = self._run(flags)
         return self._run(flags) if run.impurity and run.impurity.word == "random" else run
 
-    def with_draws(self, ordinary: Run, kind: Draws) -> Run:
+    def with_draws(self, ordinary: RealPass, kind: Draws) -> RealPass:
         """Find out whether the model draws from torch. If so, this run and all later passes have draws of that kind.
 
         The value stays that of the ordinary pass.
@@ -160,7 +161,7 @@ class Runner:
             given.restore()
             state.restore()
 
-    def _run(self, flags: Flags) -> Run:
+    def _run(self, flags: Flags) -> RealPass:
         self.rewind()
         try:
             value, outputs = self._pass(flags, is_ordinary=True)
@@ -178,7 +179,7 @@ class Runner:
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
         refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
-        return Run(flags, value, outputs, next(refused, None))
+        return RealPass(flags, value, outputs, next(refused, None))
 
     def _prepare_for_steps(self) -> None:
         self.rewind()
@@ -227,7 +228,7 @@ class Runner:
         device, gradients = elsewhere or self.device, None
         with float32_flags(flags), _current(device), torch.set_grad_enabled(self._needs_grad):
             inputs = self.inputs.map(prepare, target)
-            driver = Driver(self.parts, self.options, device, within) if self.yields else None
+            driver = Driver(Weights(self.parts), self.options, device, within) if self.yields else None
             if driver:
                 within = [*driver.interceptors, *within]
                 driver.informs(odds)
@@ -239,7 +240,12 @@ class Runner:
                     stack.enter_context(context)
                 if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
                     inputs = inputs.map(lambda _, tensor: laid_out_like(tensor, tensor.clone()))
-                written = Written({} if driver else inputs.tensors(), None if change else self.inputs.tensors())
+                handed, keeps_state = (
+                    {} if driver else inputs.tensors(),
+                    "stateful" in self.options.allow and not driver,
+                )
+                written = Writes(lambda: handed, None if change else self.inputs.tensors())
+                kept = Writes(self.parts.saved_buffers if keeps_state else dict, None)
                 with autocast(device, flags.autocast):
                     value = theirs(self.model, *inputs.args, **inputs.kwargs)
                     if driver:
@@ -249,12 +255,14 @@ class Runner:
                 stream.finish(value)
                 if self.options.backward:
                     gradients = _gradients(value, self.parts.state() | made)
-                value, gradients, changed = map(stream.values.final, (value, gradients, written.changed()))
+                value, gradients, *changed = map(
+                    stream.values.final, (value, gradients, written.changed(), kept.changed())
+                )
         given = self.inputs.tensors()
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
         if is_ordinary:
             inputs.hand_back()
-        return value, odds.added_to(with_written(outputs, changed))
+        return value, odds.added_to(with_written(outputs, *changed))
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -265,9 +273,17 @@ def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         raise UsageError("`backward=True` needs gradients, and this runs in `torch.inference_mode()`. Move it out.")
     if not outputs or not wanted:
         raise UsageError("`backward=True` needs an output that depends on a parameter or a floating-point input.")
-    weights = [weighting(path, tensor) for path, tensor in outputs.items()]
-    found = theirs(torch.autograd.grad, [*outputs.values()], [*wanted.values()], weights, allow_unused=True)
-    return {name: gradient for name, gradient in zip(wanted, found, strict=True) if gradient is not None}
+    before = {name: tensor.grad for name, tensor in wanted.items() if tensor.is_leaf}
+    try:
+        for tensor in wanted.values():
+            tensor.retain_grad()
+            tensor.grad = None
+        # As training does. A reentrant checkpoint refuses `torch.autograd.grad`.
+        theirs(torch.autograd.backward, [*outputs.values()], [weighting(*each) for each in outputs.items()])
+        return {name: tensor.grad for name, tensor in wanted.items() if tensor.grad is not None}
+    finally:
+        for name, gradient in before.items():
+            wanted[name].grad = gradient
 
 
 def weighting(path: str, output: Tensor) -> Tensor:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
-from gm.compare.comparators.elementwise import Elementwise
-from gm.compare.outputs import SCORES, Output, Outputs
+from gm.compare.outputs import Output, Outputs
 from gm.run.decisions import is_sampled, kind_of
 from gm.run.operators import Call
 from gm.run.steps.prints import StepOutputs
@@ -27,7 +25,7 @@ _NONE = frozenset[int]()
 
 def is_discrete(output: Output) -> bool:
     """Integers, text, float8 and whole numbers. Other comparators keep scores of their own."""
-    if output.gradient or output.comparator.kind not in ("elementwise", "unordered", "masked"):
+    if output.is_beside or output.comparator.kind not in ("elementwise", "unordered", "masked"):
         return False
     tensors = tensors_of(output.fields).values()
     return all(map(_holds_steps, tensors)) if tensors else str(output.fields.get("")).startswith('"')
@@ -80,16 +78,14 @@ class Scores(Follower):
 
     def added_to(self, outputs: Outputs) -> Outputs:
         """What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
-        by_path = dict(outputs.by_path)
-        given = [is_discrete(each) for each in outputs if not each.gradient and each.fields != {"": "null"}]
+        scores = {}
+        given = [is_discrete(each) for each in outputs if not each.is_beside and each.fields != {"": "null"}]
         trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
         is_unchecked = bool(given) and all(given) and not trains
         for step, (reached, escaped) in self._reached.items():
             if chosen := sorted(reached or (escaped if is_unchecked else ())):
-                path = f"{step}.{SCORES}" if isinstance(outputs, StepOutputs) else SCORES
-                values = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)
-                by_path[path] = Output(path, Elementwise(), {"": values}, gradient=True)
-        return dataclasses.replace(outputs, by_path=by_path)
+                scores[step] = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)
+        return outputs.with_beside("scores", scores)
 
     def _sources(self, tensor: Tensor) -> frozenset[int]:
         return self._made_of.get(tensor) or _NONE

@@ -22,10 +22,10 @@ from gm.run.settings import without_fused_transformer
 from gm.run.stream import Crossing, Interceptor
 from gm.schema import FINGERPRINT_SIZE, Golden
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import has_memory, is_inexact
+from gm.tensors.kinds import has_memory, is_dense, is_inexact
 from gm.tensors.tree import mapped
 
-_MAX_EVENTS = 4_096  # 120 kB; one pass of a 100-layer transformer takes about 3,000
+_MAX_EVENTS = 4_096  # 120 kB. After so many, as in a long decoding, only each module's first call is kept
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Trace:
 
     def tensors(self) -> dict[str, Tensor]:
         index = {name: number for number, name in enumerate(self.modules)}
-        codes = torch.tensor([_code(event, index) for event in self.events], dtype=torch.int16, device="cpu")
+        word = torch.int16 if 2 * len(index) <= torch.iinfo(torch.int16).max else torch.int32
+        codes = torch.tensor([_code(event, index) for event in self.events], dtype=word, device="cpu")
         counts = {} if self.counts is None else {"trace/counts": self.counts}
         return {"trace/events": codes, "trace/prints": self.prints, "trace/noise": self.noise, **counts}
 
@@ -89,6 +90,8 @@ class Tracer(Interceptor):
         self._backward = backward
         self.forward: list[tuple[Event, Tensor]] = []
         self.counts: list[int] = []
+        self._called: set[str] = set()
+        self._is_kept: list[bool] = []  # for each call that is running
         self.gradients: list[tuple[Event, Tensor]] = []
 
     def trace(self, parts: ModelParts) -> Trace:
@@ -111,13 +114,18 @@ class Tracer(Interceptor):
         return without_fused_transformer()  # it calls none of the modules that it stands for
 
     def module(self, crossing: Crossing, value: Any) -> Any:
-        if len(self.forward) >= _MAX_EVENTS:
+        if not crossing.leaving:
+            self._is_kept.append(len(self.forward) < _MAX_EVENTS or crossing.name not in self._called)
+            self._called.add(crossing.name)
+        if not (self._is_kept.pop() if crossing.leaving else self._is_kept[-1]):
             return value
         tensors = tensors_at(value, _is_float, leaving=crossing.leaving)
-        self.forward.append((Event(crossing.name, crossing.leaving), _print_of(list(map(self.values.of, tensors)))))
+        self.forward.append(
+            (Event(crossing.name, crossing.leaving), _print_of([self._values_of(each) for each in tensors]))
+        )
         self.counts.append(len(tensors))
         first = next(
-            iter(tensors_at(value, lambda tensor: _is_float(tensor) and tensor.requires_grad, leaving=False)), None
+            iter(tensors_at(value, lambda t: is_inexact(t) and has_memory(t) and t.requires_grad, leaving=False)), None
         )
         if first is None or not self._backward or not torch.is_grad_enabled():
             return value
@@ -125,6 +133,16 @@ class Tracer(Interceptor):
         self.values.assign(own, self.values.of(first))
         own.register_hook(functools.partial(self._keep_gradient, event))
         return mapped(lambda item: own if item is first else item, value)  # its gradient is then this module's alone
+
+    def _values_of(self, tensor: Tensor) -> Tensor:
+        """Of a sparse or a nested tensor, those that it holds."""
+        whole = self.values.of(tensor).detach()
+        if whole.is_nested:
+            return torch.cat([part.flatten() for part in whole.unbind()])
+        if whole.layout == torch.strided:
+            return whole
+        held = (whole if whole.layout == torch.sparse_coo else whole.to_sparse_coo()).coalesce().values()
+        return held[held != 0]
 
     def _keep_gradient(self, event: Event, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -146,7 +164,9 @@ def _print_of(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _is_float(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and has_memory(tensor)
+    if tensor.is_nested or tensor.is_quantized:
+        return is_inexact(tensor) or tensor.is_quantized
+    return is_inexact(tensor) and (has_memory(tensor) or (not is_dense(tensor) and not tensor.is_mkldnn))
 
 
 def _code(event: Event, index: dict[str, int]) -> int:

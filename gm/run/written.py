@@ -1,41 +1,51 @@
-"""The inputs that a pass changes. Its caller sees those, so they are outputs too."""
+"""The inputs and buffers that a pass changes. Its caller sees those, so they are outputs too."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from gm.compare.outputs import WRITTEN, Outputs, split
+from gm.compare.outputs import Outputs, split
 from gm.compare.rules import Rules
 from gm.run.stream import unobserved
+from gm.schema import SUFFIXES, Site
 from gm.tensors.kinds import WORDS, has_memory, is_opaque
 
 
-class Written:
-    def __init__(self, given: Mapping[str, Tensor], originals: Mapping[str, Tensor] | None) -> None:
-        """Before the pass. `originals` are what `given` are plain copies of, if they are."""
-        self._given = {path: each for path, each in given.items() if has_memory(each) and not is_opaque(each.dtype)}
+class Writes:
+    def __init__(self, tensors: Callable[[], Mapping[str, Tensor]], originals: Mapping[str, Tensor] | None) -> None:
+        """Before the pass. `originals` are what the tensors are plain copies of, if they are."""
+        self._tensors = tensors
         with unobserved():
-            self._before = originals or {path: each.clone() for path, each in self._given.items()}
+            self._before = originals or {name: each.clone() for name, each in self._readable().items()}
 
     def changed(self) -> dict[str, Tensor]:
         with unobserved():
-            return {path: now for path, now in self._given.items() if not _is_same(now, self._before.get(path, now))}
+            now = self._readable().items()
+            return {
+                name: each for name, each in now if name not in self._before or not _is_same(each, self._before[name])
+            }
+
+    def _readable(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self._tensors().items() if has_memory(each) and not is_opaque(each.dtype)}
 
 
-def with_written(outputs: Outputs, changed: Mapping[str, Tensor]) -> Outputs:
+def with_written(outputs: Outputs, inputs: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> Outputs:
+    changed = {f"input.{path}": tensor for path, tensor in inputs.items()} | dict(buffers)
     if not changed:
         return outputs
-    found = split({f"input.{path}.{WRITTEN}": tensor for path, tensor in changed.items()}, Rules())
-    added = {output.path: dataclasses.replace(output, gradient=True) for output in found}
+    found = split({f"{name}.{SUFFIXES['written']}": tensor for name, tensor in changed.items()}, Rules())
+    added = {output.path: dataclasses.replace(output, site=Site(role="written")) for output in found}
     return dataclasses.replace(outputs, by_path=outputs.by_path | added)
 
 
 def _is_same(now: Tensor, before: Tensor) -> bool:
-    return now.shape == before.shape and torch.equal(_bits(now), _bits(before.to(now.device)))
+    return (now.shape, now.dtype) == (before.shape, before.dtype) and torch.equal(
+        _bits(now), _bits(before.to(now.device))
+    )
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def _flaws(record: Record, tensors: Mapping[str, Tensor]) -> Iterator[str]:
     if not all(len(node.keys) == len(node.children) for node in nodes if node.kind == "dict"):
         yield "its layout has keys without values"
     for output in record.outputs:
-        if output.path not in paths and not output.gradient:
+        if output.path not in paths and not output.is_beside:
             yield f"{output.path} is not in its layout"
         yield from _output_flaws(output, record, tensors)
     for name, rows in (("weights", record.weights), ("inputs", record.inputs)):
@@ -116,6 +116,6 @@ def _is_whole_trace(record: Record, tensors: Mapping[str, Tensor]) -> bool:
     return (
         shapes == [(len(events),), (len(events), FINGERPRINT_SIZE), (len(events), 2)]
         and tensors.get("trace/counts", events).shape == events.shape
-        and str(events.dtype) == "torch.int16"
+        and str(events.dtype) in ("torch.int16", "torch.int32")
         and all(-2 * len(record.modules) <= code < 2 * len(record.modules) for code in events.tolist())
     )

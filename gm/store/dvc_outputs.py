@@ -19,7 +19,7 @@ class DvcOutput:
     md5: str
 
 
-class _Out(msgspec.Struct):
+class _StageOutput(msgspec.Struct):
     path: str
     md5: str = ""
 
@@ -28,7 +28,7 @@ class _Stage(msgspec.Struct):
     """A `.dvc` file, a `dvc.lock`, or one of the stages in that."""
 
     wdir: str = ""
-    outs: list[_Out] = []
+    outs: list[_StageOutput] = []
     stages: dict[str, _Stage] = {}
 
 

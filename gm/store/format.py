@@ -16,6 +16,7 @@ import msgspec
 from gm.errors import StoreError
 from gm.schema import REFERENCE, Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
+from gm.store.upgrade import as_in_a_file, upgraded
 
 Piece = bytes | memoryview
 
@@ -59,7 +60,7 @@ def pieces_of(golden: Golden) -> Iterator[Piece]:
     from gm.store.layout import body_of, header_of, storable
 
     tensors = {name: storable(tensor) for name, tensor in golden.tensors.items()}
-    header = header_of(tensors, {_METADATA_KEY: msgspec.json.encode(golden.record).decode()})
+    header = header_of(tensors, {_METADATA_KEY: msgspec.json.encode(as_in_a_file(golden.record)).decode()})
     if _header_length(header) > _MAX_HEADER_BYTES:
         raise _too_many_parts()
     yield header
@@ -81,7 +82,7 @@ def decode_record(data: bytes, source: str) -> Record:
         if text is None:
             raise StoreError(f"{source} is a safetensors file that gm did not write. `gm import` can take it.")
         require_known_format(msgspec.json.decode(text, type=_Versioned).format, source)
-        return msgspec.json.decode(text, type=Record)
+        return upgraded(msgspec.json.decode(text, type=Record))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise StoreError(f"{source} is damaged or is not a golden: {error}") from error
 

@@ -7,7 +7,6 @@ from collections import defaultdict
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output
-from gm.names import step_of
 from gm.tensors.kinds import comparable
 from gm.workflows.plots import Curve
 
@@ -26,11 +25,11 @@ def curve_of(actual: dict[str, Output], expected: dict[str, Output]) -> Curve | 
 def _series(outputs: dict[str, Output]) -> dict[tuple[str, bool], dict[int, float]]:
     """By path within a step, and by whether the values are RMS."""
     found: dict[tuple[str, bool], dict[int, float]] = defaultdict(dict)
-    for path, output in outputs.items():
-        step, tensor = step_of(path), tensors_of(output.fields).get("")
+    for output in outputs.values():
+        step, tensor = output.site.step, tensors_of(output.fields).get("")
         if step is not None and tensor is not None and tensor.numel() and not tensor.is_complex():
             values, is_rms = comparable(tensor).double(), tensor.numel() > 1
             value = float(values.square().mean().sqrt() if is_rms else values.sum())
             if math.isfinite(value):
-                found[path.partition(".")[2], is_rms][step] = value
+                found[output.site.name, is_rms][step] = value
     return found

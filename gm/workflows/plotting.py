@@ -19,10 +19,10 @@ from gm.compare.differences import limit_for
 from gm.compare.kernel import errors, limits, ratios
 from gm.compare.outputs import Output, stored_outputs
 from gm.errors import StoreError
+from gm.judge.steps import step_ratios
 from gm.key import Precision
 from gm.result import Result
 from gm.schema import Bound, Golden
-from gm.steps.reference import step_ratios
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.workflows.check.verdict import Subject

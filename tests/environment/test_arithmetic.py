@@ -19,7 +19,8 @@ def rounding(monkeypatch):
 
     def plant(name, bits):
         def product(x, y, real=getattr(torch, name)):  # noqa: B008
-            return real((x.view(torch.int32) >> bits() << bits()).view(torch.float32), y)
+            rounded = (x.view(torch.int32) >> bits() << bits()).view(torch.float32)
+            return real(rounded.double(), y.double()).float()  # a CPU with AMX obeys the flags itself
 
         monkeypatch.setattr(torch, name, product)
 

@@ -73,8 +73,8 @@ def test_a_form_is_not_blamed_where_the_eager_model_fails(project, check, form):
 
 def test_16_bit_weights_are_also_converted_as_a_float32_copy(project, check, form):
     found = check(f"gm.case(name='net', {sound_and_faulty(form)})(lambda: net(torch.bfloat16))")
-    assert found[form]["checks"] == ["output", "reference"]
-    assert found[form]["sees"] < 1e-3
+    assert found[form]["checks"] == ["output", "reference", "operators"]
+    assert found[form]["sees"] < 0.05 and "16-bit code" in found[form]["warnings"][0]
     assert place(found[f"bad-{form}"]) == ("fail", "form", "block.up")
     shallow = project.gm("verify", "--no-deep", "--form", f"bad-{form}", "--json").result
     assert shallow["sees"] > 1e-3 and "blunt" in shallow["warnings"][0]

@@ -39,7 +39,7 @@ def test_a_run_of_steps(check, count):
     for name in ("ddp", "fsdp", "tp"):
         assert (found[name]["status"], found[name]["checks"], found[name]["warnings"]) == (
             "pass",
-            ["output", "reference"],
+            ["output", "reference", "operators"],
             [],
         )
     assert (found["summed"]["cause"], found["summed"]["step"], found["summed"]["phase"]) == ("form", 0, "backward")

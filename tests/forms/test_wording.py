@@ -44,7 +44,7 @@ def net():
     expected = {
         "nested": "another structure: output is gone",
         "flat": "another structure: output has shape [32]",
-        "renamed": "no gradient for head.weight. gm matches parameters by name, and the form has dense.weight_g.",
+        "renamed": "It trains dense.weight_g, which is no parameter of the eager model",
         "frozen": "no gradient for head.bias. Look for a tensor that the conversion freezes",
     }
     for form, words in expected.items():

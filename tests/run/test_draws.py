@@ -166,7 +166,7 @@ def test_dropout_inside_attention_is_portable():
 def test_a_sampled_token_is_a_decision():
     runner, values = portable(DRAWS["multinomial"])
     runner.again(within=[decisions := Decisions()])
-    moved = runner.again(within=[replay := Replay(decisions)], change=lambda _, p: p.flip(1))
+    moved = runner.again(within=[replay := Replay(decisions.taken)], change=lambda _, p: p.flip(1))
     assert torch.equal(moved.value(), values) and replay.tipped == "aten.multinomial"
 
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import gm
-from gm.deep.operators import unsound_operators
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
+from gm.judge.operators import unsound_operators
 from gm.run.exact import Exact
 from gm.run.float64 import Float64
 from gm.run.formulas import pieces

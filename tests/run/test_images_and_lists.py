@@ -10,9 +10,9 @@ import gm
 from gm.compare.differences import failures
 from gm.compare.outputs import split, split_tree, stored_outputs
 from gm.compare.rules import Rules
-from gm.deep.reference import reference_failures
 from gm.environment.detect import CPU, detect_key
 from gm.errors import Refusal
+from gm.judge.departure import reference_failures
 from gm.measure.assemble import values_golden
 from gm.run.float64 import Float64
 from gm.run.options import Options

@@ -37,7 +37,7 @@ def mixed(change):
 @pytest.mark.slow
 def test_drift_excuses_no_run_that_leaves_its_course(changed):
     case = changed(mixed)
-    assert place(case.quickly("clipped while scaled")) == ("fail", "precision", 0, "update")
+    assert place(case.quickly("clipped while scaled")) == ("fail", "model", 0, "update")
     assert place(case.quickly("stale cache")) == ("fail", "model", 1, "forward")
     assert place(case.quickly("16-bit branch")) == ("fail", "model", 3, "forward")
 

@@ -9,9 +9,9 @@ from runs import place, training
 from torch import nn, optim
 
 import gm
+from gm.judge.optimizers import FusedSteps
 from gm.run.model_parts import ModelParts
 from gm.run.stream import Stream
-from gm.steps.fused import FusedSteps
 
 pytestmark = pytest.mark.skipif(torch.__version__ < (2, 4), reason="it has no fused optimizers for the CPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -58,20 +58,34 @@ def test_a_step_may_be_an_epoch(changed):
     assert case.quickly("overflow")["status"] == "fail"
 
 
+def logistic(change, kept=lambda x: x, fetch=lambda x: x):
+    def iterate(x):
+        state = kept(x)
+        for step in range(60):
+            x = fetch(state)
+            x = 3.9 * (1 - x) * x if change == "reordered" else 3.9 * (x * (1 - x))
+            state = kept(x := x * (0.999 if change == step else 1))
+            yield x.clone()
+
+    return iterate, gm.rand(4) * 0.8 + 0.1
+
+
 @pytest.mark.slow
-def test_a_chaotic_run_is_sharp_at_first_and_says_where_it_ends(changed):
-    def build(change):
-        def iterate(x):
-            for step in range(60):
-                x = 3.9 * (1 - x) * x if change == "reordered" else 3.9 * (x * (1 - x))
-                yield (x := x * (0.9999 if change == "fault" and step == 3 else 1))
-
-        return iterate, gm.rand(4) * 0.8 + 0.1
-
-    case = changed(build)
+def test_a_chaotic_run_is_checked_to_its_end(changed):
+    case = changed(lambda change: logistic(change or None))
     healthy = case.quickly("reordered")
-    assert healthy["status"] == "pass" and any("steps are not checked" in text for text in healthy["warnings"])
-    assert place(case.quickly("fault")) == ("fail", "model", 3, "forward")
+    assert (healthy["status"], healthy["warnings"]) == ("pass", ())
+    assert [place(case.quickly(step)) for step in (3, 59)] == [("fail", "model", step, "forward") for step in (3, 59)]
+
+
+@pytest.mark.slow
+def test_chaos_that_cannot_be_held_is_refused_unless_it_may_be_blunt(project, changed):
+    def build(_):
+        return logistic(None, lambda x: [[[x * 1]]], lambda state: state[0][0][0])
+
+    with pytest.raises(AssertionError, match='"cause": ?"blunt"'):
+        changed(build)
+    assert "steps are not checked" in changed(build, allow="blunt").recorded[0]["warnings"][0]
 
 
 def test_a_tipped_relu_is_a_tie_and_hides_no_later_fault(changed):

@@ -3,9 +3,9 @@
 import gm
 from gm.compare.differences import failures
 from gm.compare.outputs import split
-from gm.deep.passes import DeepPasses
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT
+from gm.judge.passes import Passes
 from gm.measure.assemble import values_golden
 from gm.measure.golden import Measurement
 from gm.run.options import Options
@@ -20,7 +20,7 @@ class Recorded:
         self.options = Options.parse(**options)
         self.runner = Runner(model, inputs, self.options, CPU)
         run = self.runner.run(STRICT)
-        measurement = Measurement(DeepPasses(self.runner, CPU), "fp32", run.outputs)
+        measurement = Measurement(Passes(self.runner, CPU), "fp32", run.outputs)
         self.golden = decode(encode(measurement.golden(detect_key(CPU, "fp32"), run.outputs, also)), "memory")
         self.value, self.warnings, self.record = run.value, measurement.warnings, self.golden.record
 

@@ -121,7 +121,8 @@ def copies_into_float8(y, _):
 def multiplies_in_float8(y, layer):
     first, second = y.flatten(0, 1).to(torch.float8_e4m3fn), layer.weight.to(torch.float8_e4m3fn).t()
     scale = torch.full((), 0.5, device=y.device)
-    return torch._scaled_mm(first, second, scale * fault(1.001), scale, out_dtype=y.dtype)
+    with torch.backends.mkldnn.flags(enabled=False):  # on a CPU with AMX, oneDNN refuses it when held to SSE
+        return torch._scaled_mm(first, second, scale * fault(1.001), scale, out_dtype=y.dtype)
 
 
 @middle(since=(2, 10))

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map
 
 import gm
 from gm.compare.kernel import find_worst
-from gm.deep.errors import error_at_most, error_of
+from gm.judge.errors import error_at_most, error_of
 from gm.run.float64 import Float64
 from gm.run.options import Options
 from gm.run.runner import Runner

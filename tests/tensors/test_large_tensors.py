@@ -14,7 +14,7 @@ from gm.compare import kernel, magnitudes
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import Sample
 from gm.compare.comparators.elementwise import Elementwise
-from gm.deep import errors
+from gm.judge import errors
 from gm.run.options import Options
 from gm.run.runner import Runner
 from gm.store.layout import _CODES, body_of, header_of

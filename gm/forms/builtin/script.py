@@ -25,7 +25,7 @@ def convert(model: Model, inputs: object) -> Model:
     scripts: list[Model] = []
 
     def script(module: nn.Module) -> dict[str, Model]:
-        twin = _Twin(module)
+        twin = _Scripted(module)
         scripts.append(twin.scripted)
         return twin.methods()
 
@@ -33,7 +33,7 @@ def convert(model: Model, inputs: object) -> Model:
     return lambda *args, _reached=scripts, **kwargs: whole(*args, **kwargs)  # the taps look for the scripts
 
 
-class _Twin:
+class _Scripted:
     """A scripted module that follows what the code around it does to the original, such as `eval()`."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -52,7 +52,7 @@ def _in_place_of(own: Tensor, other: Tensor) -> Tensor:
     return other + (own - own.detach()).nan_to_num(0) if own.requires_grad else other
 
 
-class Forcing(_AtPlaces):
+class TapForcing(_AtPlaces):
     """`limit` is the error from which a rank's tensor is taken to be something other than the eager one."""
 
     def __init__(self, ranks: Sequence[Taps], limit: float) -> None:

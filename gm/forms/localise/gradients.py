@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -10,18 +10,18 @@ from gm.compare.outputs import Outputs
 from gm.result import Difference
 from gm.tensors.kinds import widened
 
-_PREFIX = "grad."
 _SAME_DIRECTION = 1e-2  # of a gradient's norm: above the noise of 16 bits, far below what another batch changes
 
 
-def first_gradient(differences: Sequence[Difference], outputs: Outputs, eager: Outputs, ranks: int) -> tuple[str, str]:
-    """Its name, and a sentence on it. The backward pass reaches the last parameter first."""
-    failing = {difference.path for difference in differences}
+def first_gradient(
+    differences: Sequence[Difference], outputs: Outputs, eager: Outputs, owners: Mapping[str, str | None], ranks: int
+) -> tuple[str, str]:
+    """Its name, and a sentence on it. `owners` has each parameter's module. The last is reached first."""
+    failing = {difference.path: difference.site.name for difference in differences}
     paths = [output.path for output in eager if output.path in failing] or sorted(failing)
-    of_parameters = [path for path in paths if not path.startswith(f"{_PREFIX}input.")] or paths
-    module = of_parameters[-1].rpartition(".")[0]
-    path = next(path for path in of_parameters if path.rpartition(".")[0] == module)
-    name = path.removeprefix(_PREFIX)
+    of_parameters = [path for path in paths if failing[path] in owners] or paths
+    path = next(path for path in of_parameters if owners.get(failing[path]) == owners.get(failing[of_parameters[-1]]))
+    name = failing[path]
     words = f"The outputs agree, and the first gradient of the backward pass that differs is that of {name}."
     if path not in outputs.by_path or path not in eager.by_path:
         return name, words

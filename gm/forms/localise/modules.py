@@ -11,10 +11,10 @@ from gm.compare.kernel import clipped
 from gm.forms.budget import squared_error
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute
-from gm.forms.localise.forcing import Forcing, Injection, Tap
-from gm.forms.source import Recipe
+from gm.forms.localise.forcing import Injection, Tap, TapForcing
+from gm.forms.localise.taps import Untappable
+from gm.forms.source import Conditions
 from gm.result import Layer
-from gm.run.blame import brief
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps
 
@@ -35,20 +35,20 @@ class Located:
     module: str | None = None
 
 
-def locate(engine: Engine, execute: Execute, recipe: Recipe, eager: Runner, unit: float | None) -> Located:
-    """`eager` is prepared by the same recipe. `unit` is the size of its rounding, if that is coarser than float32's."""
+def locate(engine: Engine, execute: Execute, conditions: Conditions, eager: Runner, unit: float | None) -> Located:
+    """`eager` has the same conditions. `unit` is the size of its rounding, if that is coarser than float32's."""
     if not eager.parts.modules():
         return Located(None, "gm found no module to look into.")
     limit, reasons = _CLEAR_ROUNDINGS * unit if unit else _CLEAR_FLOAT32, []
     for tapping in engine.tappings:
         try:
-            forcing = Forcing([product.taps for product in execute(replace(recipe, tapping=tapping))], limit)
-            eager.again(recipe.flags, within=[FirstSteps(1), forcing])
-        except Exception as error:  # the form cannot be tapped in this way
-            reasons.append(brief(error))
+            forcing = TapForcing([product.taps for product in execute(replace(conditions, tapping=tapping))], limit)
+            eager.again(conditions.flags, within=[FirstSteps(1), forcing])
+        except Exception as error:  # the form cannot be tapped in this way, which is no fault of its own
+            reasons.append(str(error) if isinstance(error, Untappable) else "it does not run with them exposed")
             continue
         if forcing.taps and engine.form.budget:
-            return _by_shares(forcing.taps, recipe, eager, engine.form.budget)
+            return _by_shares(forcing.taps, conditions, eager, engine.form.budget)
         if forcing.taps:
             return _first(forcing.taps, eager, limit)
         reasons.append("none of its tensors has the shape of the eager one")
@@ -94,14 +94,14 @@ def _blamed(tap: Tap, eager: Runner, layers: tuple[Layer, ...]) -> Located:
     return Located(name, words, layers, found.ranks, name)
 
 
-def _by_shares(taps: Sequence[Tap], recipe: Recipe, eager: Runner, budget: float) -> Located:
+def _by_shares(taps: Sequence[Tap], conditions: Conditions, eager: Runner, budget: float) -> Located:
     """A module's share is the squared error of the output with its error alone, over the sum of those."""
     groups = _by_owner(taps)
     errors = {owner: max(tap.assembly.error for tap in own) for owner, own in groups.items()}
     lossy = sorted((owner for owner in groups if errors[owner] > _FAINT * _CLEAR_FLOAT32), key=lambda o: -errors[o])
-    exact = eager.again(recipe.flags, within=[FirstSteps(1), Injection([])])
+    exact = eager.again(conditions.flags, within=[FirstSteps(1), Injection([])])
     squares = {
-        owner: squared_error(eager.again(recipe.flags, within=[FirstSteps(1), Injection(groups[owner])]), exact)
+        owner: squared_error(eager.again(conditions.flags, within=[FirstSteps(1), Injection(groups[owner])]), exact)
         for owner in lossy[:_MOST_SHARES]
     }
     if not (total := sum(squares.values())):

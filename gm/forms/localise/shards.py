@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gm.deep.errors import error_of
+from gm.judge.errors import error_of
 
 # partial: the ranks' values add up to the tensor. reordered: their shards hold its values in another order.
 Layout = Literal["whole", "partial", "reordered"]

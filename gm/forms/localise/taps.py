@@ -21,7 +21,6 @@ from gm.forms.copying import copy_of
 from gm.forms.engine import Tapping
 from gm.forms.naming import views
 from gm.forms.source import Model
-from gm.run.blame import Unavailable
 from gm.run.boundary import tensors_at
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
@@ -30,6 +29,10 @@ from gm.run.state import GlobalRandom
 from gm.run.stream import Crossing, Interceptor, Stream
 from gm.tensors.kinds import dense
 from gm.tensors.tree import flatten, mapped, tensors_in
+
+
+class Untappable(Exception):
+    """Why a way of tapping does not suit a form."""
 
 
 class Place(NamedTuple):
@@ -45,7 +48,7 @@ _Seen = list[tuple[str, bool, list[Tensor]]]
 
 
 def tapped(tapping: Tapping, model: Model, convert: Convert, run: Run) -> Taps:
-    """Raises `Unavailable`, or whatever the conversion does, if the form cannot be tapped in this way."""
+    """Raises `Untappable`, or whatever the conversion does, if the form cannot be tapped in this way."""
     if tapping in ("returned", "packed"):
         seen = _returned(model, convert, run, packs=tapping == "packed")
     else:
@@ -72,7 +75,7 @@ def _by_hooks(model: Model, convert: Convert, run: Run) -> _Seen:
             _hook(name, module, seen)
     run(converted)
     if len(kinds) > 1 and not any(name for name, *_ in seen):
-        raise Unavailable("it calls none of the model's modules")
+        raise Untappable("it calls none of the model's modules")
     return _without_folded(seen, folded)
 
 
@@ -119,7 +122,7 @@ def _returned(model: Model, convert: Convert, run: Run, *, packs: bool) -> _Seen
         pieces = found[0].split([math.prod(shape) for shape in shapes])
         found = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
     if not shapes or len(found) != len(shapes):
-        raise Unavailable("it does not return what the model returns")
+        raise Untappable("it does not return what the model returns")
     rest = iter(found)
     return [(name, leaving, [next(rest) for _ in own]) for name, leaving, own in layout]
 
@@ -128,15 +131,15 @@ def _scripted(model: Model, convert: Convert, run: Run) -> _Seen:
     eager = copy_of(model)
     parts, modules = ModelParts.of(eager), ModelParts.of(convert(model)).modules()
     scripts = {name: module for name, module in modules.items() if isinstance(module, torch.jit.ScriptModule)}
-    twins = _Twins(next(iter(views(scripts, parts.modules())), {}))
+    twins = _BesideScripts(next(iter(views(scripts, parts.modules())), {}))
     with without_fused_transformer(), Stream(parts, [twins]).open():
         run(eager)
     if not any(tensors for name, _, tensors in twins.seen if name or len(parts.modules()) == 1):
-        raise Unavailable("it keeps no scripted module that can be called alone")
+        raise Untappable("it keeps no scripted module that can be called alone")
     return twins.seen
 
 
-class _Twins(Interceptor):
+class _BesideScripts(Interceptor):
     """The eager model goes on from what each scripted module gives, as it will from the taps."""
 
     def __init__(self, scripts: Mapping[str, nn.Module]) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from gm.errors import GmError
 from gm.forms.execute import Product
 from gm.forms.ranks import mishaps
-from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, Order, receive, send
+from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, RankSetup, receive, send
 
 _DEFAULT_SECONDS = 600  # for one job, as NCCL allows one collective
 _SHARE_OF_TIME = 0.75  # of what `--timeout` has left: the rest is for the report, and for the case's other forms
@@ -30,7 +30,7 @@ class RankError(GmError):
 class Ranks:
     """Started by the first job, and kept for the next ones, since starting takes longer than most jobs."""
 
-    def __init__(self, order: Order, deadline: float | None) -> None:
+    def __init__(self, order: RankSetup, deadline: float | None) -> None:
         """`deadline` is on the clock of `time.monotonic`."""
         self._order, self._deadline = order, deadline
         self._running: tuple[subprocess.Popen[bytes], Folder] | None = None

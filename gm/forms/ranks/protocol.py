@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gm.forms.execute import Manner
-from gm.forms.source import Recipe
+from gm.forms.execute import Mode
+from gm.forms.source import Conditions
 
 POLL_SECONDS = 0.02  # small beside any conversion
 
 
 @dataclass(frozen=True)
-class Order:
+class RankSetup:
     root: Path
     case: str
     processes: int
@@ -25,8 +25,8 @@ class Order:
 @dataclass(frozen=True)
 class Job:
     form: str
-    recipe: Recipe
-    manner: Manner
+    conditions: Conditions
+    mode: Mode
     is_shared: bool | None  # as in `CaseSource`
 
 

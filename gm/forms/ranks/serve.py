@@ -22,14 +22,14 @@ from gm.environment.detect import TORCH_RELEASE
 from gm.errors import UsageError
 from gm.forms.engine import Engine
 from gm.forms.execute import execute
-from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, Order, receive, send
+from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, RankSetup, receive, send
 from gm.forms.source import CaseSource
 
 
 def main(path: str) -> None:
     """Forks share this process's imports. An import may start CUDA, so ranks on GPUs start afresh."""
     folder = Folder(Path(path))
-    order: Order = receive(folder.order)
+    order: RankSetup = receive(folder.order)
     method = "fork" if sys.platform == "linux" and not order.on_gpus else "spawn"
     if method == "fork" and TORCH_RELEASE >= (2, 0):
         importlib.import_module("torch._dynamo")  # DDP, DTensor and optimizers load it, which takes seconds
@@ -49,7 +49,7 @@ def _end_with_caller() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _rank(rank: int, folder: Folder, order: Order) -> None:
+def _rank(rank: int, folder: Folder, order: RankSetup) -> None:
     log, stack = (os.open(file, os.O_WRONLY | os.O_CREAT) for file in (folder.log(rank), folder.stack(rank)))
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -63,7 +63,7 @@ def _rank(rank: int, folder: Folder, order: Order) -> None:
     threading.Event().wait()  # if it ended, the other ranks would report a lost connection
 
 
-def _serve(rank: int, folder: Folder, order: Order) -> None:
+def _serve(rank: int, folder: Folder, order: RankSetup) -> None:
     count = str(order.processes)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
     torch.set_num_threads(order.threads)
@@ -81,7 +81,7 @@ def _serve(rank: int, folder: Folder, order: Order) -> None:
             time.sleep(POLL_SECONDS)
         job: Job = receive(folder.job(number))
         engine, source = Engine.of(case.forms[job.form]), CaseSource(case, job.is_shared)
-        send(folder.product(number, rank), execute(engine, source, job.recipe, device, job.manner))
+        send(folder.product(number, rank), execute(engine, source, job.conditions, device, job.mode))
 
 
 if __name__ == "__main__":

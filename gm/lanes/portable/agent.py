@@ -21,7 +21,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gm.lanes.portable import LaneError
-from gm.lanes.portable.environment import Builder, Recipe, cache_folder, try_lock
+from gm.lanes.portable.environment import Builder, EnvironmentSpec, cache_folder, try_lock
 from gm.lanes.portable.mirror import Mirror, from_wire, listing_hash, to_wire
 from gm.lanes.portable.processes import Processes, interpreter, shard_commands
 from gm.lanes.portable.wire import CHUNK, PATIENCE, Lost, Wire
@@ -121,7 +121,7 @@ class _Session:
         os.environ.update(start.env)
         if start.recipe:
             builder = Builder(self._root, self._cache, _find_uv, lambda to: _copy(code, to), self._note, self._sleep)
-            python = str(builder.python(Recipe(*start.recipe)))
+            python = str(builder.python(EnvironmentSpec(*start.recipe)))
         else:
             python = interpreter(start.python or "python3", self._root)
         return shard_commands(start.launcher, python, self._root, code, self._run, start.shards)

@@ -22,7 +22,7 @@ _BUILDS = ("torch", "torchvision", "torchaudio")  # one version of each is built
 _POLL_SECONDS = 0.05  # small beside what uv takes for a command
 
 
-class Recipe(NamedTuple):
+class EnvironmentSpec(NamedTuple):
     interpreter: str  # a version or a path
     index_url: str
     requirements: "list[str]"  # as words of uv's command line
@@ -50,7 +50,7 @@ class Builder(NamedTuple):
     tell: "Callable[[str], None]"
     sleep: "Callable[[float], None]" = time.sleep  # may raise, to give the build up
 
-    def python(self, recipe: Recipe) -> Path:
+    def python(self, recipe: EnvironmentSpec) -> Path:
         folder = self.cache / "lanes" / self._name(recipe)
         python, whole = folder / "bin" / "python", folder / "gm-requirements.txt"
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ class Builder(NamedTuple):
                 whole.write_text("\n".join(recipe.requirements), encoding="utf-8")
         return python
 
-    def _name(self, recipe: Recipe) -> str:
+    def _name(self, recipe: EnvironmentSpec) -> str:
         """An edit to a file such as requirements.txt makes another environment."""
         hashed = hashlib.sha256(json.dumps(recipe).encode())
         for path in (self.root / word for word in recipe.requirements if "." in word or "/" in word):
@@ -72,7 +72,7 @@ class Builder(NamedTuple):
                 hashed.update(os.fsencode(path) + (path.read_bytes() if path.is_file() else b""))
         return hashed.hexdigest()[:16]
 
-    def _build(self, recipe: Recipe, folder: Path) -> None:
+    def _build(self, recipe: EnvironmentSpec, folder: Path) -> None:
         install = ["pip", "install", "--python", str(folder / "bin" / "python")]
         install += ["--index", recipe.index_url] if recipe.index_url else []
         # By default uv takes a package only from the first index that lists it, however stale that copy is.

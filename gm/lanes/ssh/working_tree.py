@@ -27,7 +27,7 @@ _SETTLED_SECONDS = 2  # FAT's clock, the coarsest: a younger file could change a
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     path: Path
     contents: str  # as a listing gives them
 
@@ -42,7 +42,7 @@ class WorkingTree:
 
     root: str
     scratch: str  # gm's files lie inside the project there too, where a launcher's container sees them
-    sources: dict[str, Source]
+    sources: dict[str, SourceFile]
 
     @property
     def code(self) -> str:
@@ -57,15 +57,15 @@ class WorkingTree:
             top, paths = root, set(_walk(root))
         paths, data = _chosen(project, top, paths, globs)
         scratch = (root / project.scratch.relative_to(project.root)).relative_to(top).as_posix()
-        hashes, sources = _Hashes(code.parent / "hashes.json"), dict[str, Source]()
+        hashes, sources = _Hashes(code.parent / "hashes.json"), dict[str, SourceFile]()
         for path in paths:
             name = path.relative_to(top)
             if path.is_symlink() and not (path in data and path.is_file()):
-                sources[name.as_posix()] = Source(path, LINK + to_wire(_target(path, top)))
+                sources[name.as_posix()] = SourceFile(path, LINK + to_wire(_target(path, top)))
             elif path.is_file():
-                sources[name.as_posix()] = Source(path, hashes.contents(path))
+                sources[name.as_posix()] = SourceFile(path, hashes.contents(path))
         for path in _walk(code):
-            sources[f"{scratch}/gm/{path.relative_to(code).as_posix()}"] = Source(path, hashes.contents(path))
+            sources[f"{scratch}/gm/{path.relative_to(code).as_posix()}"] = SourceFile(path, hashes.contents(path))
         hashes.save()
         return cls(to_wire(root.relative_to(top).as_posix()), to_wire(scratch), _without_shadowed_links(sources))
 
@@ -130,7 +130,7 @@ def _target(link: Path, top: Path) -> str:
     return os.path.relpath(link.resolve(), link.parent) if is_inward else target
 
 
-def _without_shadowed_links(sources: dict[str, Source]) -> dict[str, Source]:
+def _without_shadowed_links(sources: dict[str, SourceFile]) -> dict[str, SourceFile]:
     """A link to a folder gives way to data that is sent from behind it."""
     folders = {parent.as_posix() for name in sources for parent in Path(name).parents}
     return {to_wire(name): sources[name] for name in sorted(sources.keys() - folders)}

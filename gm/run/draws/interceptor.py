@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gm.run.draws.positions import Positions, is_fresh
-from gm.run.draws.recipes import RECIPES, Source
+from gm.run.draws.recipes import RECIPES, RandomStream
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import is_dense
@@ -55,7 +55,7 @@ class PortableDraws(Interceptor):
         count, self.first = self._positions.of(generator), self.first or call.place
         if recipe and all(type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor) for tensor in call.tensors()):
             with torch.no_grad():
-                result = recipe(call, Source(f"draw {count} of seed {generator.initial_seed()}"))
+                result = recipe(call, RandomStream(f"draw {count} of seed {generator.initial_seed()}"))
         else:
             result, self.unportable = proceed(call), self.unportable or call.place
         self._positions.advance(generator, count + 1)

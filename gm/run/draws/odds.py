@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.compare.comparators.elementwise import Elementwise
-from gm.compare.outputs import ODDS, Output, Outputs
+from gm.compare.outputs import Outputs
 from gm.run.decisions import is_sampled
 from gm.run.operators import Call
-from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 
@@ -41,10 +38,5 @@ class Odds(Follower):
 
     def added_to(self, outputs: Outputs) -> Outputs:
         """Also to a result that is all floating-point, which may be one-hot samples or their embeddings."""
-        if not self._kept:
-            return outputs
-        by_path = dict(outputs.by_path)
-        for step, kept in self._kept.items():
-            path = f"{step}.{ODDS}" if isinstance(outputs, StepOutputs) else ODDS
-            by_path[path] = Output(path, Elementwise(), {"": torch.cat([each.cpu() for each in kept])}, gradient=True)
-        return dataclasses.replace(outputs, by_path=by_path)
+        kept = {step: torch.cat([each.cpu() for each in own]) for step, own in self._kept.items()}
+        return outputs.with_beside("odds", kept) if kept else outputs

@@ -23,7 +23,7 @@ _WHOLE_BITS = {torch.float16: 11, torch.bfloat16: 8}  # of the whole numbers tha
 
 
 @dataclass(frozen=True)
-class Source:
+class RandomStream:
     """The numbers of one draw."""
 
     stream: str
@@ -44,13 +44,13 @@ class Source:
         return torch.from_numpy((values + np.uint64(low % 2**64)).view(np.int64)).view(tuple(shape))
 
 
-Recipe = Callable[[Call, Source], Any]
+Recipe = Callable[[Call, RandomStream], Any]
 
 
-def _filling(values: Callable[[Call, Source, Tensor], Tensor]) -> Recipe:
+def _filling(values: Callable[[Call, RandomStream, Tensor], Tensor]) -> Recipe:
     """A draw whose values fill one tensor: a new one, its `out`, or its first argument."""
 
-    def recipe(call: Call, source: Source) -> Tensor:
+    def recipe(call: Call, source: RandomStream) -> Tensor:
         target = _target(call)
         target.detach().copy_(values(call, source, target))
         return target
@@ -92,7 +92,7 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return widened(tensor.detach().cpu())
 
 
-def _uniform(call: Call, source: Source, target: Tensor) -> Tensor:
+def _uniform(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     low, high = _number(call, "from", 0.0), _number(call, "to", 1.0)
     if target.is_complex():
         return torch.view_as_complex(low + (high - low) * source.uniform((*target.shape, 2)))
@@ -100,7 +100,7 @@ def _uniform(call: Call, source: Source, target: Tensor) -> Tensor:
     return low + (high - low) * source.uniform(target.shape).clamp_(max=below_one)
 
 
-def _normal(call: Call, source: Source, target: Tensor) -> Tensor:
+def _normal(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     if target.is_complex():
         values = torch.view_as_complex(source.normal((*target.shape, 2)) * math.sqrt(0.5))
     else:
@@ -108,7 +108,7 @@ def _normal(call: Call, source: Source, target: Tensor) -> Tensor:
     return _number(call, "mean", 0.0) + _number(call, "std", 1.0) * values
 
 
-def _integers(call: Call, source: Source, target: Tensor) -> Tensor:
+def _integers(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     low, high = (call.argument(a) if a in call.operator.parameters else call.argument(b) for a, b in _RANGES)
     if high is None and target.is_floating_point():
         high = 2 ** _WHOLE_BITS.get(target.dtype, 24)
@@ -117,15 +117,15 @@ def _integers(call: Call, source: Source, target: Tensor) -> Tensor:
     return source.integers(target.shape, int(low or 0), int(high))
 
 
-def _permutation(call: Call, source: Source, target: Tensor) -> Tensor:
+def _permutation(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     return source.integers(target.shape, 0, 2**63).sort(stable=True).indices
 
 
-def _bernoulli(call: Call, source: Source, target: Tensor) -> Tensor:
+def _bernoulli(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     return source.uniform(target.shape) < _number(call, "p" if "p" in call.operator.parameters else "self", 0.5)
 
 
-def _dropout(call: Call, source: Source) -> tuple[Tensor, Tensor]:
+def _dropout(call: Call, source: RandomStream) -> tuple[Tensor, Tensor]:
     """A GPU's fused dropout, with the mask that the CPU's `bernoulli_` draws. The older takes the share to keep."""
     values, share = call.args[:2]
     kept = share if call.operator.name == "_fused_dropout" else 1 - share
@@ -134,13 +134,13 @@ def _dropout(call: Call, source: Source) -> tuple[Tensor, Tensor]:
     return values * mask * (1 / kept if kept else 0.0), mask
 
 
-def _rrelu(call: Call, source: Source) -> Tensor:
+def _rrelu(call: Call, source: RandomStream) -> Tensor:
     values, noise, low, high = *call.args[:2], call.argument("lower"), call.argument("upper")
     noise.copy_(low + (high - low) * source.uniform(values.shape)).masked_fill_(values > 0, 1)
     return values.mul_(noise) if "self" in call.operator.writes else values * noise
 
 
-def _multinomial(call: Call, source: Source, target: Tensor) -> Tensor:
+def _multinomial(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     """A race between exponential clocks. Only several samples with replacement go by the cumulative sums."""
     weights, count = _on_cpu(call.args[0]), target.shape[-1]
     if count > 1 and call.argument("replacement"):
@@ -150,7 +150,7 @@ def _multinomial(call: Call, source: Source, target: Tensor) -> Tensor:
     return speeds.sort(stable=True, descending=True).indices[..., :count] if count > 1 else speeds.argmax(-1, True)
 
 
-def _gamma(call: Call, source: Source, target: Tensor) -> Tensor:
+def _gamma(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     """By the inverse distribution, so that it moves smoothly with its parameter, as rejection sampling does not."""
     from scipy.special import gammaincinv
 
@@ -158,12 +158,12 @@ def _gamma(call: Call, source: Source, target: Tensor) -> Tensor:
     return torch.as_tensor(values, device="cpu").clamp(min=torch.finfo(torch.float32).tiny)
 
 
-def _dirichlet(call: Call, source: Source, target: Tensor) -> Tensor:
+def _dirichlet(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     values, single = _gamma(call, source, target), torch.finfo(torch.float32)
     return (values / values.sum(-1, keepdim=True)).clamp(single.tiny, 1 - single.eps / 2)
 
 
-def _count(call: Call, source: Source, target: Tensor) -> Tensor:
+def _count(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     from scipy import stats
 
     law = stats.poisson if call.operator.name == "poisson" else stats.binom
@@ -171,15 +171,15 @@ def _count(call: Call, source: Source, target: Tensor) -> Tensor:
     return torch.as_tensor(law.ppf(source.inside(target.shape).numpy(), *parameters), device="cpu")
 
 
-def _exponential(call: Call, source: Source, target: Tensor) -> Tensor:
+def _exponential(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     return -source.inside(target.shape).log() / call.argument("lambd")
 
 
-def _geometric(call: Call, source: Source, target: Tensor) -> Tensor:
+def _geometric(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     return (source.inside(target.shape).log() / math.log1p(-call.argument("p"))).ceil()
 
 
-def _cauchy(call: Call, source: Source, target: Tensor) -> Tensor:
+def _cauchy(call: Call, source: RandomStream, target: Tensor) -> Tensor:
     return call.argument("median") + call.argument("sigma") * (math.pi * (source.inside(target.shape) - 0.5)).tan()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gm.run.formulas import attention, products
+from gm.run.formulas import attention, optimizers, products
 from gm.run.formulas.pieces import Widen, piece_of
 from gm.run.operators import Call
 
@@ -18,4 +18,4 @@ Formula = Callable[[Call, Widen], Any]
 def formula_of(call: Call) -> Formula | None:
     if call.operator.is_attention:
         return attention.formula_of(call)
-    return products.formula_of(call) if call.operator.factors else None
+    return products.formula_of(call) if call.operator.factors else optimizers.formula_of(call)

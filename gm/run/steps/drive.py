@@ -12,15 +12,15 @@ from gm.compare.outputs import split_tree
 from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.blame import theirs
-from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.steps.prints import Recorder, StepOutputs
+from gm.run.steps.prints import Prints, Recorder, StepOutputs
 from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.training import Training
+from gm.run.steps.weights import Weights
 from gm.run.stream import Crossing, Interceptor, unobserved
 from gm.run.twins import Twins
 from gm.schema import MAX_DEPTH
-from gm.tensors.tree import ROOT, flatten, itemised, items_of, with_items
+from gm.tensors.tree import flatten, items_of, with_items
 
 MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
 
@@ -32,13 +32,13 @@ class Yields(Exception):
 class Driver:
     """One pass of a run. `interceptors` are those that it adds to the pass's own."""
 
-    def __init__(self, parts: ModelParts, options: Options, device: torch.device, within: Sequence[object]) -> None:
+    def __init__(self, weights: Weights, options: Options, device: torch.device, within: Sequence[object]) -> None:
         if options.backward:
             raise UsageError("A callable that yields computes its own gradients. Remove `backward=True`.")
-        self._rules, self._progress = options.rules, Progress()
+        self._rules, self._progress = options.rules, Progress(weights)
         self._followers = [each for each in within if isinstance(each, Follower)]
         self._count = min((each.count for each in within if isinstance(each, FirstSteps)), default=None)
-        self._parts, self._device = parts, device
+        self._device = device
         self._exact = any(isinstance(each, Twins) for each in within)
         self._relay = _Relay(self._progress)
         self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
@@ -51,15 +51,15 @@ class Driver:
         """What each step has yielded, as it was at that moment."""
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
-        recorder = self._recorder = Recorder(self._parts, self._relay.values)
+        recorder = self._recorder = Recorder(self._progress, self._relay.values)
         self._relay.recorder = recorder if self._exact else None
-        for follower in (recorder, *self._followers):
+        for follower in self._followers:
             follower.progress = self._progress
         taken: list[Any] = []
-        with Training(recorder, self._followers, self._device, self._exact).followed(), torch.enable_grad():
+        with Training(recorder, self._followers, self._device).followed(), torch.enable_grad():
             try:
                 while len(taken) < (self._count or MAX_STEPS + 1):
-                    taken.append(self._keep(theirs(next, steps)))
+                    taken.append(self._keep(steps, theirs(next, steps)))
             except StopIteration as end:
                 if end.value is not None:
                     raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
@@ -75,22 +75,28 @@ class Driver:
         return taken
 
     def outputs(self, taken: list[Any], inputs: Mapping[str, Tensor]) -> StepOutputs:
-        tree = itemised(flatten(taken), {ROOT})
+        tree = flatten(taken)
         try:
-            outputs = split_tree(tree, self._rules, inputs=inputs)
+            outputs = split_tree(tree, self._rules, inputs=inputs, is_run=True)
         except UsageError:
             if self._count is None:
                 raise
-            outputs = split_tree(tree, Rules(), inputs=inputs)  # a rule names a later step
-        return StepOutputs(outputs.layout, outputs.by_path, self._recorder.prints())
+            outputs = split_tree(tree, Rules(), inputs=inputs, is_run=True)  # a rule names a later step
+        return StepOutputs(outputs.layout, outputs.by_path, self.prints())
 
-    def _keep(self, value: Any) -> Any:
+    def prints(self) -> Prints:
+        return self._recorder.prints()
+
+    def _keep(self, steps: Iterator[Any], value: Any) -> Any:
         with unobserved():
             for follower in self._followers:
                 follower.forward_ends(value)
                 follower.step_ends(value)
         self._recorder.close_step(value)
         kept = _snapshot(value, MAX_DEPTH)
+        for follower in self._followers:
+            if follower.between_steps(steps, value):
+                self._recorder.rebase()
         self._progress.step, self._progress.phase = self._progress.step + 1, "forward"
         return kept
 

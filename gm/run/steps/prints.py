@@ -7,22 +7,22 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.run.boundary import tensors_at
-from gm.run.model_parts import ModelParts
-from gm.run.steps.progress import Follower
+from gm.run.steps.progress import Follower, Progress
 from gm.run.stream import Crossing, Values, unobserved
-from gm.schema import PROJECTIONS, Column, ColumnKind
+from gm.schema import PROJECTIONS, Column, ColumnKind, Site
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import comparable, holds_values, is_dense, is_inexact, widened
+from gm.tensors.kinds import comparable, has_memory, holds_values, is_dense, is_inexact, widened
+from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
@@ -35,7 +35,7 @@ class Prints:
     columns: tuple[Column, ...]  # in the order in which a step computes them
     values: Tensor  # [step, column, projection]; zero where a step has no such thing
     sizes: Mapping[str, float]  # about the norm of each tensor that the model holds
-    is_scaled: bool = False  # a GradScaler is on, which skips the steps whose gradients overflow
+    losses: Sequence[tuple[int, float]] = ()  # each number that was differentiated, with its step
 
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
@@ -45,10 +45,10 @@ class Prints:
         """The same only if all gradients and weights are."""
         return hashlib.sha256(self.values[:, self.of_kind("gradient", "update")].numpy().tobytes()).hexdigest()[:32]
 
-    def first_not_finite(self, kind: ColumnKind = "update") -> tuple[int, str] | None:
-        """The step and the tensor. Gradients may overflow in a healthy run, since a GradScaler relies on that."""
+    def first_not_finite(self, kind: ColumnKind = "update") -> Site | None:
+        """Gradients may overflow in a healthy run, since a GradScaler relies on that."""
         found = ((size_of(self.values) > _OVERFLOWN) & self.of_kind(kind)).nonzero().tolist()
-        return (found[0][0], self.columns[found[0][1]].name) if found else None
+        return self.columns[found[0][1]].at(found[0][0]) if found else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ class StepOutputs(Outputs):
     """What a run has yielded, with its fingerprints."""
 
     prints: Prints
+    is_run: ClassVar[bool] = True
+
+
+def prints_of(outputs: Outputs) -> Prints:
+    assert isinstance(outputs, StepOutputs)
+    return outputs.prints
 
 
 def size_of(projections: Tensor) -> Tensor:
@@ -73,22 +79,25 @@ def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
 class Recorder(Follower):
     """Takes the fingerprints of one run. It sees modules only if it is among the pass's interceptors."""
 
-    def __init__(self, parts: ModelParts, values: Values) -> None:
-        self._parts, self.values = parts, values
-        self._unnamed: dict[int, Tensor] = {}
+    def __init__(self, progress: Progress, values: Values) -> None:
+        assert progress.weights is not None
+        self.progress, self.values, self.weights = progress, values, progress.weights
         self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
         self._row: dict[Column, Tensor] = {}
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
+        self._losses: list[tuple[int, Tensor]] = []
         self._round, self._may_update = 0, False
         self._take_updates()
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
-        known = set(map(id, self._tensors().values()))
-        self._unnamed |= {id(each): each for each in parameters if id(each) not in known}
-        with unobserved():
-            self._weights |= {n: self._project(t) for n, t in self._tensors().items() if n not in self._weights}
+        self.weights.adopt(parameters)
+        self._weights |= {n: self._project(t) for n, t in self.weights.compared().items() if n not in self._weights}
+
+    def rebase(self) -> None:
+        """gm has changed the weights, which is no update."""
+        self._weights = {name: self._project(tensor) for name, tensor in self.weights.compared().items()}
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
@@ -96,24 +105,32 @@ class Recorder(Follower):
             self._add("output" if crossing.leaving else "input", crossing.name, value)
         return value
 
+    def take_loss(self, roots: Any) -> None:
+        with unobserved():
+            for root in (each for each in tensors_in(roots) if each.numel() == 1 and has_memory(each)):
+                self._losses.append(
+                    (self.progress.step, widened(self.values.of(root).detach()).real / self.progress.scale)
+                )
+
     def close_round(self) -> None:
         """Start a new round if the weights have changed since the last backward pass."""
         if self._may_update and self._round < _ROUNDS - 1:
+            trained = {n: t for n, t in self.weights.compared().items() if t.requires_grad and n in self._weights}
+            now, before = [self._project(t) for t in trained.values()], [self._weights[name] for name in trained]
             with unobserved():
-                trained = {n: t for n, t in self._tensors().items() if t.requires_grad and n in self._weights}
-                now, before = [self._project(t) for t in trained.values()], [self._weights[name] for name in trained]
-                if not torch.equal(_stacked(now), _stacked(before)):
-                    self._take_updates()
-                    self._round += 1
+                has_changed = not torch.equal(_stacked(now), _stacked(before))
+            if has_changed:
+                self._take_updates()
+                self._round += 1
         self._may_update = False
 
-    def take_gradients(self, gradient_of: Callable[[Tensor], Tensor | None]) -> None:
+    def take_gradients(self, gradients: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Only the last of a round count, so that accumulating them in parts gives the same."""
-        with unobserved():
-            for name, tensor in reversed(self._tensors().items()):
-                if (gradient := gradient_of(tensor)) is not None and _is_plain(gradient):
-                    self._row[Column(self._round, "gradient", name)] = self._project(gradient) / self.progress.scale
-        self._may_update, self.progress.scale = True, 1.0
+        for name, gradient in reversed(list(gradients.items())):
+            row = self._project(gradient)
+            with unobserved():
+                self._row[Column(self._round, "gradient", name)] = row / scale
+        self._may_update = True
 
     def close_step(self, yielded: Any) -> None:
         self._take_updates()
@@ -146,27 +163,28 @@ class Recorder(Follower):
         is_used = values.ne(0).any(2).any(0).tolist()
         used = (column for column, place in self._places.items() if is_used[place])
         columns = sorted(used, key=lambda column: column.order)
+        losses = [(step, float(loss)) for step, loss in self._losses]
         sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
-        return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, self.progress.is_scaled)
+        return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses)
 
     def _project(self, tensor: Tensor) -> Tensor:
-        return _project(self.values.of(tensor))
-
-    def _tensors(self) -> dict[str, Tensor]:
-        unnamed = {f"parameter {number}": tensor for number, tensor in enumerate(self._unnamed.values())}
-        return {name: tensor for name, tensor in (self._parts.state() | unnamed).items() if _is_plain(tensor)}
+        whole = self.weights.whole(tensor)
+        with unobserved():
+            return _project(self.values.of(whole))
 
     def _take_updates(self) -> None:
         """Parameters come before buffers, which mostly follow from them."""
-        with unobserved():
-            for name, tensor in sorted(self._tensors().items(), key=lambda item: not item[1].requires_grad):
-                now = self._project(tensor)
+        for name, tensor in sorted(self.weights.compared().items(), key=lambda item: not item[1].requires_grad):
+            now = self._project(tensor)
+            with unobserved():
                 if name in self._weights:
                     self._row[Column(self._round, "update", name)] = now - self._weights[name].to(now.device)
-                self._weights[name] = now
+            self._weights[name] = now
 
     def _add(self, kind: ColumnKind, name: str, value: Any) -> None:
-        floats = tensors_at(value, lambda t: is_inexact(t) and is_dense(t) and _is_plain(t), leaving=kind != "input")
+        floats = tensors_at(
+            value, lambda t: is_inexact(t) and is_dense(t) and holds_values(type(t)), leaving=kind != "input"
+        )
         column = Column(self._round, kind, name)
         with unobserved():
             for tensor in floats:
@@ -187,10 +205,6 @@ def _stacked(rows: list[Tensor]) -> Tensor:
     if not rows:
         return torch.zeros(0, PROJECTIONS, dtype=torch.float64, device="cpu")
     return torch.stack([row.to(rows[0].device) for row in rows])
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return holds_values(type(tensor)) and not tensor.is_nested
 
 
 @functools.cache

@@ -1,34 +1,47 @@
-"""How far a run has come, and the interceptors that go by that."""
+"""How far a run has come, and the interceptors that go by that. A pass that does not yield is all in step 0."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gm.run.operators import Call
-from gm.run.stream import Crossing, Interceptor, Proceed
-from gm.schema import Phase
+from torch import Tensor
+
+from gm.run.steps.weights import Weights
+from gm.run.stream import Interceptor
+from gm.schema import Phase, Site
 
 
 @dataclass
 class Progress:
+    weights: Weights | None = None  # None if the program does not yield
     step: int = 0
-    phase: Phase = "forward"  # `update` lasts from a backward pass to the next call of a module
+    phase: Phase = "forward"  # `update` lasts from a backward pass or an optimizer's step to the next call of a module
     is_scaled: bool = False  # a GradScaler has multiplied a loss
     scale: float = 1.0  # by this, since the last backward pass
+
+    def site(self, module: str | None) -> Site:
+        return Site(step=self.step if self.weights else None, phase=self.phase, module=module)
 
 
 class Follower(Interceptor):
     """An interceptor that is told how far the run has come."""
 
-    progress = Progress()  # each pass sets its own
+    progress = Progress()  # each run sets its own
 
     def forward_ends(self, value: Any) -> None:
         """`value` is what is about to be differentiated, or what a step has yielded."""
 
+    def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
+        """`gradients` are those of the weights, by name."""
+
     def step_ends(self, value: Any) -> None:
         """`value` is what the step has yielded."""
+
+    def between_steps(self, steps: Iterator[Any], value: Any) -> bool:
+        """All of a step has been kept. Returns whether this has changed the weights."""
+        return False
 
 
 class FirstSteps(Follower):
@@ -36,32 +49,3 @@ class FirstSteps(Follower):
 
     def __init__(self, count: int) -> None:
         self.count = count
-
-
-class Dating(Follower):
-    """Gives each call its step and phase."""
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        call.moment = self.progress.step, self.progress.phase
-        return proceed(call)
-
-
-class FirstForward(Follower):
-    """Shows `inner` the run up to its first backward pass or yield, as if that were a whole pass."""
-
-    def __init__(self, inner: Interceptor) -> None:
-        self._own, self._inner = inner, inner
-
-    def settings(self) -> AbstractContextManager[Any]:
-        self._own.values = self.values
-        return self._own.settings()
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        return self._inner.operator(call, proceed)
-
-    def module(self, crossing: Crossing, value: Any) -> Any:
-        return self._inner.module(crossing, value)
-
-    def forward_ends(self, value: Any) -> None:
-        inner, self._inner = self._inner, Interceptor()
-        inner.result(value)

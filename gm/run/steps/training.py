@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gm.environment.flags import autocast, autocast_dtype
@@ -24,10 +25,9 @@ _SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 class Training:
     """Backward passes and optimizers run outside gm's autocast, as torch's own recipe has them."""
 
-    def __init__(self, recorder: Recorder, followers: Sequence[Follower], device: torch.device, exact: bool) -> None:
-        """`exact` says that the pass is in float64."""
-        self._recorder, self._followers, self._device, self._exact = recorder, followers, device, exact
-        self._progress = recorder.progress
+    def __init__(self, recorder: Recorder, followers: Sequence[Follower], device: torch.device) -> None:
+        self._recorder, self._followers, self._device = recorder, followers, device
+        self._progress, self._weights = recorder.progress, recorder.weights
         self._updates: list[contextlib.ExitStack] = []  # one for each optimizer that is in its `step`
 
     @contextlib.contextmanager
@@ -36,7 +36,7 @@ class Training:
             stack.enter_context(setting(torch.autograd, "backward", self._backward(torch.autograd.backward)))
             stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
             stack.enter_context(setting(Optimizer, "add_param_group", self._adding(Optimizer.add_param_group)))
-            stack.enter_context(_no_scaling() if self._exact else setting(_SCALER, "scale", self._scale(_SCALER.scale)))
+            stack.enter_context(setting(_SCALER, "scale", self._scale(_SCALER.scale)))
             with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
                 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -54,7 +54,7 @@ class Training:
             with self._differentiating(tensors) as is_outermost:
                 theirs(original, tensors, *args, **kwargs)
             if is_outermost:
-                self._recorder.take_gradients(lambda tensor: tensor.grad if tensor.is_leaf else None)
+                self._take_gradients(lambda tensor: tensor.grad if tensor.is_leaf else None)
 
         return backward
 
@@ -66,10 +66,23 @@ class Training:
                 found = theirs(original, outputs, inputs, *args, **kwargs)
             if is_outermost and isinstance(found, tuple):
                 by_tensor = dict(zip(map(id, tensors_in(inputs)), found, strict=False))
-                self._recorder.take_gradients(lambda tensor: by_tensor.get(id(tensor)))
+                self._take_gradients(lambda tensor: by_tensor.get(id(tensor)))
             return found
 
         return grad
+
+    def _gradients(self, gradient_of: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+        found = ((name, gradient_of(tensor)) for name, tensor in self._weights.compared().items())
+        return {name: each for name, each in found if each is not None and self._weights.can_read(each)}
+
+    def _take_gradients(self, gradient_of: Callable[[Tensor], Tensor | None]) -> None:
+        gradients = self._gradients(gradient_of)
+        if not self._weights.read_at_update:
+            self._recorder.take_gradients(gradients, self._progress.scale)
+        with unobserved():
+            for follower in self._followers:
+                follower.backward_ends(gradients)
+        self._progress.scale = 1.0
 
     @contextlib.contextmanager
     def _differentiating(self, roots: Any) -> Iterator[bool]:
@@ -78,9 +91,10 @@ class Training:
             yield False
             return
         self._recorder.close_round()
+        self._recorder.take_loss(roots)
         with unobserved():
             for follower in self._followers:
-                follower.forward_ends(None if self._progress.is_scaled else roots)  # float64 does not scale
+                follower.forward_ends(None if self._progress.is_scaled else roots)  # a device may lack a scaler
         self._progress.phase = "backward"
         try:
             with autocast(self._device, None):
@@ -111,8 +125,11 @@ class Training:
         stack, dtype = contextlib.ExitStack(), autocast_dtype(self._device.type)
         self._updates.append(stack)
         stack.enter_context(autocast(self._device, None))
-        if self._exact:
-            stack.enter_context(_unfused(optimizer))
+        if self._progress.phase == "forward":
+            self._progress.phase = "update"
+        if self._weights.read_at_update:
+            own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+            self._recorder.take_gradients(self._gradients(lambda tensor: tensor.grad if id(tensor) in own else None))
 
         def under_autocast(closure: Any) -> Any:
             """A closure runs the forward pass."""
@@ -124,29 +141,6 @@ class Training:
 
     def _after_update(self, *_: object) -> None:
         self._updates.pop().close()
-
-
-@contextlib.contextmanager
-def _unfused(optimizer: Optimizer) -> Iterator[None]:
-    """Fused kernels read `step` as float32 whatever it is."""
-    fused = [group for group in optimizer.param_groups if group.get("fused")]
-    for group in fused:
-        group["fused"] = False
-    try:
-        yield
-    finally:
-        for group in fused:
-            group["fused"] = True
-
-
-@contextlib.contextmanager
-def _no_scaling() -> Iterator[None]:
-    """In exact arithmetic a GradScaler does nothing. Its kernels have no float64, and one device may lack it."""
-    _SCALER._enabled = property(lambda _: False, lambda own, value: vars(own).update(_enabled=value))  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del _SCALER._enabled  # type: ignore[misc]
 
 
 def _is_transformed(roots: Any) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gm.compare.comparators.custom import Custom
-from gm.compare.outputs import WRITTEN, stored_outputs
-from gm.deep.reference import tipped_in
+from gm.compare.outputs import Output, as_recorded, stored_outputs
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current
+from gm.judge.ties import tipped_in
 from gm.result import UNBOUNDED, Difference
-from gm.schema import Entry, Golden, tensor_name
+from gm.schema import Entry, Golden, OutputRecord, tensor_name
 from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
@@ -105,11 +105,13 @@ class Contents:
 def amended(old: Golden, new: Golden) -> Golden:
     """A golden with the options of a result that agrees with it: limits for more precisions, and the user's tolerance.
 
-    A golden of an earlier format also gets what the deep checks need now. Its values and its own limits stay,
+    A golden that lacks what the deep checks need also gets that. Its values and its own limits stay,
     so that amending never lets drift in.
     """
-    fresh = {output.path: output for output in new.record.outputs}
-    for output in old.record.outputs:  # format 1 holds a long list of floats by item
+    fresh: dict[str, OutputRecord | Output] = {output.path: output for output in new.record.outputs}
+    if old.record.has("gradient"):  # its parameters may have other names
+        fresh |= as_recorded(stored_outputs(built_in(new)), old).by_path
+    for output in old.record.outputs:  # it may hold a long list of floats by item
         fresh.setdefault(output.path, fresh.get(output.path.rpartition(".")[0] or ROOT, output))
     added = [precision for precision in new.record.precisions if precision not in old.record.precisions]
     outputs = tuple(
@@ -124,7 +126,7 @@ def amended(old: Golden, new: Golden) -> Golden:
     refused = {p: refusal for p, refusal in (new.record.refused | old.record.refused).items() if p not in precisions}
     record = msgspec.structs.replace(old.record, outputs=outputs, precisions=precisions, refused=refused)
     accuracy = {p: found for p, found in new.record.accuracy.items() if p in precisions} | old.record.accuracy
-    if old.record.format >= new.record.format or old.record.origin != "run":
+    if set(old.record.lacks) <= set(new.record.lacks) or old.record.origin != "run":
         same = Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
         if old.reference is None or new.reference is None:
             return same
@@ -139,8 +141,10 @@ def amended(old: Golden, new: Golden) -> Golden:
     record = msgspec.structs.replace(
         record, format=new.record.format, accuracy=accuracy, dtypes=new.record.dtypes, unavailable=unavailable
     )
-    record = msgspec.structs.replace(record, draws=new.record.draws, unportable=new.record.unportable)
-    written = tuple(output for output in new.record.outputs if output.path.endswith(WRITTEN))
+    record = msgspec.structs.replace(
+        record, draws=new.record.draws, unportable=new.record.unportable, lacks=new.record.lacks
+    )
+    written = tuple(output for output in new.record.outputs if output.site.role == "written")
     tensors = {name: new.tensors[name] for name in (tensor_name(output.path, "") for output in written)}
     record = msgspec.structs.replace(record, outputs=(*outputs, *written))
     return Golden(record, old.tensors | tensors).with_reference(new.reference)

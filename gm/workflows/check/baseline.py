@@ -9,7 +9,7 @@ from gm.key import Key, Precision
 from gm.run.blame import Unavailable
 from gm.schema import Golden
 from gm.store.pending import Candidate
-from gm.workflows.check.candidate import Opposition, disputes, is_outdated, provenance_of
+from gm.workflows.check.candidate import Disagreement, disputes, is_outdated, provenance_of
 from gm.workflows.check.measuring import Measured, measure_on_cpu
 from gm.workflows.check.model import ModelCheck
 
@@ -54,10 +54,10 @@ class BaselineChoice:
         subject = self._check.subject
         entry, stored = subject.baseline, subject.baseline_golden
         is_apart = stored is not None and disputes(outputs, "fp32", stored, golden)
-        opposition = Opposition((entry.meta.md5,) if entry and is_apart else (), stored)
+        disagreement = Disagreement((entry.meta.md5,) if entry and is_apart else (), stored)
         context = detect_context(CPU)
         return Candidate(
-            golden, provenance_of(subject, golden.record.key, None, opposition, context, can_be_baseline=True)
+            golden, provenance_of(subject, golden.record.key, None, disagreement, context, can_be_baseline=True)
         )
 
 

@@ -15,7 +15,6 @@ from gm.compare.outputs import Outputs
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
 from gm.key import Key, Precision, is_coarser
-from gm.remedies import NO_CANDIDATE
 from gm.result import Diagnosis, Difference, Result
 from gm.schema import Golden, Origin, Provenance
 from gm.store.pending import Candidate, Pending
@@ -24,7 +23,7 @@ from gm.workflows.check.verdict import Subject, Verdict, disagrees, is_from_anot
 from gm.workflows.request import Policy
 
 if TYPE_CHECKING:
-    from gm.deep.verdict import DeepVerdict
+    from gm.judge.verdict import DeepVerdict
 
     Deeply = Callable[[Expectation, Sequence[Difference]], DeepVerdict | None]  # runs the deep checks
 
@@ -47,7 +46,8 @@ class Checked:
         """A result that cannot be recorded. A check that failed stays a failure, and says why it left no candidate."""
         if result.status == "fail" and not policy.records:
             is_said = refusal.word is not None and result.cause == refusal.word
-            return cls(result if is_said else result.warned(f"{NO_CANDIDATE} {refusal}"))
+            unrecordable = msgspec.structs.replace(result, recordable=False)
+            return cls(result if is_said else unrecordable.warned(f"No candidate was left. {refusal}"))
         return cls(
             msgspec.structs.replace(
                 result, status="refused", cause=refusal.word, where=refusal.where, message=str(refusal), diagnosis=None
@@ -105,28 +105,17 @@ def disputes(
     if own is None or own.reference is None or golden.reference is None:
         return found
 
-    from gm.deep.reference import may_be_a_tie, tipped_in  # values alone do without these packages
-    from gm.steps.reference import stored_differences
-    from gm.steps.verdict import may_be_drift
+    from gm.judge.stored import stored_verdict  # values alone do without this package
 
-    mine, stored = own.reference, golden.reference
-    is_alike = own.record.key.backend == golden.record.key.backend  # autocast differs between kinds of device
-    shared = {*own.record.precisions} & {*golden.record.precisions} if is_alike else {precision}
-    for each in ("fp32", *sorted(shared & {*mine.record.under, *stored.record.under})):
-        pair = own.with_reference(mine.under(each)), golden.with_reference(stored.under(each))
-        if in_float64 := stored_differences(*pair, outputs):
-            return found or in_float64
-    if own.record.steps and golden.record.steps:
-        return [] if may_be_drift(found) else found
-    is_tied = (tipped_in(own) or tipped_in(golden)) and may_be_a_tie(outputs, golden, coarser, found)
-    return [] if is_tied else found
+    deep = stored_verdict(own, golden, outputs, coarser, found)
+    return (found or deep.differences) if disagrees(found, deep) else []
 
 
 def provenance_of(
     subject: Subject,
     key: Key,
     verdict: Verdict | None,
-    opposition: Opposition,
+    disagreement: Disagreement,
     context: dict[str, str],
     *,
     can_be_baseline: bool,
@@ -145,8 +134,8 @@ def provenance_of(
         replaces=holder.meta.md5 if holder else None,
         can_be_baseline=can_be_baseline,
         baseline_only=verdict is None,
-        opposes=tuple(sorted(set(opposition.hashes))),
-        tied=tuple(sorted(set(opposition.tied))),
+        opposes=tuple(sorted(set(disagreement.hashes))),
+        tied=tuple(sorted(set(disagreement.tied))),
         cause=diagnosis.cause if diagnosis else None,
         where=diagnosis.where if diagnosis else None,
         step=diagnosis.step if diagnosis else None,
@@ -157,7 +146,7 @@ def provenance_of(
 
 
 @dataclass(frozen=True)
-class Opposition:
+class Disagreement:
     """The goldens that a result disagrees with."""
 
     hashes: tuple[str, ...]
@@ -170,20 +159,20 @@ class Opposition:
     def is_apart(self) -> bool:
         return disagrees(self.differences, self.deep)
 
-    def joined(self, other: Opposition) -> Opposition:
+    def joined(self, other: Disagreement) -> Disagreement:
         return dataclasses.replace(self, hashes=(*self.hashes, *other.hashes), tied=(*self.tied, *other.tied))
 
 
-def opposition_to(verdict: Verdict, deeply: Deeply | None = None) -> Opposition:
+def disagreement_with(verdict: Verdict, deeply: Deeply | None = None) -> Disagreement:
     """Compare a result with the stored baseline too, so that small drifts cannot add up unseen."""
     selection, entry, baseline = verdict.selection, verdict.subject.baseline, verdict.subject.baseline_golden
-    selected = _opposition(selection.entry.meta.md5 if selection else "", baseline, verdict.differences, verdict.deep)
+    selected = _disagreement(selection.entry.meta.md5 if selection else "", baseline, verdict.differences, verdict.deep)
     if entry is None or baseline is None or (selection and selection.entry == entry):
         return selected
-    return opposition_to_baseline(verdict, baseline, entry.meta.md5, deeply).joined(selected)
+    return disagreement_with_baseline(verdict, baseline, entry.meta.md5, deeply).joined(selected)
 
 
-def opposition_to_baseline(verdict: Verdict, baseline: Golden, md5: str, deeply: Deeply | None) -> Opposition:
+def disagreement_with_baseline(verdict: Verdict, baseline: Golden, md5: str, deeply: Deeply | None) -> Disagreement:
     """A result that passes against a golden which agrees with the baseline keeps that golden's limits for modules."""
     precision, own = verdict.key.precision, verdict.expectation
     differences, deep = disputes(verdict.outputs, precision, baseline) or [], None
@@ -193,14 +182,14 @@ def opposition_to_baseline(verdict: Verdict, baseline: Golden, md5: str, deeply:
         on_another_cpu = entry is not None and entry.meta.md5 == md5 and is_from_another_cpu(entry, verdict.key)
         expected = Expectation(baseline, precision, own.golden if own and is_known else None, on_another_cpu)
         deep = deeply(expected, differences)
-    return _opposition(md5, baseline, differences, deep)
+    return _disagreement(md5, baseline, differences, deep)
 
 
-def _opposition(
+def _disagreement(
     md5: str, baseline: Golden | None, differences: Sequence[Difference], deep: DeepVerdict | None
-) -> Opposition:
+) -> Disagreement:
     if disagrees(differences, deep):
-        return Opposition((md5,), baseline, differences, deep)
-    return Opposition(
+        return Disagreement((md5,), baseline, differences, deep)
+    return Disagreement(
         (), baseline, differences, deep, (md5,) if deep and (deep.tie or deep.excuses or deep.slack > 1) else ()
     )

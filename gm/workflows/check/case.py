@@ -119,5 +119,5 @@ def _unsupported(
                 return Checked(
                     result(status="refused", cause=refused.word or None, where=refused.where, message=refused.message)
                 )
-    is_by_choice = reason == why_switched_off(device, precision)
+    is_by_choice = case.runs_on(detect_key(device, precision).backend) and why_switched_off(device, precision)
     return Checked(result(status="unsupported", message=reason, unchecked="skipped" if is_by_choice else None))

@@ -14,7 +14,7 @@ from gm.compare.differences import distances
 from gm.diagnosis.causes import diagnosis_of
 from gm.diagnosis.investigation import experiment_of
 from gm.diagnosis.localise import locate_at_fp32
-from gm.diagnosis.repro import Source, write_repro
+from gm.diagnosis.repro import CaseAddress, write_repro
 from gm.environment.detect import resolve_device
 from gm.errors import UsageError
 from gm.result import Result
@@ -92,7 +92,7 @@ def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result
     if result.cause != "backend" or result.diagnosis is None:
         return result.warned("No script was written: --repro is for a failure whose cause is `backend`.")
     try:
-        source = Source(check.subject.store.project.root, check.subject.case)
+        source = CaseAddress(check.subject.store.project.root, check.subject.case)
         script = write_repro(repro, check.runner, run.flags, verdict.key, result.diagnosis, source)
     except UsageError as error:
         return result.warned(str(error))

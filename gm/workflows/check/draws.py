@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from gm.deep.verdict import DeepVerdict, needs_deep
+from gm.judge.verdict import DeepVerdict, needs_deep
 from gm.run.blame import Unavailable
-from gm.run.runner import Run, Runner
+from gm.run.runner import RealPass, Runner
 from gm.schema import Draws
-from gm.steps.verdict import is_settled
 from gm.workflows.check.candidate import wants_candidate
 from gm.workflows.check.verdict import Verdict
 from gm.workflows.request import Policy
@@ -14,7 +13,7 @@ from gm.workflows.request import Policy
 _BOUND = "so the golden holds only on this kind of device, and has no float64 reference"
 
 
-def run_to_check(runner: Runner, ordinary: Run, verdict: Verdict, policy: Policy) -> Run | DeepVerdict:
+def run_to_check(runner: Runner, ordinary: RealPass, verdict: Verdict, policy: Policy) -> RealPass | DeepVerdict:
     """`verdict` is that of the ordinary pass, which stands unless the model draws.
 
     A generator that is made inside the pass leaves no trace, so a further pass looks for draws whenever the ordinary
@@ -49,8 +48,6 @@ def _is_settled(runner: Runner, verdict: Verdict, policy: Policy) -> bool:
         return False
     if policy.deep is False:
         return not verdict.differences
-    if runner.yields:
-        return is_settled(verdict.outputs, expected)
     return not needs_deep(verdict.outputs, expected, verdict.differences)
 
 

@@ -15,18 +15,18 @@ from gm.cases.forms import Form
 from gm.environment.detect import CPU, detect_context, why_unsupported
 from gm.environment.libraries import installed_versions, library_versions
 from gm.errors import UsageError
-from gm.forms.comparison import FormRuns, FormVerdict, Standard
+from gm.forms.comparison import EagerPass, FormRuns, FormVerdict
 from gm.forms.diagnosis import diagnose_form
 from gm.forms.eager import Eager
 from gm.forms.engine import Engine
-from gm.forms.execute import Execute, Manner, Product, execute
+from gm.forms.execute import Execute, Mode, Product, execute
 from gm.forms.ranks.launch import RankError, Ranks
-from gm.forms.ranks.protocol import Job, Order
-from gm.forms.source import CaseSource, Model, Recipe, Source, given_source
+from gm.forms.ranks.protocol import Job, RankSetup
+from gm.forms.source import CaseSource, Conditions, Model, Source, given_source
 from gm.forms.verdict import judge_form
 from gm.key import Precision
 from gm.outcome import Outcome, decide
-from gm.remedies import bluntness, form_without_copy
+from gm.remedies import ONLY_YIELDS, bluntness, form_without_copy
 from gm.result import BLUNT, Check, Diagnosis, Result
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
@@ -132,25 +132,25 @@ class _Forms:
 
     def _runs_of(self, engine: Engine) -> FormRuns:
         device, runner = self._device_of(engine), self.check.runner
-        manner = Manner(runner.options.backward, runner.yields)
+        mode = Mode(runner.options.backward, runner.yields)
 
-        def here(recipe: Recipe) -> list[Product]:
-            return [execute(engine, self._fresh, recipe, device, manner)]
+        def here(conditions: Conditions) -> list[Product]:
+            return [execute(engine, self._fresh, conditions, device, mode)]
 
-        run = here if engine.form.processes == 1 else self._in_ranks(engine, device, manner)
+        run = here if engine.form.processes == 1 else self._in_ranks(engine, device, mode)
         return FormRuns(engine, run, self._eager_on(device))
 
-    def _in_ranks(self, engine: Engine, device: torch.device, manner: Manner) -> Execute:
+    def _in_ranks(self, engine: Engine, device: torch.device, mode: Mode) -> Execute:
         source, count, subject = self.source, engine.form.processes, self.check.subject
         assert isinstance(source, CaseSource)
         if count not in self._ranks:
             self._close_ranks()
             threads = max(1, torch.get_num_threads() // count)
-            order = Order(subject.store.project.root, subject.case, count, device != CPU, threads)
+            order = RankSetup(subject.store.project.root, subject.case, count, device != CPU, threads)
             self._ranks[count] = Ranks(order, self.deadline)
         if source.is_shared is None:
             self._fresh()
-        return lambda recipe: self._ranks[count].run(Job(engine.form.name, recipe, manner, source.is_shared))
+        return lambda conditions: self._ranks[count].run(Job(engine.form.name, conditions, mode, source.is_shared))
 
     def _close_ranks(self) -> None:
         while self._ranks:
@@ -160,17 +160,17 @@ class _Forms:
         check, engine = self.check, form.engine
         assert eager.expectation is not None
         tie = eager.deep.tie if eager.deep and eager.differences else None
-        verdict = judge_form(form, Standard(eager.expectation, tie, check.policy.deep))
+        verdict = judge_form(form, EagerPass(eager.expectation, tie, check.policy.deep))
         found, diagnosis = verdict.decisive, None
         if found.failed or self.in_full:
             diagnosis = diagnose_form(form, found, eager.outputs, runs_again=check.policy.diagnose)
         shown = [each for each in found.differences if (found.failed and each.failed) or engine.form.budget]
         result = eager.result(exact=False, context=detect_context(check.runner.device))
         outcomes: dict[Check, Outcome] = {"output": "failed" if found.failed else "passed"}
-        if verdict.gap and "blunt" not in check.runner.options.allow:
+        if verdict.obstacle and "blunt" not in check.runner.options.allow:
             outcomes["reference"] = "unavailable"
         if (decision := decide(outcomes)) == "inconclusive":
-            diagnosis = Diagnosis(cause=decision, summary=form_without_copy(verdict.gap or ""))
+            diagnosis = Diagnosis(cause=decision, summary=form_without_copy(verdict.obstacle or ""))
         return msgspec.structs.replace(
             result,
             form=engine.form.name,
@@ -194,12 +194,16 @@ class _Forms:
             warnings.append(f"The ranks ran on the CPU, as there are not {engine.form.processes} GPUs with NCCL.")
         if not passed:
             return warnings
+        if verdict.obstacle and self.check.runner.yields:
+            warnings.append(ONLY_YIELDS)
         if verdict.tie:
             warnings.append(f"The form differs by a tie: rounding tipped {verdict.tie} the other way.")
         if verdict.sees > BLUNT and not engine.form.budget:
             is_own = any(output.tolerance for output in verdict.decisive.ranks[0])
             if "reference" not in verdict.checks:
-                why = bluntness(verdict.sees, "no copy" if verdict.gap else "switched off", verdict.gap or "")
+                why = bluntness(verdict.sees, "no copy" if verdict.obstacle else "switched off", verdict.obstacle or "")
+            elif verdict.is_coarse and not is_own:
+                why = bluntness(verdict.sees, "kernel", "the form")
             else:
                 why = bluntness(verdict.sees, "tolerance" if is_own else "noisy form")
             warnings.append(why)

@@ -17,7 +17,7 @@ from gm.compare.comparators.base import Comparator, field_path
 from gm.compare.comparators.custom import Custom
 from gm.compare.differences import failures, limit_for
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, is_beside, split_tree, stored_outputs
+from gm.compare.outputs import Outputs, split_tree, stored_outputs
 from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.diagnosis.causes import diagnose_values
 from gm.environment.detect import detect_context, detect_key
@@ -50,12 +50,12 @@ class Chosen:
     @property
     def golden(self) -> Golden:
         """Without the gradients."""
-        outputs = tuple(output for output in self.whole.record.outputs if not output.gradient)
+        outputs = tuple(output for output in self.whole.record.outputs if not output.is_beside)
         return Golden(msgspec.structs.replace(self.whole.record, outputs=outputs), self.whole.tensors)
 
     @property
     def has_gradients(self) -> bool:
-        return any(output.gradient and not is_beside(output.path) for output in self.whole.record.outputs)
+        return self.whole.record.has("gradient")
 
     @property
     def limited_at(self) -> Precision:
@@ -68,11 +68,7 @@ class Chosen:
 
     def gradients(self) -> dict[str, Any]:
         outputs = stored_outputs(self.whole, self._comparators())
-        return {
-            o.path.removeprefix("grad."): o.fields.get("", o.fields)
-            for o in outputs
-            if o.gradient and not is_beside(o.path)
-        }
+        return {o.site.name: o.fields.get("", o.fields) for o in outputs if o.site.role == "gradient"}
 
     def tolerances(self) -> dict[str, Tolerance]:
         return {
@@ -104,9 +100,11 @@ class Chosen:
 
     def _with_gradients(self, given: Mapping[str, Tensor]) -> Golden:
         """Those of all parameters, and of the inputs that are given: training seldom asks for an input's."""
-        left_out = {f"grad.{name}" for name in self.gradients() if name.startswith("input.") and name not in given}
+        left_out = set(self.whole.record.inputs) - given.keys()
         outputs = tuple(
-            output for output in self.whole.record.outputs if output.path not in left_out and not is_beside(output.path)
+            output
+            for output in self.whole.record.outputs
+            if output.site.role in ("result", "gradient") and output.site.name not in left_out
         )
         return Golden(msgspec.structs.replace(self.whole.record, outputs=outputs), self.whole.tensors)
 

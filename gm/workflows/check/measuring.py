@@ -9,12 +9,11 @@ from gm.diagnosis import impurity
 from gm.environment.detect import CPU
 from gm.environment.flags import STRICT
 from gm.errors import Refusal
+from gm.judge.passes import Passes
 from gm.measure.golden import Measurement
 from gm.measure.refusals import refusal
-from gm.measure.steps import measurement_of
 from gm.run.blame import Unavailable
-from gm.run.runner import Run, Runner
-from gm.steps.passes import passes_of
+from gm.run.runner import RealPass, Runner
 from gm.variant import Variant
 from gm.workflows.check.model import ModelCheck
 
@@ -30,26 +29,26 @@ def measure_here(check: ModelCheck) -> Measured:
     """Measure on the device of the check: at strict fp32, unless the model runs only under autocast."""
     runner, strict = check.runner, check.runs.get(Variant("fp32"))
     if strict is not None:
-        return Measured(measurement_of(check.passes, "fp32", strict.outputs), strict.outputs)
+        return Measured(Measurement(check.passes, "fp32", strict.outputs), strict.outputs)
     try:
         outputs = runner.again(STRICT, compiled=True)
     except Unavailable:
         variant, run = next(iter(check.runs.items()))
-        measurement = measurement_of(check.passes, variant.precision, run.outputs)
+        measurement = Measurement(check.passes, variant.precision, run.outputs)
         return Measured(measurement, run.outputs, is_strict=False)
-    return Measured(measurement_of(check.passes, "fp32", outputs), outputs)
+    return Measured(Measurement(check.passes, "fp32", outputs), outputs)
 
 
 def measure_on_cpu(check: ModelCheck) -> Measured:
     """Measure at strict fp32 on the CPU. It raises `Unavailable` if the model does not run there."""
-    passes = check.passes if check.runner.device == CPU else passes_of(check.runner, CPU)
+    passes = check.passes if check.runner.device == CPU else Passes(check.runner, CPU)
     outputs = check.runner.again(STRICT, device=CPU)
-    measurement = measurement_of(passes, "fp32", outputs)
+    measurement = Measurement(passes, "fp32", outputs)
     require_ran_on(measurement, "cpu")
     return Measured(measurement, outputs)
 
 
-def require_pure(check: ModelCheck, run: Run) -> None:
+def require_pure(check: ModelCheck, run: RealPass) -> None:
     if run.impurity and (found := impurity.finding_in(check.runner, run)):
         raise refusal(run.impurity.word, found.where or "output", found.summary)
 

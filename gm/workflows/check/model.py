@@ -12,8 +12,6 @@ import torch
 
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
-from gm.deep.passes import DeepPasses
-from gm.deep.verdict import DeepVerdict, check_deeply, needs_deep
 from gm.diagnosis.causes import diagnose, diagnose_impurity
 from gm.diagnosis.fresh_process import repeats_in_subprocess
 from gm.diagnosis.investigation import Investigation
@@ -21,12 +19,12 @@ from gm.environment.detect import CPU, detect_context, detect_key
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
+from gm.judge.passes import Passes
+from gm.judge.verdict import DeepVerdict, check_deeply, needs_deep
 from gm.key import Key, Precision
 from gm.result import Diagnosis, Difference, Result
-from gm.run.runner import Run, Runner
+from gm.run.runner import RealPass, Runner
 from gm.schema import Golden
-from gm.steps.passes import StepPasses, passes_of
-from gm.steps.verdict import blind_spots, check_run, is_settled
 from gm.variant import Variant
 from gm.workflows.check.draws import warnings_on_draws
 from gm.workflows.check.verdict import Subject, Verdict
@@ -44,13 +42,13 @@ class ModelCheck:
     declared: Sequence[Precision]
     has_cpu: bool | None = True  # whether the model runs on the CPU; None if only trying can tell
     is_borrowed: bool = False  # the caller goes on using the model, and gets whatever it raises
-    runs: dict[Variant, Run] = field(default_factory=dict)
+    runs: dict[Variant, RealPass] = field(default_factory=dict)
     verdicts: dict[Variant, Verdict] = field(default_factory=dict)
 
     def key(self, precision: Precision, device: torch.device | None = None) -> Key:
         return detect_key(device or self.runner.device, precision, self._libraries)
 
-    def run(self, variant: Variant) -> Run:
+    def run(self, variant: Variant) -> RealPass:
         """Make the pass that is checked. The model's own value is kept only for a caller who wants it back."""
         run = self.runner.run(Flags.of(variant.precision))
         self.runs[variant] = run if self.is_borrowed else replace(run, value=None)
@@ -61,18 +59,17 @@ class ModelCheck:
         return self.runner.undisturbed() if self.is_borrowed else contextlib.nullcontext()
 
     @functools.cached_property
-    def passes(self) -> DeepPasses:
-        return passes_of(self.runner, self.runner.device)
+    def passes(self) -> Passes:
+        return Passes(self.runner, self.runner.device)
 
-    def deeply(self, run: Run, expected: Expectation | None, differences: Sequence[Difference]) -> DeepVerdict | None:
+    def deeply(
+        self, run: RealPass, expected: Expectation | None, differences: Sequence[Difference]
+    ) -> DeepVerdict | None:
         """Run the deep checks: at a recording, where the output check is not enough, or as the user says."""
         if expected is None or run.impurity or self.policy.deep is False:
             return None
         is_asked = self.policy.deep or self.policy.mode == "regenerate"
         try:
-            if isinstance(self.passes, StepPasses):
-                is_due = is_asked or not is_settled(run.outputs, expected)
-                return check_run(self.passes, run, expected, differences) if is_due else None
             is_due = is_asked or needs_deep(run.outputs, expected, differences)
             return check_deeply(self.passes, run, expected, differences) if is_due else None
         except GmError:
@@ -80,7 +77,7 @@ class ModelCheck:
         except Exception as error:
             return DeepVerdict.stopped_by(error)
 
-    def diagnose(self, run: Run, verdict: Verdict) -> Diagnosis | None:
+    def diagnose(self, run: RealPass, verdict: Verdict) -> Diagnosis | None:
         """Name the cause of a failure. A pure run that passes costs no further pass."""
         is_wanted = verdict.disagrees and (self.policy.diagnose or verdict.is_inconclusive)
         if verdict.expectation and (is_wanted or run.impurity):
@@ -96,11 +93,10 @@ class ModelCheck:
         return msgspec.structs.replace(result, weights=self.runner.parts.short_precision())
 
     def with_worth(self, result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> Result:
-        result = result.warned(*blind_spots(outputs, expected, deep))
         return with_worth(result, outputs, expected, deep, "switched off" if self.policy.deep is False else None)
 
     def diagnose_against(
-        self, run: Run, key: Key, baseline: Golden, differences: Sequence[Difference], deep: DeepVerdict | None
+        self, run: RealPass, key: Key, baseline: Golden, differences: Sequence[Difference], deep: DeepVerdict | None
     ) -> Diagnosis | None:
         """Why a result disagrees with a baseline that it was not checked against."""
         if not self.policy.diagnose or key.precision not in baseline.record.precisions:
@@ -110,7 +106,7 @@ class ModelCheck:
         expected = Expectation(baseline, key.precision)
         return diagnose(Investigation(self.passes, run, key, expected, list(differences), strict, on_cpu, deep))
 
-    def investigation(self, run: Run, verdict: Verdict, expected: Expectation) -> Investigation:
+    def investigation(self, run: RealPass, verdict: Verdict, expected: Expectation) -> Investigation:
         key, device, subject = verdict.key, self.runner.device, self.subject
         on_cpu = self._golden_or_none(self.key("fp32", CPU)) if self.has_cpu is not False else None
         elsewhere = functools.partial(

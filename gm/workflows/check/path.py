@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gm.fallback import select
-from gm.run.runner import Run
+from gm.run.runner import RealPass
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.draws import run_to_check
@@ -28,10 +28,10 @@ def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]
                 selection = select(subject.entries, key)
                 verdict = compare(subject, key, selection, run.outputs)
                 drawn = run_to_check(check.runner, run, verdict, check.policy)
-                if isinstance(drawn, Run) and drawn is not run:
+                if isinstance(drawn, RealPass) and drawn is not run:
                     run = check.runs[variant] = drawn
                     verdict = compare(subject, key, selection, run.outputs)
-                stopped = None if isinstance(drawn, Run) else drawn
+                stopped = None if isinstance(drawn, RealPass) else drawn
                 verdict.deep = stopped or check.deeply(run, verdict.expectation, verdict.differences)
                 verdict.diagnosis = check.diagnose(run, verdict)
             check.verdicts[variant] = verdict

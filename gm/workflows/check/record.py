@@ -9,25 +9,25 @@ from collections.abc import Sequence
 import msgspec
 
 from gm.compare.expectation import Expectation
-from gm.deep.verdict import DeepVerdict, by_the_compiled_code, unaccepted
-from gm.diagnosis.accuracy import compiled_finding, operator_finding
-from gm.diagnosis.investigation import Finding
+from gm.diagnosis.accuracy import finding_of
+from gm.diagnosis.investigation import Explanation
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
+from gm.judge.faults import Fault, OperatorFault
+from gm.judge.verdict import DeepVerdict, by_the_compiled_code, unaccepted
 from gm.measure.refusals import refusal
 from gm.result import Check, Diagnosis, Difference, Result
-from gm.run.runner import Run
+from gm.run.runner import RealPass
 from gm.schema import Golden
-from gm.steps.verdict import blind_spots
 from gm.store.format import hash_of
 from gm.store.pending import Candidate
 from gm.variant import Variant
 from gm.workflows.check.baseline import BaselineChoice, baseline_is_behind, baseline_precisions, is_strict_cpu
 from gm.workflows.check.candidate import (
     Checked,
-    Opposition,
-    opposition_to,
-    opposition_to_baseline,
+    Disagreement,
+    disagreement_with,
+    disagreement_with_baseline,
     provenance_of,
     wants_candidate,
 )
@@ -86,16 +86,16 @@ class _Recording:
         if refused := _if_unsound(check, run, verdict, result):
             return Checked(refused)
 
-        opposition = opposition_to(verdict, functools.partial(check.deeply, run))
-        is_needed = opposition.is_apart or baseline_is_behind(check, verdict.outputs)
+        disagreement = disagreement_with(verdict, functools.partial(check.deeply, run))
+        is_needed = disagreement.is_apart or baseline_is_behind(check, verdict.outputs)
         baseline_only = self._baseline.prepare(verdict.key, measured, is_needed=is_needed)
 
-        candidate, result = self._build(measured, run, verdict, opposition, result)
+        candidate, result = self._build(measured, run, verdict, disagreement, result)
         result = result.warned(*measured.measurement.warnings, *self._baseline.notes)
         measured.measurement.warnings.clear()
         return Checked(result, [candidate, *baseline_only])
 
-    def _measure(self, run: Run) -> Measured:
+    def _measure(self, run: RealPass) -> Measured:
         require_pure(self._check, run)
         require_watchable(self._check.runner)
         self._measured = self._measured or measure_here(self._check)
@@ -103,15 +103,15 @@ class _Recording:
         return self._measured
 
     def _build(
-        self, measured: Measured, run: Run, verdict: Verdict, opposition: Opposition, result: Result
+        self, measured: Measured, run: RealPass, verdict: Verdict, disagreement: Disagreement, result: Result
     ) -> tuple[Candidate, Result]:
         check, can_be_baseline = self._check, self._baseline.takes(verdict.key)
         also = baseline_precisions(check) if can_be_baseline else ()
         golden = measured.measurement.golden(verdict.key, verdict.outputs, also)
-        opposition = _also_to(check, run, self._baseline.golden, verdict, opposition)
-        found = _explain(check, run, verdict, opposition)
+        disagreement = _also_to(check, run, self._baseline.golden, verdict, disagreement)
+        found = _explain(check, run, verdict, disagreement)
         if found and check.policy.records:
-            result = _explained(result, found, shown(opposition.differences, opposition.deep))
+            result = _explained(result, found, shown(disagreement.differences, disagreement.deep))
         if check.policy.records:
             result = _with_checks(check, run, result, golden)
         if can_be_baseline:
@@ -120,7 +120,7 @@ class _Recording:
             check.subject,
             verdict.key,
             verdict,
-            opposition,
+            disagreement,
             detect_context(check.runner.device),
             diagnosis=found or verdict.diagnosis,
             can_be_baseline=can_be_baseline,
@@ -128,13 +128,13 @@ class _Recording:
         return Candidate(golden, provenance), result
 
 
-def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -> Result | None:
+def _if_unsound(check: ModelCheck, run: RealPass, verdict: Verdict, result: Result) -> Result | None:
     """A refusal, if an operator is unsound and no failed check has said so."""
-    if check.policy.deep is False or (verdict.deep and (verdict.deep.operator or verdict.deep.compiled)):
+    if check.policy.deep is False or (verdict.deep and _is_of_a_kernel(verdict.deep.fault)):
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
     fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted)
-    found = operator_finding(check.runner, fault) if fault else _compiled_finding(check, run)
+    found = finding_of(check.runner, fault) if fault else _compiled_finding(check, run)
     if found is None:
         return None
     unsound = Refusal(
@@ -147,43 +147,49 @@ def _if_unsound(check: ModelCheck, run: Run, verdict: Verdict, result: Result) -
     return msgspec.structs.replace(refused, cause=found.cause, operator=found.operator) if is_refused else refused
 
 
-def _compiled_finding(check: ModelCheck, run: Run) -> Finding | None:
-    deep = DeepVerdict() if check.runner.yields else by_the_compiled_code(DeepVerdict(), check.passes, run)
+def _is_of_a_kernel(fault: Fault | OperatorFault | None) -> bool:
+    return isinstance(fault, OperatorFault) or (fault is not None and fault.kind == "compiled")
+
+
+def _compiled_finding(check: ModelCheck, run: RealPass) -> Explanation | None:
+    deep = by_the_compiled_code(DeepVerdict(), check.passes, run)
     if deep.unavailable:
         raise refusal(
             "blunt",
             "torch.compile",
             f"Rounding would hide a fault of the compiled code, and {deep.unavailable['operators']}.",
         )
-    return compiled_finding(deep.compiled) if deep.compiled else None
+    return finding_of(check.runner, deep.fault) if deep.fault else None
 
 
-def _with_checks(check: ModelCheck, run: Run, result: Result, golden: Golden) -> Result:
+def _with_checks(check: ModelCheck, run: RealPass, result: Result, golden: Golden) -> Result:
     """Say which deep checks the recording ran, and what a pass against its golden will be worth."""
     ran: dict[Check, object] = {"reference": golden.reference, "operators": golden.record.accuracy}
     checks = dict.fromkeys([*result.checks, *(name for name, found in ran.items() if found)])
     expected = Expectation(golden, golden.record.key.precision)
-    result = msgspec.structs.replace(result, checks=tuple(checks)).warned(*blind_spots(run.outputs, expected, None))
+    result = msgspec.structs.replace(result, checks=tuple(checks))
     deep = DeepVerdict(kernels=check.passes.examination(run.flags).kernels)
-    deep = deep if check.runner.yields else by_the_compiled_code(deep, check.passes, run)
+    deep = by_the_compiled_code(deep, check.passes, run)
     return with_worth(result, run.outputs, expected, deep, None)
 
 
-def _also_to(check: ModelCheck, run: Run, new: Golden | None, verdict: Verdict, stored: Opposition) -> Opposition:
+def _also_to(
+    check: ModelCheck, run: RealPass, new: Golden | None, verdict: Verdict, stored: Disagreement
+) -> Disagreement:
     """Add a result's disagreement with the baseline that is being recorded beside it."""
     if new is None:
         return stored
     fresh = dataclasses.replace(verdict, golden=None)
-    found = opposition_to_baseline(fresh, new, hash_of(new), functools.partial(check.deeply, run))
+    found = disagreement_with_baseline(fresh, new, hash_of(new), functools.partial(check.deeply, run))
     return found.joined(stored) if stored.baseline is None and found.is_apart else stored.joined(found)
 
 
-def _explain(check: ModelCheck, run: Run, verdict: Verdict, opposition: Opposition) -> Diagnosis | None:
+def _explain(check: ModelCheck, run: RealPass, verdict: Verdict, disagreement: Disagreement) -> Diagnosis | None:
     """Why a result disagrees with the baseline, unless its own diagnosis or a divergent golden says so already."""
     is_known = verdict.passed and verdict.selection is not None and verdict.selection.entry.meta.divergent
-    if opposition.baseline is None or not opposition.is_apart or verdict.diagnosis or is_known:
+    if disagreement.baseline is None or not disagreement.is_apart or verdict.diagnosis or is_known:
         return None
-    return check.diagnose_against(run, verdict.key, opposition.baseline, opposition.differences, opposition.deep)
+    return check.diagnose_against(run, verdict.key, disagreement.baseline, disagreement.differences, disagreement.deep)
 
 
 def _explained(result: Result, diagnosis: Diagnosis, differences: Sequence[Difference]) -> Result:

@@ -16,7 +16,7 @@ from gm.fallback import select
 from gm.key import Key, Precision, parse_precision
 from gm.store.pending import Candidate
 from gm.tensors.tree import Tree
-from gm.workflows.check.candidate import Checked, opposition_to, provenance_of, wants_candidate
+from gm.workflows.check.candidate import Checked, disagreement_with, provenance_of, wants_candidate
 from gm.workflows.check.verdict import Subject, compare
 from gm.workflows.check.worth import with_worth
 from gm.workflows.request import Policy
@@ -69,7 +69,7 @@ def check_values(
         subject,
         key,
         verdict,
-        opposition_to(verdict),
+        disagreement_with(verdict),
         context,
         can_be_baseline=True,
         diagnosis=verdict.diagnosis,

@@ -21,7 +21,7 @@ from gm.schema import Entry, Golden, Origin
 from gm.store.store import Store
 
 if TYPE_CHECKING:
-    from gm.deep.verdict import DeepVerdict
+    from gm.judge.verdict import DeepVerdict
 
 
 @dataclass(frozen=True)
@@ -174,10 +174,13 @@ def disagrees(differences: Sequence[Difference], deep: DeepVerdict | None) -> bo
 
 
 def shown(differences: Sequence[Difference], deep: DeepVerdict | None) -> Sequence[Difference]:
-    """The differences that a failure lists."""
+    """The differences that a failure lists. A fault of the forward pass shows in the result before any gradient."""
     if not disagrees(differences, deep):
         return ()
-    return deep.shown(differences) if deep else differences
+    found = deep.shown(differences) if deep else differences
+    return sorted(
+        found, key=lambda each: each.site.step is None and each.site.role == "gradient" and each.kind != "structure"
+    )
 
 
 def compare(subject: Subject, key: Key, selection: Selection | None, outputs: Outputs) -> Verdict:

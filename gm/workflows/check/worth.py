@@ -8,12 +8,12 @@ import msgspec
 
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import ODDS, Outputs, is_beside
-from gm.remedies import NO_ODDS, SKETCHED, Bluntness, bluntness
+from gm.compare.outputs import Outputs
+from gm.remedies import NO_GAPS, NO_ODDS, ONLY_YIELDS, SKETCHED, Bluntness, bluntness, lost_steps
 from gm.result import BLUNT, UNBOUNDED, Result
 
 if TYPE_CHECKING:
-    from gm.deep.verdict import DeepVerdict
+    from gm.judge.verdict import DeepVerdict
 
 Shallow = Literal["values", "switched off"]  # why no change of the result would meet the deep checks
 
@@ -21,6 +21,7 @@ Shallow = Literal["values", "switched off"]  # why no change of the result would
 def with_worth(
     result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None, shallow: Shallow | None
 ) -> Result:
+    result = result.warned(*_left_out(outputs, expected, shallow))
     slack = None if shallow else deep.slack if deep else 1.0
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)
@@ -28,8 +29,7 @@ def with_worth(
     result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel):.2g}") or None)
     if kernel and through_kernel > max(seen, BLUNT):
         return result.warned(bluntness(through_kernel, "kernel", kernel))
-    recorded = (output.path for output in expected.golden.record.outputs)
-    if any(output.path.endswith(ODDS) for output in outputs) and not any(path.endswith(ODDS) for path in recorded):
+    if any(output.site.role == "odds" for output in outputs) and not expected.golden.record.has("odds"):
         result = result.warned(NO_ODDS)
     if seen <= BLUNT:
         return result
@@ -48,8 +48,27 @@ def with_worth(
     return result.warned(warning + SKETCHED * is_sketched)
 
 
+def _left_out(outputs: Outputs, expected: Expectation, shallow: Shallow | None) -> list[str]:
+    """Warnings of what the check of a run does not look at."""
+    if not outputs.is_run:
+        return []
+
+    from gm.judge.verdict import is_unchanged  # values alone do without these packages
+    from gm.run.steps.prints import StepOutputs
+
+    assert isinstance(outputs, StepOutputs)
+    steps = expected.reference.record.steps if expected.reference else None
+    is_followed = steps is not None and (not shallow or is_unchanged(outputs, expected.golden))
+    if not is_followed and outputs.prints.of_kind("update").any():
+        return [ONLY_YIELDS]
+    if steps and steps.lost_at:
+        return [lost_steps(steps.lost_at)]
+    has_gaps = any("forward" in each.phases for each in expected.accuracies)
+    return [NO_GAPS] if steps and not has_gaps and not is_unchanged(outputs, expected.golden) else []
+
+
 def _seen_through(least: float, outputs: Outputs, expected: Expectation) -> float:
     """`least` is for a kernel's forward pass. Its backward pass may meet only the output check."""
     by_output = expected.least_seen(outputs, None) or UNBOUNDED
-    has_gradients = any(output.gradient and not is_beside(output.path) for output in outputs)
+    has_gradients = any(output.site.role == "gradient" for output in outputs)
     return by_output if has_gradients else min(least, by_output)

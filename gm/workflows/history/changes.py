@@ -12,7 +12,7 @@ from gm.schema import Cause, Phase, Value
 Action = Literal["add", "replace", "remove", "keep", "compare"]
 
 
-class Gap(Value, frozen=True, omit_defaults=False):
+class Distance(Value, frozen=True, omit_defaults=False):
     """Each output's distance from a golden, worst first, as a multiple of that golden's limit."""
 
     against: str  # the golden's name within its case
@@ -37,9 +37,9 @@ class Change(Value, frozen=True, kw_only=True, omit_defaults=False):
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
     environment: tuple[str, ...] = ()  # how it differs from the old one's
-    new_to_old: Gap | None = None
-    new_to_baseline: Gap | None = None  # None where that would repeat `new_to_old`, or the new one is the baseline
-    old_to_baseline: Gap | None = None
+    new_to_old: Distance | None = None
+    new_to_baseline: Distance | None = None  # None where that would repeat `new_to_old`, or the new one is the baseline
+    old_to_baseline: Distance | None = None
     widens: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     candidate: str | None = None

@@ -12,16 +12,16 @@ from gm.compare.comparators.custom import Custom
 from gm.compare.differences import distances
 from gm.compare.kernel import find_worst
 from gm.compare.outputs import stored_outputs
+from gm.judge.departure import stored_departure
 from gm.key import changes, is_coarser
 from gm.result import Difference
 from gm.schema import BASELINE, Entry, Golden, tensor_name
-from gm.steps.reference import stored_differences
 from gm.store.format import decode
 from gm.store.store import Store
 from gm.workflows.accept.contents import built_in
 from gm.workflows.accept.summary import describe_outputs
 from gm.workflows.accept.widening import widenings
-from gm.workflows.history.changes import Action, Change, Gap
+from gm.workflows.history.changes import Action, Change, Distance
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ def contrast(action: Action, new: Side, old: Side | None) -> Change:
     )
 
 
-def _to_baseline(side: Side) -> Gap | None:
+def _to_baseline(side: Side) -> Distance | None:
     return gap(side.golden, side.baseline, BASELINE) if side.baseline and side.name != BASELINE else None
 
 
-def gap(new: Golden, old: Golden, against: str) -> Gap:
+def gap(new: Golden, old: Golden, against: str) -> Distance:
     """At the coarser of the two precisions, by the limit of whichever has one for it."""
     mine, theirs = new.record.key.precision, old.record.key.precision
     precision = theirs if is_coarser(theirs, mine) else mine
@@ -85,11 +85,13 @@ def gap(new: Golden, old: Golden, against: str) -> Gap:
     found = distances(stored_outputs(built_in(actual)), built_in(expected), precision, check_dtypes=mine == theirs)
     if not any(difference.failed for difference in found):  # a change that rounding hides shows in float64
         found = [*_in_float64(built_in(actual), built_in(expected)), *found]
-    return Gap(against, tuple(found), tuple(_unjudged(new, old)))
+    return Distance(against, tuple(found), tuple(_unjudged(new, old)))
 
 
 def _in_float64(new: Golden, old: Golden) -> list[Difference]:
-    return stored_differences(new, old, stored_outputs(new)) if new.reference and old.reference else []
+    mine, theirs = new.reference, old.reference
+    found = stored_departure(mine, theirs, stored_outputs(new)) if mine and theirs else None
+    return found.differences if found else []
 
 
 def _unjudged(new: Golden, old: Golden) -> Iterator[str]:

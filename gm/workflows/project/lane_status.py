@@ -26,14 +26,14 @@ class _Probed(Value, frozen=True):
 
 
 @dataclass(frozen=True)
-class Column:
+class LaneColumn:
     """A lane, with the key that it had when this checkout last ran it. Without one, its claims stand for it."""
 
     lane: Lane
     probed: Key | None
 
     @classmethod
-    def of(cls, project: Project, name: str) -> Column:
+    def of(cls, project: Project, name: str) -> LaneColumn:
         lane = project.config.lanes[name]
         try:
             last = msgspec.json.decode(_path(project, name).read_bytes(), type=_Probed)

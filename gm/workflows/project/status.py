@@ -14,7 +14,7 @@ from gm.schema import Entry, Origin, Value
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.project.form_status import last_checked
-from gm.workflows.project.lane_status import Column, Coverage
+from gm.workflows.project.lane_status import Coverage, LaneColumn
 from gm.workflows.project.transfer import Problem, require_known, unshared
 
 
@@ -73,7 +73,7 @@ def overview(store: Store, patterns: Sequence[str] = (), *, check: bool = False)
     ]
     if check:
         problems += unshared(store, [entry for entries in cases.values() for entry in entries])
-    columns = {name: Column.of(store.project, name) for name in store.project.config.lanes}
+    columns = {name: LaneColumn.of(store.project, name) for name in store.project.config.lanes}
     listed = tuple(_case_status(store, entries, columns) for entries in cases.values())
     return Overview(listed, Pending(store.project.pending).count(), tuple(problems))
 
@@ -119,7 +119,7 @@ def stated_key(entries: Sequence[Entry], selector: Selector, precision: Precisio
     return Key(backend=backend, arch=arch, torch=selector.torch, runtime=selector.cuda, precision=precision)
 
 
-def _case_status(store: Store, entries: Sequence[Entry], columns: Mapping[str, Column]) -> CaseStatus:
+def _case_status(store: Store, entries: Sequence[Entry], columns: Mapping[str, LaneColumn]) -> CaseStatus:
     baseline = baseline_of(entries)
     revision = baseline.meta.revision if baseline else None
     goldens = tuple(

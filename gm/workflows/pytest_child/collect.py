@@ -40,7 +40,7 @@ def collect_tests(project: Project, files: Sequence[Path]) -> CollectedTests:
         return msgspec.json.decode(report.read_bytes(), type=CollectedTests) if report.exists() else CollectedTests()
 
 
-class Listener:
+class CollectionListener:
     """A plugin that notes what pytest collects, and then calls `done`."""
 
     def __init__(self, done: Callable[[CollectedTests], object]) -> None:
@@ -70,7 +70,7 @@ class Listener:
 
 def pytest_configure(config: pytest.Config) -> None:
     report = Path(os.environ[_REPORT_VARIABLE])
-    config.pluginmanager.register(Listener(lambda tests: report.write_bytes(msgspec.json.encode(tests))))
+    config.pluginmanager.register(CollectionListener(lambda tests: report.write_bytes(msgspec.json.encode(tests))))
 
 
 def skip_reason(report: pytest.CollectReport | pytest.TestReport) -> str:

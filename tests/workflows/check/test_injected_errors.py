@@ -16,7 +16,7 @@ from gm.outcome import decide
 from gm.run.blame import theirs
 
 GM = Path(gm.__file__).parent
-CHECKS = ("run", "deep", "steps", "compare", "outcome.py", "forms", "workflows/check")
+CHECKS = ("run", "judge", "compare", "outcome.py", "forms", "workflows/check")
 RESTORING = ("run/settings.py", "run/state", "run/placement.py")  # an error there would spoil this process's torch
 CASES = """
 def net():
@@ -86,7 +86,7 @@ def survivors(command, places):
 
 
 @pytest.mark.parametrize(
-    ("case", "places"), [("one_pass", CHECKS), ("run", ("steps", "run/steps")), ("form", ("forms", "measure"))]
+    ("case", "places"), [("one_pass", CHECKS), ("run", ("judge", "run/steps")), ("form", ("forms", "measure"))]
 )
 def test_in_a_check(project, case, places):
     project.cases(CASES)

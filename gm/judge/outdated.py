@@ -1,20 +1,18 @@
-"""References of format 2, which were made by handing the model float64 tensors. Some models then computed otherwise."""
+"""References without twins, which were made by handing the model float64 tensors. Some then computed otherwise."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from gm.compare.differences import metrics_of
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, stored_outputs
-from gm.deep.gaps import gaps
-from gm.deep.passes import DeepPasses
-from gm.deep.reference import tipped_in
+from gm.compare.outputs import stored_outputs
 from gm.environment.flags import Flags
+from gm.judge.departure import departure
+from gm.judge.gaps import gaps
+from gm.judge.passes import Passes
+from gm.judge.ties import tipped_in
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
-from gm.run.runner import Run
-from gm.schema import Golden
+from gm.run.runner import RealPass
 
 NEVER_THE_FUNCTION = (
     "an earlier gm made the stored reference by handing the model float64 tensors, with which this code computes "
@@ -25,24 +23,26 @@ _NO_ROUNDING = 1e-3  # of the RMS: a stored result that is closer to its referen
 _CLEARLY = 4  # times: other kernels change a result's distance from float64 by a factor of 2 at most
 
 
-def is_of_other_dtypes(float64: Float64, expected: Expectation, compare: Callable[[Outputs, Golden], object]) -> bool:
+def is_of_other_dtypes(float64: Float64, expected: Expectation, slack: float) -> bool:
     """For such a reference, which the model has just failed: whether its dtypes are the reason.
 
-    They are if it reads bits or rounds to float8, or if it passes without its 16-bit code. `compare` gives failures.
+    They are if it reads bits or rounds to float8, or if it passes without its 16-bit code.
     """
     reference = expected.reference
     if reference is None or reference.record.has_twins:
         return False
     try:
-        return float64.run().decisions.depend_on_dtypes or not compare(float64.in_float32(), reference)
+        return float64.run().decisions.depend_on_dtypes or not departure(float64.in_float32(), reference, slack)
     except Unavailable:
         return False
 
 
-def is_far_from_its_golden(passes: DeepPasses, run: Run, expected: Expectation) -> bool:
+def is_far_from_its_golden(passes: Passes, run: RealPass, expected: Expectation) -> bool:
     """Whether such a reference is further from the stored result than the model's own rounding explains."""
     source = expected.source
-    if source is None or source.reference is None or source.reference.record.has_twins or tipped_in(source):
+    if source is None or source.reference is None or source.reference.record.has_twins:
+        return False
+    if source.record.steps or tipped_in(source):  # drift or a tie may be the reason
         return False
     metrics, flags = metrics_of(run.outputs), Flags.of(source.record.key.precision)
     real = stored_outputs(source, metrics)

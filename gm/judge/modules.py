@@ -16,16 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.deep.errors import TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
+from gm.judge.errors import FEW, TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.judge.faults import Fault
 from gm.key import Precision
 from gm.run.blame import Unavailable
-from gm.run.decisions import Sites, kind_of
-from gm.run.float64 import Float64Run
+from gm.run.decisions import CallNames, kind_of
+from gm.run.float64 import Float64Pass
 from gm.run.operators import Call
-from gm.run.stream import Crossing, Interceptor, Proceed
-from gm.schema import Accuracy, RelativeError
+from gm.run.steps.progress import Follower
+from gm.run.stream import Crossing, Proceed
+from gm.schema import Accuracy, RelativeError, Site
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, without_repeats
 from gm.tensors.tree import tensors_in
@@ -38,18 +40,9 @@ _GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a f
 # A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
 _GROWTH_IF_SENSITIVE = RelativeError(8, 12)
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
-_FEW = 16  # elements: the error of fewer is luck, and counts for less
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
 _DEPTH = 5  # of the containers that are looked into
-
-
-@dataclass(frozen=True)
-class ModuleFault:
-    module: str
-    error: RelativeError
-    limit: RelativeError
-    is_opaque: bool  # it runs a kernel that gm cannot see
 
 
 class _Use(enum.Enum):
@@ -60,41 +53,48 @@ class _Use(enum.Enum):
     RESULT = "of an operator that the operator check answers for: overwritten"
 
 
-class _Checkpoints(Interceptor):
-    """The places at which both passes are compared, and those after which float64 goes on from the real values."""
+class _Checkpoints(Follower):
+    """The places at which both passes are compared, and those after which float64 goes on from the real values.
+
+    They end with the first forward pass: after it, the weights of a run are no longer those of float64.
+    """
 
     def __init__(self) -> None:
-        self._sites, self._is_over = Sites(), False
+        self._sites, self._is_over = CallNames(), False
         self.called: set[str] = set()
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
         raise NotImplementedError
 
     def module(self, crossing: Crossing, value: Any) -> Any:
+        if self._is_over:
+            return value
         owner = _owner(crossing.name if crossing.leaving else crossing.caller)
         site = self._sites.numbered((crossing.name, crossing.leaving))
-        self.reach(site, owner, _judged_in(value), _Use.EXIT if crossing.leaving else _Use.ENTRY)
+        self.reach(site, owner, judged_in(value), _Use.EXIT if crossing.leaving else _Use.ENTRY)
         self.called.add(crossing.name)
         return value
 
     def result(self, value: Any) -> None:
-        self.reach(None, OUTSIDE, _judged_in(value), _Use.ARGUMENT)
+        if not self._is_over:
+            self.reach(None, OUTSIDE, judged_in(value), _Use.ARGUMENT)
         self._is_over = True
 
+    def forward_ends(self, value: Any) -> None:
+        self.result(value)
+
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        """Softmax would multiply the error of its scores, and a decomposition has many right results."""
-        operator = call.operator
-        restarts = operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+        operator, restarts = call.operator, starts_anew(call)
         if self._is_over or operator.kind == "view" or not (restarts or kind_of(call)):
             return proceed(call)
         owner = _owner(call.module)
         # Each device has its own kernels for attention, and the reference may run on another.
         site = self._sites.numbered((call.module, "attention")) if operator.is_attention else self._sites.of(call)
         given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
-        self.reach((site, False), owner, _judged_in(given), _Use.ARGUMENT if restarts else _Use.DECIDING)
+        self.reach((site, False), owner, judged_in(given), _Use.ARGUMENT if restarts else _Use.DECIDING)
         result = proceed(call)
         if restarts:
-            self.reach((site, True), owner, _judged_in(call.results_of(result)), _Use.RESULT)
+            self.reach((site, True), owner, judged_in(call.results_of(result)), _Use.RESULT)
         return result
 
 
@@ -110,7 +110,8 @@ class Tape(_Checkpoints):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = super().operator(call, proceed)
-        self._note_dtypes(_owner(call.module), list(tensors_in(result)))
+        if not self._is_over:
+            self._note_dtypes(_owner(call.module), list(tensors_in(result)))
         return result
 
     def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
@@ -155,7 +156,7 @@ class Forcing(_Checkpoints):
                 self._deciding[len(self._errors)] = _TYPICAL * unit_of(real.dtype)
             if use is not _Use.RESULT:
                 self._owners.append(owner)
-                self._errors.append(error_of(real, own) / (1 + _FEW / own.numel()))
+                self._errors.append(error_of(real, own) / (1 + FEW / own.numel()))
             if (
                 use not in (_Use.ARGUMENT, _Use.DECIDING)
                 and not is_narrow(own)
@@ -163,7 +164,7 @@ class Forcing(_Checkpoints):
             ):
                 self.values.assign(tensor, real)
 
-    def errors(self, run: Float64Run) -> ModuleErrors:
+    def errors(self, run: Float64Pass) -> ModuleErrors:
         """After the pass. `run` is the plain one of its kind."""
         by_owner, decisions = defaultdict(list), dict[str, float]()
         for at, (owner, error) in enumerate(zip(self._owners, fetched(self._errors), strict=True)):
@@ -200,7 +201,7 @@ class ModuleErrors:
         unit, limits = self.limits("fp32")
         return {None if n == OUTSIDE else n: limits.get(n, floor_of(unit)).rms for n in sorted(self.replaced)}
 
-    def coarser_decision(self, recorded: Sequence[Mapping[str, float]], then: Collection[str]) -> ModuleFault | None:
+    def coarser_decision(self, recorded: Sequence[Mapping[str, float]], then: Collection[str]) -> Fault | None:
         """The first module that decides by far rougher values than it did. Code may come from one that is gone."""
         for module, error in self.decisions.items():
             is_new = module != OUTSIDE and module not in then
@@ -209,20 +210,20 @@ class ModuleErrors:
             )
             limit = max(_FLOAT32_FLOOR.rms, _GROWTH_IF_SENSITIVE.rms * max(known, default=0.0))
             if error > limit:
-                return ModuleFault(module, RelativeError(error, error), RelativeError(limit, limit), False)
+                return Fault.by_rms("module", _site(module), error, limit)
         return None
 
     def _is_gone(self, module: str) -> bool:
         return module != OUTSIDE and module not in self.called
 
-    def first_fault(self, recorded: Sequence[Accuracy], then: Collection[str]) -> ModuleFault | None:
+    def first_fault(self, recorded: Sequence[Accuracy], then: Collection[str]) -> Fault | None:
         """The first module that is over its limit in every recording. `then` are the modules that ran in those."""
         gone = [name for name in then if name not in self.called]
         for module, error in self.errors.items():
             is_new = module != OUTSIDE and module not in then
             limit = largest(_limit(module, accuracy, gone, is_new) for accuracy in recorded)
             if error.over(limit) > 1:
-                return ModuleFault(module, error, limit, module in self.opaque)
+                return Fault("kernel" if module in self.opaque else "module", _site(module), error, limit)
         return None
 
 
@@ -241,11 +242,21 @@ def floor_of(unit: float) -> RelativeError:
     return _COARSE_FLOOR.times(unit) if unit else _FLOAT32_FLOOR
 
 
+def starts_anew(call: Call) -> bool:
+    """Softmax would multiply the error of its scores, and a decomposition has many right results."""
+    operator = call.operator
+    return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+
+
+def _site(owner: str) -> Site:
+    return Site(module=None if owner == OUTSIDE else owner)
+
+
 def _owner(module: str | None) -> str:
     return OUTSIDE if module is None else module
 
 
-def _judged_in(value: Any) -> list[Tensor]:
+def judged_in(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value, _DEPTH) if is_judged(tensor)]
 
 

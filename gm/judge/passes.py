@@ -9,25 +9,30 @@ from dataclasses import dataclass, field
 import torch
 
 from gm.compare.outputs import Outputs
-from gm.deep.modules import Forcing, ModuleErrors, Tape
-from gm.deep.operators import OperatorFault, Screen
 from gm.environment.flags import Flags
+from gm.judge.faults import OperatorFault
+from gm.judge.modules import Forcing, ModuleErrors, Tape
+from gm.judge.operators import SCREENED_STEPS, Screen
+from gm.judge.optimizers import FusedSteps
+from gm.judge.shadow import Gap, Shadow
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
 from gm.run.runner import Context, Runner
+from gm.run.steps.progress import FirstSteps
 
 Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
+COMPARED_STEPS = 2  # the second shows what the first has learnt, and neither has had the time to drift
 
 
 @dataclass(frozen=True)
 class Examination:
-    """What one real pass showed. A part that could not be examined is None, and `gap` says why."""
+    """What one real pass showed. A part that could not be examined is None, and `obstacle` says why."""
 
     decisions: Decisions
     operators: list[OperatorFault] | None
     modules: ModuleErrors | None
-    gap: str | None = None
+    obstacle: str | None = None
     # For each 16-bit kernel that the reference does not run, by its place: the smallest change of it that fails.
     kernels: dict[str, float] = field(default_factory=dict)
 
@@ -40,22 +45,21 @@ class Replayed:
     tipped: str | None  # the first that it would have taken otherwise
 
 
-class DeepPasses:
-    """One model on one device."""
-
-    _float64_kind = Float64
+class Passes:
+    """One program on one device."""
 
     def __init__(self, runner: Runner, device: torch.device) -> None:
         self.runner, self.device = runner, device
-        self._float64: dict[torch.dtype | None, Float64] = {}
+        self._float64: dict[tuple[torch.dtype | None, range | None], Float64] = {}
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
+        self._gaps: dict[Flags, list[Gap]] = {}
 
-    def float64(self, flags: Flags) -> Float64:
+    def float64(self, flags: Flags, held: range | None = None) -> Float64:
         """Of the flags, only autocast changes what the model itself can see."""
-        if flags.autocast not in self._float64:
-            self._float64[flags.autocast] = self._float64_kind(self.runner, self.device, flags.autocast)
-        return self._float64[flags.autocast]
+        if (flags.autocast, held) not in self._float64:
+            self._float64[flags.autocast, held] = Float64(self.runner, self.device, flags.autocast, held)
+        return self._float64[flags.autocast, held]
 
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
@@ -64,27 +68,37 @@ class DeepPasses:
 
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Without a screen the operators are not judged, as when `run` only emulates a precision."""
-        tape, decisions, operators = Tape(), Decisions(), None
+        tape, decisions, fused, operators = Tape(), Decisions(), FusedSteps(), None
+
+        def start(within: Sequence[Context]) -> Outputs:
+            return run([FirstSteps(SCREENED_STEPS if screen else 1), *within])
+
         try:
-            run([tape, decisions, *filter(None, [screen])])
-            operators = screen.faults(run) if screen else None
+            start([tape, decisions, *([fused, screen] if screen else [])])
+            operators = [*screen.faults(start), *fused.faults] if screen else None
             forcing, float64 = Forcing(tape), self.float64(flags)
-            float64.again([forcing, Replay(decisions)])
+            float64.again([FirstSteps(1), forcing, Replay(decisions.taken)])
         except Unavailable as error:
             return Examination(decisions, operators, None, str(error))
         modules = forcing.errors(float64.run())
         return Examination(decisions, operators, modules, kernels=self._kernels(screen, modules))
 
+    def gaps(self, flags: Flags) -> list[Gap]:
+        """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""
+        if flags not in self._gaps:
+            self._gaps[flags] = gaps_of(functools.partial(self._real, flags))
+        return self._gaps[flags]
+
     def replayed(self, flags: Flags) -> Replayed | None:
-        """None if the pass takes no decision, or float64 cannot follow it."""
+        """None if the pass takes no decision, or float64 cannot follow it, as when a run has drifted away."""
         if flags not in self._replays:
-            self._replays[flags] = self._replay(self.examination(flags).decisions, flags)
+            self._replays[flags] = None if self.runner.yields else self._replay(flags)
         return self._replays[flags]
 
-    def _replay(self, decisions: Decisions, flags: Flags) -> Replayed | None:
-        replay = Replay(decisions)
+    def _replay(self, flags: Flags) -> Replayed | None:
+        replay = Replay(taken := self.examination(flags).decisions.taken)
         try:
-            outputs = self.float64(flags).again([replay]) if decisions.taken else None
+            outputs = self.float64(flags).again([replay]) if taken else None
         except Unavailable:
             return None
         return Replayed(outputs.without_scores(), replay.tipped) if outputs else None
@@ -96,3 +110,8 @@ class DeepPasses:
 
     def _real(self, flags: Flags, within: Sequence[Context]) -> Outputs:
         return self.runner.again(flags, device=self.device, within=within)
+
+
+def gaps_of(run: Pass) -> list[Gap]:
+    run([shadow := Shadow()])
+    return shadow.gaps

@@ -8,23 +8,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.deep.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is_judged, unit_of
 from gm.environment.detect import CPU, TORCH_RELEASE
 from gm.environment.flags import Flags
+from gm.judge.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is_judged, unit_of
+from gm.judge.faults import OperatorFault
 from gm.run.decisions import kind_of
 from gm.run.exact import Exact, NoKernel
 from gm.run.formulas.attention import bias_of
 from gm.run.formulas.defaults import with_own_defaults
+from gm.run.formulas.optimizers import is_fused_step
 from gm.run.nudge import Nudge
 from gm.run.operators import Call, Operator
 from gm.run.runner import Context, Runner
-from gm.run.stream import Interceptor, Proceed
+from gm.run.steps.progress import FirstSteps, Follower
+from gm.run.stream import Proceed
 from gm.schema import RelativeError
 from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_float8, is_inexact, is_narrow, widened
 
@@ -51,35 +53,17 @@ _NORM_FACTOR = 64
 # These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
 # layers. The module around them is judged.
 _NOT_JUDGED = (
-    *(
-        "linalg",
-        "svd",
-        "geqrf",
-        "fmod",
-        "remainder",
-        "nextafter",
-        "grid_sampler_2d_backward",
-        "grid_sampler_3d_backward",
-    ),
+    *("linalg", "svd", "geqrf", "fmod", "remainder", "nextafter"),
+    *("grid_sampler_2d_backward", "grid_sampler_3d_backward"),
     *("euclidean_dist", "cdist", "rnn", "lstm", "gru", "multi_head_attention"),
 )
+# The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
+SCREENED_STEPS = 3
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
 _STEP, _SAMPLES = 2.0**-16, 3  # a move far above float32's noise, in case a kernel has no float64, and still linear
 
 
-@dataclass(frozen=True)
-class OperatorFault:
-    call: Call  # with copies of its arguments, on the CPU
-    result: int  # which of its tensors is furthest off
-    error: RelativeError
-    limit: RelativeError
-
-    @property
-    def operator(self) -> str:
-        return self.call.operator.label
-
-
-class _Judge(Interceptor):
+class _Judge(Follower):
     """Gives `judge` each call that rounds, under a name that it also has in another pass."""
 
     def __init__(self, exact_on_cpu: bool) -> None:
@@ -87,8 +71,9 @@ class _Judge(Interceptor):
         self._exact_on_cpu = exact_on_cpu
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        limit = _limit_of(call) if _can_judge(call.operator) and kind_of(call) != "step" else None
-        if limit is None or call.argument("dropout_p"):
+        is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)
+        limit = _limit_of(call) if is_due else None
+        if limit is None:
             return proceed(call)
         self._counts[call.operator.label] += 1
         return self.judge((call.operator.label, self._counts[call.operator.label]), call, proceed, limit)
@@ -97,23 +82,27 @@ class _Judge(Interceptor):
         raise NotImplementedError
 
     def exact(self, call: Call, nudge: Nudge | None = None) -> list[Tensor]:
-        """The results with more bits. The call's own arguments stay as they are.
+        return exact_results(with_own_defaults(call), nudge, on_cpu=self._exact_on_cpu)
 
-        There are none if no other kernel than the call's own gives them. A pass with twins then runs the operator as it
-        is, or enters it, so that the reference and the module around it answer for it.
-        """
-        exact, call = Exact(nudge), with_own_defaults(call)
-        if self._exact_on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
-            call = call.map(_copy_on_cpu)
-        has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())
-        written = {id(each): exact.widen(each) if is_narrow(each) else each.clone() for each in call.written()}
-        call = call.map(lambda value: written.get(id(value), value)) if written else call
-        try:
-            with torch.no_grad():
-                results = call.results_of(exact.operator(call, Call.run))
-        except NoKernel:
-            return []
-        return results if has_16_bits or not exact.in_float32 else []
+
+def exact_results(call: Call, nudge: Nudge | None = None, *, on_cpu: bool = False) -> list[Tensor]:
+    """The results with more bits. The call's own arguments stay as they are.
+
+    There are none if no other kernel than the call's own gives them. A pass with twins then runs the operator as it
+    is, or enters it, so that the reference and the module around it answer for it.
+    """
+    exact = Exact(nudge)
+    if on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
+        call = call.map(copy_on_cpu)
+    has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())
+    written = {id(each): exact.widen(each) if is_narrow(each) else each.clone() for each in call.written()}
+    call = call.map(lambda value: written.get(id(value), value)) if written else call
+    try:
+        with torch.no_grad():
+            results = call.results_of(exact.operator(call, Call.run))
+    except NoKernel:
+        return []
+    return results if has_16_bits or not exact.in_float32 else []
 
 
 class Screen(_Judge):
@@ -155,14 +144,16 @@ class _Exam(_Judge):
     def judge(self, site: Hashable, call: Call, proceed: Proceed, limit: RelativeError) -> Any:
         if site not in self.suspects:
             return proceed(call)
-        before, exact = call.map(_copy_on_cpu), self.exact(call)
+        before, exact = call.map(copy_on_cpu), self.exact(call)
         terms = self._terms(call, exact)
         result = proceed(call)
         for at, real, wide in _pairs(call.results_of(result), exact):
             (error,) = fetched([error_of(real, wide, terms=terms.get(at), counted=_counted(call, wide))])
             known = self.faults.get(call.operator.label)
             if error.over(limit) > max(1.0, _CLEARLY_WORSE * known.error.over(known.limit) if known else 0):
-                self.faults[call.operator.label] = OperatorFault(before, at, error, limit)
+                self.faults[call.operator.label] = OperatorFault(
+                    before, self.progress.site(call.module), at, error, limit
+                )
         return result
 
     def _terms(self, call: Call, exact: list[Tensor]) -> dict[int, Tensor]:
@@ -184,12 +175,16 @@ class _Exam(_Judge):
 def unsound_operators(runner: Runner, flags: Flags, *, exact_on_cpu: bool = False) -> list[OperatorFault]:
     """The check on its own. `exact_on_cpu` also finds an operator that this device gets wrong in float64."""
     screen = Screen(exact_on_cpu=exact_on_cpu)
-    runner.again(flags, within=[screen])
-    return screen.faults(lambda within: runner.again(flags, within=within))
+
+    def start(within: Sequence[Context]) -> object:
+        return runner.again(flags, within=[FirstSteps(SCREENED_STEPS), *within])
+
+    start([screen])
+    return screen.faults(start)
 
 
-def _can_judge(operator: Operator) -> bool:
-    return operator.kind == "arithmetic" and not _is_among(operator, _NOT_JUDGED)
+def has_one_right_result(call: Call) -> bool:
+    return not _is_among(call.operator, _NOT_JUDGED) and kind_of(call) != "step" and not call.argument("dropout_p")
 
 
 def _is_among(operator: Operator, words: Sequence[str]) -> bool:
@@ -256,7 +251,7 @@ def _with_exact_scores(call: Call) -> Call:
     return call.map(lambda x: widened(x) if is_inexact(x) and x is not values else x)
 
 
-def _copy_on_cpu(value: Any) -> Any:
+def copy_on_cpu(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to(CPU, copy=True)
     return CPU if isinstance(value, torch.device) else value

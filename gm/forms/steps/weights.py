@@ -1,0 +1,51 @@
+"""Taking the steps of a form, whose weights may be wrapped or sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.forms.naming import parameters_of
+from gm.forms.source import Model
+from gm.run.gathering import gathered
+from gm.run.model_parts import ModelParts
+from gm.run.options import Options
+from gm.run.steps.drive import Driver
+from gm.run.steps.prints import Prints
+from gm.run.steps.progress import Follower
+from gm.run.steps.weights import Weights
+
+
+class FormWeights(Weights):
+    """The parameters under their eager names."""
+
+    read_at_update = True  # so after any all-reduce of the user's own
+
+    def __init__(self, models: Sequence[Model], shapes: Mapping[str, torch.Size]) -> None:
+        super().__init__(ModelParts())
+        self._models, self._shapes = models, shapes
+
+    def all(self) -> dict[str, Tensor]:
+        return parameters_of(self._models, self._shapes)
+
+    def compared(self) -> dict[str, Tensor]:
+        """A parameter that was split by hand has another shape, and shows only in what later steps yield."""
+        return {name: tensor for name, tensor in self.all().items() if tensor.shape == self._shapes[name]}
+
+    def can_read(self, tensor: Tensor) -> bool:
+        return True
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        with torch.no_grad():
+            return gathered(tensor)
+
+
+def take(
+    steps: Iterator[Any], device: torch.device, weights: Weights, followers: Sequence[Follower]
+) -> tuple[list[Any], Prints]:
+    """What the steps yield. As for the eager run, backward passes and optimizers are outside of autocast."""
+    driver = Driver(weights, Options(), device, followers)
+    return driver.take(steps), driver.prints()

@@ -1,0 +1,62 @@
+"""Compiled code at 16 bits. No pass with twins runs it, and its rounding hides a fault from the output check."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from gm.compare.bounds import FINE_FACTOR
+from gm.compare.outputs import Outputs
+from gm.environment.flags import STRICT
+from gm.judge.errors import error_of, fetched, largest
+from gm.judge.faults import Fault
+from gm.judge.modules import floor_of
+from gm.judge.passes import Passes
+from gm.judge.rounding import pairs, worse_rounding
+from gm.result import UNBOUNDED
+from gm.run.placement import placed
+from gm.run.runner import RealPass
+from gm.tensors.kinds import widened_to
+
+_MOST_OFF = 0.01  # an output that float32 gets no better is noise, as is a gradient that is zero but for rounding
+
+
+def in_own_dtypes(passes: Passes, run: RealPass) -> tuple[Fault | None, float]:
+    """The first output that rounds worse than eager code's, and the smallest change that would.
+
+    Decisions cannot be replayed inside a graph, so where one can tip, only the output check is left. So it is at TF32,
+    which a compiler may use for products that eager code makes in float32.
+    """
+    float64 = passes.float64(run.flags).run()
+    if float64.decisions.can_move_values or run.flags.precision == "tf32":
+        return None, UNBOUNDED
+    eager = passes.runner.again(run.flags, device=passes.device)
+    return worse_rounding(run.outputs, eager, _judged(float64.outputs, has_ties=True), floor_of(0).rms)
+
+
+def in_float32(passes: Passes, run: RealPass) -> Fault | None:
+    """The same for a float32 copy, which shows far smaller faults. It raises `Unavailable` if that does not run."""
+    runner, float64 = passes.runner, passes.float64(run.flags)
+    exact = _judged(float64.in_float32(), has_ties=bool(float64.run().decisions.taken))
+    widen = functools.partial(widened_to, torch.float32)
+
+    def outputs(*, compiled: bool) -> Outputs:
+        within = [placed(runner.parts, None, widen)]
+        return runner.again(
+            STRICT, device=passes.device, within=within, change=lambda _, x: widen(x), compiled=compiled
+        )
+
+    eager = {place: fetched([error_of(*pair)])[0] for place, (_, *pair) in pairs(outputs(compiled=False), exact)}
+    for place, (output, own, wide) in pairs(outputs(compiled=True), exact):
+        if place in eager and eager[place].rms < _MOST_OFF:
+            (error,), limit = fetched([error_of(own, wide)]), largest([floor_of(0), eager[place].times(FINE_FACTOR)])
+            if error.over(limit) > 1:
+                return Fault("compiled", output.site, error, limit, output.path)
+    return None
+
+
+def _judged(exact: Outputs, *, has_ties: bool) -> Outputs:
+    """A large backward pass always has a tied decision, and the later steps of a run drift."""
+    kept = (output for output in exact if not output.site.step and not (has_ties and output.is_beside))
+    return Outputs(exact.layout, {output.path: output for output in kept})

@@ -1,0 +1,83 @@
+"""Where a result in float64 first leaves a reference. A pass is a run of one step, which has no updates."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from gm.compare.comparators.base import tensors_of
+from gm.compare.differences import failures, metrics_of
+from gm.compare.outputs import Outputs, stored_outputs
+from gm.judge.steps import first_over, stored_prints
+from gm.result import Difference
+from gm.run.nudge import LAST_BIT
+from gm.run.steps.prints import StepOutputs
+from gm.schema import Golden, Site
+
+FLOAT32_SLACK = 4.0  # a long sum in float32 is off by about this many times what the last bits of its terms explain
+
+
+@dataclass(frozen=True)
+class Departure:
+    differences: list[Difference]  # of the first step that fails, and of the first whose result does
+    step: int = 0  # the first that fails
+    start: Site | None = None  # in a run. It may be earlier, in a module whose output alone fails nothing
+
+
+def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: float = math.inf) -> Departure | None:
+    """Within the first `count` steps. Those in which last bits decide the whole run are left out."""
+    steps = reference.record.steps
+    if steps is None or not isinstance(outputs, StepOutputs):
+        found = reference_failures(outputs, reference, slack)
+        return Departure(found) if found else None
+
+    def step_of(site: Site) -> int:
+        return steps.count - 1 if site.step is None else site.step
+
+    count = min(count, steps.lost_at or math.inf)
+    kept = tuple(output for output in reference.record.outputs if step_of(output.site) < count)
+    stored = Golden(msgspec.structs.replace(reference.record, outputs=kept), reference.tensors)
+    own = Outputs(outputs.layout, {output.path: output for output in outputs if step_of(output.site) < count})
+    yielded = reference_failures(own, stored, slack)
+    first = min((step_of(each.site) for each in yielded), default=math.inf)
+    inner, start = first_over(outputs, reference, slack, min(count, first + 1))
+    found = sorted([*inner, *(each for each in yielded if step_of(each.site) == first)], key=lambda d: step_of(d.site))
+    if not found:
+        return None
+    step = step_of(found[0].site)
+    if start and start.role == "gradient" and (loss := next((d for d in found if _is_loss(d, outputs, step)), None)):
+        return Departure([loss, *(each for each in found if each is not loss)], step, loss.site)
+    return Departure(found, step, start or Site(step=step))
+
+
+def _is_loss(difference: Difference, outputs: StepOutputs, step: int) -> bool:
+    """Whether it is of a number that the step has differentiated, whole or in parts."""
+    output = outputs.by_path.get(difference.path)
+    value = tensors_of(output.fields).get("") if output and output.site.step == step else None
+    if value is None or value.numel() != 1 or not value.is_floating_point():
+        return False
+    parts = [loss for at, loss in outputs.prints.losses if at == step]
+    wholes = (*parts, sum(parts), *(len(parts) * part for part in parts))
+    return any(math.isclose(float(value), whole, rel_tol=LAST_BIT) for whole in wholes)
+
+
+def reference_failures(outputs: Outputs, reference: Golden, slack: float = 1.0) -> list[Difference]:
+    """Of the result alone. A user's tolerance can only widen this limit: one below it speaks of the real pass."""
+    found = failures(outputs.without_tolerance(), reference, "fp32", check_dtypes=False)
+    if found and any(output.tolerance for output in outputs):
+        over = {difference.path for difference in failures(outputs, reference, "fp32", check_dtypes=False)}
+        found = [difference for difference in found if difference.path in over]
+    return [msgspec.structs.replace(each, check="reference") for each in found if each.ratio > slack]
+
+
+def stored_departure(new: Golden, old: Golden, outputs: Outputs) -> Departure | None:
+    """How two references disagree. `outputs` are the new one's real result, and bring the user's options."""
+    tolerances = {output.path: output.tolerance for output in outputs}
+    own = {o.path: replace(o, tolerance=tolerances.get(o.path)) for o in stored_outputs(new, metrics_of(outputs))}
+    layout, count = new.record.layout, math.inf
+    if new.record.held != old.record.held:
+        count = min(held.start for held in (new.record.held, old.record.held) if held) + 1
+    mine = StepOutputs(layout, own, stored_prints(new)) if new.record.steps else Outputs(layout, own)
+    return departure(mine, old, FLOAT32_SLACK if new.record.unavailable or old.record.unavailable else 1.0, count)

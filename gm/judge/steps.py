@@ -1,0 +1,140 @@
+"""A run's gradients and updates in float64, against those of its reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import torch
+from torch import Tensor
+
+from gm.compare.alignment import paired
+from gm.compare.kernel import clipped
+from gm.result import Difference
+from gm.run.steps.prints import Prints, StepOutputs, lined_up, size_of
+from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, Column, Golden, Site
+
+ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
+_ZERO_UPDATE = 1e-7  # of the largest update: Adam divides a gradient of 1e-15 by its default `eps` of 1e-8
+
+
+def first_over(
+    outputs: StepOutputs, reference: Golden, slack: float, count: float
+) -> tuple[list[Difference], Site | None]:
+    """The differences of the first of `count` steps that fails, and the site at which the run starts to differ."""
+    errors, limits, sizes, columns = _distances(outputs.prints, reference, count)
+    widest = max((output.tolerance.rtol for output in outputs if output.tolerance), default=0.0)
+    limits = torch.maximum(slack * limits, widest * sizes)
+    over, binds = errors > limits, _binding(columns)
+    step = next(iter((over & binds).nonzero()[:1, 0].tolist()), len(over))
+    found = [
+        _difference(columns[at].at(step), *(float(each[step, at]) for each in (errors, limits, sizes)))
+        for at in (over & binds)[step : step + 1].nonzero()[:, 1].tolist()
+    ]
+    in_modules = torch.tensor([each.kind in ("input", "output") for each in columns], dtype=torch.bool, device="cpu")
+    first = (over & (binds | in_modules))[: step + 1].nonzero()[:1].tolist()
+    return found, columns[first[0][1]].at(first[0][0]) if first else None
+
+
+def step_ratios(new: Golden, old: Golden) -> list[float]:
+    """For two references: each step's worst gradient or update as a multiple of its limit, if the run trains."""
+    if new.record.steps is None or old.record.steps is None:
+        return []
+    errors, limits, _, columns = _distances(stored_prints(new), old, old.record.steps.lost_at or math.inf)
+    ratios = (errors / limits).nan_to_num(0.0)[:, _binding(columns)]
+    return [clipped(ratio) for ratio in ratios.amax(1).tolist()] if ratios.numel() else []
+
+
+def stored_prints(reference: Golden) -> Prints:
+    steps = reference.record.steps
+    assert steps is not None
+    return Prints(steps.columns, reference.tensors[STEP_PRINTS].double(), dict.fromkeys(steps.tensors, 0.0))
+
+
+def _distances(prints: Prints, reference: Golden, count: float) -> tuple[Tensor, Tensor, Tensor, list[Column]]:
+    """Errors, limits and sizes by step and column, over the tensors and modules that both runs have."""
+    steps = reference.record.steps
+    assert steps is not None
+    names, length = _names_now(prints, reference), int(min(count, steps.count, len(prints.values)))
+    own, places = set(prints.columns), {}
+    for at, column in enumerate(steps.columns):
+        if column.is_weight and column.name in names:
+            places[msgspec.structs.replace(column, name=names[column.name])] = at
+        elif not column.is_weight and column in own:
+            places[column] = at
+    known = set(names.values())
+    new = [column for column in prints.columns if column.is_weight and column.name in known and column not in places]
+    trained = {column.name for column in (*places, *new) if column.kind == "gradient"}
+    # An average of the weights follows from them, and comes after them.
+    columns = sorted(
+        [*places, *new], key=lambda column: (column.order, column.is_weight and column.name not in trained)
+    )
+    chosen = [places.get(column, -1) for column in columns]
+    stored = torch.nn.functional.pad(reference.tensors[STEP_PRINTS][:length].double(), (0, 0, 0, 1))[:, chosen]
+    limits = torch.nn.functional.pad(reference.tensors[STEP_LIMITS][:length].double(), (0, 1))[:, chosen]
+    now = lined_up(prints, columns, length)
+    sizes = torch.maximum(size_of(stored), size_of(now))
+    return size_of(now - stored), torch.maximum(limits, zero_floor(columns, sizes, prints.sizes)), sizes, columns
+
+
+def zero_floor(columns: Sequence[Column], sizes: Tensor, weights: Mapping[str, float]) -> Tensor:
+    """The least limits, for a gradient that is zero in exact arithmetic and for the update that follows from it."""
+    is_gradient = torch.tensor([column.kind == "gradient" for column in columns], dtype=torch.bool, device="cpu")
+    largest = torch.nn.functional.pad(sizes * is_gradient, (0, 1)).amax(1, keepdim=True).cummax(0).values
+    held = sizes.new_tensor([weights.get(column.name, 0.0) for column in columns])
+    trained = {column.name for column in columns if column.kind == "gradient"}
+    is_update = torch.tensor([column.kind == "update" for column in columns], dtype=torch.bool, device="cpu")
+    is_trained = is_update & torch.tensor(
+        [column.name in trained for column in columns], dtype=torch.bool, device="cpu"
+    )
+    longest = torch.nn.functional.pad(sizes * is_trained, (0, 1)).amax(1, keepdim=True)
+    return ZERO_GRADIENT * (largest * is_gradient + held * is_update) + _ZERO_UPDATE * longest * is_trained
+
+
+def _names_now(prints: Prints, reference: Golden) -> dict[str, str]:
+    """Each tensor's name now. Under other names, tensors are known by their first gradients and updates."""
+    then = stored_prints(reference)
+    if then.sizes.keys() == prints.sizes.keys():
+        return {name: name for name in then.sizes}
+    names = paired(_first_changes(prints), _first_changes(then))
+    gone = [name for name in then.sizes if name not in names]
+    new = [name for name in prints.sizes if name not in names.values()]
+    if set(gone) != set(new) and len(gone) == len(new):  # a fault has changed them, and they are taken in their order
+        return names | dict(zip(gone, new, strict=True))
+    return names | {name: name for name in set(gone) & set(new)}
+
+
+def _first_changes(prints: Prints) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for at, column in enumerate(prints.columns):
+        if column.is_weight and prints.values[0, at].any():
+            found.setdefault(column.name, prints.values[0, at])
+    return found
+
+
+def _binding(columns: Sequence[Column]) -> Tensor:
+    """Updates, and the gradients that they use. A module's output only gives the place: a refactor may change it."""
+    updated = {(column.round, column.name) for column in columns if column.kind == "update"}
+    trained = {(column.round, column.name) for column in columns if column.kind == "gradient"}
+    rounds = {round for round, _ in updated & trained}
+    used = updated | {(round, name) for round, name in trained if round not in rounds}
+    return torch.tensor([c.is_weight and (c.round, c.name) in used for c in columns], dtype=torch.bool, device="cpu")
+
+
+def _difference(site: Site, error: float, limit: float, size: float) -> Difference:
+    return Difference(
+        path=path_of(site),
+        kind="distance",
+        ratio=clipped(error / limit if limit else math.inf),
+        detail=f"is off by about {error / size:.2g} of its size",
+        error=clipped(error),
+        limit=limit,
+        check="reference",
+        site=site,
+    )
+
+
+def path_of(site: Site) -> str:
+    """Of one step's gradient or update."""
+    return f"{site.step}.{GRADIENTS if site.role == 'gradient' else site.role}.{site.name}"

@@ -1,0 +1,91 @@
+"""Ties: decisions that rounding alone tips the other way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from gm.compare.differences import failures
+from gm.compare.outputs import Outputs
+from gm.environment.detect import CPU
+from gm.judge.departure import Departure, departure
+from gm.key import Precision
+from gm.result import Difference
+from gm.run.blame import Unavailable
+from gm.run.decisions import Decisions, Replay, Taken
+from gm.run.float64 import Float64
+from gm.run.nudge import LAST_BIT, Nudge
+from gm.run.steps.progress import FirstSteps
+from gm.schema import Golden
+
+SEARCH_BITS = 16  # a decision that so many last bits do not tip is no tie
+_TRIES = 12  # a last bit tips a tied decision back a third of the time or more, so 99 of 100 are found
+_MOST_TIES = 16  # each costs some passes; other last bits of the weights tip a few in 300 steps of a small network
+
+_Choices = Mapping[Hashable, Taken]
+
+
+def without_ties(
+    float64: Float64, reference: Golden, slack: float, first: Departure
+) -> tuple[Departure | None, str | None]:
+    """What is left of a departure once tied decisions fall as in the reference, and the place of the first tie."""
+    found: Departure | None = first
+    taken, places = float64.run().decisions.taken, list[str]()
+    while found and len(places) < _MOST_TIES and (tipped := _tipped_back(float64, taken, reference, slack, found.step)):
+        (fixed, place), decisions, step = tipped, Decisions(), found.step
+        found = departure(float64.again([decisions, Replay(fixed)]), reference, slack)
+        if found and found.step <= step:
+            return first, None
+        taken = decisions.taken | dict(fixed)
+        places.append(f"{place} at step {step}" if float64.runner.yields else place)
+    return found, None if found else places[0]
+
+
+def may_be_a_tie(outputs: Outputs, golden: Golden, precision: Precision, found: Sequence[Difference]) -> bool:
+    """A tie explains neither another dtype, nor a difference that the user's own tolerance rules out."""
+    values_alone = failures(outputs, golden, precision, check_dtypes=False)
+    return values_alone == list(found) and not any(difference.source == "user" for difference in found)
+
+
+def may_be_drift(differences: Sequence[Difference]) -> bool:
+    """Nor does the drift of a run explain another structure."""
+    return not any(each.kind == "structure" or each.source == "user" for each in differences)
+
+
+def tipped_in(golden: Golden) -> str | None:
+    """The first decision of a golden's run that fell otherwise than in float64. For a reference: that nearly did."""
+    accuracy = golden.record.accuracy.get(golden.record.key.precision)
+    if accuracy is None and golden.record.origin == "run" and "ties" in golden.record.lacks:
+        return "the golden's own run"  # which did not say
+    return accuracy.tipped if accuracy else None
+
+
+def _tipped_back(
+    float64: Float64, taken: _Choices, reference: Golden, slack: float, step: int
+) -> tuple[_Choices, str] | None:
+    """Decisions up to this step with which the same code gets through it, and the first of them that is new."""
+    before = {name: each for name, each in taken.items() if each.step < step}
+
+    def attempt(run: Float64, nudge: Nudge | None) -> tuple[Outputs, _Choices, str | None]:
+        decisions = Decisions()
+        outputs = run.again([FirstSteps(step + 2), decisions, Replay(before)], nudge)  # a step goes on after `yield`
+        own = {name: each for name, each in decisions.taken.items() if each.step == step}
+        others = (each.place for name, each in own.items() if name in taken and not each.is_as(taken[name]))
+        return outputs, own, next(others, None)
+
+    def attempts() -> Iterator[tuple[Outputs, _Choices, str | None]]:
+        for sample in range(_TRIES):
+            yield attempt(float64, Nudge(sample // 2, (-1) ** sample * (1 + sample // 4) * LAST_BIT))
+        if float64.run().way.device != CPU:  # an exact tie may fall otherwise on each device
+            with contextlib.suppress(Unavailable):
+                yield attempt(float64.on_the_cpu(), None)
+
+    if not any(each.step == step for each in taken.values()):
+        return None
+    wide = (attempt(float64, Nudge(0, sign * SEARCH_BITS * LAST_BIT))[2] for sign in (1, -1))
+    if not (any(wide) if float64.runner.yields else tipped_in(reference)):  # a run's reference does not say
+        return None
+    for outputs, own, place in attempts():
+        if place and not departure(outputs, reference, slack, step + 1):
+            return before | dict(own), place
+    return None

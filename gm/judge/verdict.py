@@ -1,0 +1,226 @@
+"""When the deep checks run, and what they conclude together with the output check."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gm.compare.differences import is_identical
+from gm.compare.expectation import Expectation
+from gm.compare.outputs import Outputs
+from gm.compare.sharpness import sees
+from gm.judge.compiled import in_float32, in_own_dtypes
+from gm.judge.departure import Departure, reference_failures
+from gm.judge.excuses import coarser_decision, is_drift, tie_behind
+from gm.judge.faults import Fault, OperatorFault
+from gm.judge.gaps import result_fault, step_fault
+from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
+from gm.judge.passes import Examination, Passes
+from gm.judge.reference import check_reference, float64_for
+from gm.judge.ties import may_be_drift
+from gm.outcome import Outcome
+from gm.result import BLUNT, Check, Difference
+from gm.run.blame import Unavailable, brief
+from gm.run.runner import RealPass
+from gm.run.steps.prints import StepOutputs
+from gm.schema import Accuracy, Golden, Site
+
+_STILL_THE_SAME = 2  # an operator that was accepted as unsound may be this many times as far off
+
+
+@dataclass(frozen=True)
+class DeepVerdict:
+    checks: tuple[Check, ...] = ()  # those that ran
+    departure: Departure | None = None  # from the reference
+    fault: Fault | OperatorFault | None = None
+    tie: str | None = None  # the place of the decision that explains why a result differs
+    drifts: bool = False  # the output check of a run has failed by rounding alone
+    slack: float = 1.0  # of the reference's limit
+    kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
+    unavailable: dict[Check, str] = field(default_factory=dict)  # why a check that was due could not run, or not wholly
+
+    @classmethod
+    def stopped_by(cls, error: Exception) -> DeepVerdict:
+        """The verdict of checks that an error has ended, be it the model's or gm's own."""
+        if isinstance(error, Unavailable):
+            return cls(unavailable={"reference": str(error)})
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        return cls(unavailable={"reference": f"gm itself failed at {place}, with {brief(error)}"})
+
+    @property
+    def differences(self) -> list[Difference]:
+        return self.departure.differences if self.departure else []
+
+    @property
+    def is_same_function(self) -> bool:
+        return "reference" in self.checks and not self.departure
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.departure or self.fault)
+
+    @property
+    def site(self) -> Site | None:
+        return self.departure.start if self.departure else self.fault.site if self.fault else None
+
+    @property
+    def excuses(self) -> bool:
+        """Whether a failed output check is explained."""
+        return self.tie is not None or self.drifts
+
+    def outcomes(self, differences: Sequence[Difference]) -> dict[Check, Outcome]:
+        """`differences` are those of the output check."""
+        found: dict[Check, Outcome] = dict.fromkeys(self.checks, "passed")
+        found |= dict.fromkeys(self.unavailable, "unavailable")
+        if self.failed:
+            found["reference" if self.departure else "operators"] = "failed"
+        return {"output": "passed" if not differences else "excused" if self.excuses else "failed", **found}
+
+    def shown(self, differences: Sequence[Difference]) -> Sequence[Difference]:
+        """The output check's differences, or else the reference's. Those are all there is to a run that may drift."""
+        may_drift = all(each.site.step is not None for each in differences) and may_be_drift(differences)
+        return self.differences or differences if may_drift else differences
+
+
+def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
+    """Whether the output check fails, is blunt, or has passed a change that the reference would see.
+
+    Equal bits settle only a sharp check: rounding to 16 bits, or to an integer, erases a small change.
+    """
+    reference, golden = expected.reference, expected.golden
+    if reference is None and not expected.accuracies:
+        return False
+    if differences or (reference and reference.record.has("scores")):
+        return True
+    if isinstance(outputs, StepOutputs):  # its result says little of its gradients and weights
+        is_coarse = expected.precision != "fp32" or golden.record.rounds_itself
+        return (is_coarse and reference is not None) or not is_unchanged(outputs, golden)
+    seen = sees(golden, expected.precision, outputs)
+    if any(seen.get(output.path, 0) > BLUNT and not output.tolerance for output in outputs):
+        return True
+    return reference is not None and not is_identical(outputs, golden) and bool(reference_failures(outputs, reference))
+
+
+def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:
+    """Whether all that a run yields, and all its gradients and weights, are bit for bit the golden's."""
+    steps = golden.record.steps
+    return steps is not None and steps.digest == outputs.prints.digest and is_identical(outputs, golden)
+
+
+def check_deeply(
+    passes: Passes, run: RealPass, expected: Expectation, differences: Sequence[Difference]
+) -> DeepVerdict:
+    """`differences` are those of the output check. The first check that fails or cannot run settles the verdict."""
+    verdict = _by_the_reference(passes, run, expected, bool(differences))
+    checks: list[Callable[[DeepVerdict], DeepVerdict]] = [
+        lambda so_far: by_the_operators(so_far, passes.examination(run.flags), expected),
+        lambda so_far: _by_the_gaps(so_far, passes, run, expected),
+        lambda so_far: by_the_compiled_code(so_far, passes, run) if "reference" in so_far.checks else so_far,
+        lambda so_far: _with_excuse(so_far, passes, run, expected, differences) if differences else so_far,
+    ]
+    for check in checks if expected.accuracies else ():
+        if not verdict.failed and not verdict.unavailable:
+            verdict = check(verdict)
+    return verdict
+
+
+def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) -> OperatorFault | None:
+    """The first fault that no golden was recorded with."""
+    for fault in faults:
+        known = (each.operators[fault.operator] for each in accuracies if fault.operator in each.operators)
+        if all(fault.error.over(error) > _STILL_THE_SAME for error in known):
+            return fault
+    return None
+
+
+def _by_the_reference(passes: Passes, run: RealPass, expected: Expectation, differs: bool) -> DeepVerdict:
+    """`differs` says that the output check has failed."""
+    if expected.source is None:
+        return DeepVerdict()
+    float64 = float64_for(passes, run.flags, expected)
+    if differs:  # a diagnosis and a candidate are likely to follow
+        float64.expect_trace()
+    try:
+        if is_far_from_its_golden(passes, run, expected):
+            return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
+        found = check_reference(float64, expected)
+    except Unavailable as error:
+        return DeepVerdict(unavailable={"reference": str(error)})
+    is_in_doubt = found.departure and (passes.runner.yields or not differs)
+    if is_in_doubt and is_of_other_dtypes(float64, expected, found.slack):
+        return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
+    return DeepVerdict(("reference",), found.departure, tie=found.tie, slack=found.slack)
+
+
+def by_the_operators(verdict: DeepVerdict, examination: Examination, expected: Expectation) -> DeepVerdict:
+    """The modules are due only if they could be examined at a recording."""
+    stopped = replace(verdict, unavailable=verdict.unavailable | {"operators": examination.obstacle or ""})
+    if examination.operators is None:
+        return stopped
+    verdict = replace(verdict, checks=(*verdict.checks, "operators"), kernels=examination.kernels)
+    if operator := unaccepted(examination.operators, expected.accuracies):
+        return replace(verdict, fault=operator)
+    if not (recorded := [accuracy for accuracy in expected.accuracies if accuracy.unit is not None]):
+        return verdict
+    if examination.modules is None:
+        return stopped
+    return replace(verdict, fault=examination.modules.first_fault(recorded, expected.modules))
+
+
+def _by_the_gaps(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: Expectation) -> DeepVerdict:
+    outputs = run.outputs
+    if not isinstance(outputs, StepOutputs):
+        return replace(verdict, fault=result_fault(passes, run, expected)) if "reference" in verdict.checks else verdict
+    if "nonfinite" not in passes.runner.options.allow and (fault := _overflow(outputs)):
+        return replace(verdict, fault=fault)
+    if is_unchanged(outputs, expected.golden) or not any(each.phases for each in expected.accuracies):
+        return verdict
+    try:
+        gaps = passes.gaps(run.flags)
+    except Unavailable as error:
+        return replace(verdict, unavailable={"operators": str(error)})
+    steps = expected.reference.record.steps if expected.reference else None
+    known = {*expected.modules, *(steps.tensors if steps else ())}
+    return replace(verdict, fault=step_fault(gaps, expected.accuracies, known))
+
+
+def _overflow(outputs: StepOutputs) -> Fault | None:
+    found = [(each.site, each.path) for each in outputs if not each.comparator.is_finite(each.fields)]
+    if weight := outputs.prints.first_not_finite():
+        found.append((weight, weight.name))
+    site, path = min(found, key=lambda each: each[0].order, default=(None, ""))
+    return None if site is None else Fault.by_rms("overflow", site, math.inf, 1.0, path)
+
+
+def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) -> DeepVerdict:
+    """In float32 the output check sees compiled code sharply by itself."""
+    runner, modules = passes.runner, passes.examination(run.flags).modules
+    unit = modules.limits(run.flags.precision)[0] if modules else 0
+    if not runner.reach.is_compiled or runner.draws or not unit:
+        return verdict
+    fault, seen = in_own_dtypes(passes, run)
+    verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
+    try:
+        return replace(verdict, fault=fault or in_float32(passes, run))
+    except Unavailable as error:
+        why: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
+        return verdict if "blunt" in runner.options.allow else replace(verdict, unavailable=verdict.unavailable | why)
+
+
+def _with_excuse(
+    verdict: DeepVerdict, passes: Passes, run: RealPass, expected: Expectation, differences: Sequence[Difference]
+) -> DeepVerdict:
+    """For a failed output check, when all the other checks have passed."""
+    modules = passes.examination(run.flags).modules
+    if "reference" not in verdict.checks or modules is None:
+        return replace(verdict, tie=None)
+    if passes.runner.yields:
+        drifts = is_drift(passes, run, expected, differences)
+        return replace(verdict, drifts=drifts, tie=verdict.tie if drifts else None)
+    tie = tie_behind(passes, run, expected, differences, verdict.tie)
+    fault = coarser_decision(modules, passes, expected) if tie else None
+    return replace(verdict, tie=None if fault else tie, fault=fault)

@@ -1,1 +1,0 @@
-"""The deep checks of a run of steps, in which the float64 reference carries the verdict."""
