@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from sandbox import another_torch
+from sandbox import SSE, another_torch
 from torch import nn
 
 import gm
@@ -243,7 +243,6 @@ import torchvision
 def convnext():
     return torchvision.models.convnext_tiny(num_classes=100).eval(), torch.rand(2, 3, 64, 64)
 """
-SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
 OLDEST = Path(__file__).parents[2] / ".venv-oldest/bin/python"
 
 

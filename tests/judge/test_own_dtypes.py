@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 from deep_cases import verdict
-from sandbox import Sandbox
+from sandbox import SSE, Sandbox
 
 CASES = Path(__file__).parents[1] / "support/own_dtype_cases.py"
-SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
 BLUNT = {"has_an_unseen_kernel", "is_miscompiled", "is_miscompiled_at_16_bits"}
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from gm.cli import app
 
+SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
 HEADER = "import torch\nfrom torch import nn\n\nimport gm\n\n"
 NET = """
 @gm.case({options})
