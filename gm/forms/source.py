@@ -20,7 +20,7 @@ from gm.forms.engine import Tapping
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
-from gm.run.settings import by_default
+from gm.run.settings import by_default, setting
 from gm.tensors import portable_rng
 from gm.tensors.kinds import copy_on, is_inexact, widened_to
 
@@ -87,7 +87,7 @@ def prepared(source: Source, conditions: Conditions, device: torch.device) -> It
     """A fresh model and a copy of its inputs, nested as the case gave them, on a device."""
     model, given = source()
     parts, move = ModelParts.of(model, given), conditions.move.change() if conditions.move else None
-    with placed(parts, device, functools.partial(widened_to, conditions.dtype)), by_default(conditions.dtype):
+    with placed(parts, device, functools.partial(widened_to, conditions.dtype)), _as_wide_as(conditions.dtype):
         inputs = Inputs.of(given).map(lambda _, x: widened_to(conditions.dtype, copy_on(x, device)), device)
         wanted = {path for path, tensor in Inputs.of(given).tensors().items() if tensor.requires_grad}
         inputs = inputs.map(lambda path, x: (move(x) if move else x).requires_grad_(path in wanted))
@@ -98,6 +98,14 @@ def prepared(source: Source, conditions: Conditions, device: torch.device) -> It
             model,
             inputs.kwargs if isinstance(given, Mapping) else inputs.args if type(given) is tuple else inputs.args[0],
         )
+
+
+@contextlib.contextmanager
+def _as_wide_as(dtype: torch.dtype | None) -> Iterator[None]:
+    """`.float()` is how a model asks for enough bits, as before its loss. In a float64 copy it would take some away."""
+    is_wider = dtype == torch.float64
+    with by_default(dtype), setting(Tensor, "float", Tensor.double) if is_wider else contextlib.nullcontext():
+        yield
 
 
 def _uncompiled(model: Model) -> Model:

@@ -5,9 +5,9 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def require_named(found, name):
+def require_named(found, name, sees=1e-3):
     assert found[name]["status"] == "pass", found[name]
-    assert found[name]["sees"] < 1e-3
+    assert found[name]["sees"] < sees
     bad = found[f"bad-{name}"]
     assert (bad["status"], bad["cause"], bad["where"]) == ("fail", "form", "block.up"), bad
 
@@ -81,4 +81,4 @@ def test_on_a_gpu_against_a_cpu_baseline(project, check, monkeypatch, name, prec
     monkeypatch.setenv("GM_DEVICE", "cpu")
     found = check(f"gm.case({options})(lambda: net(torch.{dtype}))", "--device", "cuda", "--precision", precision)
     assert (found[name]["key"]["backend"], found[name]["golden_key"]["backend"]) == ("cuda", "cpu")
-    require_named(found, name)
+    require_named(found, name, 1e-3 if (precision, dtype) == ("fp32", "float32") else 0.02)  # of its 16-bit code

@@ -160,6 +160,7 @@ def test_each_attention_kernel_is_sound_and_has_the_cpus_reference(kernel, varia
     found = []
     for device in map(torch.device, ("cpu", "cuda")):
         runner = Runner(Attends(kernel, variant), inputs, Options.parse(backward=True), device)
+        runner.run(STRICT)  # as in a check, the model imports what it needs before gm follows it
         run = Float64(runner, device).run()
         assert run.way.device == device and not run.way.in_float32 and not run.in_float32 and not run.unseen
         found.append({output.path: output.fields[""] for output in run.outputs})
