@@ -20,7 +20,7 @@ from gm.environment.flags import Flags
 from gm.forms.budget import doubts, spent
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.source import Conditions
-from gm.forms.steps.course import off_course
+from gm.forms.steps.course import LEAST_GRADIENT_SHARE, off_course
 from gm.forms.steps.reference import in_float64
 from gm.forms.ties import shown_tie, tied_decision
 from gm.judge.departure import FLOAT32_SLACK, reference_failures
@@ -148,7 +148,9 @@ def _exactly(runs: FormRuns, conditions: Conditions, golden: Golden, passed: Eag
     slack = FLOAT32_SLACK if eager.yields else 1.0
     sharply = Expectation(golden.with_reference(sharp.golden), precision).least_seen(real.ranks[0], slack)
     if eager.yields:
-        return FormVerdict(_without_drift(runs, real, sharp.conditions), ("output", "reference", "operators"), sharply)
+        seen = sharply if eager.unit(conditions) is None else LEAST_GRADIENT_SHARE
+        found = _without_drift(runs, real, sharp.conditions)
+        return FormVerdict(found, ("output", "reference", "operators"), seen, is_coarse=seen > sharply)
     if real.failed:  # the float32 copy is the experiment
         real = replace(real, tie=tied_decision(runs, real, precision))
     if real.failed or not is_coarse or precision == "tf32":

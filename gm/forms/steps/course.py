@@ -22,7 +22,8 @@ from gm.schema import Column, ColumnKind
 
 _GROWTH = 4  # times what the eager run's rounding does to a step, or weights that are moved by one of bfloat16
 _SAMPLES = 4  # of that move, before a form is blamed: four projections measure one only within a factor of 3
-_FLOORS: dict[ColumnKind, float] = {"gradient": 0.1, "update": 0.5}  # no healthy run of the benchmark needed more
+LEAST_GRADIENT_SHARE = 0.1  # the gradients of healthy runs in bfloat16 are off by up to 2%
+_FLOORS: dict[ColumnKind, float] = {"gradient": LEAST_GRADIENT_SHARE, "update": 0.5}
 _QUANTILE = 0.25  # Adam turns a gradient that is zero but for rounding into a whole step, so many updates say nothing
 
 
