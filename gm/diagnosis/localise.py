@@ -111,11 +111,25 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> Diver
         for at, drift in zip(pairs, drifts, strict=True)
         if now.events[at].leaving and not now.events[at].backward
     ]
-    start = _start(ratios)
+    is_guess = {at: now.events[at] != stored.events[other] for at, other in pairs.items()}
+    healed = _within_calls_that_agree(now, ratios) if any(is_guess.values()) else set()
+    start = _start({at: ratio for at, ratio in ratios.items() if not (is_guess[at] and at in healed)})
     if start is None:
         return Divergence(layers=layers)
     blamed = _blamed(now, start, lambda at: at in pairs or _occurs_in(stored, now.prints[at], rounds_itself))
     return Divergence(blamed, layers, _call_at(now, start), now.events[start].backward)
+
+
+def _within_calls_that_agree(trace: Trace, ratios: dict[int, float]) -> set[int]:
+    """A tensor is vouched for if what is computed from it is. If it differs, it is another than it was taken for."""
+    found, stack = set[int](), list[int]()
+    for at, event in enumerate(trace.events):
+        if not event.backward and not event.leaving:
+            stack.append(at)
+        elif not event.backward and stack:
+            entered = stack.pop()
+            found.update(range(entered + 1, at) if ratios.get(at, 1.0) <= _NEAR else ())
+    return found
 
 
 def _occurs_in(stored: Trace, row: Tensor, rounds_itself: bool) -> bool:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
 
-from gm.compare.alignment import NEAR, apart
+from torch import Tensor
+
+from gm.compare.alignment import NEAR, apart, paired
 from gm.run.trace import Trace
 
 
 def aligned(now: Trace, stored: Trace) -> dict[int, int]:
-    """By the modules' names. Where those have changed, by their classes and their order, if the values are near."""
+    """By the modules' names. Where those have changed, by near values: in the order of their classes, or in any."""
     names = [[(event.module, event.leaving, event.backward) for event in trace.events] for trace in (now, stored)]
     kinds = [[(trace.modules[e.module], e.leaving, e.backward) for e in trace.events] for trace in (now, stored)]
     both = [list(zip(*each, strict=True)) for each in zip(names, kinds, strict=True)]
@@ -20,11 +24,27 @@ def aligned(now: Trace, stored: Trace) -> dict[int, int]:
         return {at: at for at in range(len(now.events))}
     found = {mine: theirs for mine, theirs in _matched(*names).items() if not now.events[mine].module}  # the root's
     by_name, by_kind = _matched(*both), _matched(*kinds)
-    near = {mine: theirs for mine, theirs in by_kind.items() if apart(now.prints[mine], stored.prints[theirs]) <= NEAR}
+    near = {mine: theirs for mine, theirs in by_kind.items() if _is_near(now, mine, stored, theirs)}
     for pairs in sorted((by_name, near), key=len, reverse=True):  # a layer that is put into a Sequential moves names
         used = set(found.values())
         found = {mine: theirs for mine, theirs in pairs.items() if theirs not in used} | found
+    for theirs, mine in paired(_calls(now, set(found)), _calls(stored, set(found.values()))).items():
+        if _is_near(now, mine + 1, stored, theirs + 1):
+            found |= {mine: theirs, mine + 1: theirs + 1}
     return dict(sorted(found.items()))
+
+
+def _calls(trace: Trace, taken: Collection[int]) -> dict[int, Tensor]:
+    """What enters and leaves each call that makes no other, and has no counterpart yet. By its first event."""
+    pairs = enumerate(itertools.pairwise(trace.events))
+    inner = (at for at, (first, second) in pairs if not first.leaving and second == replace(first, leaving=True))
+    return {at: trace.prints[at : at + 2].flatten() for at in inner if at not in taken and at + 1 not in taken}
+
+
+def _is_near(now: Trace, mine: int, stored: Trace, theirs: int) -> bool:
+    """Four projections of unrelated tensors are near one time in thirty, so the norms have to agree more closely."""
+    first, second = now.prints[mine], stored.prints[theirs]
+    return apart(first, second) <= NEAR and apart(first[:1], second[:1]) <= NEAR / 2
 
 
 def _matched(first: Sequence[Hashable], second: Sequence[Hashable]) -> dict[int, int]:

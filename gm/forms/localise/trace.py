@@ -26,11 +26,9 @@ def by_trace(runs: FormRuns, conditions: Conditions) -> Located | None:
     found = first_divergence(now, then.with_noise([moved]), rounds_itself=unit is not None)
     if found.module is None or len(found.layers) < 2:
         return None
-    eager = {
-        own: name for view in views({name: name for name in now.modules}, then.modules) for name, own in view.items()
-    }
-    name = eager.get(found.module, found.module)
-    where = name or now.modules[found.module]
+    own = {name: name for name in now.modules}
+    eager = {mine: name for view in views(own, then.modules.keys() - {""}) for name, mine in view.items()}
+    where = eager.get(found.module, found.module) or now.modules[found.module]
     what = (
         "The outputs agree, and the backward pass first differs in"
         if found.is_backward

@@ -1,0 +1,121 @@
+"""What a form keeps from its first call, what only its 16-bit code does, and what a budget must not hide."""
+
+import pytest
+import torch
+from deep_cases import sums_16_bits_soundly, verdict
+
+import gm
+from gm.forms.second_call import with_other_values
+from gm.run.inputs import Inputs
+
+
+def other(*tensors):
+    return with_other_values(Inputs.of(tensors)).args
+
+
+def test_other_values_keep_to_what_a_model_may_assume():
+    odds, times = gm.randn(5, 7).softmax(1), gm.rand(9).sort().values
+    boxes = torch.cat([gm.rand(6, 2), 1 + gm.rand(6, 2)], 1)
+    masked = gm.randn(4, 4).masked_fill(torch.eye(4).bool(), -torch.inf)
+    given = odds, times, boxes, masked
+    new_odds, new_times, new_boxes, new_masked = found = other(*given)
+    assert not any(map(torch.equal, found, given))
+    assert torch.allclose(new_odds.sum(1), torch.ones(5)) and (new_times.diff() >= 0).all()
+    assert (new_boxes[:, :2] < new_boxes[:, 2:]).all() and torch.equal(new_masked.isinf(), masked.isinf())
+
+
+def test_whole_numbers_are_only_reordered():
+    tokens, offsets, mask = torch.tensor([[3, 9, 4]]), torch.tensor([0, 2, 3]), torch.tensor([[1, 1, 0]])
+    found = other(tokens, offsets, mask, tokens.float())
+    assert [each.tolist() for each in found] == [[[4, 3, 9]], [0, 2, 3], [[1, 1, 0]], [[4.0, 3.0, 9.0]]]
+    assert other(offsets)[0].tolist() == [3, 0, 2]
+
+
+def test_a_form_that_keeps_its_input_or_its_result_fails(check):
+    found = check("""
+def stale(model, tokens):
+    kept = tokens.clone()
+    return lambda _: model(kept)
+
+def cached(model, _):
+    results = []
+    return lambda tokens: (results or results.append(model(tokens)) or results)[0]
+
+forms = [gm.Form("stale", stale), gm.Form("cached", cached), gm.Form("lossy", stale, budget=0.05)]
+gm.case(name="net", forms=[*forms, gm.Form("ok", traced)])(lambda: net())""")
+    assert [found[name]["cause"] for name in ("stale", "cached", "lossy", "ok")] == ["form"] * 3 + [None]
+    assert "second call" in found["cached"]["diagnosis"]["summary"]
+
+
+def test_a_model_that_refuses_other_values_is_called_once(check):
+    result = check("""
+def picky(x):
+    assert torch.allclose(x, x.T, atol=1e-3)
+    return x.sin()
+
+@gm.case(forms=gm.Form("same", lambda model, _: torch.sin))
+def net():
+    return picky, (x := gm.randn(4, 4)) + x.T""")["same"]
+    assert result["status"] == "pass" and "called only once" in result["warnings"][0]
+
+
+@sums_16_bits_soundly
+def test_a_fault_of_the_16_bit_code_alone_fails(check):
+    found = check("""
+def with_gain(gain):
+    return lambda model, _: lambda x: (y := model(x)) * (gain if y.dtype == torch.bfloat16 else 1)
+
+gm.case(name="net", forms=[gm.Form("off", with_gain(1.03)), gm.Form("ok", traced)])(lambda: net(torch.bfloat16))""")
+    assert (found["off"]["cause"], found["ok"]["status"]) == ("form", "pass") and found["ok"]["sees"] < 0.03
+
+
+@pytest.mark.parametrize("lost", ["[-1, -1]", "[:, :, 5]"], ids=["token", "channel"])
+def test_a_budget_does_not_hide_a_lost_part(check, lost):
+    found = check(f"""
+def losing(model, _):
+    def call(x):
+        y = model(x).half().float()
+        y{lost} = 0
+        return y
+
+    return call
+
+forms = [gm.Form("losing", losing, budget=0.08), gm.Form("int8", int8, budget=0.08)]
+gm.case(name="net", forms=forms)(lambda: (gm.seeded(nn.Sequential(nn.Linear(8, 512))), gm.randn(16, 32, 8)))""")
+    assert (found["losing"]["cause"], found["int8"]["status"]) == ("form", "pass")
+    assert "in one row, column or channel" in found["losing"]["differences"][0]["detail"]
+
+
+def test_a_wrong_backward_and_a_port_have_their_modules(check):
+    found = check("""
+class Leaking(nn.GELU):
+    def forward(self, x):
+        y = super().forward(x)
+        return y + 0.01 * (y - y.detach())
+
+def patched(model, _):
+    model.block.act = Leaking()
+    return model
+
+class Port(nn.Module):
+    def __init__(self, model, act):
+        super().__init__()
+        block = model.block
+        self.table, self.out = model.embed, model.head
+        self.mlp = nn.Sequential(block.norm, block.up, act, block.down)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        return self.out(x + self.mlp(x))
+
+def port(act):
+    return lambda model, _: Port(copy.deepcopy(model), act)
+
+import copy
+forms = {"patched": patched, "port": port(nn.GELU()), "tanh": port(nn.GELU("tanh"))}
+gm.case(name="net", backward=True, forms=[gm.Form(*each) for each in forms.items()])(lambda: net())""")
+    assert [verdict(found[name]) for name in ("patched", "port", "tanh")] == [
+        ("fail", "form", "block.act"),
+        ("pass", None, None),
+        ("fail", "form", "mlp.2"),
+    ]
