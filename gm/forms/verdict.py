@@ -29,6 +29,7 @@ from gm.judge.modules import floor_of
 from gm.judge.passes import COMPARED_STEPS
 from gm.judge.rounding import worse_rounding
 from gm.judge.ties import may_be_drift
+from gm.key import Precision
 from gm.measure.reference import is_finite
 from gm.result import BLUNT, UNBOUNDED, Check, Difference
 from gm.run.blame import brief, is_theirs
@@ -93,11 +94,21 @@ def _also_with_other_values(verdict: FormVerdict, runs: FormRuns, second: Condit
     else:
         found = runs.compare(second, golden, functools.partial(failures, precision=precision, check_dtypes=False))
         if found.failed and passed.deep is not False:
-            explain = shown_tie if runs.eager.unit(second) is None else tied_decision
-            found = replace(found, tie=explain(runs, found, precision))
+            found = replace(found, tie=_tie_in_a_second_call(runs, found, precision))
         elif "operators" in verdict.checks:
             found = _by_rounding(runs, found)[0]
     return replace(verdict, decisive=found) if found.failed else replace(verdict, tie=verdict.tie or found.tie)
+
+
+def _tie_in_a_second_call(runs: FormRuns, failed: Comparison, precision: Precision) -> str | None:
+    """At 16 bits a tie can move a result as far as a kept input does, so a float32 copy has to pass."""
+    if runs.eager.unit(failed.conditions) is None:
+        return shown_tie(runs, failed, precision)
+    if (place := tied_decision(runs, failed, precision)) is None:
+        return None
+    wide = replace(runs.eager.in_float32, is_second=True)
+    judge = functools.partial(failures, precision=precision, check_dtypes=False)
+    return None if runs.compare(wide, runs.beside(wide, failed.golden), judge).failed else place
 
 
 def _also_without_autograd(

@@ -216,11 +216,11 @@ def _with_excuse(
 ) -> DeepVerdict:
     """For a failed output check, when all the other checks have passed."""
     modules = passes.examination(run.flags).modules
-    if "reference" not in verdict.checks or modules is None:
-        return replace(verdict, tie=None)
-    if passes.runner.yields:
+    if "reference" in verdict.checks and passes.runner.yields:
         drifts = is_drift(passes, run, expected, differences)
         return replace(verdict, drifts=drifts, tie=verdict.tie if drifts else None)
+    if "reference" not in verdict.checks or modules is None:
+        return replace(verdict, tie=None)
     tie = tie_behind(passes, run, expected, differences, verdict.tie)
     fault = coarser_decision(modules, passes, expected) if tie else None
     return replace(verdict, tie=None if fault else tie, fault=fault)

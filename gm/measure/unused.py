@@ -23,6 +23,7 @@ from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.operators import Call
 from gm.run.runner import Runner
+from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.tensors.kinds import comparable, is_dense, is_inexact
@@ -102,7 +103,9 @@ def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> lis
     runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(f"input {path}", x))
     if flow.is_lost:
         return []
-    found = flow.unused() | (inputs if inputs and not flow.has_left and _is_numb(float64) else set())
+    prints = run.outputs.prints if isinstance(run.outputs, StepOutputs) else None
+    updated = {column.name for column in prints.columns if column.kind == "update"} if prints else set()  # and checked
+    found = (flow.unused() - updated) | (inputs if inputs and not flow.has_left and _is_numb(float64) else set())
     return _warnings(sorted(found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found))
 
 
