@@ -123,6 +123,7 @@ class OutputRecord(Value, frozen=True):
     tolerance: Tolerance | None = None
     limits: dict[Precision, Limit] = {}
     site: Site = RESULT  # a file has it in the path
+    weight: tuple[float, ...] = ()  # of a gradient: its parameter's fingerprint, which a file has among the `weights`
 
 
 class Node(Value, frozen=True):

@@ -13,7 +13,8 @@ from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked, fits, is_binary
 from gm.compare.gain import has_overall_limit
-from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.recorded import as_recorded
 from gm.key import Precision
 from gm.result import Difference
 from gm.schema import Golden, Limit, Site, tensor_name
@@ -102,19 +103,21 @@ def _differences(
         return
     for expected in stored_outputs(golden, metrics_of(actual)):
         output = actual.by_path[expected.path]
-        limit = limit_for(output, expected, precision)
+        limit, site = limit_for(output, expected, precision), output.site if output.is_beside else expected.site
         if check_dtypes and (recast := list(_other_dtypes(output, expected, precision, golden))):
-            yield from at_site(expected.site, recast)
+            yield from at_site(site, recast)
         elif thorough or not expected.comparator.agrees(output.fields, expected.fields, limit):
             found = expected.comparator.differences(expected.path, output.fields, expected.fields, limit)
-            yield from at_site(expected.site, found)
+            yield from at_site(site, found)
 
 
 def _other_outputs(actual: Outputs, golden: Golden) -> Iterator[Difference]:
     records = {record.path: record for record in golden.record.outputs}
     for path, record in records.items():
         if path not in actual.by_path:
-            yield from at_site(record.site, [structural(path, "is gone")])
+            yield from at_site(
+                record.site, [structural(path, "is no longer changed" if record.site.role == "written" else "is gone")]
+            )
         elif (spec := actual.by_path[path].comparator.spec) != record.comparator:
             now, before = (" ".join([s.kind, *map(str, s.options.values())]) for s in (spec, record.comparator))
             yield from at_site(

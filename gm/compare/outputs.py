@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-import msgspec
-import torch
 from torch import Tensor
 
-from gm.compare.alignment import Part, paired, rearranged
 from gm.compare.comparators.base import Comparator, Fields, tensors_of
 from gm.compare.comparators.custom import Custom
 from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.elementwise import Elementwise, Numbers
 from gm.compare.comparators.pixels import Pixels
 from gm.compare.comparators.sketch import Sketch
+from gm.compare.parameters import Weight
 from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.errors import UsageError
 from gm.key import Precision
@@ -43,6 +40,7 @@ class Output:
     tolerance: Tolerance | None = None
     site: Site = RESULT
     limits: Mapping[Precision, Limit] = field(default_factory=dict)
+    weight: Weight | None = None  # of a parameter's gradient
 
     @property
     def name(self) -> str:
@@ -68,6 +66,11 @@ class Outputs:
 
     def without_scores(self) -> Outputs:
         return replace(self, by_path={output.path: output for output in self if output.site.role != "scores"})
+
+    def with_weights(self, weights: Mapping[str, Weight]) -> Outputs:
+        """Each gradient with its parameter, by name."""
+        own = (replace(o, weight=weights.get(o.site.name)) if o.site.role == "gradient" else o for o in self)
+        return replace(self, by_path={output.path: output for output in own})
 
     def with_beside(self, role: Role, values: Mapping[int, Tensor]) -> Outputs:
         """With one more output in each of these steps."""
@@ -148,7 +151,13 @@ def stored_outputs(golden: Golden, metrics: Mapping[str, Comparator] | None = No
         fields: Fields = {name: golden.tensors[tensor_name(record.path, name)] for name in record.dtypes}
         comparator = _stored_comparator(record, golden.record.layout, metrics or {})
         by_path[record.path] = Output(
-            record.path, comparator, fields | record.constants, record.tolerance, record.site, record.limits
+            record.path,
+            comparator,
+            fields | record.constants,
+            record.tolerance,
+            record.site,
+            record.limits,
+            Weight(None, record.weight) if record.weight else None,
         )
     return Outputs(golden.record.layout, by_path)
 
@@ -168,75 +177,10 @@ def to_records(outputs: Outputs) -> tuple[tuple[OutputRecord, ...], dict[str, Te
                 tolerance=output.tolerance,
                 limits=dict(output.limits),
                 site=output.site,
+                weight=output.weight.print_of() if output.weight else (),
             )
         )
     return tuple(records), tensors
-
-
-def with_values(golden: Golden, outputs: Outputs) -> Golden:
-    """Other values under a golden's limits."""
-    records, tensors = to_records(as_recorded(outputs, golden))
-    limits = {record.path: record.limits for record in golden.record.outputs}
-    own = tuple(msgspec.structs.replace(record, limits=limits.get(record.path, {})) for record in records)
-    return Golden(msgspec.structs.replace(golden.record, layout=outputs.layout, outputs=own), tensors)
-
-
-def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
-    """The outputs with each long list of floats whole or by item, as the golden has it.
-
-    Gradients and buffers get its names. What gm adds to a result is left out if the golden has none of that kind.
-    Only a written tensor is then a change.
-    """
-    recorded = {record.path for record in golden.record.outputs}
-    if recorded == actual.by_path.keys():
-        return actual
-    added: list[Role] = ["odds", "scores"] if golden.record.has_twins else ["odds", "scores", "written"]
-    absent = [role for role in added if not golden.record.has(role)]
-    by_path = {output.path: output for output in actual if output.site.role not in absent}
-    for node in descend(actual.layout):
-        if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
-            by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}
-    nodes = {node.path: node for node in descend(actual.layout)}
-    for path in (node.path for node in descend(golden.record.layout) if node.kind == "numbers"):
-        children = nodes[path].children if path in nodes else ()
-        if children and all(child.kind == "number" and child.path in by_path for child in children):
-            items = [by_path.pop(child.path) for child in children]
-            whole = torch.stack([tensors_of(item.fields)[""] for item in items])
-            by_path[path] = replace(items[0], path=path, fields={"": whole})
-    return replace(actual, by_path=_named_as_in(golden, "written", _named_as_in(golden, "gradient", by_path)))
-
-
-def _named_as_in(golden: Golden, role: Role, by_path: dict[str, Output]) -> dict[str, Output]:
-    """The outputs of tensors that were renamed, fused or split, under the golden's names."""
-    records = {record.path: record for record in golden.record.outputs if record.site.role == role}
-    own = {path: output for path, output in by_path.items() if output.site.role == role}
-    if own.keys() == records.keys() or not own or not golden.tensors:
-        return by_path
-    found = dict(by_path)
-    for field_name, join in (("", rearranged), ("projections", _whole)):  # a sketch cannot be cut
-        now = {p: t for p, output in own.items() if (t := tensors_of(output.fields).get(field_name)) is not None}
-        then = {
-            p: golden.tensors[tensor_name(p, field_name)] for p, each in records.items() if field_name in each.dtypes
-        }
-        parts = join(now, then)
-        for name in {name for part in parts.values() for name in part.names}:
-            del found[name]
-        for path, part in parts.items():
-            if path in found:  # a new parameter has taken the name
-                found[f"{path}'"] = replace(found[path], path=f"{path}'")
-            first = own[part.names[0]]
-            fields = first.fields | {field_name: part.value.contiguous()}
-            found[path] = replace(first, path=path, fields=fields, site=records[path].site)
-    return found
-
-
-def _whole(now: Mapping[str, Tensor], then: Mapping[str, Tensor]) -> dict[str, Part]:
-    return {old: Part((new,), now[new]) for old, new in paired(now, then, math.inf).items()}
-
-
-def _items_in(output: Output) -> list[Output]:
-    values = enumerate(tensors_of(output.fields)[""])
-    return [replace(output, path=item_path(output.path, at), fields={"": value}) for at, value in values]
 
 
 def _lists_named_by(rules: Rules, tree: Tree) -> set[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from gm.compare.differences import limit_for, metrics_of
-from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.recorded import as_recorded
 from gm.key import Precision
 from gm.schema import Golden, Limit
 

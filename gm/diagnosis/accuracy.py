@@ -11,6 +11,7 @@ from gm.diagnosis.investigation import Explanation, Investigation
 from gm.diagnosis.switches import Switch
 from gm.judge.faults import Fault, OperatorFault
 from gm.judge.operators import Screen
+from gm.judge.shadow import SKIPPED
 from gm.judge.verdict import DeepVerdict, by_the_operators
 from gm.names import output_name
 from gm.run.runner import Context, Runner
@@ -75,7 +76,15 @@ def finding_of(runner: Runner, fault: Fault | OperatorFault) -> Explanation:
 def _in_a_step(runner: Runner, fault: Fault) -> Explanation:
     name, step, error = fault.site.name, fault.site.step, fault.error.rms
     off = f"{error:.2g} of its size from" if error < 1 else "far from"
-    if fault.site.phase == "backward":
+    if name == SKIPPED:
+        what = f"By step {step}, gradients have overflowed {error:.0f} times (limit {fault.limit.rms:.0f})"
+        return Explanation(
+            "precision", "GradScaler", f"{what}, and such steps are skipped. Look at how the scale is lowered."
+        )
+    if fault.site.role == "result":
+        what = f"A tensor that the run keeps or yields has lost accuracy: in step {step}, it is {off} float64"
+        hint = f"{_NEW_CAST} in an average, a sum or the optimizer's state."
+    elif fault.site.phase == "backward":
         what = f"The backward pass of step {step} has lost accuracy: the gradient is {off} float64"
         hint = f"{name} has the largest error. {_NEW_CAST}, or for values that 16 bits cannot hold."
     else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -111,34 +112,43 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> Diver
         for at, drift in zip(pairs, drifts, strict=True)
         if now.events[at].leaving and not now.events[at].backward
     ]
-    is_guess = {at: now.events[at] != stored.events[other] for at, other in pairs.items()}
-    healed = _within_calls_that_agree(now, ratios) if any(is_guess.values()) else set()
-    start = _start({at: ratio for at, ratio in ratios.items() if not (is_guess[at] and at in healed)})
+    healed = _within_calls_that_agree(now, ratios) if now.events != stored.events else set()
+    start = _start({at: ratio for at, ratio in ratios.items() if at not in healed})
     if start is None:
         return Divergence(layers=layers)
-    blamed = _blamed(now, start, lambda at: at in pairs or _occurs_in(stored, now.prints[at], rounds_itself))
+    blamed = _blamed(now, start, lambda at: at in pairs or _is_vouched_for(now, at, stored, rounds_itself))
     return Divergence(blamed, layers, _call_at(now, start), now.events[start].backward)
 
 
 def _within_calls_that_agree(trace: Trace, ratios: dict[int, float]) -> set[int]:
     """A tensor is vouched for if what is computed from it is. If it differs, it is another than it was taken for."""
-    found, stack = set[int](), list[int]()
+    found, entered = set[int](), dict[tuple[str, bool], int]()
     for at, event in enumerate(trace.events):
-        if not event.backward and not event.leaving:
-            stack.append(at)
-        elif not event.backward and stack:
-            entered = stack.pop()
-            found.update(range(entered + 1, at) if ratios.get(at, 1.0) <= _NEAR else ())
+        if not event.leaving:
+            entered[event.module, event.backward] = at
+        elif ratios.get(at, 1.0) <= _NEAR and (event.module, event.backward) in entered:
+            found.update(range(entered[event.module, event.backward] + 1, at))
     return found
 
 
-def _occurs_in(stored: Trace, row: Tensor, rounds_itself: bool) -> bool:
-    """Whether a tensor is vouched for by any of the stored ones, whatever module that belongs to."""
+def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> bool:
+    """Whether a tensor is any of the stored ones, or joins what several stored calls have made of its call's input."""
     size = stored.prints[:, 0].double()
-    moved, limit = _moved_and_limit(
-        distance(row.expand_as(stored.prints), stored.prints), stored.noise, size, rounds_itself
+
+    def places_of(row: Tensor) -> Tensor:
+        moved = distance(row.expand_as(stored.prints), stored.prints)
+        moved, limit = _moved_and_limit(moved, stored.noise, size, rounds_itself)
+        return ((moved <= limit) & (limit < size)).nonzero()[:, 0]
+
+    if len(places_of(now.prints[at])):
+        return True
+    events, inputs = stored.events, places_of(now.prints[at - 1]).tolist() if at and now.events[at].leaving else []
+    outputs = [
+        i + 1 for i in inputs if not events[i].leaving and events[i + 1 : i + 2] == [replace(events[i], leaving=True)]
+    ]
+    return len(outputs) > 1 and math.isclose(
+        size[outputs].norm(), now.prints[at, 0], rel_tol=FINE_FACTOR * _LEAST_NORM_NOISE
     )
-    return bool(((moved <= limit) & (limit < size)).any())
 
 
 def _call_at(trace: Trace, start: int) -> ModuleCall | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gm.compare.differences import distances
-from gm.compare.outputs import with_values
+from gm.compare.recorded import with_values
 from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
 from gm.result import Experiment

@@ -13,7 +13,8 @@ from gm.compare.comparators.base import field_path, leaf_difference, tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.kernel import clipped
 from gm.compare.magnitudes import mask_threshold
-from gm.compare.outputs import Output, Outputs, as_recorded, stored_outputs
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.recorded import as_recorded
 from gm.key import Precision
 from gm.names import output_name
 from gm.result import UNBOUNDED, Difference

@@ -11,7 +11,8 @@ import torch
 
 from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, split_tree, to_records, with_values
+from gm.compare.outputs import Outputs, split_tree, to_records
+from gm.compare.recorded import with_values
 from gm.forms.eager import Eager, without_gradients
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute, Product
@@ -123,6 +124,7 @@ class FormRuns:
         for product, own in zip(products, gradients, strict=True):
             assert product.tree is not None
             outputs = split_tree(product.tree, options.rules, own, inputs=inputs, is_run=self.eager.yields)
+            outputs = outputs.with_weights(product.weights)
             found.append(StepOutputs(outputs.layout, outputs.by_path, product.prints) if product.prints else outputs)
         return found
 

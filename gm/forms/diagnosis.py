@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gm.compare.outputs import Outputs, as_recorded
+from gm.compare.outputs import Outputs
+from gm.compare.recorded import as_recorded
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.localise.gradients import first_gradient
 from gm.forms.localise.modules import Located, locate
@@ -79,7 +80,16 @@ def _without_gradient(runs: FormRuns, lost: Sequence[Difference]) -> Located:
 
 def _in_a_gradient(runs: FormRuns, found: Comparison, failing: Sequence[Difference], eager: Outputs) -> Located:
     worst = next(outputs for outputs, own in zip(found.ranks, found.by_rank, strict=True) if own)
-    return _at_parameter(runs, *first_gradient(failing, worst, eager, runs.eager.owners, len(found.ranks)))
+    return _at_parameter(
+        runs,
+        *first_gradient(
+            failing,
+            as_recorded(worst, found.golden),
+            as_recorded(eager, found.golden),
+            runs.eager.owners,
+            len(found.ranks),
+        ),
+    )
 
 
 def _in_a_step(runs: FormRuns, first: Difference) -> Located:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gm.cases.build import seed_everything
+from gm.compare.parameters import Weight
 from gm.environment.flags import autocast, float32_flags
 from gm.errors import UsageError
 from gm.forms.builtin.wrapping import yields
@@ -49,6 +50,7 @@ class Product:
     tree: Tree | None = None
     gradients: dict[str, Tensor] | None = None  # None if the output is outside of autograd
     prints: Prints | None = None  # of a run
+    weights: dict[str, Weight] = field(default_factory=dict)  # that the gradients are of, if one process has them
     taps: Taps = field(default_factory=dict)
     trace: Trace | None = None
     caveats: tuple[str, ...] = ()
@@ -127,7 +129,7 @@ class _Pass:
         self._inputs = leaves.map(lambda _, tensor: tensor.clone())  # the model may work in place, which a leaf forbids
 
     def _once(self, converted: Model, conditions: Conditions, *followers: Follower) -> Product:
-        models, prints, gradients = [converted, self._model], None, None
+        models, prints, gradients, weights = [converted, self._model], None, None, dict[str, Weight]()
         with autocast(self._device, conditions.flags.autocast):
             value = self._call(converted)
             if self._mode.yields:
@@ -135,14 +137,22 @@ class _Pass:
                 value, prints = take(value, self._device, FormWeights(models, self._shapes), [*followers, *held])
         tree = flatten(gathered(value))
         if self._mode.backward and _backward(tree, models):
-            known = parameters_of(models, self._shapes)
-            matched, own = set(map(id, known.values())), ModelParts.of(converted).state().items()
-            renamed = {name: t for name, t in own if t.is_leaf and id(t) not in matched}  # these are known by value
-            is_short = any(name not in known or known[name].grad is None for name in self._shapes)
-            gradients = _gradients(self._leaves | known) | (_gradients(renamed) if is_short else {})
+            known = self._trained(converted)
+            gradients = _gradients(self._leaves | known)
+            if self._engine.form.processes == 1:
+                weights = {name: Weight(_plain(t)) for name, t in known.items()}
             _forget_gradients(models)  # a shard is out of reach once the next call has begun
         on_cpu = {path: leaf if isinstance(leaf, str) else _plain(leaf) for path, leaf in tree.leaves.items()}
-        return Product(Tree(tree.layout, on_cpu), gradients, prints)
+        return Product(Tree(tree.layout, on_cpu), gradients, prints, weights)
+
+    def _trained(self, converted: Model) -> dict[str, Tensor]:
+        """The parameters with a gradient, by eager name. If some are missing, also the form's others by their own."""
+        known = {n: t for n, t in parameters_of([converted, self._model], self._shapes).items() if t.grad is not None}
+        matched, own = set(map(id, known.values())), ModelParts.of(converted).state().items()
+        others = {name: t for name, t in own if t.is_leaf and t.grad is not None and id(t) not in matched}
+        return (
+            known if len(known) == len(self._shapes) else {n + "'" * (n in known): t for n, t in others.items()} | known
+        )
 
     def _trace(self, converted: Model, conditions: Conditions) -> Trace:
         """Of the modules that the form itself calls, with nothing compiled."""

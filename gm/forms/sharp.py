@@ -9,7 +9,8 @@ import torch
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import failures, metrics_of
-from gm.compare.outputs import Output, Outputs, stored_outputs, with_values
+from gm.compare.outputs import Output, Outputs, stored_outputs
+from gm.compare.recorded import with_values
 from gm.environment.detect import detect_key
 from gm.environment.flags import STRICT
 from gm.forms.budget import rms_of

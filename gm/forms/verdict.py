@@ -12,13 +12,15 @@ from dataclasses import replace
 
 import msgspec
 
-from gm.compare.differences import failures, metrics_of
+from gm.compare.differences import failures, is_identical, metrics_of
 from gm.compare.expectation import Expectation
 from gm.compare.kernel import clipped
-from gm.compare.outputs import Outputs, as_recorded, stored_outputs
+from gm.compare.outputs import Outputs, stored_outputs
+from gm.compare.recorded import as_recorded
 from gm.environment.flags import Flags
 from gm.forms.budget import doubts, spent
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
+from gm.forms.second_call import left_as_they_are
 from gm.forms.source import Conditions
 from gm.forms.steps.course import LEAST_GRADIENT_SHARE, off_course
 from gm.forms.steps.reference import in_float64
@@ -31,13 +33,14 @@ from gm.judge.rounding import worse_rounding
 from gm.judge.ties import may_be_drift
 from gm.key import Precision
 from gm.measure.reference import is_finite
-from gm.result import BLUNT, UNBOUNDED, Check, Difference
+from gm.result import BLUNT, Difference
 from gm.run.blame import brief, is_theirs
 from gm.schema import Golden
 
 _SECOND_BUDGET = 2  # times the budget, which was set for the first inputs, as a quantiser's ranges may have been
 _NO_GRADIENTS = "The form's output is outside of autograd, so its gradients were not checked."
-_ONLY_ONCE = "The eager model does not take other values for these inputs, so the form was called only once."
+_ONLY_ONCE = "The other values that gm made for the inputs do not suit the model, so the form was called only once."
+_KEPT = "gm has no other values for {}, so a form that keeps that from its conversion would pass."
 _ONLY_EAGER = (
     "The form ran all of the eager model's Python code, and gave the very same result. Make sure that `convert` "
     "changes the model, and that the form does not fall back to it."
@@ -51,6 +54,8 @@ def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
     products = [each.first or each for each in runs.products(second or conditions)]
     caveats = [caveat for product in products for caveat in product.caveats]
     caveats += [_ONLY_ONCE] * (not second and not eager.yields)
+    if second and not engine.is_built_in and (kept := left_as_they_are(eager.inputs)):
+        caveats.append(_KEPT.format(" and ".join(f"input.{path}" for path in kept)))
     if not engine.is_built_in and len(products) == 1 and products[0].gradients is None:
         runs.has_gradients = False
         caveats += [_NO_GRADIENTS] * (eager.options.backward and not engine.form.budget)
@@ -95,7 +100,7 @@ def _also_with_other_values(verdict: FormVerdict, runs: FormRuns, second: Condit
         found = runs.compare(second, golden, functools.partial(failures, precision=precision, check_dtypes=False))
         if found.failed and passed.deep is not False:
             found = replace(found, tie=_tie_in_a_second_call(runs, found, precision))
-        elif "operators" in verdict.checks:
+        if not found.failed and "operators" in verdict.checks:
             found = _by_rounding(runs, found)[0]
     return replace(verdict, decisive=found) if found.failed else replace(verdict, tie=verdict.tie or found.tie)
 
@@ -162,14 +167,22 @@ def _exactly(runs: FormRuns, conditions: Conditions, golden: Golden, passed: Eag
         seen = sharply if eager.unit(conditions) is None else LEAST_GRADIENT_SHARE
         found = _without_drift(runs, real, sharp.conditions)
         return FormVerdict(found, ("output", "reference", "operators"), seen, is_coarse=seen > sharply)
-    if real.failed:  # the float32 copy is the experiment
+    if real.failed and not _has_the_same_result(runs, real):  # the float32 copy is the experiment
         real = replace(real, tie=tied_decision(runs, real, precision))
     if real.failed or not is_coarse or precision == "tf32":
         return FormVerdict(real, ("output", "reference"), sharply, tie=real.tie or sharp.tie)
     found, least = _by_rounding(runs, real)
-    checks: tuple[Check, ...] = ("output", "reference", "operators") if least < UNBOUNDED else ("output", "reference")
     seen = float(f"{max(sharply, min(sees, least)):.2g}")
-    return FormVerdict(found, checks, seen, is_coarse=seen > sharply, tie=real.tie or sharp.tie)
+    return FormVerdict(
+        found, ("output", "reference", "operators"), seen, is_coarse=seen > sharply, tie=real.tie or sharp.tie
+    )
+
+
+def _has_the_same_result(runs: FormRuns, real: Comparison) -> bool:
+    """Whether the forward pass gives the eager model's very bits, and so has taken the same decisions."""
+    eager = runs.without_gradients().covered(runs.beside(real.conditions, real.golden))
+    results = (Outputs(each.layout, {o.path: o for o in each if not o.is_beside}) for each in real.ranks)
+    return all(is_identical(each, eager) for each in results)
 
 
 def _in_float32(runs: FormRuns, conditions: Conditions, expected: Expectation) -> Comparison:
@@ -185,21 +198,23 @@ def _sharply(outputs: Outputs, golden: Golden) -> list[Difference]:
 def _by_rounding(runs: FormRuns, real: Comparison) -> tuple[Comparison, float]:
     """With the first output that rounds worse than the eager model's, and the smallest change that would."""
     eager, conditions = runs.eager, real.conditions
-    if real.tie or eager.can_tip(replace(conditions, is_second=False, no_grad=False)):  # no engine replays decisions
-        return real, UNBOUNDED
+    may_tip = bool(real.tie) or eager.can_tip(replace(conditions, is_second=False, no_grad=False))
+    may_tip = may_tip and not _has_the_same_result(runs, real)  # no engine replays decisions
     wide = replace(eager.in_float32, no_grad=conditions.no_grad, is_second=conditions.is_second)
     trusted, exact = (as_recorded(runs.of_eager(each), real.golden) for each in (conditions, wide))
-    floor, by_rank, least = floor_of(eager.unit(conditions) or 0).rms, [], 0.0
+    unit, by_rank, least = eager.unit(conditions) or 0, [], 0.0
     for outputs in real.ranks:
-        fault, seen = worse_rounding(as_recorded(outputs, real.golden), trusted, exact, floor)
+        fault, seen = worse_rounding(
+            as_recorded(outputs, real.golden), trusted, exact, floor_of(unit).rms, unit, may_tip=may_tip
+        )
         by_rank.append([_as_difference(fault)] if fault else [])
         least = max(least, seen)
-    return replace(real, by_rank=by_rank), least
+    return replace(real, by_rank=by_rank, tie=None) if any(by_rank) else real, least
 
 
 def _as_difference(fault: Fault) -> Difference:
     error, limit = fault.error.rms, fault.limit.rms
-    detail = f"is {100 * error:.2g}% of its size from the exact result, far more than the eager model's"
+    detail = f"is off by {100 * error:.2g}% of its size, far more than the eager model's"
     return Difference(
         path=fault.path, kind="distance", ratio=clipped(error / limit), detail=detail, limit=limit, site=fault.site
     )

@@ -22,17 +22,18 @@ from gm.tensors.kinds import widened_to
 _MOST_OFF = 0.01  # an output that float32 gets no better is noise, as is a gradient that is zero but for rounding
 
 
-def in_own_dtypes(passes: Passes, run: RealPass) -> tuple[Fault | None, float]:
+def in_own_dtypes(passes: Passes, run: RealPass, unit: float) -> tuple[Fault | None, float]:
     """The first output that rounds worse than eager code's, and the smallest change that would.
 
-    Decisions cannot be replayed inside a graph, so where one can tip, only the output check is left. So it is at TF32,
-    which a compiler may use for products that eager code makes in float32.
+    Decisions cannot be replayed inside a graph. At TF32, which a compiler may use for products that eager code makes in
+    float32, only the output check is left.
     """
     float64 = passes.float64(run.flags).run()
-    if float64.decisions.can_move_values or run.flags.precision == "tf32":
+    if run.flags.precision == "tf32":
         return None, UNBOUNDED
     eager = passes.runner.again(run.flags, device=passes.device)
-    return worse_rounding(run.outputs, eager, _judged(float64.outputs, has_ties=True), floor_of(0).rms)
+    exact, floor = _judged(float64.outputs, has_ties=True), floor_of(0).rms
+    return worse_rounding(run.outputs, eager, exact, floor, unit, may_tip=float64.decisions.can_move_values)
 
 
 def in_float32(passes: Passes, run: RealPass) -> Fault | None:

@@ -47,18 +47,18 @@ def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: fl
     if not found:
         return None
     step = step_of(found[0].site)
-    if start and start.role == "gradient" and (loss := next((d for d in found if _is_loss(d, outputs, step)), None)):
+    if start and start.role == "gradient" and (loss := next((d for d in found if _is_loss(d, outputs, start)), None)):
         return Departure([loss, *(each for each in found if each is not loss)], step, loss.site)
     return Departure(found, step, start or Site(step=step))
 
 
-def _is_loss(difference: Difference, outputs: StepOutputs, step: int) -> bool:
-    """Whether it is of a number that the step has differentiated, whole or in parts."""
+def _is_loss(difference: Difference, outputs: StepOutputs, site: Site) -> bool:
+    """Whether it is of a number that was differentiated for the gradient at this site."""
     output = outputs.by_path.get(difference.path)
-    value = tensors_of(output.fields).get("") if output and output.site.step == step else None
+    value = tensors_of(output.fields).get("") if output and output.site.step == site.step else None
     if value is None or value.numel() != 1 or not value.is_floating_point():
         return False
-    parts = [loss for at, loss in outputs.prints.losses if at == step]
+    parts = [loss for *moment, loss in outputs.prints.losses if moment == [site.step, site.call]]
     wholes = (*parts, sum(parts), *(len(parts) * part for part in parts))
     return any(math.isclose(float(value), whole, rel_tol=LAST_BIT) for whole in wholes)
 

@@ -8,7 +8,8 @@ import msgspec
 
 from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs, as_recorded, with_values
+from gm.compare.outputs import Outputs
+from gm.compare.recorded import as_recorded, with_values
 from gm.judge.faults import Fault
 from gm.judge.modules import ModuleErrors
 from gm.judge.passes import COMPARED_STEPS, Passes

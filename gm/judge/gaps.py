@@ -16,7 +16,7 @@ from gm.judge.errors import FEW, MASK, error_at_most, is_judged
 from gm.judge.faults import Fault
 from gm.judge.modules import OUTSIDE, floor_of
 from gm.judge.passes import Passes
-from gm.judge.shadow import Gap, owner_of
+from gm.judge.shadow import SKIPPED, Gap, owner_of
 from gm.judge.ties import tipped_in
 from gm.run.runner import RealPass
 from gm.schema import Accuracy, Phase
@@ -26,6 +26,11 @@ _NO_ROUNDING = {False: 0.01, True: 0.15}  # by whether the model computes with f
 _MARGIN = 3  # times: other kernels change a gap by a factor of 2 at most
 # Times a step's recorded gap. That of a sensitive module varies by a factor of 4, and that of a weight by less than 2.
 _STEP_MARGINS: dict[Phase, int] = {"forward": 8, "backward": 8, "update": 4}
+_ONE_MORE = 1.1  # roundings: weight decay and the step are two writes where a fused kernel makes one
+_MORE_SKIPS = (
+    1.25,
+    2,
+)  # times as many, and so many more: another device may need one or two more halvings of the scale
 _FLOAT32_GRADIENTS = 1e-4  # cuDNN's filter gradients and recurrent layers reach 1e-5, and a cast to float16 2e-4
 _COARSE_GRADIENTS = 16  # roundings: the gradients of healthy models are off by 1 to 5
 
@@ -36,10 +41,17 @@ def step_limits(found: Sequence[Gap], unit: float) -> tuple[dict[Phase, float], 
     floors: dict[Phase, float] = {"forward": floor_of(unit).rms, "backward": backward, "update": 0.0}
     wider: dict[Phase, dict[str, float]] = {}
     for gap in found:
-        limit = max(_STEP_MARGINS[gap.site.phase] * gap.share, floor_of(gap.unit).rms if gap.unit else 0.0)
-        if limit > floors[gap.site.phase]:
+        if (limit := _limit_for(gap)) > floors[gap.site.phase]:
             wider.setdefault(gap.site.phase, {})[owner_of(gap.site)] = float(f"{limit:.2g}")
     return {phase: float(f"{floor:.2g}") for phase, floor in floors.items()}, wider
+
+
+def _limit_for(gap: Gap) -> float:
+    """A 16-bit weight that is rounded from a master copy is one rounding off. The margin is for what adds up."""
+    if gap.site.name == SKIPPED:
+        return _MORE_SKIPS[0] * gap.share + _MORE_SKIPS[1]
+    margin = _STEP_MARGINS[gap.site.phase if gap.site.role != "result" else "forward"]
+    return gap.unit + max(margin * (gap.share - gap.unit), _ONE_MORE * gap.unit)
 
 
 def step_fault(found: Sequence[Gap], recorded: Sequence[Accuracy], then: Collection[str]) -> Fault | None:
@@ -47,10 +59,15 @@ def step_fault(found: Sequence[Gap], recorded: Sequence[Accuracy], then: Collect
     now = {owner_of(gap.site) for gap in found}
     for gap in found:
         phase, owner = gap.site.phase, owner_of(gap.site)
-        is_new = owner not in (*then, OUTSIDE) and phase != "backward"
-        limits = [each.phases[phase] for each in recorded if phase in each.phases]
-        wider = (item for each in recorded for item in each.gaps.get(phase, {}).items())
-        limits += [limit for name, limit in wider if name == owner or is_new or name not in now]  # code may have moved
+        wider = [item for each in recorded for item in each.gaps.get(phase, {}).items()]
+        limits = [limit for name, limit in wider if name == owner]
+        if gap.site.role == "result":  # state without a name
+            limits += [floor_of(0).rms for each in recorded if "forward" in each.phases]
+        elif owner != SKIPPED:
+            is_new = owner not in (*then, OUTSIDE, "")
+            moved = (limit for name, limit in wider if name in then and (is_new or name not in now))  # with their code
+            limits += [*moved, *(each.phases[phase] for each in recorded if phase in each.phases)]
+            limits += [limit for name, limit in wider if is_new and name == OUTSIDE]
         if limits and gap.share > max(limits):
             return Fault.by_rms("step", gap.site, gap.share, max(limits))
     return None

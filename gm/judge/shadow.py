@@ -8,7 +8,7 @@ write keeps its error from step to step: there the real gradients drive an exact
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,12 @@ from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import Site
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import SIXTEEN_BITS, has_memory, is_narrow, widened, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, dtype_name, has_memory, is_narrow, widened, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 
 _CARRIED = -1  # in place of a step, for what an update has written
+SKIPPED = "(skipped steps)"  # the name of a gap that counts the steps whose gradients overflow under a GradScaler
+_FAINT = 0.1  # of a weight's RMS: smaller elements have come from larger ones, and kept their errors
 _UPDATE_SHARE = 1e-5  # of a weight's change: torch's unfused optimizers stay below 1e-6
 
 
@@ -42,7 +44,7 @@ class Gap:
 
     site: Site
     share: float
-    unit: float = 0.0  # of the tensor's own rounding, if it is a 16-bit weight
+    unit: float = 0.0  # of the tensor's own rounding, if that has 16 bits. The share is then its worst element's
 
 
 @dataclass(slots=True)
@@ -51,6 +53,8 @@ class _Residue:
     dtype: torch.dtype  # of that storage
     step: int
     depth: int  # how many operators in a row it has come through
+    seen_in: int = 0  # the step that has last written or measured it
+    largest: Tensor | None = None  # the norm of the state that it has come from
 
 
 @dataclass(slots=True)
@@ -69,7 +73,8 @@ class Shadow(Follower):
         self._pending: list[tuple[Site, Tensor]] = []  # fetched once in a step
         self._highest: dict[tuple[str, str], float] = {}
         self._trajectories: dict[str, _Trajectory] = {}
-        self._largest_gradient, self._update_share = 0.0, _UPDATE_SHARE
+        self._largest_gradient, self._update_share, self._skipped = 0.0, _UPDATE_SHARE, 0
+        self._named: set[int] = set()  # the residues of the weights, by identity
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if call.operator.kind == "view":
@@ -82,6 +87,8 @@ class Shadow(Follower):
         has_exact = call.operator.kind not in ("blank", "random") and kind in (None, "gate") and not starts_anew(call)
         followed = given[:1] if kind == "gate" else given  # a gate takes the real decision
         found = {id(each): own for each in followed if (own := self._residue_of(each, self._step))}
+        for tensor in (each for each in given if id(each) in found):
+            self._measure_state(tensor, found[id(tensor)])
         can_differ = found or call.operator.kind != "lookup"
         exact = []
         if has_exact and can_differ and has_one_right_result(call) and _is_followed(given):
@@ -94,7 +101,9 @@ class Shadow(Follower):
         for at, real in enumerate(call.results_of(result)):
             if is_judged(real) and is_narrow(real) and not real.is_complex():
                 is_paired = at < len(exact) and exact[at].shape == real.shape and not exact[at].is_complex()
-                self._keep(real, exact[at], depth) if is_paired else self._forget(real)
+                before = (found[id(each)].largest for each in given if id(each) in found and each.shape == real.shape)
+                largest = next((each for each in before if each is not None), None)
+                self._keep(real, exact[at], depth, largest) if is_paired else self._forget(real)
         return result
 
     def module(self, crossing: Crossing, value: Any) -> Any:
@@ -119,6 +128,9 @@ class Shadow(Follower):
         self._fetch()
         rows = [self._error_and_size(each, self.progress.step).cpu() for each in judged.values()]
         errors, sizes = torch.stack(rows).T / self.progress.scale
+        if self.progress.is_scaled:
+            self._skipped += not sizes.isfinite().all()
+            self._note(Gap(Site.of_gradient(SKIPPED, self.progress.step), self._skipped))
         if not sizes.isfinite().all():  # a GradScaler relies on overflows, as long as it can lower its factor
             share, worst = UNBOUNDED * (self.progress.scale <= 1), int(sizes.isfinite().int().argmin())
         else:
@@ -127,13 +139,31 @@ class Shadow(Follower):
         self._note(Gap(Site.of_gradient(list(judged)[worst], self.progress.step), share))
 
     def step_ends(self, value: Any) -> None:
-        self._fetch()
+        self._named.clear()
+        updates = []
         for name, tensor in sorted(self._weights().items(), key=lambda item: not item[1].requires_grad):
             residue = self._residue_of(tensor, _CARRIED)
             if residue is None and tensor.requires_grad:
                 residue = self._residue_of(tensor, self.progress.step)
             if residue is not None:
-                self._note(self._update_gap(name, tensor, residue))
+                self._named.add(id(residue))
+                updates.append(self._update_gap(name, tensor, residue))
+        for tensor in judged_in(value):
+            if residue := self._residue_of(tensor, _CARRIED):
+                self._measure_state(tensor, residue, is_result=True)
+        self._fetch(updates)
+
+    def _measure_state(self, tensor: Tensor, residue: _Residue, *, is_result: bool = False) -> None:
+        """What an update has left for a later step, or yields, and gm has no name for: moments, averages and sums."""
+        is_due = is_result or residue.seen_in < self.progress.step
+        if residue.step != _CARRIED or not is_due or id(residue) in self._named or not is_judged(tensor):
+            return
+        error, size = self._error_and_size(tensor, _CARRIED)
+        residue.seen_in = self.progress.step
+        residue.largest = size if residue.largest is None else torch.maximum(size, residue.largest.to(size.device))
+        explained = (residue.depth * unit_of(torch.float32) + self._update_share) * residue.largest
+        site = Site(step=self.progress.step, phase="update", name=f"(state in {dtype_name(tensor)})")
+        self._pending.append((site, torch.stack([(error - explained).clamp(min=0), residue.largest])))
 
     def _update_gap(self, name: str, tensor: Tensor, residue: _Residue) -> Gap:
         """Beyond what float32 explains, which grows with each write and with the way that the weight has come."""
@@ -144,8 +174,11 @@ class Shadow(Follower):
         way.last, way.largest = now, max(way.largest, size)  # a small weight may pass through zero
         excess = error - residue.depth * unit_of(torch.float32) * way.largest - self._update_share * way.length
         site = Site(step=self.progress.step, phase="update", role="update", name=name)
-        unit = unit_of(tensor.dtype) if tensor.dtype in SIXTEEN_BITS else 0.0
-        return Gap(site, excess / way.largest if excess > 0 else 0.0, unit)
+        if tensor.dtype not in SIXTEEN_BITS:
+            return Gap(site, excess / way.largest if excess > 0 else 0.0)
+        faint = max(_FAINT * way.largest / tensor.numel() ** 0.5, torch.finfo(tensor.dtype).tiny)
+        worst = (_viewed(tensor, residue).abs() / tensor.detach().float().abs().clamp(min=faint)).max()
+        return Gap(site, float(worst), unit_of(tensor.dtype))
 
     @property
     def _step(self) -> int:
@@ -161,7 +194,7 @@ class Shadow(Follower):
             return None
         return found if len(found.values) * tensor.element_size() == storage_of(tensor).nbytes() else None
 
-    def _keep(self, real: Tensor, exact: Tensor, depth: int) -> None:
+    def _keep(self, real: Tensor, exact: Tensor, depth: int, largest: Tensor | None) -> None:
         residue = self._residue_of(real, self._step)
         if residue is None:
             count = storage_of(real).nbytes() // real.element_size()
@@ -169,7 +202,7 @@ class Shadow(Follower):
                 values = torch.zeros(count, dtype=torch.float32, device=real.device)
             residue = _Residue(values, real.dtype, self._step, depth)
             self._residues.set(real, residue, 4 * count)
-        residue.depth = max(depth, residue.depth)
+        residue.depth, residue.seen_in, residue.largest = max(depth, residue.depth), self.progress.step, largest
         difference = (widened(exact) - widened(real).to(exact.device)).float().nan_to_num_(0, 0, 0)
         if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
             _viewed(real, residue).copy_(difference)
@@ -189,11 +222,14 @@ class Shadow(Follower):
                 site = Site(step=self.progress.step, module=module, role="output")
                 self._pending.append((site, self._error_and_size(tensor, self.progress.step)))
 
-    def _fetch(self) -> None:
+    def _fetch(self, updates: Sequence[Gap] = ()) -> None:
+        """Those that have names come before the state that has none."""
         device = self._pending[0][1].device if self._pending else None
         rows = torch.stack([row.to(device) for _, row in self._pending]).tolist() if self._pending else []
-        for (site, _), (error, size) in zip(self._pending, rows, strict=True):
-            self._note(Gap(site, error / size if 0 < size < math.inf else 0.0))
+        shares = (error / size if 0 < size < math.inf else 0.0 for error, size in rows)
+        found = [Gap(site, share) for (site, _), share in zip(self._pending, shares, strict=True)]
+        for gap in sorted([*updates, *found], key=lambda each: each.site.phase == "update"):
+            self._note(gap)
         self._pending.clear()
 
     def _note(self, gap: Gap) -> None:
@@ -206,7 +242,11 @@ class Shadow(Follower):
 
 def owner_of(site: Site) -> str:
     """What has one limit in a phase: a module or a weight. All gradients share one."""
-    return "" if site.phase == "backward" else site.name or (OUTSIDE if site.module is None else site.module)
+    return (
+        ""
+        if site.phase == "backward" and site.name != SKIPPED
+        else site.name or (OUTSIDE if site.module is None else site.module)
+    )
 
 
 def _is_followed(given: list[Tensor]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 import torch
@@ -54,28 +54,50 @@ def stored_prints(reference: Golden) -> Prints:
 
 def _distances(prints: Prints, reference: Golden, count: float) -> tuple[Tensor, Tensor, Tensor, list[Column]]:
     """Errors, limits and sizes by step and column, over the tensors and modules that both runs have."""
-    steps = reference.record.steps
-    assert steps is not None
-    names, length = _names_now(prints, reference), int(min(count, steps.count, len(prints.values)))
-    own, places = set(prints.columns), {}
-    for at, column in enumerate(steps.columns):
-        if column.is_weight and column.name in names:
-            places[msgspec.structs.replace(column, name=names[column.name])] = at
-        elif not column.is_weight and column in own:
-            places[column] = at
-    known = set(names.values())
-    new = [column for column in prints.columns if column.is_weight and column.name in known and column not in places]
-    trained = {column.name for column in (*places, *new) if column.kind == "gradient"}
+    names, then = _names_now(prints, reference), stored_prints(reference)
+    length, limits = int(min(count, len(then.values), len(prints.values))), reference.tensors[STEP_LIMITS].double()
+    kept = [at for at, each in enumerate(then.columns) if not each.is_weight or each.name in names]
+    renamed = (then.columns[at] for at in kept)
+    own = tuple(msgspec.structs.replace(each, name=names[each.name]) if each.is_weight else each for each in renamed)
+    then = Prints(own, torch.cat([then.values, limits[..., None]], 2)[:, kept], then.sizes)  # the limit comes last
+    if _rounds_of(then) != _rounds_of(prints) and _rounds_of(then).keys() == _rounds_of(prints).keys():
+        shared = _used_gradients(then).keys() & _used_gradients(prints).keys()
+        then, prints = _in_one_round(then, shared), _in_one_round(prints, shared)
+    known, now = set(names.values()), set(prints.columns)
+    found = dict.fromkeys(each for each in then.columns if each.is_weight or each in now)
+    found |= dict.fromkeys(each for each in prints.columns if each.is_weight and each.name in known)
+    trained = {column.name for column in found if column.kind == "gradient"}
     # An average of the weights follows from them, and comes after them.
-    columns = sorted(
-        [*places, *new], key=lambda column: (column.order, column.is_weight and column.name not in trained)
-    )
-    chosen = [places.get(column, -1) for column in columns]
-    stored = torch.nn.functional.pad(reference.tensors[STEP_PRINTS][:length].double(), (0, 0, 0, 1))[:, chosen]
-    limits = torch.nn.functional.pad(reference.tensors[STEP_LIMITS][:length].double(), (0, 1))[:, chosen]
-    now = lined_up(prints, columns, length)
-    sizes = torch.maximum(size_of(stored), size_of(now))
-    return size_of(now - stored), torch.maximum(limits, zero_floor(columns, sizes, prints.sizes)), sizes, columns
+    columns = sorted(found, key=lambda column: (column.order, column.is_weight and column.name not in trained))
+    before, after = lined_up(then, columns, length), lined_up(prints, columns, length)
+    sizes = torch.maximum(size_of(before[..., :-1]), size_of(after))
+    limits = torch.maximum(before[..., -1], zero_floor(columns, sizes, prints.sizes))
+    return size_of(after - before[..., :-1]), limits, sizes, columns
+
+
+def _rounds_of(prints: Prints) -> dict[str, set[int]]:
+    """In which each tensor is updated."""
+    found: dict[str, set[int]] = {}
+    for column in prints.columns:
+        if column.kind == "update":
+            found.setdefault(column.name, set()).add(column.round)
+    return found
+
+
+def _used_gradients(prints: Prints) -> dict[str, Column]:
+    """Of the tensors that a step updates once."""
+    rounds = _rounds_of(prints)
+    return {c.name: c for c in prints.columns if c.kind == "gradient" and rounds.get(c.name) == {c.round}}
+
+
+def _in_one_round(prints: Prints, gradients: Collection[str]) -> Prints:
+    """Each step's whole updates, and these gradients. A model that is frozen for a while hides where a round ends."""
+    used, sums = _used_gradients(prints), dict[Column, Tensor]()
+    for at, column in enumerate(prints.columns):
+        if column.kind == "update" or (column.name in gradients and used.get(column.name) == column):
+            merged = msgspec.structs.replace(column, round=0)
+            sums[merged] = prints.values[:, at] + sums.get(merged, 0)
+    return Prints(tuple(sums), torch.stack(list(sums.values()), 1), prints.sizes)
 
 
 def zero_floor(columns: Sequence[Column], sizes: Tensor, weights: Mapping[str, float]) -> Tensor:

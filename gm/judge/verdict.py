@@ -202,7 +202,7 @@ def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) ->
     unit = modules.limits(run.flags.precision)[0] if modules else 0
     if not runner.reach.is_compiled or runner.draws or not unit:
         return verdict
-    fault, seen = in_own_dtypes(passes, run)
+    fault, seen = in_own_dtypes(passes, run, unit)
     verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
     try:
         return replace(verdict, fault=fault or in_float32(passes, run))

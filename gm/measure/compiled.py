@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from gm.compare.differences import failures
-from gm.compare.outputs import Outputs, with_values
+from gm.compare.outputs import Outputs
+from gm.compare.recorded import with_values
 from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.judge.passes import COMPARED_STEPS

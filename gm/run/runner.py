@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.outputs import Outputs, split
+from gm.compare.parameters import Weight
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
@@ -81,6 +82,7 @@ class Runner:
         self._move_inputs = move_inputs
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
+        self._weights = {name: Weight(each) for name, each in self.parts.state().items() if each.requires_grad}
         self.yields = False  # whether the model is a run of steps, which its first pass shows
 
     @property
@@ -260,6 +262,8 @@ class Runner:
                 )
         given = self.inputs.tensors()
         outputs = driver.outputs(value, given) if driver else split(value, self.options.rules, gradients, inputs=given)
+        if gradients:
+            outputs = outputs.with_weights(self._weights)
         if is_ordinary:
             inputs.hand_back()
         return value, odds.added_to(with_written(outputs, *changed))

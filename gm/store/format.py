@@ -16,7 +16,7 @@ import msgspec
 from gm.errors import StoreError
 from gm.schema import REFERENCE, Golden, Record, require_known_format, tensor_name
 from gm.store.consistency import flaw_in
-from gm.store.upgrade import as_in_a_file, upgraded
+from gm.store.upgrade import as_in_a_file, upgraded, with_weights
 
 Piece = bytes | memoryview
 
@@ -109,6 +109,8 @@ def decode(data: bytes, source: str) -> Golden:
         raise StoreError(f"{source} is damaged: its contents cannot be read ({error!r}).") from error
     if flaw:
         raise StoreError(f"{source} is damaged: {flaw}.")
+    if "weights" in tensors and record.has("gradient"):
+        return Golden(with_weights(record, tensors["weights"].float().tolist()), tensors)
     return golden
 
 

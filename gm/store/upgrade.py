@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from msgspec.structs import replace
@@ -14,24 +14,36 @@ _ROLES = {suffix: cast(Role, role) for role, suffix in SUFFIXES.items()}
 
 
 def upgraded(record: Record) -> Record:
-    return _throughout(record, lambda each: _LACKS.get(each.format, ()), _site_of)
+    def with_site(output: OutputRecord, own: Record) -> OutputRecord:
+        return replace(output, site=_site_of(output, own)) if output.is_beside or own.steps else output
+
+    return _throughout(record, with_site, lambda own: _LACKS.get(own.format, ()))
+
+
+def with_weights(record: Record, prints: Sequence[Sequence[float]]) -> Record:
+    """Each gradient with its parameter's fingerprint. `prints` are those of the record's `weights`."""
+    by_name = dict(zip(record.weights, map(tuple, prints), strict=False))
+
+    def with_weight(output: OutputRecord, _: Record) -> OutputRecord:
+        return replace(output, weight=by_name.get(output.site.name, ())) if output.site.role == "gradient" else output
+
+    return _throughout(record, with_weight, lambda own: own.lacks)
 
 
 def as_in_a_file(record: Record) -> Record:
     """A record that was read gives the bytes that it was read from."""
-    return _throughout(record, lambda _: (), lambda *_: RESULT)
+    return _throughout(record, lambda output, _: replace(output, site=RESULT, weight=()), lambda _: ())
 
 
 def _throughout(
-    record: Record, lacks: Callable[[Record], tuple[Lack, ...]], site_of: Callable[[OutputRecord, Record], Site]
+    record: Record, change: Callable[[OutputRecord, Record], OutputRecord], lacks: Callable[[Record], tuple[Lack, ...]]
 ) -> Record:
-    sites = ((output, site_of(output, record)) for output in record.outputs)
     return replace(
         record,
         lacks=lacks(record),
-        outputs=tuple(output if site is output.site else replace(output, site=site) for output, site in sites),
-        reference=record.reference and _throughout(record.reference, lacks, site_of),
-        under={precision: _throughout(each, lacks, site_of) for precision, each in record.under.items()},
+        outputs=tuple(change(output, record) for output in record.outputs),
+        reference=record.reference and _throughout(record.reference, change, lacks),
+        under={precision: _throughout(each, change, lacks) for precision, each in record.under.items()},
     )
 
 

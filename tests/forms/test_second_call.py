@@ -5,7 +5,7 @@ import torch
 from deep_cases import sums_16_bits_soundly, verdict
 
 import gm
-from gm.forms.second_call import with_other_values
+from gm.forms.second_call import left_as_they_are, with_other_values
 from gm.run.inputs import Inputs
 
 
@@ -24,11 +24,30 @@ def test_other_values_keep_to_what_a_model_may_assume():
     assert (new_boxes[:, :2] < new_boxes[:, 2:]).all() and torch.equal(new_masked.isinf(), masked.isinf())
 
 
-def test_whole_numbers_are_only_reordered():
-    tokens, offsets, mask = torch.tensor([[3, 9, 4]]), torch.tensor([0, 2, 3]), torch.tensor([[1, 1, 0]])
-    found = other(tokens, offsets, mask, tokens.float())
-    assert [each.tolist() for each in found] == [[[4, 3, 9]], [0, 2, 3], [[1, 1, 0]], [[4.0, 3.0, 9.0]]]
-    assert other(offsets)[0].tolist() == [3, 0, 2]
+def test_rotations_stay_rotations_and_whole_boxes_whole():
+    rotations = torch.linalg.qr(gm.randn(3, 3, 3)).Q
+    regions = torch.tensor([[0.0, 10, 20, 300, 400], [1, 50, 5, 60, 9]])
+    new_rotations, new_regions = other(rotations, regions)
+    assert torch.equal(new_rotations, rotations.roll(1, 0))
+    assert new_regions.tolist() == [[0, 20, 16, 240, 302], [1, 40, 9, 120, 107]]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([[7, 9, 1, 1], [0, 5, 2, 8]], [[6, 8, 1, 1], [0, 4, 2, 7]]),
+        ([0, 3, 7], [0, 2, 7]),
+        ([500], [499]),
+        (0.5, 0.375),
+        ([[1, 1, 0]], [[1, 1, 0]]),
+        ([2, 0, 1], [2, 0, 1]),
+    ],
+    ids=["padded tokens", "offsets", "a timestep", "a time", "a mask", "a permutation"],
+)
+def test_whole_numbers_keep_their_order_and_their_padding(given, expected):
+    tensors = torch.tensor(given), gm.randn(2)
+    assert other(*tensors)[0].tolist() == expected
+    assert left_as_they_are(dict(enumerate(tensors))) == [0] * (given == expected)
 
 
 def test_a_form_that_keeps_its_input_or_its_result_fails(check):
@@ -67,6 +86,24 @@ def with_gain(gain):
 
 gm.case(name="net", forms=[gm.Form("off", with_gain(1.03)), gm.Form("ok", traced)])(lambda: net(torch.bfloat16))""")
     assert (found["off"]["cause"], found["ok"]["status"]) == ("form", "pass") and found["ok"]["sees"] < 0.03
+
+
+@sums_16_bits_soundly
+def test_a_relu_excuses_no_wrong_gradient_at_16_bits(check):
+    found = check("""
+def patched(model, _):
+    def leaking(x):
+        y = x.relu()
+        return y + 0.25 * (y - y.detach()) if x.dtype == torch.bfloat16 else y
+
+    model[1].forward = leaking
+    return model
+
+@gm.case(backward=True, forms=gm.Form("patched", patched))
+def relu():
+    model = gm.seeded(nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 8)))
+    return model.bfloat16(), gm.randn(64, 32).bfloat16()""")
+    assert found["patched"]["cause"] == "form"
 
 
 @pytest.mark.parametrize("lost", ["[-1, -1]", "[:, :, 5]"], ids=["token", "channel"])

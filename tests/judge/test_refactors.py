@@ -5,6 +5,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from deep_cases import verdict
+from sandbox import another_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -50,6 +51,8 @@ def test_with_gradients(changed):
     case = changed(build, backward=True)
     for change in ("wrapped", "reentrant", "fused"):
         assert case.result(change, "--deep")["status"] == "pass", change
+    with another_torch("99.0"):  # its golden joins the revision, and needs no reason
+        assert case.use("fused").record().results[0]["status"] == "written"
     assert verdict(case.result("unused weight and a fault")) == ("fail", "model", "1.act")
     result = case.result("fused with a fault")
     assert (*verdict(result), result["differences"][0]["path"]) == ("fail", "model", "1.squash", "output")

@@ -88,6 +88,27 @@ def test_chaos_that_cannot_be_held_is_refused_unless_it_may_be_blunt(project, ch
     assert "steps are not checked" in changed(build, allow="blunt").recorded[0]["warnings"][0]
 
 
+def test_freezing_one_of_two_models_for_a_while_changes_nothing(changed):
+    def build(change):
+        first, second = (gm.seeded(nn.Linear(4, 4), seed=seed) for seed in range(2))
+
+        def train(x):
+            optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (second, first)]
+            for _ in range(2):
+                for optimizer, sign in zip(optimizers, (1, -1.001 if change == "fault" else -1), strict=True):
+                    second.requires_grad_(sign == 1 or not change)
+                    optimizer.zero_grad()
+                    (sign * second(first(x)).sin().mean()).backward()
+                    optimizer.step()
+                yield
+
+        return train, gm.randn(8, 4)
+
+    case = changed(build)
+    assert case.quickly("frozen", deep=True)["status"] == "pass"
+    assert place(case.quickly("fault")) == ("fail", "model", 0, "backward")
+
+
 def test_a_tipped_relu_is_a_tie_and_hides_no_later_fault(changed):
     def build(change):
         net = nn.Sequential(nn.Linear(1, 1), nn.ReLU())

@@ -233,7 +233,9 @@ def test_each_field_of_the_schema_is_set_in_a_fixture(stored):
             default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
             if getattr(value, field.name) != default:
                 unset.discard(f"{type(value).__name__}.{field.name}")
-    assert {schema.RelativeError, schema.Stamp, schema.Former} <= kinds and not unset
+    assert {schema.RelativeError, schema.Stamp, schema.Former} <= kinds and unset == {
+        "OutputRecord.weight"
+    }  # nor is that
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,48 @@ def sampler_rounded_late():
     return sample, gm.randn(4, 16)
 
 
+@run("precision", None, "update", "(state in float32)")
+def average_rounded():
+    """The loop alone holds it."""
+    model, data = perceptron()
+
+    def train(x, y):
+        average = model[0].weight.detach().clone()
+        optimizer = optim.SGD(model.parameters(), 0.01)
+        for _ in range(3):
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            average = average.lerp(model[0].weight.detach(), 0.1).to(BF16 if FAULT else x.dtype).float()
+            yield average.mean()
+
+    return train, data
+
+
+@run("precision", None, "backward", "GradScaler", since=(2, 4), precisions="fp16")
+def scale_never_lowered():
+    model, data = perceptron()
+
+    def train(x, y):
+        optimizer = optim.SGD(model.parameters(), 0.01)
+        scaler = torch.amp.GradScaler(x.device.type, 2.0**20, backoff_factor=0.99 if FAULT else 0.25)
+        for _ in range(10):
+            loss = F.mse_loss(model(x).float(), y)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            yield loss
+
+    return train, data
+
+
+@run()
+def unfreezing():
+    model, data = perceptron()
+    model[0].requires_grad_(False)
+    return training(model, lambda each: optim.SGD(each, 0.1), 4, lambda step: model.requires_grad_()), data
+
+
 @run("model", 0, "update", "model.0.weight")
 def beside_its_average():
     model, data = perceptron()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import with_values
+from gm.compare.recorded import with_values
 from gm.environment.flags import STRICT
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.source import Conditions, Perturbation

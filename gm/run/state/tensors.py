@@ -12,7 +12,7 @@ from gm.tensors.kinds import WORDS, copy_on, is_dense
 
 
 class Tensors:
-    """The values of parameters, buffers and the tensors in other objects, and their gradients.
+    """The values of parameters, buffers and the tensors in other objects, their gradients, and which are frozen.
 
     Parameters are large and rarely change, so unless `copy_parameters` is set they are only summed: a change to them
     is then seen, and cannot be undone.
@@ -29,6 +29,7 @@ class Tensors:
         copied = ((name, t) for name, t in self._tensors.items() if copy_parameters or not isinstance(t, nn.Parameter))
         self._copies = {name: copy_on(t, t.device) for name, t in copied if name in self._sums}
         self._grads = [(t, None if t.grad is None else t.grad.clone()) for t in self._tensors.values() if t.is_leaf]
+        self._trained = [(tensor, tensor.requires_grad) for tensor, _ in self._grads]
         others = (*parts.loose.values(), *self._unnamed.values())
         buffers = {id(buffer) for module in parts.modules().values() for buffer in module._buffers.values()}
         self._free = {id(t) for t in others if not isinstance(t, nn.Parameter)} - buffers  # these need no waiver
@@ -53,6 +54,9 @@ class Tensors:
         for name in self._changed():
             if name in self._copies:
                 _overwrite(self._tensors[name], self._copies[name])
+        for tensor, was_trained in self._trained:
+            if tensor.is_leaf and tensor.requires_grad != was_trained:
+                tensor.requires_grad_(was_trained)
         for tensor, grad in self._grads:
             if tensor.grad is not None or grad is not None:
                 tensor.grad = None if grad is None else grad.clone()

@@ -35,7 +35,7 @@ class Prints:
     columns: tuple[Column, ...]  # in the order in which a step computes them
     values: Tensor  # [step, column, projection]; zero where a step has no such thing
     sizes: Mapping[str, float]  # about the norm of each tensor that the model holds
-    losses: Sequence[tuple[int, float]] = ()  # each number that was differentiated, with its step
+    losses: Sequence[tuple[int, int, float]] = ()  # each number that was differentiated, after its step and round
 
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
@@ -86,7 +86,7 @@ class Recorder(Follower):
         self._row: dict[Column, Tensor] = {}
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
-        self._losses: list[tuple[int, Tensor]] = []
+        self._losses: list[tuple[int, int, Tensor]] = []
         self._round, self._may_update = 0, False
         self._take_updates()
 
@@ -109,7 +109,7 @@ class Recorder(Follower):
         with unobserved():
             for root in (each for each in tensors_in(roots) if each.numel() == 1 and has_memory(each)):
                 self._losses.append(
-                    (self.progress.step, widened(self.values.of(root).detach()).real / self.progress.scale)
+                    (self.progress.step, self._round, widened(self.values.of(root).detach()).real / self.progress.scale)
                 )
 
     def close_round(self) -> None:
@@ -163,7 +163,7 @@ class Recorder(Follower):
         is_used = values.ne(0).any(2).any(0).tolist()
         used = (column for column, place in self._places.items() if is_used[place])
         columns = sorted(used, key=lambda column: column.order)
-        losses = [(step, float(loss)) for step, loss in self._losses]
+        losses = [(step, round, float(loss)) for step, round, loss in self._losses]
         sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
         return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses)
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import msgspec
 
 from gm.compare.comparators.custom import Custom
-from gm.compare.outputs import Output, as_recorded, stored_outputs
+from gm.compare.outputs import Output, stored_outputs
+from gm.compare.recorded import as_recorded
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current
 from gm.judge.ties import tipped_in

@@ -12,6 +12,7 @@ import msgspec
 from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
+from gm.compare.recorded import as_recorded
 from gm.errors import Refusal, StoreError
 from gm.fallback import holder_of
 from gm.key import Key, Precision, is_coarser
@@ -166,7 +167,8 @@ class Disagreement:
 def disagreement_with(verdict: Verdict, deeply: Deeply | None = None) -> Disagreement:
     """Compare a result with the stored baseline too, so that small drifts cannot add up unseen."""
     selection, entry, baseline = verdict.selection, verdict.subject.baseline, verdict.subject.baseline_golden
-    selected = _disagreement(selection.entry.meta.md5 if selection else "", baseline, verdict.differences, verdict.deep)
+    md5, is_moved = selection.entry.meta.md5 if selection else "", _is_rearranged(verdict.outputs, verdict.golden)
+    selected = _disagreement(md5, baseline, verdict.differences, verdict.deep, is_moved)
     if entry is None or baseline is None or (selection and selection.entry == entry):
         return selected
     return disagreement_with_baseline(verdict, baseline, entry.meta.md5, deeply).joined(selected)
@@ -182,14 +184,22 @@ def disagreement_with_baseline(verdict: Verdict, baseline: Golden, md5: str, dee
         on_another_cpu = entry is not None and entry.meta.md5 == md5 and is_from_another_cpu(entry, verdict.key)
         expected = Expectation(baseline, precision, own.golden if own and is_known else None, on_another_cpu)
         deep = deeply(expected, differences)
-    return _disagreement(md5, baseline, differences, deep)
+    return _disagreement(md5, baseline, differences, deep, _is_rearranged(verdict.outputs, baseline))
+
+
+def _is_rearranged(outputs: Outputs, golden: Golden | None) -> bool:
+    """Whether gradients are compared in another layout than their own, which takes the weights to show."""
+    if golden is None or not golden.record.has("gradient"):
+        return False
+    return any(
+        output is not outputs.by_path.get(output.path) for output in as_recorded(outputs, golden) if output.weight
+    )
 
 
 def _disagreement(
-    md5: str, baseline: Golden | None, differences: Sequence[Difference], deep: DeepVerdict | None
+    md5: str, baseline: Golden | None, differences: Sequence[Difference], deep: DeepVerdict | None, is_rearranged: bool
 ) -> Disagreement:
     if disagrees(differences, deep):
         return Disagreement((md5,), baseline, differences, deep)
-    return Disagreement(
-        (), baseline, differences, deep, (md5,) if deep and (deep.tie or deep.excuses or deep.slack > 1) else ()
-    )
+    is_by_experiment = is_rearranged or (deep and (deep.excuses or deep.slack > 1))
+    return Disagreement((), baseline, differences, deep, (md5,) if is_by_experiment else ())
