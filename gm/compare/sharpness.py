@@ -25,5 +25,5 @@ def sees(golden: Golden, precision: Precision, outputs: Outputs, *, ignore_faint
     for expected in stored_outputs(golden, metrics_of(outputs)):
         limit = limit_for(own.by_path.get(expected.path, expected), expected, precision)
         found[expected.path] = least_failing(expected, limit, ignore_faint=ignore_faint)
-    whole = (output.path for output in outputs if output.path not in own.by_path)  # a list that the golden has by item
+    whole = (o.path for o in outputs if o.path not in own.by_path and not o.is_beside)  # lists that it has by item
     return found | {path: max((found[item] for item in found.keys() - outputs.by_path), default=0.0) for path in whole}

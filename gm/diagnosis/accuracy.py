@@ -77,7 +77,7 @@ def _in_a_step(runner: Runner, fault: Fault) -> Explanation:
     name, step, error = fault.site.name, fault.site.step, fault.error.rms
     off = f"{error:.2g} of its size from" if error < 1 else "far from"
     if name == SKIPPED:
-        what = f"By step {step}, gradients have overflowed {error:.0f} times (limit {fault.limit.rms:.0f})"
+        what = f"By step {step}, gradients have overflowed {error:.0f} times (limit {int(fault.limit.rms)})"
         return Explanation(
             "precision", "GradScaler", f"{what}, and such steps are skipped. Look at how the scale is lowered."
         )

@@ -16,7 +16,7 @@ from gm.compare.differences import failures, is_identical, metrics_of
 from gm.compare.expectation import Expectation
 from gm.compare.kernel import clipped
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.compare.recorded import as_recorded
+from gm.compare.recorded import as_recorded, with_values
 from gm.environment.flags import Flags
 from gm.forms.budget import doubts, spent
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
@@ -38,6 +38,7 @@ from gm.run.blame import brief, is_theirs
 from gm.schema import Golden
 
 _SECOND_BUDGET = 2  # times the budget, which was set for the first inputs, as a quantiser's ranges may have been
+_UNMOVED_BUDGET = 0.1  # of the budget: a change of that size moves some element by a step of its quantiser
 _NO_GRADIENTS = "The form's output is outside of autograd, so its gradients were not checked."
 _ONLY_ONCE = "The other values that gm made for the inputs do not suit the model, so the form was called only once."
 _KEPT = "gm has no other values for {}, so a form that keeps that from its conversion would pass."
@@ -93,9 +94,12 @@ def _also_with_other_values(verdict: FormVerdict, runs: FormRuns, second: Condit
     """An engine may keep an input, a branch or a buffer from its conversion or from its first call."""
     golden, precision = runs.beside(second, runs.covered(passed.expected.golden)), passed.expected.precision
     if budget := runs.engine.form.budget:
-        found = runs.compare(
-            second, golden, functools.partial(spent, precision=precision, budget=_SECOND_BUDGET * budget)
-        )
+        first, other = (runs.outputs(runs.products(each))[0] for each in (replace(second, is_second=False), second))
+        judge = functools.partial(spent, precision=precision, budget=_SECOND_BUDGET * budget)
+        found = runs.compare(second, golden, judge)
+        if not found.failed and is_identical(other, with_values(golden, first)):  # then nor may the eager model move
+            eager = runs.of_eager(replace(second, is_second=False))
+            found = replace(found, by_rank=[spent(eager, golden, precision, _UNMOVED_BUDGET * budget)])
     else:
         found = runs.compare(second, golden, functools.partial(failures, precision=precision, check_dtypes=False))
         if found.failed and passed.deep is not False:

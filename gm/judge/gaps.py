@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from gm.compare.bounds import FINE_FACTOR
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import metrics_of
 from gm.compare.expectation import Expectation
@@ -50,7 +51,7 @@ def _limit_for(gap: Gap) -> float:
     """A 16-bit weight that is rounded from a master copy is one rounding off. The margin is for what adds up."""
     if gap.site.name == SKIPPED:
         return _MORE_SKIPS[0] * gap.share + _MORE_SKIPS[1]
-    margin = _STEP_MARGINS[gap.site.phase if gap.site.role != "result" else "forward"]
+    margin = FINE_FACTOR if gap.site.role == "result" else _STEP_MARGINS[gap.site.phase]  # state may be one number
     return gap.unit + max(margin * (gap.share - gap.unit), _ONE_MORE * gap.unit)
 
 

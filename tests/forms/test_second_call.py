@@ -60,7 +60,7 @@ def cached(model, _):
     results = []
     return lambda tokens: (results or results.append(model(tokens)) or results)[0]
 
-forms = [gm.Form("stale", stale), gm.Form("cached", cached), gm.Form("lossy", stale, budget=0.05)]
+forms = [gm.Form("stale", stale), gm.Form("cached", cached), gm.Form("lossy", stale, budget=0.9)]
 gm.case(name="net", forms=[*forms, gm.Form("ok", traced)])(lambda: net())""")
     assert [found[name]["cause"] for name in ("stale", "cached", "lossy", "ok")] == ["form"] * 3 + [None]
     assert "second call" in found["cached"]["diagnosis"]["summary"]
