@@ -23,7 +23,7 @@ from gm.tensors.kinds import comparable, is_inexact, widened
 
 _BY_POSITION = ("elementwise", "masked", "sketch")  # comparators whose fields line up element by element
 _LOSSLESS = 1e-6  # an RMS error that float32's own rounding explains
-_PART_BUDGETS = 8  # times the budget: under int8 and int4 weights, the worst row was under 3 times the whole's error
+_PART_BUDGETS = 8  # times the budget: with int8 or int4 weights, that of three models was 1.5 to 4.5 times the whole's
 _MOST_OF_A_PART = 0.75  # of its size, so that one which is lost fails under any usual budget
 _LEAST_IN_A_PART = 4  # elements
 _DEVIATIONS = 4  # rows are matched under a limit for each element, and 1 normal error in 16,000 exceeds 4 RMS

@@ -25,7 +25,7 @@ from gm.schema import Accuracy, Phase
 # Of the RMS. Rounding took the sweep's outputs at most 1.1% from float64 at tf32 and fp16, and 8.1% at bf16.
 _NO_ROUNDING = {False: 0.01, True: 0.15}  # by whether the model computes with fewer bits than float32
 _MARGIN = 3  # times: other kernels change a gap by a factor of 2 at most
-# Times a step's recorded gap. That of a sensitive module varies by a factor of 4, and that of a weight by less than 2.
+# Times a step's recorded gap. That of a sensitive module varies by a factor of 4. A weight's sums many roundings.
 _STEP_MARGINS: dict[Phase, int] = {"forward": 8, "backward": 8, "update": 4}
 _ONE_MORE = 1.1  # roundings: weight decay and the step are two writes where a fused kernel makes one
 _MORE_SKIPS = (

@@ -1,0 +1,93 @@
+"""What the exact results of a real pass's operators would add to each of its tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.judge.errors import is_judged
+from gm.judge.modules import starts_anew
+from gm.judge.operators import exact_results, has_one_right_result
+from gm.run.decisions import kind_of
+from gm.run.formulas.defaults import with_own_defaults
+from gm.run.operators import Call
+from gm.run.stream import Proceed
+from gm.tensors.kinds import has_memory, is_narrow, widened, without_repeats
+from gm.tensors.storages import ByStorage, storage_of
+
+
+@dataclass(slots=True)
+class Residue:
+    values: Tensor  # mirrors a storage, element by element
+    dtype: torch.dtype  # of that storage
+    epoch: int  # operators of another take the tensor to be exact
+    depth: int = 0  # how many operators in a row it has come through
+    step: int = 0  # that has last written or measured it
+    largest: Tensor | None = None  # the norm of the state that it has come from
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class Residues:
+    """The result of a draw, a decision or a softmax has none, and neither has one that gm cannot compute exactly."""
+
+    def __init__(self) -> None:
+        self._table = ByStorage[Residue]()
+
+    def get(self, tensor: Tensor, epoch: int | None = None) -> Residue | None:
+        found = self._table.get(tensor) if is_narrow(tensor) and has_memory(tensor) else None
+        if found is None or found.dtype != tensor.dtype or epoch not in (None, found.epoch):
+            return None
+        return found if len(found.values) * tensor.element_size() == storage_of(tensor).nbytes() else None
+
+    def forget(self, tensor: Tensor, epoch: int | None = None) -> None:
+        if residue := self.get(tensor, epoch):
+            without_repeats(residue.of(tensor)).zero_()
+
+    def error_and_size(self, tensor: Tensor, epoch: int) -> Tensor:
+        """The norms of its residue and of its exact value."""
+        real, residue = widened(tensor.detach()), self.get(tensor, epoch)
+        error = widened(residue.of(tensor)) if residue else real.new_zeros(())
+        return torch.stack([torch.linalg.vector_norm(error), torch.linalg.vector_norm(real + error)])
+
+    def follow(self, call: Call, proceed: Proceed, epoch: int, step: int) -> Any:
+        """Make a call, and give its results their residues."""
+        given = call.tensors()[: 1 if kind_of(call) == "gate" else None]  # a gate takes the real decision
+        found = [(tensor, residue) for tensor in given if (residue := self.get(tensor, epoch))]
+        exact = []
+        if _has_exact(call) and (found or call.operator.kind != "lookup"):
+            wide = {id(tensor): widened(tensor) + widened(residue.of(tensor)) for tensor, residue in found}
+            exact = exact_results(with_own_defaults(call).map(lambda value: wide.get(id(value), value)))
+        result, depth = proceed(call), 1 + max((residue.depth for _, residue in found), default=0)
+        for at, real in enumerate(call.results_of(result)):
+            if not is_judged(real) or not is_narrow(real) or real.is_complex():
+                continue
+            if at >= len(exact) or exact[at].shape != real.shape or exact[at].is_complex():
+                self.forget(real)
+                continue
+            before = (residue.largest for tensor, residue in found if tensor.shape == real.shape)
+            largest, own = next((each for each in before if each is not None), None), self._keep(real, exact[at], epoch)
+            own.depth, own.step, own.largest = max(depth, own.depth), step, largest
+        return result
+
+    def _keep(self, real: Tensor, exact: Tensor, epoch: int) -> Residue:
+        residue = self.get(real, epoch)
+        if residue is None:
+            count = storage_of(real).nbytes() // real.element_size()
+            with torch.inference_mode(False):
+                residue = Residue(torch.zeros(count, dtype=torch.float32, device=real.device), real.dtype, epoch)
+            self._table.set(real, residue, 4 * count)
+        if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
+            residue.of(real).copy_((widened(exact) - widened(real).to(exact.device)).float().nan_to_num_(0, 0, 0))
+        return residue
+
+
+def _has_exact(call: Call) -> bool:
+    if call.operator.kind in ("blank", "random") or kind_of(call) not in (None, "gate") or starts_anew(call):
+        return False
+    given = call.tensors()
+    return has_one_right_result(call) and any(map(is_narrow, given)) and all(map(has_memory, given))
