@@ -14,7 +14,6 @@ NO_ODDS = (
 NO_GAPS = "The golden does not say how each step rounded, so lost accuracy could pass. `gm regenerate` adds that."
 ONLY_YIELDS = "Without a run in float64, only what the run yields is checked, and not its gradients and weights."
 SKETCHED = " It keeps a sketch, which sees less than the whole tensor would."  # ends a warning of bluntness
-PULL = "DVC tracks a file that is not here."  # starts the last line of the error that this causes
 _REMEDIES: dict[Waiver, str] = {
     "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",
     "vacuous": (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -99,6 +99,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     cause: Cause | Waiver | Obstacle | None = None
     where: str | None = None
     message: str | None = None
+    problem: str | None = None  # for an error: what went wrong, where that is not how `message` starts
     test: str | None = None
     key: Key | None = None
     golden_key: Key | None = None
@@ -126,12 +127,32 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     def failed(self) -> bool:
         return self.status in ("fail", "missing", "error", "refused") or self.needs is not None
 
+    @property
+    def in_one_line(self) -> str:
+        return (self.problem or self.message or "").strip().partition("\n")[0]
+
     def strictly(self) -> Result:
         """The result under `--strict`, where a golden that was left unchecked fails."""
         return msgspec.structs.replace(self, status="fail") if self.unchecked else self
 
+    def reworded(self, change: Callable[[str], str]) -> Result:
+        message, problem = (text and change(text) for text in (self.message, self.problem))
+        return msgspec.structs.replace(self, message=message, problem=problem, warnings=tuple(map(change, self.warnings)))
+
     def warned(self, *warnings: str) -> Result:
         return msgspec.structs.replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+
+
+class ErrorText(Value, frozen=True):
+    """The `message` and the `problem` of an error's result."""
+
+    message: str
+    problem: str | None = None
+
+    def result(self, case: str, precision: Precision | None = None, test: str | None = None) -> Result:
+        return Result(
+            case=case, test=test, precision=precision, status="error", message=self.message, problem=self.problem
+        )
 
 
 def not_checked(case: str, test: str | None, why: Unchecked | None, message: str) -> Result:

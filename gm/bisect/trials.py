@@ -11,7 +11,7 @@ from gm.bisect.search import Boundary, Verdict
 from gm.bisect.values import Bisection, BisectListener, RunReport
 from gm.errors import UsageError
 from gm.key import Precision
-from gm.result import Result
+from gm.result import ErrorText, Result
 
 _Check = tuple[str, Precision | None, str | None]  # a case, at a precision, in a form
 _NOT_MADE = "It does not make this check: the case, its test, its precision or its form is absent there."
@@ -115,12 +115,12 @@ class Trials:
     def _note(self, point: str, verdict: Verdict, results: Sequence[Result], runs_left: int) -> None:
         self.verdicts[point] = verdict
         if verdict == "skip":
-            self.reasons[point] = _reason(results)
+            self.reasons[point] = _obstacle(results).problem or ""
         self.listener.ran(RunReport(self.history.title(point), verdict, self.reasons.get(point, ""), runs_left))
 
     def _unusable(self, flag: str, point: str, results: Sequence[Result]) -> UsageError:
         title = self.history.title(point)
-        return UsageError(f"The case cannot run at {flag}, {title}. Give another {flag}.\n{_reason(results)}")
+        return UsageError(f"The case cannot run at {flag}, {title}. Give another {flag}.\n{_obstacle(results).message}")
 
 
 def _runs_for(suspects: int) -> int:
@@ -136,8 +136,6 @@ def _named(results: Sequence[Result]) -> str:
     return ", ".join(f"{r.case} ({', '.join(filter(None, [r.precision, r.form]))})" for r in results)
 
 
-def _reason(results: Sequence[Result]) -> str:
-    """Without the advice of a lane, which is about a folder that is gone."""
+def _obstacle(results: Sequence[Result]) -> ErrorText:
     unfinished = sorted((r for r in results if r.status not in ("pass", "fail")), key=lambda r: not r.failed)
-    lines = next((result.message for result in unfinished if result.message), _NOT_MADE).splitlines()
-    return "\n".join(line for line in lines if not line.startswith(("log: ", "Nothing was written", "To check what")))
+    return next((ErrorText(r.message, r.in_one_line) for r in unfinished if r.message), ErrorText(_NOT_MADE, _NOT_MADE))

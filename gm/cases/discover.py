@@ -19,6 +19,7 @@ from gm.cases.tracked import pull_hint
 from gm.config import Project
 from gm.errors import GmError
 from gm.names import folder_name
+from gm.result import ErrorText
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _HINT = "__gm_hint__"  # set on an error while its relative paths can still be read
@@ -27,7 +28,7 @@ _HINT = "__gm_hint__"  # set on an error while its relative paths can still be r
 @dataclass
 class Discovery:
     cases: dict[str, Case] = field(default_factory=dict)
-    errors: dict[str, str] = field(default_factory=dict)  # by file, or by a name that two cases share
+    errors: dict[str, ErrorText] = field(default_factory=dict)  # by file, or by a name that two cases share
 
 
 def discover(project: Project) -> Discovery:
@@ -81,15 +82,17 @@ def working_in(root: Path | None) -> Iterator[None]:
         os.chdir(before)
 
 
-def user_traceback(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> ErrorText:
     """The traceback without gm's own frames, unless they are all that there is."""
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith((_PACKAGE, contextlib.__file__))]
     if isinstance(error, GmError):
-        return str(error) + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else "")
+        return ErrorText(str(error) + (f"\n  at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""))
     if theirs or isinstance(error, SyntaxError):
         report.stack = traceback.StackSummary.from_list(theirs)
-    return "\n".join(filter(None, ["".join(report.format()).rstrip(), getattr(error, _HINT, None) or pull_hint(error)]))
+    hint = getattr(error, _HINT, None) or pull_hint(error)
+    raised = next(line for line in report.format_exception_only() if not line.startswith(" "))  # as source lines do
+    return ErrorText("\n".join(filter(None, ["".join(report.format()).rstrip(), hint])), hint or raised.strip())
 
 
 def _add(found: Discovery, case: Case, project: Project) -> None:
@@ -97,7 +100,7 @@ def _add(found: Discovery, case: Case, project: Project) -> None:
     is_reimport = first.place == case.place and first.origin is not case.origin
     if first.build is not case.build and not is_reimport:
         places = " and ".join(f"{project.show(Path(file))}:{line}" for file, line in (first.place, case.place))
-        found.errors[case.name] = f"Two cases are named {case.name!r}, at {places}. Give one another `name`."
+        found.errors[case.name] = ErrorText(f"Two cases are named {case.name!r}, at {places}. Give one another `name`.")
     if case.name in found.errors:
         del found.cases[case.name]
 

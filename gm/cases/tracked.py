@@ -11,7 +11,6 @@ from pathlib import Path
 
 from gm.config import Project
 from gm.errors import GmError
-from gm.remedies import PULL
 from gm.store.dvc_outputs import LOCK, outputs_of
 
 _WORDS = 200  # of a message: libraries name the file in their first sentences
@@ -26,7 +25,7 @@ def pull_hint(error: BaseException) -> str | None:
             if not path.exists() and (tracked := next(filter(_is_tracked, (path, *path.parents[:-1])), None)):
                 project = Project.search()
                 name = shlex.quote(os.path.relpath(tracked, project.root if project else None))
-                return f"{PULL} In your project's root, run: dvc pull {name}"
+                return f"DVC tracks a file that is not here. In your project's root, run: dvc pull {name}"
     return None
 
 

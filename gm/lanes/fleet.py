@@ -67,7 +67,8 @@ def run_lanes(
                     for run in reversed(runs):
                         ending.callback(step, run)
         if all(run.refusal for run in runs) and not any(taken.values()):
-            raise UsageError("\n".join(dict.fromkeys(str(run.refusal) for run in runs)) + "\nNothing was written.")
+            refusals = dict.fromkeys(str(run.refusal) for run in runs)
+            raise UsageError("\n".join([*refusals, *["Nothing was written."] * (not placement.is_scratch)]))
         for run in runs:
             gather(run)
     return [result for run in runs for result in run.in_order(taken[run])]

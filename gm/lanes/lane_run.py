@@ -54,6 +54,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         tell: Callable[[str], None],
     ) -> None:
         self._store, self._target, self._code, self._tell = store, target, code, tell
+        self._is_scratch = placement.is_scratch
         self._order = _order(store, target, request, placement, code)
         name = f"{folder_name(target.name or 'here')}-{time.strftime('%Y%m%d-%H%M%S')}-{digest(os.urandom(8))[:4]}"
         self._run = RunFolder(code.parent / "runs" / name)
@@ -183,16 +184,16 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
             if outcome is None:
                 lost += group.cases
             elif outcome.cut:
-                ending = f"{self._rerun(group.cases)}\nlog: {self._log(shard)}"
-                results += [self._error(result.case, f"{result.message}\n{ending}") for result in outcome.results]
+                ending = self._advice(self._rerun(group.cases), f"log: {self._log(shard)}")
+                results += [self._error(result.case, f"{result.message}{ending}") for result in outcome.results]
             else:
                 results += outcome.results
                 self._kept += outcome.kept
         if not lost:
             return results
         ending = f"Shard {shard} of {len(self._numbers)} {self._endings[shard]}"
-        told = f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}\n{self._rerun(lost)}"
-        others = (self._error(case, f"{ending}.\nlog: {self._log(shard)}") for case in lost[1:])
+        told = f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}{self._advice(self._rerun(lost))}"
+        others = (self._error(case, f"{ending}." + self._advice(f"log: {self._log(shard)}")) for case in lost[1:])
         return [*results, self._error(lost[0], told), *others]
 
     def _read_work_lists(self) -> None:
@@ -208,6 +209,9 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         known = {shard: found for shard, found in self._work_lists.items() if found.shares}
         first = next(iter(known.values()), None)
         return [known.get(shard, first).shares[shard - 1] for shard in self._numbers] if first else []
+
+    def _advice(self, *lines: str) -> str:
+        return "" if self._is_scratch else "".join(f"\n{line}" for line in lines)
 
     def _rerun(self, cases: Sequence[str]) -> str:
         if self._order.request.policy.records:
@@ -228,7 +232,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         except OSError:
             return f"It left no log at {self._log(shard)}: it never started, or does not see that folder."
         telling = [line for line in lines if line.strip() and not line.startswith("submitit INFO")]
-        return "\n".join([*telling[-LOG_LINES:], f"log: {self._log(shard)}"])
+        return "\n".join(telling[-LOG_LINES:]) + self._advice(f"log: {self._log(shard)}")
 
     def _refuse(self, reason: str) -> None:
         name = self._target.name

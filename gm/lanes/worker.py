@@ -127,11 +127,7 @@ def _stamp(results: list[Result], checkout: Checkout, pending: Pending) -> None:
 
 def _renamed(result: Result, folder: str, callers: str) -> Result:
     """The caller moves the script, so what is said of it names the caller's folder."""
-    return msgspec.structs.replace(
-        result,
-        message=result.message and result.message.replace(folder, callers),
-        warnings=tuple(warning.replace(folder, callers) for warning in result.warnings),
-    )
+    return result.reworded(lambda text: text.replace(folder, callers))
 
 
 def _device(order: Order, shard: int) -> torch.device:

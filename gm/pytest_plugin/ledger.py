@@ -16,7 +16,7 @@ from gm.errors import GmError
 from gm.names import matches
 from gm.pytest_plugin.audit import Audit
 from gm.pytest_plugin.summary import summary
-from gm.result import Result, Status, not_checked
+from gm.result import ErrorText, Result, Status, not_checked
 from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.project.size import size_hint
@@ -143,8 +143,8 @@ class Ledger:
         self._results += [result.strictly() for result in found] if self._is_strict else found
         self._tell_parent(results)
 
-    def note_error(self, name: str, text: str) -> None:
-        self.receive(msgspec.json.encode([Result(case=name, precision=None, status="error", message=text)]).decode())
+    def note_error(self, report: pytest.CollectReport) -> None:
+        self.receive(msgspec.json.encode([_error_text(report).result(report.nodeid)]).decode())
 
     def note_turn(self, item: pytest.Item, *, has_ended: bool) -> None:
         self._tell_parent(msgspec.json.encode(Turn(self.test_id(item), has_ended)).decode())
@@ -227,7 +227,12 @@ class Ledger:
             return [self._audit.skipped(case, test, stop) for case in cases]
         if has_failed_check or not self._from_parent:
             return [not_checked(case, test, None, "its test failed before this check") for case in cases]
-        return [
-            Result(case=case, test=test, precision=None, status="error", message=stop.longreprtext)
-            for case in cases or [test]
-        ]
+        return [_error_text(stop).result(case, test=test) for case in cases or [test]]
+
+
+def _error_text(report: pytest.TestReport | pytest.CollectReport) -> ErrorText:
+    """Of a file that does not import, pytest gives only text, in which it marks the exception."""
+    text, crash = report.longreprtext, getattr(report.longrepr, "reprcrash", None)
+    marked = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
+    raised = crash.message if crash else next(reversed(marked), None)
+    return ErrorText(text, getattr(report, "gm_hint", raised))

@@ -93,7 +93,7 @@ class Session:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if self.request_file and report.failed and not self._is_worker:
-            self.ledger.note_error(report.nodeid, report.longreprtext)
+            self.ledger.note_error(report)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -129,6 +129,7 @@ class Session:
 
             if hint := pull_hint(call.excinfo.value):
                 report.longrepr.addsection("gm", hint)  # type: ignore[union-attr]
+                report.gm_hint = hint  # type: ignore[attr-defined]
         if self._is_in_use and (results := self.ledger.close_phase(item, report)):
             setattr(report, _RESULTS_ATTRIBUTE, results)
         return report

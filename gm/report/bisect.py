@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from gm.bisect.values import Bisection, RunReport
 from gm.report.text import message
 
-_EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Exit)\b")
+
 
 
 def run_line(run: RunReport) -> str:
@@ -30,6 +28,4 @@ def bisection_lines(found: Bisection) -> list[str]:
 
 
 def _because(reason: str) -> str:
-    """One line of it: a traceback's exception, else the first."""
-    lines = [line.removeprefix("E ").strip() for line in reason.splitlines()]
-    return f": {next(filter(_EXCEPTION.match, reversed(lines)), lines[0])}" if lines else ""
+    return f": {reason}" if reason else ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gm.remedies import PULL
 from gm.report import commands
 from gm.report.text import Line, printable
 from gm.result import Result
@@ -43,10 +42,7 @@ def title_of(result: Result) -> str:
     if result.unchecked:
         return f"not checked: {result.message}"
     if result.status == "error":
-        raised = [line for line in (result.message or "").splitlines() if line.strip() and not line.startswith("log: ")]
-        by_pytest = [line[1:].strip() for line in raised if line.startswith("E ")]
-        pulls = [line for line in raised if line.startswith(PULL)]
-        return "could not run: " + next(iter([*pulls, *by_pytest, *raised[-1:]]), "").strip()
+        return f"could not run: {result.in_one_line}"
     if result.cause is None:
         return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
     found = result.diagnosis

@@ -46,9 +46,7 @@ def _test(result: Result, suite: str) -> Element:
 
 
 def _summary(result: Result) -> str:
-    """A traceback ends with what was raised."""
-    lines = (result.message or "").strip().splitlines()
-    return lines[-1] if lines and not result.cause else headline(result)
+    return result.in_one_line if result.message and not result.cause else headline(result)
 
 
 def _text(text: str) -> str:

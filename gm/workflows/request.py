@@ -61,6 +61,7 @@ class Placement(Value, frozen=True):
     all_lanes: bool = False
     jobs: int | None = None  # None for this process, or for as many workers as a lane sets
     timeout: float | None = None  # minutes for one case
+    is_scratch: bool = False  # the project's folder is about to be removed, so no advice may lead there
 
     @property
     def names_lanes(self) -> bool:

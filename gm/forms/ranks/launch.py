@@ -16,6 +16,7 @@ from gm.errors import GmError
 from gm.forms.execute import Product
 from gm.forms.ranks import mishaps
 from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, RankSetup, receive, send
+from gm.result import ErrorText
 
 _DEFAULT_SECONDS = 600  # for one job, as NCCL allows one collective
 _SHARE_OF_TIME = 0.75  # of what `--timeout` has left: the rest is for the report, and for the case's other forms
@@ -25,6 +26,10 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 class RankError(GmError):
     """A rank raised, died or hung."""
+
+    def __init__(self, text: ErrorText) -> None:
+        super().__init__(text.message)
+        self.text = text
 
 
 class Ranks:

@@ -7,27 +7,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gm.forms.ranks.protocol import Folder, receive
+from gm.result import ErrorText
 
 _LINES = 20  # enough for a short traceback
 _PLUMBING = (str(Path(__file__).parents[2] / "_")[:-1], "/multiprocessing/", "<frozen ", "runpy.py")
 _COLLECTIVES = "/torch/distributed/"
 
 
-def ending(folder: Folder, count: int) -> str:
+def ending(folder: Folder, count: int) -> ErrorText:
     """A death comes first, since it makes the other ranks raise. Else it is the rank that raised first."""
     if folder.death.exists():
         rank, code = receive(folder.death)
         how = f"ended with exit code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
-        return "\n".join([f"Rank {rank} of {count} {how}.", *_tail(folder.log(rank)), *_stack(folder, rank)])
-    errors = sorted((*receive(folder.error(rank)), rank) for rank in range(count) if folder.error(rank).exists())
+        return ErrorText("\n".join([f"Rank {rank} of {count} {how}.", *_tail(folder.log(rank)), *_stack(folder, rank)]))
+    errors = [(*receive(folder.error(rank)), rank) for rank in range(count) if folder.error(rank).exists()]
     if not errors:
-        return "\n".join(["The launcher of the ranks ended.", *_tail(folder.log(None))])
-    _, text, first = errors[0]
+        return ErrorText("\n".join(["The launcher of the ranks ended.", *_tail(folder.log(None))]))
+    _, text, first = min(errors, key=lambda each: each[0])
     same = sorted(rank for _, other, rank in errors if other == text)
-    return f"Rank {first} of {count} raised{', as did all the others' * (len(same) == count)}:\n{text}"
+    raised = f"Rank {first} of {count} raised{', as did all the others' * (len(same) == count)}:"
+    return ErrorText(f"{raised}\n{text.message}", text.problem or text.message)
 
 
-def hang(folder: Folder, busy: Sequence[int], count: int, seconds: float) -> str:
+def hang(folder: Folder, busy: Sequence[int], count: int, seconds: float) -> ErrorText:
     """Ranks that wait in a collective come last: as a rule they wait for the others."""
     stacks = {rank: _stack(folder, rank) for rank in busy}
     waiting = {rank for rank, lines in stacks.items() if _COLLECTIVES in "".join(lines[1:2])}
@@ -35,7 +37,7 @@ def hang(folder: Folder, busy: Sequence[int], count: int, seconds: float) -> str
     for rank in sorted(busy, key=waiting.__contains__):
         state = "waits in a collective" if rank in waiting else "hangs" if stacks[rank] else "has not started"
         lines += [f"Rank {rank} {state}.", *stacks[rank]]
-    return "\n".join(lines)
+    return ErrorText("\n".join(lines))
 
 
 def _stack(folder: Folder, rank: int) -> list[str]:

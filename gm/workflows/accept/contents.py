@@ -19,7 +19,7 @@ from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.tensors.tree import ROOT
 from gm.workflows.accept.outcomes import CandidateFacts
-from gm.workflows.accept.summary import describe_outputs
+from gm.store.summary import describe_outputs
 from gm.workflows.check.candidate import disputes
 
 

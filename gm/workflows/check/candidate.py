@@ -40,7 +40,7 @@ class Checked:
     def raised(cls, case: str, variant: Variant, error: BaseException) -> Checked:
         from gm.cases.discover import user_traceback  # a values-only check does without this package
 
-        return cls(Result(case=case, precision=variant.precision, status="error", message=user_traceback(error)))
+        return cls(user_traceback(error).result(case, variant.precision))
 
     @classmethod
     def refused(cls, result: Result, refusal: Refusal, policy: Policy) -> Checked:

@@ -68,7 +68,7 @@ def _diagnose_case(store: Store, case: Case, request: Request, repro: Path | Non
 
                     results += [item.result for item in check_case_forms(check, case, forms, None, in_full=True)]
         except (Exception, SystemExit) as error:
-            results.append(Result(case=case.name, precision=precision, status="error", message=user_traceback(error)))
+            results.append(user_traceback(error).result(case.name, precision))
     return [result for result in results if request.lists(result)]
 
 

@@ -62,7 +62,7 @@ class Work:
 
 def find_work(store: Store, patterns: Sequence[str]) -> Work:
     found = discover(store.project)
-    errors = [Result(case=name, precision=None, status="error", message=text) for name, text in found.errors.items()]
+    errors = [text.result(name) for name, text in found.errors.items()]
     cases = [case for name, case in found.cases.items() if matches(name, patterns)]
     if patterns and all(pattern in found.cases for pattern in patterns):
         return Work(cases, {}, [])  # without reading the pointers of every other case

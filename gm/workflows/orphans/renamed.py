@@ -22,19 +22,19 @@ from gm.key import Key
 from gm.schema import Entry
 from gm.store.store import Store
 from gm.tensors.kinds import is_inexact
-from gm.workflows.accept.summary import mean_size
+from gm.store.summary import Gist, first_word, gist_of, gists_in
 from gm.workflows.orphans.abandoned import Abandoned
 
 _TRIED = 3  # goldens that are read for one check: the nearest is the right one, unless several hold the same values
 _NEAR = 0.1  # of the mean size: several times what bf16, the coarsest precision, moves it by
-_GIST = re.compile(r"\w(\[[\d, ]*\])(?:, mean size (\d+(?:\.\d+)?(?:e[+-]\d+)?))?")  # as `describe_outputs` writes it
+
 
 
 @dataclass(frozen=True)
 class _Stored:
     case: str
     entries: Sequence[Entry]
-    outputs: Sequence[tuple[str, float]]  # the shape and the mean size, or 0, of the baseline's first tensors
+    outputs: Sequence[Gist]  # of the baseline's first tensors
 
 
 def former_name(store: Store, case: str, key: Key, outputs: Outputs) -> str | None:
@@ -42,7 +42,7 @@ def former_name(store: Store, case: str, key: Key, outputs: Outputs) -> str | No
     with contextlib.suppress(StoreError):
         abandoned, by_output = _survey(store)
         tried = 0
-        for stored in _nearest_first(by_output.get(_first_word(next(iter(outputs)).path), ()), case, outputs):
+        for stored in _nearest_first(by_output.get(first_word(next(iter(outputs)).path), ()), case, outputs):
             selection = select(stored.entries, key)
             if selection is None or not abandoned.is_abandoned(stored.case, selection.entry.meta.test):
                 continue
@@ -61,8 +61,7 @@ def _survey(store: Store) -> tuple[Abandoned, dict[str, list[_Stored]]]:
     for case, entries in store.scan()[0].items():
         meta = baseline.meta if (baseline := baseline_of(entries)) else None
         if meta and meta.outputs and (meta.test is None or abandoned.is_gone(meta.test)):
-            gists = [(gist[1], float(gist[2] or 0)) for line in meta.outputs if (gist := _GIST.search(line))]
-            found.setdefault(_first_word(meta.outputs[0]), []).append(_Stored(case, entries, gists))
+            found.setdefault(first_word(meta.outputs[0]), []).append(_Stored(case, entries, gists_in(meta.outputs)))
     return abandoned, found
 
 
@@ -70,8 +69,8 @@ def _nearest_first(pool: Sequence[_Stored], case: str, outputs: Outputs) -> Iter
     sizes: dict[str, list[float]] = {}
     for field in (field for output in outputs for field in output.fields.values()) if pool else ():
         if isinstance(field, Tensor):
-            size = float(f"{mean_size(field):.4g}") if is_inexact(field) and field.numel() else 0.0
-            sizes.setdefault(str(list(field.shape)), []).append(size)
+            shape, size = gist_of(field)
+            sizes.setdefault(shape, []).append(size)
     near = [(gap, stored) for stored in pool if (gap := _gap(stored, sizes)) <= _NEAR]
     near.sort(key=lambda pair: (pair[0], -_likeness(pair[1].case, case)))
     return (stored for _, stored in near)
@@ -89,7 +88,3 @@ def _gap(stored: _Stored, sizes: Mapping[str, Sequence[float]]) -> float:
 def _likeness(one: str, other: str) -> int:
     """A rename mostly leaves the start of a name, or its end."""
     return sum(map(operator.eq, one, other)) + sum(map(operator.eq, reversed(one), reversed(other)))
-
-
-def _first_word(text: str) -> str:
-    return text.partition(" ")[0]

@@ -276,7 +276,7 @@ def test_many_missing_checks_read_few_goldens(project):
     from gm.environment.detect import CPU, detect_key
     from gm.measure.assemble import values_golden
     from gm.store.format import encode, md5_of
-    from gm.workflows.accept.summary import describe_outputs
+    from gm.store.summary import describe_outputs
     from gm.workflows.orphans.renamed import former_name
 
     store, key = store_of(project), detect_key(CPU, "fp32")
