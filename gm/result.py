@@ -137,7 +137,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
     def reworded(self, change: Callable[[str], str]) -> Result:
         message, problem = (text and change(text) for text in (self.message, self.problem))
-        return msgspec.structs.replace(self, message=message, problem=problem, warnings=tuple(map(change, self.warnings)))
+        return msgspec.structs.replace(
+            self, message=message, problem=problem, warnings=tuple(map(change, self.warnings))
+        )
 
     def warned(self, *warnings: str) -> Result:
         return msgspec.structs.replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))

@@ -48,7 +48,9 @@ def probe(root: Path, pinned: Sequence[Pinned], target: Target, request: Request
     request = msgspec.structs.replace(request, cases=cases, policy=Policy(diagnose=diagnose, leaves_candidates=False))
     try:
         store = Store(Project.at(root))
-        results = run_lanes(store, [target], request, Placement(timeout=request.timeout, is_scratch=True), _ignore, _ignore)
+        results = run_lanes(
+            store, [target], request, Placement(timeout=request.timeout, is_scratch=True), _ignore, _ignore
+        )
     except GmError as error:
         raise CannotRun(_relative(str(error), root)) from error
     # A name also matches later cases that start with it, and those have goldens that are not pinned.

@@ -13,16 +13,11 @@ from torch import Tensor
 from gm.compare.magnitudes import OCTAVES, Magnitudes, octave_floors, octaves_of
 from gm.compare.slices import Line, packed, raise_maxima, slice_counts
 from gm.key import Precision
+from gm.limits import COARSE, FINE, Rule
 from gm.schema import Bound, Tolerance
 from gm.tensors.blocks import Block, blocks, parts_of
-from gm.tensors.kinds import widened
+from gm.tensors.kinds import unit_of, widened
 
-# Healthy drift at strict fp32 is mostly 1 to 3 times the distance from float64. It reaches 21 times in cuDNN's RNNs.
-FINE_FACTOR = 32
-# Rounding to 16 bits or TF32 is predicted within a factor of 2 by largest element, since no kernel adds much to it.
-COARSE_FACTOR = 3
-_FINE_FLOOR = 16  # machine epsilons: about torch.testing's rtol for float32
-_COARSE_FLOOR = 2  # machine epsilons: two results can each be one rounding away from the truth
 _SIXTEEN_BIT_NOISE = 2**-15  # of the largest element: above any float32 noise, and below one 16-bit rounding
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -82,14 +77,14 @@ class Calibration:
         # Python 3.10 makes a new empty tuple, which the record would spell out, and then lose when it is read back.
         return Bound(_rounded(rtol), _rounded(atol), small, noise, slices or ())
 
-    def factor(self, dtype: torch.dtype, coarse: bool, relative_noise: float) -> int:
+    def rule(self, dtype: torch.dtype, coarse: bool, relative_noise: float) -> Rule:
         sixteen = _is_short(dtype) or (self.rounds_itself and relative_noise > _SIXTEEN_BIT_NOISE)
-        return COARSE_FACTOR if coarse or sixteen else FINE_FACTOR
+        return COARSE if coarse or sixteen else FINE
 
     def floor(self, dtype: torch.dtype) -> float:
         """The least relative limit of a dtype. Under autocast any output may come out in 16 bits."""
         kinds = [dtype, _AUTOCAST.get(self.precision, torch.float32 if self.singles else dtype)]
-        return max(torch.finfo(kind).eps * (_COARSE_FLOOR if _is_short(kind) else _FINE_FLOOR) for kind in kinds)
+        return max((COARSE if _is_short(kind) else FINE).floor(unit_of(kind)) for kind in kinds)
 
     def default_share(self, expected: Tensor) -> float:
         share = DEFAULT_SHARE[self.precision]
@@ -98,12 +93,12 @@ class Calibration:
         is_double = self.precision == "fp32" and not self.python_floats and _is_truly_double(expected)
         return _DEFAULT_FLOAT64 if is_double else share
 
-    def _factor_of(self, error: Error, expected: Tensor, sizes: Magnitudes) -> int:
+    def _factor_of(self, error: Error, expected: Tensor, sizes: Magnitudes) -> float:
         parts = blocks(expected.shape) if self.rounds_itself else ()  # only then does the size of the noise matter
         largest = max(
             (float(error.at(block, widened(expected[block]).isfinite()).max()) for block in parts), default=0.0
         )
-        return self.factor(expected.dtype, error.coarse, largest and largest / (sizes.largest or 1))
+        return self.rule(expected.dtype, error.coarse, largest and largest / (sizes.largest or 1)).margin
 
 
 class _Need:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import COARSE_FACTOR, FINE_FACTOR
 from gm.compare.kernel import clipped
 from gm.diagnosis.investigation import Investigation, ModuleCall
 from gm.judge.passes import Pass
+from gm.limits import COARSE, FINE
 from gm.result import Experiment, Layer
 from gm.run.alignment import aligned
 from gm.run.blame import Unavailable
@@ -147,7 +147,7 @@ def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> 
         i + 1 for i in inputs if not events[i].leaving and events[i + 1 : i + 2] == [replace(events[i], leaving=True)]
     ]
     return len(outputs) > 1 and math.isclose(
-        size[outputs].norm(), now.prints[at, 0], rel_tol=FINE_FACTOR * _LEAST_NORM_NOISE
+        size[outputs].norm(), now.prints[at, 0], rel_tol=FINE.margin * _LEAST_NORM_NOISE
     )
 
 
@@ -161,7 +161,7 @@ def _call_at(trace: Trace, start: int) -> ModuleCall | None:
 
 def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: bool) -> tuple[Tensor, Tensor]:
     """Where mere noise reorders rows, as after a detector's sort, only the norm says anything."""
-    factor = 2 * COARSE_FACTOR if rounds_itself else FINE_FACTOR
+    factor = 2 * COARSE.margin if rounds_itself else FINE.margin
     reordered = (noise[:, 0] > _REORDERED * size) & (not rounds_itself)
     least = torch.where(reordered, _LEAST_NORM_NOISE, _LEAST_NOISE) * size
     column = reordered.long()[:, None]

@@ -16,16 +16,15 @@ from torch import Tensor
 from gm.diagnosis.switches import SWITCHES
 from gm.environment.flags import Flags
 from gm.errors import UsageError
-from gm.judge.errors import TF32_UNIT, unit_of
 from gm.judge.faults import OperatorFault
-from gm.judge.modules import floor_of
 from gm.judge.operators import unsound_operators
 from gm.key import Key
+from gm.limits import MODULE, TF32_UNIT
 from gm.result import Diagnosis
 from gm.run.runner import Runner
 from gm.run.stream import Crossing, Interceptor
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS
+from gm.tensors.kinds import SIXTEEN_BITS, unit_of
 from gm.tensors.tree import items_of, mapped
 
 _SHOWS = "DIFFERS"
@@ -116,7 +115,7 @@ def write_repro(
         raise UsageError("No script was written: no single operator or module differs from float64.")
     dtypes = [flags.autocast, *(tensor.dtype for tensor in runner.parts.state().values())]
     unit = max((unit_of(dtype) for dtype in dtypes if dtype in SIXTEEN_BITS), default=TF32_UNIT * flags.cudnn_tf32)
-    return repro.of_module(diagnosis.module, floor_of(unit), diagnosis.switch)
+    return repro.of_module(diagnosis.module, MODULE.floor(unit), diagnosis.switch)
 
 
 class _Repro:

@@ -15,15 +15,15 @@ from gm.compare.outputs import Outputs
 from gm.compare.recorded import as_recorded
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.source import Conditions
-from gm.forms.steps.course import LEAST_GRADIENT_SHARE, off_course
+from gm.forms.steps.course import off_course
 from gm.forms.steps.reference import in_float64
 from gm.forms.ties import shown_tie, tied_decision
 from gm.judge.departure import FLOAT32_SLACK, reference_failures
 from gm.judge.faults import Fault
-from gm.judge.modules import floor_of
 from gm.judge.passes import COMPARED_STEPS
 from gm.judge.rounding import worse_rounding
 from gm.judge.ties import may_be_drift
+from gm.limits import COURSE_GRADIENTS
 from gm.result import BLUNT, Difference
 from gm.run.blame import brief
 from gm.schema import Golden
@@ -59,7 +59,7 @@ def check_exactly(runs: FormRuns, conditions: Conditions, golden: Golden, passed
     slack = FLOAT32_SLACK if eager.yields else 1.0
     sharply = Expectation(golden.with_reference(sharp.golden), precision).least_seen(real.ranks[0], slack)
     if eager.yields:
-        seen = sharply if eager.unit(conditions) is None else LEAST_GRADIENT_SHARE
+        seen = sharply if eager.unit(conditions) is None else COURSE_GRADIENTS.floor()
         found = _without_drift(runs, real, sharp.conditions)
         return FormVerdict(found, ("output", "reference", "operators"), seen, is_coarse=seen > sharply)
     if real.failed and not _has_the_same_result(runs, real):  # the float32 copy is the experiment
@@ -101,7 +101,7 @@ def by_rounding(runs: FormRuns, real: Comparison) -> tuple[Comparison, float]:
     unit, by_rank, least = eager.unit(conditions) or 0, [], 0.0
     for outputs in real.ranks:
         fault, seen = worse_rounding(
-            as_recorded(outputs, real.golden), trusted, exact, floor_of(unit).rms, unit, may_tip=may_tip
+            as_recorded(outputs, real.golden), trusted, exact, unit, may_round_more=True, may_tip=may_tip
         )
         by_rank.append([_as_difference(fault)] if fault else [])
         least = max(least, seen)

@@ -18,14 +18,14 @@ from gm.forms.execute import Mode, Product, execute
 from gm.forms.second_call import with_other_values
 from gm.forms.sharp import sharp_golden
 from gm.forms.source import Conditions, Source, prepared
-from gm.judge.errors import TF32_UNIT, unit_of
+from gm.limits import TF32_UNIT
 from gm.run.decisions import Decisions
 from gm.run.inputs import Inputs
 from gm.run.options import Options
 from gm.run.runner import Runner, eagerly
 from gm.schema import Golden
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import SIXTEEN_BITS
+from gm.tensors.kinds import SIXTEEN_BITS, unit_of
 
 _AS_IT_IS = Engine(Form("plain", lambda model, _: model))
 

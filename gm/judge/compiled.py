@@ -6,14 +6,13 @@ import functools
 
 import torch
 
-from gm.compare.bounds import FINE_FACTOR
 from gm.compare.outputs import Outputs
 from gm.environment.flags import STRICT
-from gm.judge.errors import error_of, fetched, largest
+from gm.judge.errors import error_of, fetched
 from gm.judge.faults import Fault
-from gm.judge.modules import floor_of
 from gm.judge.passes import Passes
 from gm.judge.rounding import pairs, worse_rounding
+from gm.limits import COMPILED_COPY
 from gm.result import UNBOUNDED
 from gm.run.placement import placed
 from gm.run.runner import RealPass
@@ -32,8 +31,8 @@ def in_own_dtypes(passes: Passes, run: RealPass, unit: float) -> tuple[Fault | N
     if run.flags.precision == "tf32":
         return None, UNBOUNDED
     eager = passes.runner.again(run.flags, device=passes.device)
-    exact, floor = _judged(float64.outputs, has_ties=True), floor_of(0).rms
-    return worse_rounding(run.outputs, eager, exact, floor, unit, may_tip=float64.decisions.can_move_values)
+    exact, may_tip = _judged(float64.outputs, has_ties=True), float64.decisions.can_move_values
+    return worse_rounding(run.outputs, eager, exact, unit, may_round_more=False, may_tip=may_tip)
 
 
 def in_float32(passes: Passes, run: RealPass) -> Fault | None:
@@ -51,7 +50,7 @@ def in_float32(passes: Passes, run: RealPass) -> Fault | None:
     eager = {place: fetched([error_of(*pair)])[0] for place, (_, *pair) in pairs(outputs(compiled=False), exact)}
     for place, (output, own, wide) in pairs(outputs(compiled=True), exact):
         if place in eager and eager[place].rms < _MOST_OFF:
-            (error,), limit = fetched([error_of(own, wide)]), largest([floor_of(0), eager[place].times(FINE_FACTOR)])
+            (error,), limit = fetched([error_of(own, wide)]), COMPILED_COPY.limit(eager[place])
             if error.over(limit) > 1:
                 return Fault("compiled", output.site, error, limit, output.path)
     return None

@@ -15,7 +15,6 @@ from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, widened
 
-TF32_UNIT = 2.0**-11
 FEW = 16  # elements: the error of fewer is luck
 MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
 _SAMPLED = 4_096  # elements, for a median within 3%
@@ -24,11 +23,6 @@ _LARGEST = 1e150  # for an error that is not finite: its square still fits float
 _PIECE, _GPU_PIECE = 1 << 19, 1 << 25  # elements at a time: 4 MB in float64, and 256 MB where launches cost more
 
 _Part = tuple[Tensor, Tensor, Tensor]
-
-
-def unit_of(dtype: torch.dtype) -> float:
-    """The most that one rounding moves a value, as a share of it."""
-    return torch.finfo(dtype).eps / 2
 
 
 def is_judged(value: object) -> bool:

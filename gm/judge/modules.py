@@ -18,9 +18,10 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
-from gm.judge.errors import FEW, TF32_UNIT, error_of, fetched, is_judged, largest, unit_of
+from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
 from gm.judge.faults import Fault
 from gm.key import Precision
+from gm.limits import MODULE, SENSITIVE, TF32_UNIT
 from gm.run.blame import Unavailable
 from gm.run.decisions import CallNames, kind_of
 from gm.run.float64 import Float64Pass
@@ -29,16 +30,10 @@ from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import Accuracy, RelativeError, Site
 from gm.tensors.blocks import kept
-from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
 from gm.tensors.tree import tensors_in
 
 OUTSIDE = "(outside)"  # stands for the code that no module holds
-# The least limits. In units of one rounding: a norm or an activation written out in 16-bit steps reaches 0.9 and 5.
-_COARSE_FLOOR = RelativeError(1.5, 12)
-_FLOAT32_FLOOR = RelativeError(3e-5, 3e-4)  # cuDNN's recurrent layers reach 1.1e-5
-_GROWTH = RelativeError(3, 4)  # the same code on other kernels stays within a factor of 1.5
-# A large error comes from a few elements that cancel, and varies with them: a router's by a factor of 4.
-_GROWTH_IF_SENSITIVE = RelativeError(8, 12)
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
@@ -189,17 +184,16 @@ class ModuleErrors:
         """The coarsest unit, and the limit of each module for which the floor of that unit is not the right one."""
         unit, limits = max([_UNITS.get(precision, 0.0), *self.units.values()]), {}
         for module, error in self.errors.items():
-            floor = floor_of(unit if precision != "fp32" else self.units.get(module, 0.0))
-            growth = _GROWTH if error.over(floor) <= 2 else _GROWTH_IF_SENSITIVE
-            limit = largest([floor, RelativeError(error.rms * growth.rms, error.worst * growth.worst)])
-            if limit != floor_of(unit):
+            own = unit if precision != "fp32" else self.units.get(module, 0.0)
+            limit = (MODULE if error.over(MODULE.floor(own)) <= 2 else SENSITIVE).limit(error, own)
+            if limit != MODULE.floor(unit):
                 limits[module] = limit.rounded()
         return unit, limits
 
     def kernels(self) -> dict[str | None, float]:
         """About the smallest change that fails, for each module that only this check answers for."""
         unit, limits = self.limits("fp32")
-        return {None if n == OUTSIDE else n: limits.get(n, floor_of(unit)).rms for n in sorted(self.replaced)}
+        return {None if n == OUTSIDE else n: limits.get(n, MODULE.floor(unit)).rms for n in sorted(self.replaced)}
 
     def coarser_decision(self, recorded: Sequence[Mapping[str, float]], then: Collection[str]) -> Fault | None:
         """The first module that decides by far rougher values than it did. Code may come from one that is gone."""
@@ -208,7 +202,7 @@ class ModuleErrors:
             known = (
                 e for each in recorded for name, e in each.items() if is_new or name == module or self._is_gone(name)
             )
-            limit = max(_FLOAT32_FLOOR.rms, _GROWTH_IF_SENSITIVE.rms * max(known, default=0.0))
+            limit = SENSITIVE.rms.limit(max(known, default=0.0))
             if error > limit:
                 return Fault.by_rms("module", _site(module), error, limit)
         return None
@@ -231,15 +225,11 @@ def _limit(module: str, accuracy: Accuracy, gone: Collection[str], is_new: bool)
     """Code that has moved into a module brings its limit along: from above, or from modules that are gone."""
     heirs = [name for name in gone if is_new or _holds(module, name)]
     heirs += [name for name in accuracy.modules if is_new and _holds(name, module)]
-    return largest(accuracy.modules.get(name, floor_of(accuracy.unit or 0)) for name in (module, *heirs))
+    return largest(accuracy.modules.get(name, MODULE.floor(accuracy.unit or 0)) for name in (module, *heirs))
 
 
 def _holds(outer: str, inner: str) -> bool:
     return outer in (OUTSIDE, "") or inner.startswith(f"{outer}.")
-
-
-def floor_of(unit: float) -> RelativeError:
-    return _COARSE_FLOOR.times(unit) if unit else _FLOAT32_FLOOR
 
 
 def starts_anew(call: Call) -> bool:

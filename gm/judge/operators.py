@@ -15,8 +15,9 @@ from torch import Tensor
 
 from gm.environment.detect import CPU, TORCH_RELEASE
 from gm.environment.flags import Flags
-from gm.judge.errors import MASK, TF32_UNIT, error_at_most, error_of, fetched, is_judged, unit_of
+from gm.judge.errors import MASK, error_at_most, error_of, fetched, is_judged
 from gm.judge.faults import OperatorFault
+from gm.limits import OPERATOR, TF32_PRODUCT, TF32_UNIT
 from gm.run.decisions import kind_of
 from gm.run.exact import Exact, NoKernel
 from gm.run.formulas.attention import bias_of
@@ -28,14 +29,8 @@ from gm.run.runner import Context, Runner
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Proceed
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_float8, is_inexact, is_narrow, widened
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_float8, is_inexact, is_narrow, unit_of, widened
 
-# In units of one rounding. Healthy 16-bit operators reach 0.8 and 3.5, and TF32 products 1.1 and 6.1. Sums in 16 bits
-# start at 1.8, and 8 elements that are 25% off at 31.
-_SIXTEEN_BIT_LIMIT = RelativeError(1.3, 10)
-_TF32_LIMIT = RelativeError(2.5, 20)
-# float32 kernels trade more of their accuracy: bicubic upsampling reaches 213 units, and Winograd's convolution 100.
-_FLOAT32_LIMIT = RelativeError(400, 4_000)
 _TERM_BY_TERM = 16  # times the limit, for a kernel that sums in 16 bits: that covers about 3,000 terms
 # torch's healthy kernels for these round to 16 bits more than once, and get this many times the limit. Most backward
 # kernels sum term by term. The other factors are twice what benchmarks/operators.py found.
@@ -122,7 +117,7 @@ class Screen(_Judge):
         for _, real, wide in _pairs(call.results_of(result), exact):
             self._judged.append((site, limit))
             counted = _counted(call, wide)
-            has_room = counted is None and limit == _FLOAT32_LIMIT.times(unit_of(torch.float32))
+            has_room = counted is None and limit == OPERATOR.floor()
             self._errors.append(error_at_most(real, wide) if has_room else error_of(real, wide, counted=counted))
         return result
 
@@ -208,15 +203,15 @@ def _limit_of(call: Call) -> RelativeError | None:
         factor = max((times for word, times in often.items() if _is_among(call.operator, [word])), default=1)
         if call.operator.factors and TORCH_RELEASE < (2, 2) and tensors[0].device == CPU:
             factor = _TERM_BY_TERM  # as these releases multiply matrices there
-        return _SIXTEEN_BIT_LIMIT.times(unit * factor)
+        return OPERATOR.floor(unit * factor)
     if _may_multiply(call.operator):
         flags = Flags.current(tensors[0].device)
         if flags.matmul == "medium":
-            return _TF32_LIMIT.times(unit_of(torch.bfloat16))
+            return TF32_PRODUCT.floor(unit_of(torch.bfloat16))
         if flags.matmul == "high" or (flags.cudnn_tf32 and "conv" in call.operator.name):
-            return _TF32_LIMIT.times(TF32_UNIT)
+            return TF32_PRODUCT.floor(TF32_UNIT)
     is_norm = _is_among(call.operator, ("batch_norm", "group_norm", "layer_norm"))
-    return _FLOAT32_LIMIT.times(unit * (_NORM_FACTOR if is_norm else 1))
+    return OPERATOR.floor().times(_NORM_FACTOR if is_norm else 1)
 
 
 def _may_multiply(operator: Operator) -> bool:

@@ -11,34 +11,33 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.judge.errors import FEW, error_at_most, is_judged
 from gm.judge.faults import Fault
+from gm.limits import COMPILED, COMPILED_FEW, COMPILED_GAIN
 from gm.result import UNBOUNDED
 from gm.tensors.kinds import widened
 
-_GROWTH = 2  # times eager code's error: a compiler rounds less often, and other kernels stay within 1.5
-_MANY = 256  # elements: the RMS error of fewer varies by more than that, and may be twice as large again
+_MANY = 256  # elements: the RMS error of fewer varies more than its margin allows
 _MOST_OFF = 0.25  # an output that eager code gets no better is noise, as is a gradient that is zero but for rounding
-
-_GAIN = 4  # roundings of the coarsest `unit`: 1.6% at bfloat16, as for values that gm cannot run again
 _MOSTLY = 0.7  # of an error: by chance, a quarter of one in 16 elements is gain
 
 Pair = tuple[Output, Tensor, Tensor]  # one of an output's tensors, and its exact value
 
 
 def worse_rounding(
-    real: Outputs, eager: Outputs, exact: Outputs, floor: float, unit: float, *, may_tip: bool = False
+    real: Outputs, eager: Outputs, exact: Outputs, unit: float, *, may_round_more: bool, may_tip: bool = False
 ) -> tuple[Fault | None, float]:
     """The first output that is much further from `exact` than eager code's, and the smallest change that would be.
 
     Where a decision `may_tip`, any error could be a tie's. But that has no direction, so the gain is still judged.
+    An engine `may_round_more` often than eager code, which a compiler does not.
     """
     trusted, seen = dict(pairs(eager, exact)), []
     for place, (output, own, wide) in pairs(real, exact):
         if place not in trusted or wide.numel() < FEW or output.tolerance:
             continue
         error, theirs = (float(error_at_most(each, wide)[0]) for each in (own, trusted[place][1]))
-        growth = _GROWTH if wide.numel() >= _MANY and not output.is_beside else 2 * _GROWTH
-        limit, gain = max(growth * theirs, floor), _gain(own, wide)
-        most_gain = max(_GAIN * unit, theirs, _MOSTLY * error)
+        rule = COMPILED if wide.numel() >= _MANY and not output.is_beside else COMPILED_FEW
+        limit, gain = rule.limit(theirs, unit * may_round_more), _gain(own, wide)
+        most_gain = max(COMPILED_GAIN.limit(theirs, unit), _MOSTLY * error)
         if theirs < _MOST_OFF and (gain > most_gain or (error > limit and not may_tip)):
             found = (gain, most_gain) if gain > most_gain else (error, limit)
             return Fault.by_rms("compiled", output.site, *found, output.path), limit

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.judge.errors import FEW, is_judged, unit_of
+from gm.judge.errors import FEW, is_judged
 from gm.judge.modules import OUTSIDE, judged_in, starts_anew
 from gm.judge.optimizers import FUSED_SHARE
 from gm.judge.residues import Residue, Residues
@@ -28,7 +28,7 @@ from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import Site
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import SIXTEEN_BITS, dtype_name
+from gm.tensors.kinds import SIXTEEN_BITS, dtype_name, unit_of
 
 _CARRIED = -1  # the epoch of what an update has written. That of all else is its step
 SKIPPED = "(skipped steps)"  # the name of a gap that counts the steps whose gradients overflow under a GradScaler

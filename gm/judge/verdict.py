@@ -21,14 +21,13 @@ from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_
 from gm.judge.passes import Examination, Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
+from gm.limits import OPERATOR
 from gm.outcome import Outcome
 from gm.result import BLUNT, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass
 from gm.run.steps.prints import StepOutputs
 from gm.schema import Accuracy, Golden, Site
-
-_STILL_THE_SAME = 2  # an operator that was accepted as unsound may be this many times as far off
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) 
     """The first fault that no golden was recorded with."""
     for fault in faults:
         known = (each.operators[fault.operator] for each in accuracies if fault.operator in each.operators)
-        if all(fault.error.over(error) > _STILL_THE_SAME for error in known):
+        if all(fault.error.over(OPERATOR.limit(error)) > 1 for error in known):
             return fault
     return None
 

@@ -192,7 +192,9 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         if not lost:
             return results
         ending = f"Shard {shard} of {len(self._numbers)} {self._endings[shard]}"
-        told = f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}{self._advice(self._rerun(lost))}"
+        told = (
+            f"{ending}, and did not finish {', '.join(lost)}.\n{self._log_text(shard)}{self._advice(self._rerun(lost))}"
+        )
         others = (self._error(case, f"{ending}." + self._advice(f"log: {self._log(shard)}")) for case in lost[1:])
         return [*results, self._error(lost[0], told), *others]
 

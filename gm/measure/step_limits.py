@@ -8,18 +8,16 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import FINE_FACTOR
 from gm.compare.outputs import Outputs
 from gm.judge.steps import stored_prints, zero_floor
+from gm.limits import FINE, FLOAT32_UNIT
 from gm.measure.assemble import Limits
-from gm.run.nudge import LAST_BIT
 from gm.run.steps.prints import Prints, lined_up, size_of
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit, Steps
 
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
 NUDGE_SCALE = 0.5
 LOOK_BACK = 4  # steps: with two nudges that makes the ten samples which a single number needs
-_PRINT_FLOOR = 16 * LAST_BIT  # of a fingerprint, which is stored in float32: the least relative limit of any output
 # Adam divides a gradient that is zero but for float64's rounding by its `eps`. Another order of summation can make that
 # rounding ten times as large, and last bits do not show it.
 _ZERO_GRADIENT_ROOM = 256
@@ -80,4 +78,4 @@ def _limits(prints: Prints, moved: Sequence[Prints]) -> Tensor:
     is_faint = ((sizes <= floor).all(0) & prints.of_kind("gradient")).tolist()
     faint = {column.name for column, is_so in zip(prints.columns, is_faint, strict=True) if is_so}
     room = sizes.new_tensor([_ZERO_GRADIENT_ROOM if c.is_weight and c.name in faint else 1 for c in prints.columns])
-    return FINE_FACTOR * NUDGE_SCALE * noise * room + _PRINT_FLOOR * sizes
+    return FINE.margin * NUDGE_SCALE * noise * room + FINE.floor(FLOAT32_UNIT) * sizes  # prints are kept in float32

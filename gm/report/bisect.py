@@ -6,8 +6,6 @@ from gm.bisect.values import Bisection, RunReport
 from gm.report.text import message
 
 
-
-
 def run_line(run: RunReport) -> str:
     left = f"about {run.runs_left} runs left" if run.runs_left > 1 else "about 1 run left"
     return f"{run.verdict:<6}{run.title}{_because(run.reason)}  [{left}]"

@@ -150,3 +150,8 @@ def without_repeats(tensor: Tensor) -> Tensor:
 def held_index(tensor: Tensor) -> tuple[slice, ...]:
     """Picks those elements, also of another tensor of its shape."""
     return tuple(slice(None if stride else 1) for stride in tensor.stride())
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """The most that one rounding moves a value, as a share of it."""
+    return torch.finfo(dtype).eps / 2

@@ -60,7 +60,7 @@ class Custom(Comparator):
             if sample.fields.keys() == expected.keys():
                 distance = self._distance(sample.fields, expected)
                 noise[sample.probe] = max(noise.get(sample.probe, 0.0), clipped(distance))
-                limit = max(limit, calibration.factor(dtype, sample.coarse, math.inf) * sample.scale * distance)
+                limit = max(limit, calibration.rule(dtype, sample.coarse, math.inf).margin * sample.scale * distance)
         return {"": Bound(0.0, clipped(limit), noise=noise)}
 
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:

@@ -10,7 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gm.compare.bounds import FINE_FACTOR, Calibration, Error
+from gm.compare.bounds import Calibration, Error
 from gm.compare.comparators.base import (
     Comparator,
     Fields,
@@ -26,6 +26,7 @@ from gm.compare.comparators.rows import assign, is_table, other_row_shapes, row_
 from gm.compare.kernel import errors, limits, ratios
 from gm.compare.weakest import least_change
 from gm.key import Precision
+from gm.limits import FINE
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, Limit, Node
 from gm.tensors.kinds import is_float8, is_inexact, widened
@@ -165,7 +166,7 @@ def _relative_errors(field: str, actual: Fields, expected: Fields, matching: Mat
 
 
 def _is_fine(sample: Sample, tensor: Tensor, calibration: Calibration) -> bool:
-    return is_inexact(tensor) and calibration.factor(tensor.dtype, sample.coarse, math.inf) == FINE_FACTOR
+    return is_inexact(tensor) and calibration.rule(tensor.dtype, sample.coarse, math.inf) == FINE
 
 
 def _row_errors(field: str, sample: Sample, matching: Matching, expected: Fields, calibration: Calibration) -> Error:

@@ -43,7 +43,7 @@ class Pixels(Comparator):
             if isinstance(other, Tensor) and other.shape == pixels.shape and pixels.numel():
                 moved = (other.int() - pixels.int()).abs()
                 mean, most = _mean(moved), int(moved.max())
-                factor = sample.scale * calibration.factor(torch.float32, sample.coarse, mean / 255)
+                factor = sample.scale * calibration.rule(torch.float32, sample.coarse, mean / 255).margin
                 share = max(share, factor * mean)
                 levels = max(levels, most, factor * (most - 1 + min(1, _PEAK * mean)))
         own = super().measure(expected, samples, calibration)

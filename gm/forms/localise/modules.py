@@ -14,15 +14,12 @@ from gm.forms.execute import Execute
 from gm.forms.localise.forcing import Injection, Tap, TapForcing
 from gm.forms.localise.taps import Untappable
 from gm.forms.source import Conditions
+from gm.limits import TAPPED
 from gm.result import Layer
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps
 
-# A module's own error, as |error| / (|eager| + RMS). In float32 a healthy operator reaches 213 roundings, or 1.3e-5,
-# and a change of 0.1% gives 5e-4 or more. In 16 bits a healthy one reaches 6 roundings, on either side.
-_CLEAR_FLOAT32 = 1e-4
-_CLEAR_ROUNDINGS = 16
-_FAINT = 1 / 8  # of the clear error: failing one that is clear, the largest is named if it reaches this
+_FAINT = 1 / 8  # of the limit: if no error is over that, the largest is named if it reaches this
 _MOST_SHARES = 200  # each costs an eager pass; a 32-layer transformer has 225 linear layers
 
 
@@ -39,7 +36,7 @@ def locate(engine: Engine, execute: Execute, conditions: Conditions, eager: Runn
     """`eager` has the same conditions. `unit` is the size of its rounding, if that is coarser than float32's."""
     if not eager.parts.modules():
         return Located(None, "gm found no module to look into.")
-    limit, reasons = _CLEAR_ROUNDINGS * unit if unit else _CLEAR_FLOAT32, []
+    limit, reasons = TAPPED.floor(unit or 0), []
     for tapping in engine.tappings:
         try:
             forcing = TapForcing([product.taps for product in execute(replace(conditions, tapping=tapping))], limit)
@@ -98,7 +95,7 @@ def _by_shares(taps: Sequence[Tap], conditions: Conditions, eager: Runner, budge
     """A module's share is the squared error of the output with its error alone, over the sum of those."""
     groups = _by_owner(taps)
     errors = {owner: max(tap.assembly.error for tap in own) for owner, own in groups.items()}
-    lossy = sorted((owner for owner in groups if errors[owner] > _FAINT * _CLEAR_FLOAT32), key=lambda o: -errors[o])
+    lossy = sorted((owner for owner in groups if errors[owner] > _FAINT * TAPPED.floor()), key=lambda o: -errors[o])
     exact = eager.again(conditions.flags, within=[FirstSteps(1), Injection([])])
     squares = {
         owner: squared_error(eager.again(conditions.flags, within=[FirstSteps(1), Injection(groups[owner])]), exact)

@@ -20,12 +20,12 @@ def ending(folder: Folder, count: int) -> ErrorText:
         rank, code = receive(folder.death)
         how = f"ended with exit code {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
         return ErrorText("\n".join([f"Rank {rank} of {count} {how}.", *_tail(folder.log(rank)), *_stack(folder, rank)]))
-    errors = [(*receive(folder.error(rank)), rank) for rank in range(count) if folder.error(rank).exists()]
+    errors = {rank: receive(folder.error(rank)) for rank in range(count) if folder.error(rank).exists()}
     if not errors:
         return ErrorText("\n".join(["The launcher of the ranks ended.", *_tail(folder.log(None))]))
-    _, text, first = min(errors, key=lambda each: each[0])
-    same = sorted(rank for _, other, rank in errors if other == text)
-    raised = f"Rank {first} of {count} raised{', as did all the others' * (len(same) == count)}:"
+    first, (_, text) = min(errors.items(), key=lambda each: each[1][0])
+    is_shared = sum(other == text for _, other in errors.values()) == count
+    raised = f"Rank {first} of {count} raised{', as did all the others' * is_shared}:"
     return ErrorText(f"{raised}\n{text.message}", text.problem or text.message)
 
 

@@ -74,7 +74,11 @@ def _serve(rank: int, folder: Folder, order: RankSetup) -> None:
     dist.init_process_group("nccl" if order.on_gpus else "gloo", store=store, rank=rank, world_size=order.processes)
     found = discover(Project.at(order.root))
     if order.case not in found.cases:
-        raise UsageError("\n".join([f"A rank does not find the case {order.case}.", *found.errors.values()]))
+        raise UsageError(
+            "\n".join(
+                [f"A rank does not find the case {order.case}.", *(each.message for each in found.errors.values())]
+            )
+        )
     case = found.cases[order.case]
     for number in itertools.count():
         while not folder.job(number).exists():

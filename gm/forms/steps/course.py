@@ -14,16 +14,16 @@ from torch import Tensor
 from gm.compare.kernel import clipped
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.source import Conditions, Perturbation
-from gm.judge.errors import unit_of
 from gm.judge.steps import path_of
+from gm.limits import COURSE_GRADIENTS, COURSE_UPDATES, Rule
 from gm.result import Difference
 from gm.run.steps.prints import Prints, lined_up, prints_of, size_of
 from gm.schema import Column, ColumnKind
+from gm.tensors.kinds import unit_of
 
-_GROWTH = 4  # times what the eager run's rounding does to a step, or weights that are moved by one of bfloat16
-_SAMPLES = 4  # of that move, before a form is blamed: four projections measure one only within a factor of 3
-LEAST_GRADIENT_SHARE = 0.1  # the gradients of healthy runs in bfloat16 are off by up to 2%
-_FLOORS: dict[ColumnKind, float] = {"gradient": LEAST_GRADIENT_SHARE, "update": 0.5}
+_RULES: dict[ColumnKind, Rule] = {"gradient": COURSE_GRADIENTS, "update": COURSE_UPDATES}
+# Eager runs with weights moved by a rounding of bfloat16: four projections measure one only within a factor of 3.
+_SAMPLES = 4
 _QUANTILE = 0.25  # Adam turns a gradient that is zero but for rounding into a whole step, so many updates say nothing
 
 
@@ -46,7 +46,7 @@ def _beyond(real: Prints, exact: Prints, trusted: Sequence[Prints], count: int) 
     overflows = (site.step or 0 for each in (real, *trusted) if (site := each.first_not_finite("gradient")))
     count, found = min([count, *overflows]), []
     trained = {column.name for column in exact.columns if column.kind == "gradient"} & real.sizes.keys()
-    for kind, floor in _FLOORS.items():
+    for kind, rule in _RULES.items():
         given = {column.name for column in real.columns if column.kind == kind} if kind == "gradient" else trained
         columns = [
             each for each in exact.columns if each.kind == kind and not each.round and each.name in trained & given
@@ -55,7 +55,7 @@ def _beyond(real: Prints, exact: Prints, trusted: Sequence[Prints], count: int) 
             continue
         shares, worst = _shares_off(real, exact, columns, count)
         noise = torch.stack([_shares_off(each, exact, columns, count)[0] for each in trusted]).amax(0)
-        limits = (_GROWTH * noise.cummax(0).values).clamp_min(floor)
+        limits = shares.new_tensor([rule.limit(each) for each in noise.cummax(0).values.tolist()])
         for step in (shares > limits).nonzero()[:1, 0].tolist():
             site, share, limit = columns[int(worst[step])].at(step), float(shares[step]), float(limits[step])
             detail = f"is right in float64, but that step's real {kind}s are off by {share:.0%}"

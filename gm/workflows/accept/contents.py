@@ -17,9 +17,9 @@ from gm.schema import Entry, Golden, OutputRecord, tensor_name
 from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
+from gm.store.summary import describe_outputs
 from gm.tensors.tree import ROOT
 from gm.workflows.accept.outcomes import CandidateFacts
-from gm.store.summary import describe_outputs
 from gm.workflows.check.candidate import disputes
 
 

@@ -104,7 +104,13 @@ class _Forms:
             raise
         except BaseException as error:  # a conversion may call sys.exit
             text = error.text if isinstance(error, RankError) else user_traceback(error)
-            return bare(status="error", key=verdict.key, message=text.message, problem=text.problem, environment=_versions(engine))
+            return bare(
+                status="error",
+                key=verdict.key,
+                message=text.message,
+                problem=text.problem,
+                environment=_versions(engine),
+            )
 
     def _why_not(self, engine: Engine, precision: Precision) -> str | None:
         form = engine.form

@@ -18,8 +18,8 @@ from gm.result import Difference
 from gm.schema import BASELINE, Entry, Golden, tensor_name
 from gm.store.format import decode
 from gm.store.store import Store
-from gm.workflows.accept.contents import built_in
 from gm.store.summary import describe_outputs
+from gm.workflows.accept.contents import built_in
 from gm.workflows.accept.widening import widenings
 from gm.workflows.history.changes import Action, Change, Distance
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -21,13 +20,11 @@ from gm.fallback import baseline_of, select
 from gm.key import Key
 from gm.schema import Entry
 from gm.store.store import Store
-from gm.tensors.kinds import is_inexact
 from gm.store.summary import Gist, first_word, gist_of, gists_in
 from gm.workflows.orphans.abandoned import Abandoned
 
 _TRIED = 3  # goldens that are read for one check: the nearest is the right one, unless several hold the same values
 _NEAR = 0.1  # of the mean size: several times what bf16, the coarsest precision, moves it by
-
 
 
 @dataclass(frozen=True)
