@@ -89,6 +89,6 @@ def gaps(real: Outputs, exact: Outputs) -> dict[str, float]:
         if own is None or wide is None or output.is_beside or output.comparator.kind != "elementwise":
             continue
         is_paired = is_judged(own) and own.shape == wide.shape and own.numel() >= FEW
-        if is_paired and (wide.is_complex() or wide.min() > MASK) and wide.any():
+        if is_paired and (wide.is_complex() or wide.min() > MASK) and wide.ne(0).any():
             found[output.path] = float(error_at_most(own, wide)[0])
     return found

@@ -86,7 +86,7 @@ class ModelParts:
         return {
             f"{prefix}.{name}" if prefix else name: prefix
             for prefix, module in self.modules().items()
-            for name in (*module._parameters, *module._buffers)
+            for name, _ in (*module._parameters.items(), *module._buffers.items())
         }
 
     def label(self, name: str | None) -> str | None:

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
@@ -150,6 +151,8 @@ class Stream:
                 with Dispatch(dispatch):
                     return run_higher_order(overload, args, kwargs)
             operator = operator_of(overload)
+            if operator.name == "detach" and not isinstance(args[0], Tensor):  # torch 1 saves a checkpoint's numbers so
+                return torch.from_numpy(np.array(args[0]))
             if operator.kind != "random" and not all(map(holds_values, types)):
                 return NotImplemented  # the subclass then calls operators on the tensors that it wraps
             has_gradient = bool(args) and getattr(args[0], "requires_grad", False)

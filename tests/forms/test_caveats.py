@@ -38,7 +38,7 @@ def test_script_follows_what_the_case_sets(check):
 
 
 @needs_torchscript
-def test_a_trace_that_keeps_a_value_is_warned_of(check):
+def test_a_trace_that_keeps_a_value_fails_with_torchs_warning(check):
     text = """
 class Scaled(torch.nn.Linear):
     def forward(self, x):
@@ -47,7 +47,7 @@ class Scaled(torch.nn.Linear):
 trace = gm.Form("trace", torch.jit.trace)
 gm.case(name="scaled", forms=trace)(lambda: (gm.seeded(Scaled(4, 4)).eval(), gm.randn(8, 4)))"""
     result = check(text)["trace"]
-    assert result["status"] == "pass" and "cases.py:" in result["warnings"][0], result
+    assert result["cause"] == "form" and "cases.py:" in result["warnings"][0], result
 
 
 def test_a_budget_that_hides_all_is_warned_of(check):
@@ -56,9 +56,11 @@ idle = gm.Form("idle", lambda model, _: model, budget=0.05)
 gm.case(name="linear", forms=idle)(lambda: (gm.seeded(torch.nn.Linear(4, 4)).eval(), gm.randn(8, 4)))
 
 blank = gm.Form("blank", lambda *_: lambda x: x > 99, budget=0.05)
-gm.case(name="mask", forms=[blank])(lambda: (lambda x: x > 2, gm.randn(400)))"""
+sparse = gm.Form("sparse", lambda *_: lambda x: x > 2.2, budget=0.05)
+gm.case(name="mask", forms=[blank, sparse])(lambda: (lambda x: x > 2, gm.randn(400)))"""
     found = check(text)
-    for form, words in {"idle": "loses nothing", "blank": "A constant would fit"}.items():
+    assert found["blank"]["status"] == "fail"  # it gives the same for other inputs
+    for form, words in {"idle": "loses nothing", "sparse": "A constant would fit"}.items():
         assert found[form]["status"] == "pass" and words in found[form]["warnings"][0], found[form]
 
 

@@ -40,7 +40,9 @@ def test_each_lane_is_a_suite_with_its_own_counts():
         Result(case="a", precision="fp32", status="pass", match="exact", warnings=("It checks little.",)),
         Result(case="a", precision="tf32", status="unsupported", message="no GPU"),
         Result(case="a", precision="fp32", status="missing", message="There is no golden.", lane="cu116"),
-        Result(case="b", precision=None, status="error", message="Traceback\n  here\nKeyError: 1", lane="cu116"),
+        Result(
+            case="b", precision=None, status="error", message="Traceback\n here", problem="KeyError: 1", lane="cu116"
+        ),
     )
     counts = [[e.get(name) for name in ("name", "tests", "failures", "errors", "skipped")] for e in (root, *root)]
     assert counts == [["gm", "4", "1", "1", None], ["gm", "2", "0", "0", "1"], ["gm.cu116", "2", "1", "1", "0"]]
