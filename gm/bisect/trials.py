@@ -39,7 +39,7 @@ class Trials:
     listener: BisectListener
     runs: int = 0
     verdicts: dict[str, Verdict] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)
+    obstacles: dict[str, ErrorText] = field(default_factory=dict)
     _checks: set[_Check] = field(default_factory=set)  # those that pass at the good end and fail at the bad end
 
     def check_good(self, good: str, suspects: int, hint: str) -> list[Result]:
@@ -83,13 +83,14 @@ class Trials:
                 f"{self.history.title(bad)} failed once, and not when it ran again, so the search cannot be trusted. "
                 "Make the case repeatable: `gm diagnose` says what varies."
             )
-        named = [boundary.last_good, *boundary.suspects, *self.reasons]
+        named = [boundary.last_good, *boundary.suspects, *self.obstacles]
         return Bisection(
             first_bad=None if doubtful else bad,
             last_good=boundary.last_good,
             suspects=boundary.suspects,
-            skipped=tuple(self.reasons),
-            reasons=self.reasons,
+            skipped=tuple(self.obstacles),
+            reasons={point: each.message for point, each in self.obstacles.items()},
+            problems={point: each.problem or each.message for point, each in self.obstacles.items()},
             titles={point: self.history.title(point) for point in named},
             runs=self.runs,
             warnings=tuple(warnings),
@@ -114,9 +115,11 @@ class Trials:
 
     def _note(self, point: str, verdict: Verdict, results: Sequence[Result], runs_left: int) -> None:
         self.verdicts[point] = verdict
+        problem = None
         if verdict == "skip":
-            self.reasons[point] = _obstacle(results).problem or ""
-        self.listener.ran(RunReport(self.history.title(point), verdict, self.reasons.get(point, ""), runs_left))
+            self.obstacles[point] = _obstacle(results)
+            problem = self.obstacles[point].problem
+        self.listener.ran(RunReport(self.history.title(point), verdict, problem or "", runs_left))
 
     def _unusable(self, flag: str, point: str, results: Sequence[Result]) -> UsageError:
         title = self.history.title(point)

@@ -44,6 +44,7 @@ class Bisection(msgspec.Struct, frozen=True, kw_only=True):
     suspects: tuple[str, ...]  # oldest first. Only the last one is known to fail
     skipped: tuple[str, ...]
     reasons: dict[str, str]  # why each was skipped
+    problems: dict[str, str]  # the same in one line
     titles: dict[str, str]  # for people: each of the above, with a commit's subject
     runs: int
     warnings: tuple[str, ...]

@@ -16,7 +16,7 @@ def bisection_lines(found: Bisection) -> list[str]:
     lines = [f"last good: {found.titles[found.last_good]}"]
     if doubtful:
         lines.append(f"The first bad one is one of these {len(found.suspects)}, of which only the last could run:")
-        lines += [f"  {found.titles[point]}{_because(found.reasons[point])}" for point in doubtful]
+        lines += [f"  {found.titles[point]}{_because(found.problems[point])}" for point in doubtful]
         lines.append(f"  {found.titles[bad]}: fails")
     else:
         lines.append(f"first bad: {found.titles[bad]}")

@@ -27,6 +27,7 @@ def test_the_oldest_torch_records_in_a_lane_that_is_built_once(recorded, tmp_pat
 
     monkeypatch.setenv("UV_CACHE_DIR", subprocess.check_output([find_uv_bin(), "cache", "dir"], text=True).strip())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")  # or each process of the lane compiles torch again
     recorded.cases("def test_owned(golden):\n    golden.check(gm.randn(8))", "test_owned.py")
     recorded.pytest("--gm-regenerate").expect(0)
     add_lanes(recorded, OLDEST.format(python=os.environ["OLDEST_PYTHON"]))

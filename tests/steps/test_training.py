@@ -37,6 +37,7 @@ def test_other_kernels_and_a_scaler_pass_and_lost_accuracy_does_not(changed):
     case = changed(lambda change: training(change, steps=2), precisions=PRECISIONS)
     for change in ("foreach", "fused", "scaler"):
         assert case.quickly(change, deep=True)["status"] == "pass", change
-    assert place(case.quickly("cast")) == ("fail", "precision", 0, "update")
+    cast = case.quickly("cast")  # Adam's first update goes by the gradient's sign alone
+    assert (*place(cast), cast["where"]) == ("fail", "precision", 1, "update", "5.weight")
     assert case.quickly("16-bit backward")["status"] == "pass"
     assert place(case.quickly("16-bit backward", "bf16")) == ("fail", "model", 0, "backward")

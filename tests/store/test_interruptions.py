@@ -70,6 +70,11 @@ def goldens(box):
     return found
 
 
+def contents(root):
+    """A write that is still in a buffer leaves the disk as it was."""
+    return frozenset((path.relative_to(root), path.is_file() and path.read_bytes()) for path in root.rglob("*"))
+
+
 @dataclass
 class Trial:
     start: Sandbox
@@ -132,10 +137,20 @@ def test_a_write_that_is_not_watched_is_noticed(recorded):
 @pytest.mark.slow
 @pytest.mark.extras
 def test_a_kill(trial):
-    for point in trial.spread(KILLS):
+    """Most moments are taken from one run, as copies of what is on the disk then."""
+    points = trial.spread(KILLS)
+    for point in points[KILLS // 4 :: KILLS // 2]:
         box = trial.copy()
-        assert mishaps.run(box, trial.arguments, mishaps.kill, point).code == -signal.SIGKILL
+        assert mishaps.run(box, trial.arguments, mishaps.kill, [point]).code == -signal.SIGKILL
         trial.require_recovery(box)
+    box, moments = trial.copy(), trial.start.root.with_name("moments")
+    moments.mkdir()
+    assert mishaps.run(box, trial.arguments, functools.partial(mishaps.keep, box.root, moments), points).code == 0
+    kept = sorted(moments.iterdir())
+    assert len(kept) == KILLS
+    for state in {contents(each): each for each in kept}.values():
+        shutil.rmtree(box.root)
+        trial.require_recovery(Sandbox(state.rename(box.root)))
 
 
 @pytest.mark.slow
@@ -144,7 +159,7 @@ def test_a_disk_that_fills_up(trial):
     stopped = 0
     for point in trial.spread(8):
         box = trial.copy()
-        outcome = mishaps.run(box, trial.arguments, mishaps.fill_the_disk, point)
+        outcome = mishaps.run(box, trial.arguments, mishaps.fill_the_disk, [point])
         assert "Traceback" not in outcome.text
         assert outcome.code == 0 or "File too large" in outcome.text, outcome.text
         stopped += outcome.code != 0

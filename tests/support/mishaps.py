@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import resource
+import shutil
 import signal
 import sys
 from dataclasses import dataclass, field
@@ -35,6 +36,11 @@ def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def keep(root, folder):
+    """Copy what a kill would leave now."""
+    shutil.copytree(root, folder / f"{len(list(folder.iterdir())):03}", symlinks=True)
+
+
 def fill_the_disk():
     """The kernel then cuts a write short and fails the next, as it does on a full disk."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (BYTES_LEFT, resource.RLIM_INFINITY))
@@ -50,9 +56,9 @@ def start(box, function, *arguments):
     return child
 
 
-def run(box, arguments, mishap=None, point=None):
+def run(box, arguments, mishap=None, points=()):
     ours, theirs = PROCESSES.Pipe(duplex=False)
-    child = start(box, _watched, arguments, mishap, point, theirs)
+    child = start(box, _watched, arguments, mishap, points, theirs)
     theirs.close()
     try:
         outcome = ours.recv()
@@ -69,7 +75,7 @@ def _enter(root, environment, function, arguments):
     function(Sandbox(root), *arguments)
 
 
-def _watched(box, arguments, mishap, point, pipe):
+def _watched(box, arguments, mishap, points, pipe):
     sys.dont_write_bytecode, outcome, writer = True, Outcome(0), None
 
     def watch(frame, event, function):
@@ -80,7 +86,7 @@ def _watched(box, arguments, mishap, point, pipe):
             writer = module if event == "c_call" else None
             if module and event != "c_exception":
                 outcome.points += 1
-                if outcome.points == point:
+                if outcome.points in points:
                     mishap()
 
     def audit(event, details):

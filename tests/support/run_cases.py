@@ -103,10 +103,10 @@ def network(kind):
     layers = {
         "attention": lambda: [Checkpointed(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)), Mean()],
         "recurrent": lambda: [nn.GRU(16, 16, batch_first=True), Mean()],
-        "convolution": lambda: [nn.Conv1d(12, 12, 3, padding=1), nn.BatchNorm1d(12), nn.ReLU(), Mean()],
+        "convolution": lambda: [nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(), Mean()],
     }[kind]()
     model = gm.seeded(nn.Sequential(nn.Embedding(9, 16), *layers, nn.Dropout(0.1), nn.Linear(16, 4)))
-    tokens = (gm.rand(8, 12) * 9).long()
+    tokens = (gm.rand(8, 4) * 9).long()
     return training(model, lambda each: optim.AdamW(each, 0.01), 6, loss_of=F.cross_entropy), (tokens, tokens[:, 0] % 4)
 
 

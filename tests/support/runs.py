@@ -50,8 +50,8 @@ def training(change=None, *, steps=5, noisy=False, yields=lambda loss: {"loss": 
                 loss = F.cross_entropy(model(x[part]), y[part])
                 share = loss if change == "undivided" else loss / 2
                 (scaler.scale(share) if scaler else share).backward()
-            for parameter in model.parameters() if change == "cast" else ():
-                parameter.grad.copy_(parameter.grad.bfloat16())
+            if change == "cast":
+                model[5].weight.grad.copy_(model[5].weight.grad.bfloat16())
             if scaler:
                 scaler.step(optimizer)
                 scaler.update()

@@ -1,23 +1,14 @@
 """An error in any function of gm's checks, probes or passes never ends as a pass."""
 
-import collections
-import contextlib
-import inspect
-import random
-import shutil
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from injection import survivors
 
 import gm
 from gm.outcome import decide
 from gm.run.blame import theirs
 
-GM = Path(gm.__file__).parent
 CHECKS = ("run", "judge", "compare", "outcome.py", "forms", "workflows/check")
-RESTORING = ("run/settings.py", "run/state", "run/placement.py")  # an error there would spoil this process's torch
 CASES = """
 def net():
     return gm.seeded(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)))
@@ -46,64 +37,20 @@ def form():
 pytestmark = [pytest.mark.slow, pytest.mark.extras, pytest.mark.filterwarnings("ignore")]
 
 
-@contextlib.contextmanager
-def calls(places, failing=None, number=0):
-    """Counts the calls of gm's functions in these places, and raises in one call of `failing`."""
-    counts, wanted, left_out = (
-        collections.Counter(),
-        *(tuple(str(GM / p) for p in each) for each in (places, RESTORING)),
-    )
-
-    def trace(frame, *_):
-        code = frame.f_code
-        if code is failing or (failing is None and code.co_filename.startswith(wanted)):
-            is_function = not code.co_flags & inspect.CO_GENERATOR and not code.co_name.startswith("<")
-            if is_function and not code.co_filename.startswith(left_out) and code is not theirs.__code__:
-                counts[code] += 1
-                if code is failing and counts[code] == number:
-                    raise RuntimeError("injected")
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield counts
-    finally:
-        sys.settrace(before)
-
-
-def survivors(command, places):
-    """The functions whose error the command has exited with 0 after, and how many were tried."""
-    command().expect(0)  # which fills the caches
-    with calls(places) as counts:
-        command().expect(0)
-    chance, found = random.Random(0), []
-    for code, count in counts.items():
-        with calls(places, code, number := chance.randint(1, count)) as seen:
-            done = command()
-        if seen[code] >= number and done.code == 0:
-            found.append(f"{Path(code.co_filename).name}: {code.co_name}, call {number}")
-    return found, len(counts)
-
-
 @pytest.mark.parametrize(
     ("case", "places"), [("one_pass", CHECKS), ("run", ("judge", "run/steps")), ("form", ("forms", "measure"))]
 )
 def test_in_a_check(project, case, places):
     project.cases(CASES)
     project.record(case)
-    found, tried = survivors(lambda: project.gm("verify", case, "--deep"), places)
+    found, tried = survivors(project, ("verify", case, "--deep"), places)
     assert not found and tried > 40
 
 
 @pytest.mark.parametrize("case", ["one_pass", "run"])
 def test_in_a_recording(project, case):
-    def record():
-        for folder in (case, ".pending"):
-            shutil.rmtree(project.root / "goldens" / folder, ignore_errors=True)
-        return project.gm("regenerate", case)
-
     project.cases(CASES)
-    found, tried = survivors(record, ("measure",))
+    found, tried = survivors(project, ("regenerate", case), ("measure",))
     assert not found and tried > 40
 
 
