@@ -13,11 +13,14 @@ verify: .venv/.verify
 quick: .venv/.test
 	$(BIN)/python -m pytest $(WORKERS) -p quick -q -rfE
 
+# The processes that tests start write no bytecode, and would each compile gm again.
 test: .venv/.test
+	$(BIN)/python -m compileall -q gm
 	$(BIN)/python -m pytest $(WORKERS)
 
 # The core tests on the oldest Python and torch that gm supports. OLDEST_PYTHON names a Python 3.10.
 test-oldest: .venv-oldest/.test
+	.venv-oldest/bin/python -m compileall -q gm
 	.venv-oldest/bin/python -m pytest $(WORKERS) -m "not extras"
 
 lint: .venv/.lint

@@ -38,7 +38,9 @@ def signature(project: Project, lane: Lane, order: Order, code: Path) -> str:
 
 
 def environment_stamp(key: Key) -> str:
-    installed = {f"{found.name} {found.version}" for found in importlib.metadata.distributions()}
+    installed = {
+        found.read_text("METADATA") or found.read_text("PKG-INFO") or "" for found in importlib.metadata.distributions()
+    }
     return digest(str(key).encode(), *sorted(text.encode() for text in installed))
 
 

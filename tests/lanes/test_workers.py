@@ -6,6 +6,8 @@ import sys
 import pytest
 from troubles import CASES, add_lanes, built, is_gone, start_until_it_hangs, statuses, stored_bytes, trouble, wait_for
 
+pytestmark = pytest.mark.extras
+
 
 @pytest.fixture
 def four(project):

@@ -9,6 +9,7 @@ import pytest
 from sandbox import another_torch
 from troubles import add_lanes
 
+pytestmark = pytest.mark.extras
 CASE = """
 @gm.case(name={name!r}, {options})
 def net():

@@ -24,7 +24,7 @@ from gm.store.artifacts import gathered
 from gm.store.format import decode, md5_of
 from gm.store.pointer import dump_pointer, parse_pointer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras]
 ONE = Path(__file__).parents[1] / "formats/1"
 POINTER = (ONE / "goldens/comparators/baseline.safetensors.dvc").read_bytes()
 ODD = [

@@ -26,7 +26,7 @@ from pathlib import Path
 import launch
 
 MODULES = {
-    "torch": "torch numpy.random safetensors.torch filelock msgspec yaml typer rich.console jinja2",
+    "torch": "torch numpy.random safetensors.torch filelock msgspec yaml typer typer._adapters rich.console jinja2",
     "dvc": "dvc.cli.parser dvc.repo.fetch dvc.repo.push dvc.scm scmrepo.git.backend.dulwich pygit2 dvc_s3 s3fs",
 }
 # Starts of the names of variables that Python or a preloaded library reads as it loads.
@@ -140,16 +140,25 @@ def load_pytest_plugins():
 
 
 def compile_gm():
-    """Keep gm's code by its source, since each lane runs a new copy of gm that has no bytecode."""
+    """Keep gm's code by its source, since each lane runs a new copy of gm that has no bytecode.
+
+    pytest would also rewrite the assertions in all of gm, as that is a plugin's package.
+    """
+    from _pytest.assertion import rewrite
+
     loader = importlib.machinery.SourceFileLoader
     files = Path(importlib.util.find_spec("gm").origin).parent.rglob("*.py")
     known = {(source := file.read_bytes()): compile(source, file, "exec", dont_inherit=True) for file in files}
-    compile_anew = loader.source_to_code
+    compile_anew, rewrite_anew = loader.source_to_code, rewrite._rewrite_test
+
+    def rewritten(path, config):
+        code = known.get(source := path.read_bytes())
+        return (importlib.util.source_hash(source), moved(code, str(path))) if code else rewrite_anew(path, config)
 
     def source_to_code(self, source, path, *more, **options):
         return moved(known[source], path) if source in known else compile_anew(self, source, path, *more, **options)
 
-    loader.source_to_code = source_to_code
+    loader.source_to_code, rewrite._rewrite_test = source_to_code, rewritten
 
 
 def moved(code, path):

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from troubles import CASES, PATIENCE, add_lanes, is_gone, start_until_it_hangs, statuses, trouble, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extras]
 
 QUITS = """
 import atexit, ctypes, os, sys, threading, time
