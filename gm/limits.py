@@ -23,7 +23,7 @@ class Rule:
         return max(self.roundings * unit, self.share)
 
     def limit(self, trusted: float, unit: float = 0.0) -> float:
-        return max(self.margin * trusted, self.floor(unit))
+        return max(self.floor(unit), self.margin * trusted)  # in this order, an error of NaN widens nothing
 
 
 @dataclass(frozen=True)
