@@ -53,9 +53,13 @@ class Key(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return {name: version for name, version in (own | dict(sorted(self.libraries.items()))).items() if version}
 
     @property
+    def software(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+    @property
     def environment(self) -> str:
         """The key without its precision, for people."""
-        return ", ".join([self.machine, *(f"{name} {version}" for name, version in self.versions.items())])
+        return ", ".join(filter(None, [self.machine, self.software]))
 
     @property
     def slug(self) -> str:

@@ -49,7 +49,7 @@ FINE = Rule(32, roundings=32)
 # Rounding to 16 bits or TF32 is predicted within a factor of 2, and two results can each be two roundings off.
 COARSE = Rule(3, roundings=4)
 
-# An operator, against a recording that was accepted with its error. Healthy 16-bit operators reach 0.8 and 3.5
+# An operator, against torch's healthy kernel or an accepted recording. Most 16-bit ones reach at most 0.8 and 3.5
 # roundings. Sums in 16 bits start at 1.8, and 8 elements that are 25% off at 31. float32 kernels trade more of their
 # accuracy: bicubic upsampling reaches 213 roundings, and Winograd's convolution 100.
 OPERATOR = TensorRule(Rule(2, 1.3, 400 * FLOAT32_UNIT), Rule(2, 10, 4_000 * FLOAT32_UNIT))
@@ -80,5 +80,5 @@ COMPILED = replace(MODULE.rms, margin=2)
 COMPILED_FEW = replace(MODULE.rms, margin=4)  # the RMS error of a few elements may be twice as large again
 COMPILED_GAIN = Rule(1, 4)  # 1.6% at bfloat16, as for values that gm cannot run again
 COMPILED_COPY = MODULE.with_margins(FINE.margin, FINE.margin)  # in float32
-# A form's run, against what rounding does to the eager one. Healthy gradients in bfloat16 are off by up to 2%.
+# A compiled run or a form, against what rounding does to the eager run. Healthy bfloat16 gradients are up to 2% off.
 COURSE_GRADIENTS, COURSE_UPDATES = Rule(4, share=0.1), Rule(4, share=0.5)

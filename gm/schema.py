@@ -63,13 +63,22 @@ class Site(Value, frozen=True, kw_only=True):
     step: int | None = None  # None if the program does not yield
     phase: Phase = "forward"
     module: str | None = None
-    call: int = 0  # how many updates the step has made before it
+    call: int = 0  # how many updates the step has made before it, or in a pass how many calls the module has had
     role: Role = "result"
     name: str = ""  # of the parameter, buffer or input, or the path within what a step yields
 
     @classmethod
     def of_gradient(cls, name: str, step: int | None = None) -> Site:
         return cls(step=step, phase="backward", role="gradient", name=name)
+
+    @property
+    def is_exit(self) -> bool:
+        """Whether it leaves its module. In a backward pass that is the gradient of the module's input."""
+        return self.role == "output"
+
+    @property
+    def is_backward(self) -> bool:
+        return self.phase == "backward"
 
     @property
     def order(self) -> tuple[int, int]:
@@ -171,6 +180,11 @@ class Column(Value, frozen=True, array_like=True):
     round: int  # how many updates the step has made before it
     kind: ColumnKind
     name: str  # of the module, parameter or buffer
+
+    @classmethod
+    def of(cls, site: Site) -> Column:
+        kind: ColumnKind = "yield" if site.role == "result" else site.role  # type: ignore[assignment]
+        return cls(site.call, kind, site.module or site.name)
 
     @property
     def phase(self) -> Phase:

@@ -63,5 +63,5 @@ class _FirstToDraw(Interceptor):
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if not self._has_drawn and self._generators.impurity():
-            self._has_drawn, self.name = True, crossing.name if crossing.leaving else crossing.caller
+            self._has_drawn, self.name = True, crossing.owner
         return value

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gm.compare.kernel import clipped
@@ -15,9 +16,9 @@ from gm.diagnosis.investigation import Investigation, ModuleCall
 from gm.judge.passes import Pass
 from gm.limits import COARSE, FINE
 from gm.result import Experiment, Layer
-from gm.run.alignment import aligned
 from gm.run.blame import Unavailable
-from gm.run.trace import Trace, distance
+from gm.run.trace.alignment import aligned
+from gm.run.trace.calls import Trace, distance, module_of
 from gm.schema import Golden
 
 _LEAST_NOISE = 2**-25  # of a tensor's norm: rounding each element once to float32
@@ -47,7 +48,7 @@ def locate_in(investigation: Investigation, golden: Golden | None, take: Callabl
     if golden is None or stored is None:
         return None
     try:
-        now = take(backward=any(event.backward for event in stored.events))
+        now = take(backward=any(event.is_backward for event in stored.events))
     except Unavailable as error:
         investigation.note(Experiment("trace", "unavailable", str(error)))
         return None
@@ -107,27 +108,30 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> Diver
     drifts = torch.where(moved == 0, 0.0, moved / size).tolist()
     layers = [
         Layer(
-            _label(now, now.events[at].module), now.modules[now.events[at].module], clipped(drift), clipped(ratios[at])
+            _label(now, module_of(now.events[at])),
+            now.modules[module_of(now.events[at])],
+            clipped(drift),
+            clipped(ratios[at]),
         )
         for at, drift in zip(pairs, drifts, strict=True)
-        if now.events[at].leaving and not now.events[at].backward
+        if now.events[at].is_exit and not now.events[at].is_backward
     ]
     healed = _within_calls_that_agree(now, ratios) if now.events != stored.events else set()
-    start = _start({at: ratio for at, ratio in ratios.items() if at not in healed})
+    start = first_site({at: ratio for at, ratio in ratios.items() if at not in healed})
     if start is None:
         return Divergence(layers=layers)
     blamed = _blamed(now, start, lambda at: at in pairs or _is_vouched_for(now, at, stored, rounds_itself))
-    return Divergence(blamed, layers, _call_at(now, start), now.events[start].backward)
+    return Divergence(blamed, layers, _call_at(now, start), now.events[start].is_backward)
 
 
 def _within_calls_that_agree(trace: Trace, ratios: dict[int, float]) -> set[int]:
     """A tensor is vouched for if what is computed from it is. If it differs, it is another than it was taken for."""
     found, entered = set[int](), dict[tuple[str, bool], int]()
     for at, event in enumerate(trace.events):
-        if not event.leaving:
-            entered[event.module, event.backward] = at
-        elif ratios.get(at, 1.0) <= _NEAR and (event.module, event.backward) in entered:
-            found.update(range(entered[event.module, event.backward] + 1, at))
+        if not event.is_exit:
+            entered[module_of(event), event.is_backward] = at
+        elif ratios.get(at, 1.0) <= _NEAR and (module_of(event), event.is_backward) in entered:
+            found.update(range(entered[module_of(event), event.is_backward] + 1, at))
     return found
 
 
@@ -142,9 +146,9 @@ def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> 
 
     if len(places_of(now.prints[at])):
         return True
-    events, inputs = stored.events, places_of(now.prints[at - 1]).tolist() if at and now.events[at].leaving else []
+    events, inputs = stored.events, places_of(now.prints[at - 1]).tolist() if at and now.events[at].is_exit else []
     outputs = [
-        i + 1 for i in inputs if not events[i].leaving and events[i + 1 : i + 2] == [replace(events[i], leaving=True)]
+        i + 1 for i in inputs if not events[i].is_exit and events[i + 1 : i + 2] == [replace(events[i], role="output")]
     ]
     return len(outputs) > 1 and math.isclose(
         size[outputs].norm(), now.prints[at, 0], rel_tol=FINE.margin * _LEAST_NORM_NOISE
@@ -153,10 +157,10 @@ def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> 
 
 def _call_at(trace: Trace, start: int) -> ModuleCall | None:
     event = trace.events[start]
-    if event.backward:
+    if event.is_backward:
         return None
     calls = [at for at, each in enumerate(trace.events) if each == event]
-    return ModuleCall(_label(trace, event.module), calls.index(start) + 1, len(calls), not event.leaving)
+    return ModuleCall(_label(trace, module_of(event)), calls.index(start) + 1, len(calls), not event.is_exit)
 
 
 def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: bool) -> tuple[Tensor, Tensor]:
@@ -168,7 +172,8 @@ def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: 
     return moved.gather(1, column)[:, 0], factor * torch.maximum(noise.gather(1, column)[:, 0].double(), least)
 
 
-def _start(ratios: dict[int, float]) -> int | None:
+def first_site(ratios: dict[int, float]) -> int | None:
+    """Where a fault starts, from each site's error as a multiple of its limit, in the order of the pass."""
     highest, jump = 0.0, None
     for at, ratio in ratios.items():
         if ratio > max(_NEAR, _JUMP * highest) and jump is None:
@@ -180,19 +185,19 @@ def _start(ratios: dict[int, float]) -> int | None:
 
 
 def _blamed(trace: Trace, start: int, is_known: Callable[[int], bool]) -> str | None:
-    if (event := trace.events[start]).backward:
-        return event.module if event.leaving else _caller(trace, event.module)
+    if (event := trace.events[start]).is_backward:
+        return module_of(event) if event.is_exit else _caller(trace, module_of(event))
     first_new = start
     while first_new and not is_known(first_new - 1):
         first_new -= 1
     stack: list[int] = []
     for at, event in enumerate(trace.events[:start]):
-        if not event.leaving:
+        if not event.is_exit:
             stack.append(at)
         elif stack:
             entered = stack.pop()
             if at >= first_new and not torch.equal(trace.prints[entered], trace.prints[at]):
-                return event.module
+                return module_of(event)
     return trace.events[stack[-1]].module if stack else None
 
 
@@ -200,10 +205,10 @@ def _caller(trace: Trace, module: str) -> str | None:
     """The module whose code took this one's output, and so passes its gradient back."""
     stack: list[str] = []
     for event in trace.events:
-        if event.module == module:
+        if module_of(event) == module:
             break
-        if not event.leaving:
-            stack.append(event.module)
+        if not event.is_exit:
+            stack.append(module_of(event))
         elif stack:
             stack.pop()
     return stack[-1] if stack else None

@@ -16,7 +16,7 @@ from gm.result import Experiment
 from gm.run.blame import Unavailable
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
-from gm.run.trace import Trace
+from gm.run.trace.calls import Trace
 
 _REPEATS = 2  # two atomic sums over a thousand elements have never been seen to agree twice by chance
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"

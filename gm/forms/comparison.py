@@ -19,7 +19,7 @@ from gm.forms.execute import Execute, Product
 from gm.forms.localise.shards import split_axis
 from gm.forms.source import Conditions
 from gm.result import Check, Difference
-from gm.run.steps.prints import StepOutputs
+from gm.run.trace.prints import StepOutputs
 from gm.schema import Golden
 
 

@@ -15,9 +15,9 @@ from gm.compare.outputs import Outputs
 from gm.compare.recorded import as_recorded
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.source import Conditions
-from gm.forms.steps.course import off_course
 from gm.forms.steps.reference import in_float64
 from gm.forms.ties import shown_tie, tied_decision
+from gm.judge.course import off_course
 from gm.judge.departure import FLOAT32_SLACK, reference_failures
 from gm.judge.faults import Fault
 from gm.judge.passes import COMPARED_STEPS
@@ -26,6 +26,8 @@ from gm.judge.ties import may_be_drift
 from gm.limits import COURSE_GRADIENTS
 from gm.result import BLUNT, Difference
 from gm.run.blame import brief
+from gm.run.nudge import Perturbation
+from gm.run.trace.prints import Prints, prints_of
 from gm.schema import Golden
 
 _MANY = 64  # elements: fewer can have the same 16 bits by luck, as a loss often has
@@ -122,7 +124,14 @@ def _without_drift(runs: FormRuns, real: Comparison, exact: Conditions) -> Compa
         [each for each in own if not _may_be_drift(each, outputs)]
         for outputs, own in zip(real.ranks, real.by_rank, strict=True)
     ]
-    return replace(real, by_rank=early if any(early) else off_course(runs, real, exact))
+    if any(early):
+        return replace(real, by_rank=early)
+
+    def eager(move: Perturbation | None) -> Prints:
+        return prints_of(runs.of_eager(replace(real.conditions, move=move)))
+
+    ranks, wide = [prints_of(outputs) for outputs in real.ranks], prints_of(runs.of_eager(exact))
+    return replace(real, by_rank=off_course(ranks, wide, eager, exact.held))
 
 
 def _may_be_drift(difference: Difference, outputs: Outputs) -> bool:

@@ -32,11 +32,11 @@ from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.runner import eagerly, weighting
 from gm.run.steps.hold import Hold
-from gm.run.steps.prints import Prints
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.steps.weights import Weights
 from gm.run.stream import Stream
-from gm.run.trace import Trace, Tracer
+from gm.run.trace.calls import Trace, Tracer
+from gm.run.trace.prints import Prints
 from gm.tensors.kinds import dense, is_inexact
 from gm.tensors.tree import Tree, flatten
 

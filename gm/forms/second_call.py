@@ -15,21 +15,40 @@ _SAME_LENGTH = 0.02  # of unit vectors, in bfloat16 too
 
 
 def with_other_values(inputs: Inputs) -> Inputs:
-    is_alone = len(inputs.tensors()) == 1
-    return inputs.map(lambda _, tensor: _changed(tensor, is_alone))
+    tensors = inputs.tensors()
+    is_turned = _should_turn(tensors)
+    return inputs.map(lambda _, tensor: _changed(tensor, len(tensors) == 1, is_turned))
 
 
-def left_as_they_are(tensors: Mapping[str, Tensor]) -> list[str]:
+def left_as_they_are(tensors: Mapping[str, Tensor], is_turned: bool | None = None) -> list[str]:
     """The paths of the inputs that get no other values, apart from masks that hide nothing."""
+    is_turned = _should_turn(tensors) if is_turned is None else is_turned
     plain = ((path, each) for path, each in tensors.items() if _can_change(each) and not (each == 1).all())
-    return [path for path, each in plain if torch.equal(_changed(each, len(tensors) == 1), each)]
+    return [path for path, each in plain if torch.equal(_changed(each, len(tensors) == 1, is_turned), each)]
+
+
+def _should_turn(tensors: Mapping[str, Tensor]) -> bool:
+    """Whether to move each item of a batch to the next place. Masks and labels then change, and still fit."""
+    own = [each for each in tensors.values() if each.ndim]
+    if not all(map(_can_change, own)) or len({len(each) for each in own}) != 1 or any(map(_is_in_order, own)):
+        return False
+    return len(left_as_they_are(tensors, True)) < len(left_as_they_are(tensors, False))
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    """As offsets and sorted lengths are, and the rows of a causal mask."""
+    if tensor.ndim == 2 and len(tensor) == tensor.shape[1] and not tensor.is_complex():
+        return len(tensor.unique()) == 2 and len(tensor[tuple(torch.tril_indices(*tensor.shape))].unique()) == 1
+    if tensor.ndim != 1 or is_inexact(tensor) or (values := comparable(tensor).long()).max() <= 1:
+        return False
+    return bool((values.diff() >= 0).all() or (values.diff() <= 0).all())
 
 
 def _can_change(tensor: Tensor) -> bool:
     return has_memory(tensor) and not is_opaque(tensor.dtype) and not is_float8(tensor) and tensor.numel() > 0
 
 
-def _changed(tensor: Tensor, is_alone: bool) -> Tensor:
+def _changed(tensor: Tensor, is_alone: bool, is_turned: bool) -> Tensor:
     if not _can_change(tensor):
         return tensor
     values = tensor.detach()
@@ -39,6 +58,7 @@ def _changed(tensor: Tensor, is_alone: bool) -> Tensor:
         other = _mixed(values)
     else:
         other = _lowered(comparable(values).long(), is_alone)
+    other = other.roll(1, 0) if is_turned and other.ndim else other
     return torch.empty_like(values).copy_(other).requires_grad_(tensor.requires_grad)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,34 +18,13 @@ from gm.forms.copying import copy_of, overlap
 from gm.forms.engine import Tapping
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
+from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.settings import by_default, setting
-from gm.tensors import portable_rng
-from gm.tensors.kinds import copy_on, is_inexact, widened_to
+from gm.tensors.kinds import copy_on, widened_to
 
 Model = Callable[..., Any]
 Source = Callable[[], tuple[Model, object]]  # gives a model of its own each time, and the inputs
-
-
-@dataclass(frozen=True)
-class Perturbation:
-    """Weights and inputs, each element changed by up to `size` of itself."""
-
-    sample: int
-    size: float
-
-    def change(self) -> Callable[[Tensor], Tensor]:
-        """The same changes each time, for tensors that are given in the same order."""
-        numbers = itertools.count()
-
-        def move(tensor: Tensor) -> Tensor:
-            if not is_inexact(tensor) or tensor.is_complex():
-                return tensor
-            draws = torch.from_numpy(portable_rng.uniform(f"move {self.sample} {next(numbers)}", tensor.numel()))
-            shares = (self.size * (2 * draws - 1)).view(tensor.shape).to(tensor.device)
-            return (tensor + tensor.nan_to_num(0, 0, 0) * shares).to(tensor.dtype)
-
-        return move
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from gm.compare.differences import distances, failures
-from gm.environment.flags import Flags
 from gm.forms.comparison import Comparison, FormRuns
-from gm.forms.source import Conditions, Perturbation
-from gm.judge.ties import SEARCH_BITS, may_be_a_tie
+from gm.forms.source import Conditions
+from gm.judge.passes import Passes
+from gm.judge.ties import SEARCH_BITS, may_be_a_tie, tips
 from gm.key import Precision
-from gm.result import Difference
-from gm.run.decisions import Decisions, Replay
-from gm.run.nudge import LAST_BIT
-from gm.run.placement import placed
-from gm.run.runner import Context, Runner
-from gm.schema import Golden
+from gm.run.blame import Unavailable
+from gm.run.decisions import Decisions
+from gm.run.nudge import LAST_BIT, Perturbation
 
 _SAMPLES = 8  # each tips a tied decision every other time, so all miss it once in 256
 _REACH = 4  # a form may tip several decisions at once that the samples tip one at a time
@@ -50,15 +46,17 @@ def tied_decision(runs: FormRuns, failed: Comparison, precision: Precision) -> s
         is_recast = any(each.kind == "structure" for each in own) and not may_be_a_tie(outputs, golden, precision, own)
         if is_recast or any(each.source == "user" for each in own):
             return None
-    with contextlib.suppress(Exception), runs.eager.runner(conditions, gradients=runs.has_gradients) as eager:
-        return _tipping(
-            eager,
-            conditions.flags,
-            runs.eager.unit(conditions) or SEARCH_BITS * LAST_BIT / 2,
-            golden,
-            precision,
-            failed.differences,
-        )
+    unexplained, place, flags = failed.differences, None, conditions.flags
+    size = runs.eager.unit(conditions) or SEARCH_BITS * LAST_BIT / 2
+    with contextlib.suppress(Unavailable), runs.eager.runner(conditions, gradients=runs.has_gradients) as eager:
+        eager.again(flags, within=[decisions := Decisions()])
+        moved = functools.partial(Passes(eager, eager.device).moved, flags)
+        for tip in tips((functools.partial(moved, Perturbation(n, size)) for n in range(_SAMPLES)), decisions.taken):
+            over = {d.path: d.ratio for d in reversed(failures(tip.outputs, golden, precision, check_dtypes=False))}
+            left = [each for each in unexplained if each.ratio > _REACH * over.get(each.path, _nearly(over))]
+            unexplained, place = left, place or (tip.place if len(left) < len(unexplained) else None)
+            if not unexplained:
+                return place
     return None
 
 
@@ -69,33 +67,6 @@ def _agrees(runs: FormRuns, conditions: Conditions, failed: Comparison, precisio
         found = runs.compare(conditions, runs.beside(conditions, failed.golden), judge)
         return all(each.ratio <= most for each in found.differences)
     return False
-
-
-def _tipping(
-    eager: Runner, flags: Flags, size: float, golden: Golden, precision: Precision, found: Sequence[Difference]
-) -> str | None:
-    decisions = Decisions()
-    eager.again(flags, within=[decisions])
-    if not decisions.taken:
-        return None
-
-    def moved(sample: int, *within: Context) -> dict[str, float]:
-        move = Perturbation(sample, size).change()
-        outputs = eager.again(flags, within=[placed(eager.parts, None, move), *within], change=lambda _, x: move(x))
-        return {each.path: each.ratio for each in reversed(failures(outputs, golden, precision, check_dtypes=False))}
-
-    unexplained, place = list(found), None
-    for sample in range(_SAMPLES):
-        free = moved(sample)
-        left = [each for each in unexplained if each.ratio > _REACH * free.get(each.path, _nearly(free))]
-        if len(left) < len(unexplained):
-            replay = Replay(decisions.taken)
-            moved(sample, replay)
-            if replay.tipped:
-                unexplained, place = left, place or replay.tipped
-        if not unexplained:
-            return place
-    return None
 
 
 def _nearly(failing: dict[str, float]) -> float:

@@ -1,4 +1,4 @@
-"""Compiled code at 16 bits. No pass with twins runs it, and its rounding hides a fault from the output check."""
+"""Compiled code. No pass with twins runs it, and rounding to 16 bits or a run's drift hides its faults."""
 
 from __future__ import annotations
 
@@ -8,14 +8,18 @@ import torch
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import STRICT
+from gm.judge.course import off_course
 from gm.judge.errors import error_of, fetched
 from gm.judge.faults import Fault
 from gm.judge.passes import Passes
 from gm.judge.rounding import pairs, worse_rounding
 from gm.limits import COMPILED_COPY
 from gm.result import UNBOUNDED
+from gm.run.float64 import Float64
+from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import RealPass
+from gm.run.trace.prints import Prints, prints_of
 from gm.tensors.kinds import widened_to
 
 _MOST_OFF = 0.01  # an output that float32 gets no better is noise, as is a gradient that is zero but for rounding
@@ -53,6 +57,19 @@ def in_float32(passes: Passes, run: RealPass) -> Fault | None:
             (error,), limit = fetched([error_of(own, wide)]), COMPILED_COPY.limit(eager[place])
             if error.over(limit) > 1:
                 return Fault("compiled", output.site, error, limit, output.path)
+    return None
+
+
+def course_fault(passes: Passes, run: RealPass, float64: Float64) -> Fault | None:
+    """The first step of a compiled run that leaves its course."""
+
+    def eager(move: Perturbation | None) -> Prints:
+        flags = run.flags
+        return prints_of(passes.moved(flags, move) if move else passes.runner.again(flags, device=passes.device))
+
+    for found in off_course([prints_of(run.outputs)], prints_of(float64.run().outputs), eager, float64.held)[0]:
+        assert found.limit is not None
+        return Fault.by_rms("compiled", found.site, found.ratio * found.limit, found.limit, found.path)
     return None
 
 

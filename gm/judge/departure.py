@@ -13,7 +13,7 @@ from gm.compare.outputs import Outputs, stored_outputs
 from gm.judge.steps import first_over, stored_prints
 from gm.result import Difference
 from gm.run.nudge import LAST_BIT
-from gm.run.steps.prints import StepOutputs
+from gm.run.trace.prints import StepOutputs
 from gm.schema import Golden, Site
 
 FLOAT32_SLACK = 4.0  # a long sum in float32 is off by about this many times what the last bits of its terms explain

@@ -1,174 +1,21 @@
-"""Each module's own rounding error, which shows lost accuracy and kernels that are no operators, such as Triton's.
-
-A real pass is taped. A pass with twins is then compared with the tape wherever a module is entered or left, and goes on
-from the tape's values, so that no error is carried from one stretch of code into the next.
-"""
+"""Each module's own rounding error, which shows lost accuracy and kernels that are no operators, such as Triton's."""
 
 from __future__ import annotations
 
-import enum
-import weakref
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from gm.environment.detect import CPU
-from gm.environment.memory import fits
-from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
+from gm.judge.errors import largest
 from gm.judge.faults import Fault
 from gm.key import Precision
 from gm.limits import MODULE, SENSITIVE, TF32_UNIT
-from gm.run.blame import Unavailable
-from gm.run.decisions import CallNames, kind_of
-from gm.run.float64 import Float64Pass
-from gm.run.operators import Call
-from gm.run.steps.progress import Follower
-from gm.run.stream import Crossing, Proceed
 from gm.schema import Accuracy, RelativeError, Site
-from gm.tensors.blocks import kept
-from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
-from gm.tensors.tree import tensors_in
+from gm.tensors.kinds import unit_of
 
 OUTSIDE = "(outside)"  # stands for the code that no module holds
-_TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _UNITS: dict[Precision, float] = {"tf32": TF32_UNIT, "fp16": unit_of(torch.float16), "bf16": unit_of(torch.bfloat16)}
-_ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
-_DEPTH = 5  # of the containers that are looked into
-
-
-class _Use(enum.Enum):
-    ENTRY = "of a module: compared, then overwritten"
-    EXIT = "of a module: the same"
-    ARGUMENT = "compared"
-    DECIDING = "the argument of a decision: compared"
-    RESULT = "of an operator that the operator check answers for: overwritten"
-
-
-class _Checkpoints(Follower):
-    """The places at which both passes are compared, and those after which float64 goes on from the real values.
-
-    They end with the first forward pass: after it, the weights of a run are no longer those of float64.
-    """
-
-    def __init__(self) -> None:
-        self._sites, self._is_over = CallNames(), False
-        self.called: set[str] = set()
-
-    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
-        raise NotImplementedError
-
-    def module(self, crossing: Crossing, value: Any) -> Any:
-        if self._is_over:
-            return value
-        owner = _owner(crossing.name if crossing.leaving else crossing.caller)
-        site = self._sites.numbered((crossing.name, crossing.leaving))
-        self.reach(site, owner, judged_in(value), _Use.EXIT if crossing.leaving else _Use.ENTRY)
-        self.called.add(crossing.name)
-        return value
-
-    def result(self, value: Any) -> None:
-        if not self._is_over:
-            self.reach(None, OUTSIDE, judged_in(value), _Use.ARGUMENT)
-        self._is_over = True
-
-    def forward_ends(self, value: Any) -> None:
-        self.result(value)
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        operator, restarts = call.operator, starts_anew(call)
-        if self._is_over or operator.kind == "view" or not (restarts or kind_of(call)):
-            return proceed(call)
-        owner = _owner(call.module)
-        # Each device has its own kernels for attention, and the reference may run on another.
-        site = self._sites.numbered((call.module, "attention")) if operator.is_attention else self._sites.of(call)
-        given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
-        self.reach((site, False), owner, judged_in(given), _Use.ARGUMENT if restarts else _Use.DECIDING)
-        result = proceed(call)
-        if restarts:
-            self.reach((site, True), owner, judged_in(call.results_of(result)), _Use.RESULT)
-        return result
-
-
-class Tape(_Checkpoints):
-    """Keeps the real pass's tensors, on the CPU."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: dict[Hashable, list[Tensor | None]] = {}  # None for one that float64 has been given already
-        self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
-        self._size = 0
-        self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        result = super().operator(call, proceed)
-        if not self._is_over:
-            self._note_dtypes(_owner(call.module), list(tensors_in(result)))
-        return result
-
-    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
-        self._note_dtypes(owner, tensors)
-        self._size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if self._size > _ASK_EVERY:
-            if not fits(2 * self._size, CPU):
-                raise Unavailable("what its modules compute does not fit in memory")
-            self._size = 0
-        # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
-        self.tensors[site] = [None if use is _Use.ENTRY and self._is_known(t) else _kept(t) for t in tensors]
-        for tensor in tensors if use in (_Use.ENTRY, _Use.EXIT) else ():
-            if not tensor.is_inference():
-                self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
-
-    def _is_known(self, tensor: Tensor) -> bool:
-        known, version = self._forced.get(id(tensor), (None, 0))
-        return known is not None and known() is tensor and version == tensor._version
-
-    def _note_dtypes(self, owner: str, tensors: list[Tensor]) -> None:
-        for dtype in (tensor.dtype for tensor in tensors if tensor.dtype in SIXTEEN_BITS):
-            self.units[owner] = max(self.units.get(owner, 0.0), unit_of(dtype))
-
-
-class Forcing(_Checkpoints):
-    """Compares a float64 pass with a tape, and overwrites its tensors with the tape's."""
-
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self._tape = tape
-        self._owners: list[str] = []
-        self._errors: list[Tensor] = []
-        self._deciding: dict[int, float] = {}  # among those errors, with the least that the dtype's rounding stands for
-
-    def reach(self, site: Hashable, owner: str, tensors: list[Tensor], use: _Use) -> None:
-        for tensor, taped in zip(tensors, self._tape.tensors.pop(site, ()), strict=False):
-            own = without_repeats(self.values.of(tensor).detach())
-            if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
-                continue
-            real = taped.to(own.device)
-            if use is _Use.DECIDING:
-                self._deciding[len(self._errors)] = _TYPICAL * unit_of(real.dtype)
-            if use is not _Use.RESULT:
-                self._owners.append(owner)
-                self._errors.append(error_of(real, own) / (1 + FEW / own.numel()))
-            if (
-                use not in (_Use.ARGUMENT, _Use.DECIDING)
-                and not is_narrow(own)
-                and not isinstance(tensor, torch.nn.Parameter)
-            ):
-                self.values.assign(tensor, real)
-
-    def errors(self, run: Float64Pass) -> ModuleErrors:
-        """After the pass. `run` is the plain one of its kind."""
-        by_owner, decisions = defaultdict(list), dict[str, float]()
-        for at, (owner, error) in enumerate(zip(self._owners, fetched(self._errors), strict=True)):
-            by_owner[owner].append(error)
-            if at in self._deciding:
-                decisions[owner] = float(f"{max(error.rms, self._deciding[at], decisions.get(owner, 0.0)):.2g}")
-        errors = {owner: largest(errors) for owner, errors in by_owner.items()}
-        opaque, replaced = (set(map(_owner, each)) for each in (run.unseen | run.replaced, run.replaced))
-        return ModuleErrors(errors, decisions, opaque, replaced, self.called, self._tape.units)
 
 
 @dataclass(frozen=True)
@@ -232,23 +79,5 @@ def _holds(outer: str, inner: str) -> bool:
     return outer in (OUTSIDE, "") or inner.startswith(f"{outer}.")
 
 
-def starts_anew(call: Call) -> bool:
-    """Softmax would multiply the error of its scores, and a decomposition has many right results."""
-    operator = call.operator
-    return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
-
-
 def _site(owner: str) -> Site:
     return Site(module=None if owner == OUTSIDE else owner)
-
-
-def _owner(module: str | None) -> str:
-    return OUTSIDE if module is None else module
-
-
-def judged_in(value: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(value, _DEPTH) if is_judged(tensor)]
-
-
-def _kept(tensor: Tensor) -> Tensor:
-    return kept(without_repeats(tensor.detach()))

@@ -13,45 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gm.environment.detect import CPU, TORCH_RELEASE
+from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.judge.errors import MASK, error_at_most, error_of, fetched, is_judged
 from gm.judge.faults import OperatorFault
-from gm.limits import OPERATOR, TF32_PRODUCT, TF32_UNIT
-from gm.run.decisions import kind_of
+from gm.judge.operator_limits import has_one_right_result, limit_of
+from gm.limits import OPERATOR
 from gm.run.exact import Exact, NoKernel
 from gm.run.formulas.attention import bias_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.formulas.optimizers import is_fused_step
 from gm.run.nudge import Nudge
-from gm.run.operators import Call, Operator
+from gm.run.operators import Call
 from gm.run.runner import Context, Runner
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Proceed
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_float8, is_inexact, is_narrow, unit_of, widened
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, widened
 
-_TERM_BY_TERM = 16  # times the limit, for a kernel that sums in 16 bits: that covers about 3,000 terms
-# torch's healthy kernels for these round to 16 bits more than once, and get this many times the limit. Most backward
-# kernels sum term by term. The other factors are twice what benchmarks/operators.py found.
-_ROUNDS_OFTEN = {
-    **dict.fromkeys(("index_add", "index_put", "index_reduce", "scatter", "put", "embedding", "col2im"), _TERM_BY_TERM),
-    **dict.fromkeys(("cumprod", "prod", "loss", "loss2d", "backward"), _TERM_BY_TERM),
-    **{"grid_sampler": 6, "logit": 5, "trilinear": 3, "cross_entropy": 2, "special": 2.5, "batch_norm": 2.2},
-}
-# The CPU's plain convolution adds up a batch item by item. Attention's backward kernels get what the others do.
-_PRODUCT_ROUNDS_OFTEN = {"convolution_backward": 3.2} | dict.fromkeys(
-    ("attention_backward", "cpu_backward"), _TERM_BY_TERM
-)
-# Some of torch's norms take the variance as E[x²] - E[x]². In float32, on groups of two, that reached 4,200 units.
-_NORM_FACTOR = 64
-# These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
-# layers. The module around them is judged.
-_NOT_JUDGED = (
-    *("linalg", "svd", "geqrf", "fmod", "remainder", "nextafter"),
-    *("grid_sampler_2d_backward", "grid_sampler_3d_backward"),
-    *("euclidean_dist", "cdist", "rnn", "lstm", "gru", "multi_head_attention"),
-)
 # The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
 SCREENED_STEPS = 3
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
@@ -67,7 +46,7 @@ class _Judge(Follower):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)
-        limit = _limit_of(call) if is_due else None
+        limit = limit_of(call) if is_due else None
         if limit is None:
             return proceed(call)
         self._counts[call.operator.label] += 1
@@ -176,48 +155,6 @@ def unsound_operators(runner: Runner, flags: Flags, *, exact_on_cpu: bool = Fals
 
     start([screen])
     return screen.faults(start)
-
-
-def has_one_right_result(call: Call) -> bool:
-    return not _is_among(call.operator, _NOT_JUDGED) and kind_of(call) != "step" and not call.argument("dropout_p")
-
-
-def _is_among(operator: Operator, words: Sequence[str]) -> bool:
-    """Whether it is one of torch's own, and its name holds one of these words."""
-    return operator.is_torchs and any(f"_{word}_" in f"_{operator.name}_" for word in words)
-
-
-def _limit_of(call: Call) -> RelativeError | None:
-    """By the coarsest dtype among the arguments. None if none of them rounds."""
-    tensors = [tensor for tensor in call.tensors() if is_inexact(tensor)]
-    dtypes = {tensor.dtype for tensor in tensors if tensor.element_size() > 1}
-    asked = call.argument("dtype") or call.argument("out_dtype")
-    dtypes |= {asked} if dtypes and asked in SIXTEEN_BITS else set()
-    if call.operator.factors and any(map(is_float8, tensors)):  # tensor cores add such products up in about 14 bits
-        dtypes.add(torch.bfloat16)
-    unit = max(map(unit_of, dtypes), default=0.0)
-    if unit < unit_of(torch.float32) or not all(is_judged(t) or is_float8(t) or not t.numel() for t in tensors):
-        return None
-    if unit > unit_of(torch.float32):
-        often = _PRODUCT_ROUNDS_OFTEN if call.operator.factors else _ROUNDS_OFTEN
-        factor = max((times for word, times in often.items() if _is_among(call.operator, [word])), default=1)
-        if call.operator.factors and TORCH_RELEASE < (2, 2) and tensors[0].device == CPU:
-            factor = _TERM_BY_TERM  # as these releases multiply matrices there
-        return OPERATOR.floor(unit * factor)
-    if _may_multiply(call.operator):
-        flags = Flags.current(tensors[0].device)
-        if flags.matmul == "medium":
-            return TF32_PRODUCT.floor(unit_of(torch.bfloat16))
-        if flags.matmul == "high" or (flags.cudnn_tf32 and "conv" in call.operator.name):
-            return TF32_PRODUCT.floor(TF32_UNIT)
-    is_norm = _is_among(call.operator, ("batch_norm", "group_norm", "layer_norm"))
-    return OPERATOR.floor().times(_NORM_FACTOR if is_norm else 1)
-
-
-def _may_multiply(operator: Operator) -> bool:
-    """Fused layers and other libraries' operators can hold products too."""
-    is_fused = operator.name in ("_transformer_encoder_layer_fwd", "_trilinear")
-    return bool(operator.factors) or is_fused or not operator.is_torchs
 
 
 def _pairs(results: list[Tensor], exact: list[Tensor]) -> list[tuple[int, Tensor, Tensor]]:

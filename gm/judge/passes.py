@@ -11,13 +11,16 @@ import torch
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
 from gm.judge.faults import OperatorFault
-from gm.judge.modules import Forcing, ModuleErrors, Tape
+from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
 from gm.judge.shadow import Gap, Shadow
+from gm.judge.tape import Forcing, Tape
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
+from gm.run.nudge import Perturbation
+from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.steps.progress import FirstSteps
 
@@ -94,6 +97,12 @@ class Passes:
         if flags not in self._replays:
             self._replays[flags] = None if self.runner.yields else self._replay(flags)
         return self._replays[flags]
+
+    def moved(self, flags: Flags, perturbation: Perturbation, within: Sequence[Context] = ()) -> Outputs:
+        """A real pass from other last bits."""
+        move = perturbation.change()
+        within = [placed(self.runner.parts, None, move), *within]
+        return self.runner.again(flags, device=self.device, within=within, change=lambda _, tensor: move(tensor))
 
     def _replay(self, flags: Flags) -> Replayed | None:
         replay = Replay(taken := self.examination(flags).decisions.taken)

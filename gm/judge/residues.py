@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from gm.judge.errors import is_judged
-from gm.judge.modules import starts_anew
-from gm.judge.operators import exact_results, has_one_right_result
+from gm.judge.operator_limits import has_one_right_result
+from gm.judge.operators import exact_results
+from gm.judge.tape import starts_anew
 from gm.run.decisions import kind_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call

@@ -16,16 +16,17 @@ import torch
 from torch import Tensor
 
 from gm.judge.errors import FEW, is_judged
-from gm.judge.modules import OUTSIDE, judged_in, starts_anew
+from gm.judge.modules import OUTSIDE
 from gm.judge.optimizers import FUSED_SHARE
 from gm.judge.residues import Residue, Residues
+from gm.judge.tape import judged_in, starts_anew
 from gm.result import UNBOUNDED
 from gm.run.decisions import kind_of
 from gm.run.formulas.optimizers import is_fused_step
 from gm.run.operators import Call
-from gm.run.steps.prints import size_of
 from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing, Proceed
+from gm.run.trace.prints import size_of
 from gm.schema import Site
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import SIXTEEN_BITS, dtype_name, unit_of
@@ -78,7 +79,7 @@ class Shadow(Follower):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase == "forward":  # a checkpoint calls its modules again in the backward pass
             tensors = judged_in(value)
-            self._measure(crossing.name if crossing.leaving else crossing.caller, tensors)
+            self._measure(crossing.owner, tensors)
             for tensor in tensors:
                 self._residues.forget(tensor, self._epoch)
         return value

@@ -12,7 +12,7 @@ from torch import Tensor
 from gm.compare.alignment import paired
 from gm.compare.kernel import clipped
 from gm.result import Difference
-from gm.run.steps.prints import Prints, StepOutputs, lined_up, size_of
+from gm.run.trace.prints import Prints, StepOutputs, lined_up, size_of
 from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, Column, Golden, Site
 
 ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this

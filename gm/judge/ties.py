@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.judge.departure import Departure, departure
+from gm.judge.passes import Pass
 from gm.key import Precision
 from gm.result import Difference
 from gm.run.blame import Unavailable
@@ -25,6 +27,32 @@ _MOST_TIES = 16  # each costs some passes; other last bits of the weights tip a 
 _Choices = Mapping[Hashable, Taken]
 
 
+class Tip(NamedTuple):
+    """A pass in which a decision has fallen the other way."""
+
+    outputs: Outputs
+    taken: _Choices  # up to that decision's step
+    place: str
+
+
+def tips(passes: Iterable[Pass], taken: _Choices, step: int = 0) -> Iterator[Tip]:
+    """The search for ties: those of the passes in which a decision of this step is not as it was `taken`.
+
+    Each pass is the same program with other rounding, and is held to the decisions of the earlier steps.
+    """
+    before = {name: each for name, each in taken.items() if each.step < step}
+    for run in passes if any(each.step == step for each in taken.values()) else ():
+        decisions = Decisions()
+        try:
+            outputs = run([FirstSteps(step + 2), decisions, Replay(before)])  # a step goes on after `yield`
+        except Unavailable:
+            continue
+        own = {name: each for name, each in decisions.taken.items() if each.step == step}
+        others = (each.place for name, each in own.items() if name in taken and not each.is_as(taken[name]))
+        if place := next(others, None):
+            yield Tip(outputs, before | own, place)
+
+
 def without_ties(
     float64: Float64, reference: Golden, slack: float, first: Departure
 ) -> tuple[Departure | None, str | None]:
@@ -32,7 +60,7 @@ def without_ties(
     found: Departure | None = first
     taken, places = float64.run().decisions.taken, list[str]()
     while found and len(places) < _MOST_TIES and (tipped := _tipped_back(float64, taken, reference, slack, found.step)):
-        (fixed, place), decisions, step = tipped, Decisions(), found.step
+        (_, fixed, place), decisions, step = tipped, Decisions(), found.step
         found = departure(float64.again([decisions, Replay(fixed)]), reference, slack)
         if found and found.step <= step:
             return first, None
@@ -60,32 +88,18 @@ def tipped_in(golden: Golden) -> str | None:
     return accuracy.tipped if accuracy else None
 
 
-def _tipped_back(
-    float64: Float64, taken: _Choices, reference: Golden, slack: float, step: int
-) -> tuple[_Choices, str] | None:
-    """Decisions up to this step with which the same code gets through it, and the first of them that is new."""
-    before = {name: each for name, each in taken.items() if each.step < step}
+def _tipped_back(float64: Float64, taken: _Choices, reference: Golden, slack: float, step: int) -> Tip | None:
+    """A pass in which the same code gets through this step."""
 
-    def attempt(run: Float64, nudge: Nudge | None) -> tuple[Outputs, _Choices, str | None]:
-        decisions = Decisions()
-        outputs = run.again([FirstSteps(step + 2), decisions, Replay(before)], nudge)  # a step goes on after `yield`
-        own = {name: each for name, each in decisions.taken.items() if each.step == step}
-        others = (each.place for name, each in own.items() if name in taken and not each.is_as(taken[name]))
-        return outputs, own, next(others, None)
+    def nudged(sample: int, bits: float) -> Pass:
+        return functools.partial(float64.again, nudge=Nudge(sample, bits * LAST_BIT))
 
-    def attempts() -> Iterator[tuple[Outputs, _Choices, str | None]]:
-        for sample in range(_TRIES):
-            yield attempt(float64, Nudge(sample // 2, (-1) ** sample * (1 + sample // 4) * LAST_BIT))
-        if float64.run().way.device != CPU:  # an exact tie may fall otherwise on each device
-            with contextlib.suppress(Unavailable):
-                yield attempt(float64.on_the_cpu(), None)
-
-    if not any(each.step == step for each in taken.values()):
-        return None
-    wide = (attempt(float64, Nudge(0, sign * SEARCH_BITS * LAST_BIT))[2] for sign in (1, -1))
+    wide = tips([nudged(0, SEARCH_BITS), nudged(0, -SEARCH_BITS)], taken, step)
     if not (any(wide) if float64.runner.yields else tipped_in(reference)):  # a run's reference does not say
         return None
-    for outputs, own, place in attempts():
-        if place and not departure(outputs, reference, slack, step + 1):
-            return before | dict(own), place
-    return None
+    passes = [nudged(sample // 2, (-1) ** sample * (1 + sample // 4)) for sample in range(_TRIES)]
+    if float64.run().way.device != CPU:  # an exact tie may fall otherwise on each device
+        passes.append(float64.on_the_cpu().again)
+    return next(
+        (tip for tip in tips(passes, taken, step) if not departure(tip.outputs, reference, slack, step + 1)), None
+    )

@@ -12,7 +12,7 @@ from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
-from gm.judge.compiled import in_float32, in_own_dtypes
+from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
 from gm.judge.excuses import coarser_decision, is_drift, tie_behind
 from gm.judge.faults import Fault, OperatorFault
@@ -21,12 +21,12 @@ from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_
 from gm.judge.passes import Examination, Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
-from gm.limits import OPERATOR
+from gm.limits import COURSE_GRADIENTS, OPERATOR
 from gm.outcome import Outcome
 from gm.result import BLUNT, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass
-from gm.run.steps.prints import StepOutputs
+from gm.run.trace.prints import StepOutputs
 from gm.schema import Accuracy, Golden, Site
 
 
@@ -119,6 +119,7 @@ def check_deeply(
         lambda so_far: by_the_operators(so_far, passes.examination(run.flags), expected),
         lambda so_far: _by_the_gaps(so_far, passes, run, expected),
         lambda so_far: by_the_compiled_code(so_far, passes, run) if "reference" in so_far.checks else so_far,
+        lambda so_far: _by_its_course(so_far, passes, run, expected) if "reference" in so_far.checks else so_far,
         lambda so_far: _with_excuse(so_far, passes, run, expected, differences) if differences else so_far,
     ]
     for check in checks if expected.accuracies else ():
@@ -208,6 +209,17 @@ def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) ->
     except Unavailable as error:
         why: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
         return verdict if "blunt" in runner.options.allow else replace(verdict, unavailable=verdict.unavailable | why)
+
+
+def _by_its_course(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: Expectation) -> DeepVerdict:
+    """The other checks of a run have followed its eager code."""
+    runner, outputs = passes.runner, run.outputs
+    if not isinstance(outputs, StepOutputs) or not runner.reach.is_compiled or runner.draws:
+        return verdict
+    if is_unchanged(outputs, expected.golden):
+        return verdict
+    fault = course_fault(passes, run, float64_for(passes, run.flags, expected))
+    return replace(verdict, fault=fault, kernels=verdict.kernels | {"the compiled model": COURSE_GRADIENTS.floor()})
 
 
 def _with_excuse(

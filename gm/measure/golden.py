@@ -31,8 +31,8 @@ from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
 from gm.run.blame import Unavailable
 from gm.run.runner import Runner
-from gm.run.steps.prints import StepOutputs
-from gm.run.trace import Trace
+from gm.run.trace.calls import Trace
+from gm.run.trace.prints import StepOutputs
 from gm.schema import Accuracy, Golden, Refused, Steps
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name

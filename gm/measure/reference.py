@@ -26,9 +26,9 @@ from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
 from gm.run.float64 import Float64, Float64Pass
 from gm.run.nudge import LAST_BIT, Nudge
-from gm.run.steps.prints import StepOutputs, prints_of
 from gm.run.steps.progress import FirstSteps
-from gm.run.trace import Trace, Tracer
+from gm.run.trace.calls import Trace, Tracer
+from gm.run.trace.prints import StepOutputs, prints_of
 from gm.schema import Accuracy, Golden
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact

@@ -12,7 +12,7 @@ from gm.compare.outputs import Outputs
 from gm.judge.steps import stored_prints, zero_floor
 from gm.limits import FINE, FLOAT32_UNIT
 from gm.measure.assemble import Limits
-from gm.run.steps.prints import Prints, lined_up, size_of
+from gm.run.trace.prints import Prints, lined_up, size_of
 from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit, Steps
 
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.

@@ -27,8 +27,8 @@ from gm.measure.watch import Watch
 from gm.names import output_name
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions
-from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import FirstSteps
+from gm.run.trace.prints import StepOutputs
 
 _STILL_SHARP = 1e-4  # a chaotic run is held before its limit is this wide: weights that far apart seldom tip a ReLU
 _LOOK_BACK, _LOOK_AHEAD = 8, 3  # steps: with the step itself, the twelve samples that a single number gets otherwise

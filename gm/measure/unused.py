@@ -23,9 +23,10 @@ from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.operators import Call
 from gm.run.runner import Runner
-from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
+from gm.run.trace.prints import StepOutputs
+from gm.schema import Site
 from gm.tensors.kinds import comparable, is_dense, is_inexact
 from gm.tensors.tree import tensors_in
 
@@ -38,7 +39,7 @@ class _Flow(Follower):
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._bits: dict[str, int] = {}
+        self._bits: dict[Site, int] = {}
         self._sources: dict[int, int] = {}
         self._used = 0
         self._is_over = False
@@ -46,17 +47,17 @@ class _Flow(Follower):
         self.has_left = False  # values have gone to NumPy or Python, which may round them
         self.is_lost = False  # values have gone a way that it cannot follow: through a file, a thread or DLPack
 
-    def add(self, name: str, tensor: Tensor) -> Tensor:
-        bit = self._bits.setdefault(name, 1 << len(self._bits))
+    def add(self, source: Site, tensor: Tensor) -> Tensor:
+        bit = self._bits.setdefault(source, 1 << len(self._bits))
         self._sources[_memory(tensor)] = self._of([tensor]) | bit
         return tensor
 
-    def unused(self) -> set[str]:
-        return {name for name, bit in self._bits.items() if not bit & self._used}
+    def unused(self) -> set[Site]:
+        return {source for source, bit in self._bits.items() if not bit & self._used}
 
     def settings(self) -> contextlib.AbstractContextManager[Any]:
         for name, parameter in _parameters(self._runner).items():
-            self.add(name, parameter)
+            self.add(_of_weight(name), parameter)
         self._held = set(map(_memory, self._runner.parts.all_tensors(self._runner.parts.reach())))
         return contextlib.nullcontext()
 
@@ -96,17 +97,19 @@ class _Flow(Follower):
 
 def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> list[str]:
     runner, run = float64.runner, float64.run()
-    inputs = {f"input {path}" for path, tensor in runner.inputs.tensors().items() if _varies(tensor)}
+    inputs = {Site(role="input", name=path) for path, tensor in runner.inputs.tensors().items() if _varies(tensor)}
     if run.unseen or run.replaced or not (inputs or _parameters(runner)):
         return []
     flow = _Flow(runner)
-    runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(f"input {path}", x))
+    runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(Site(role="input", name=path), x))
     if flow.is_lost:
         return []
     prints = run.outputs.prints if isinstance(run.outputs, StepOutputs) else None
-    updated = {column.name for column in prints.columns if column.kind == "update"} if prints else set()  # and checked
+    updated = {_of_weight(column.name) for column in prints.columns if column.kind == "update"} if prints else set()
     found = (flow.unused() - updated) | (inputs if inputs and not flow.has_left and _is_numb(float64) else set())
-    return _warnings(sorted(found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found))
+    return _warnings(
+        sorted(each.name for each in found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found)
+    )
 
 
 def _is_numb(float64: Float64) -> bool:
@@ -134,7 +137,7 @@ def _warnings(inputs: Sequence[str], are_all: bool, modules: Sequence[str]) -> l
     if are_all:
         found.append("The output does not depend on the input, so this case checks little. Try gm.seeded.")
     elif inputs:
-        names = _listed("input", [name.removeprefix("input ") for name in inputs])
+        names = _listed("input", inputs)
         found.append(f"The output does not depend on {names}. Check that the model is given what it expects.")
     if modules:
         remedy = "Return what is computed there, or use gm.seeded if weights of zero cut it off."
@@ -148,9 +151,12 @@ def _listed(kind: str, names: Sequence[str]) -> str:
     return f"the {kind}{'s' * (len(names) > 1)} {', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
-def _whole_modules(runner: Runner, unused: Collection[str]) -> list[str]:
+def _whole_modules(runner: Runner, unused: Collection[Site]) -> list[str]:
     """The outermost modules that have parameters, and none that is used."""
-    idle, found = {id(each) for name, each in _parameters(runner).items() if name in unused}, dict[str, None]()
+    idle, found = (
+        {id(each) for name, each in _parameters(runner).items() if _of_weight(name) in unused},
+        dict[str, None](),
+    )
     for name, module in runner.parts.modules().items() if idle else ():
         own = set(map(id, module.parameters()))
         if own and own <= idle and not any(outer in found for outer in _outer_names(name)):
@@ -160,6 +166,10 @@ def _whole_modules(runner: Runner, unused: Collection[str]) -> list[str]:
 
 def _outer_names(name: str) -> list[str]:
     return ["", *(name[:at] for at, letter in enumerate(name) if letter == ".")]
+
+
+def _of_weight(name: str) -> Site:
+    return Site(role="update", name=name)
 
 
 def _parameters(runner: Runner) -> dict[str, Tensor]:

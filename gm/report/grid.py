@@ -45,6 +45,5 @@ def _columns(results: Sequence[Result]) -> list[GridColumn]:
 
 def _column(result: Result) -> GridColumn:
     """Libraries differ from case to case, so they are no part of a column."""
-    environment = msgspec.structs.replace(result.key, libraries={}).environment if result.key else ""
-    platform, _, versions = environment.partition(", ")
-    return GridColumn(result.lane or "", platform, versions)
+    key = result.key and msgspec.structs.replace(result.key, libraries={})
+    return GridColumn(result.lane or "", key.machine if key else "", key.software if key else "")

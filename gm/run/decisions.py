@@ -80,18 +80,18 @@ def _is_stepped(source: torch.dtype, target: torch.dtype) -> bool:
     )
 
 
-class CallNames:
-    """Names each call so that the same call of another pass, in another dtype, gets the same name."""
+def likeness_of(call: Call) -> Hashable:
+    """What a call shares with the same one of another pass, in another dtype."""
+    given = call.args[:2] if "half_to_float" in call.operator.parameters else (*call.args, *call.kwargs.values())
+    return call.operator.name, call.module, line_of(call), tuple(map(_signature, given))
 
+
+class _CallNames:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
 
-    def of(self, call: Call, step: int = 0) -> Hashable:
-        given = call.args[:2] if "half_to_float" in call.operator.parameters else (*call.args, *call.kwargs.values())
-        arguments = tuple(map(_signature, given))
-        return self.numbered((step, call.operator.name, call.module, line_of(call), arguments))
-
-    def numbered(self, name: Hashable) -> Hashable:
+    def of(self, call: Call, step: int) -> Hashable:
+        name = step, likeness_of(call)
         self._counts[name] += 1
         return name, self._counts[name]
 
@@ -116,7 +116,7 @@ class Decisions(Follower):
     """Keeps the decisions of a pass."""
 
     def __init__(self) -> None:
-        self._names = CallNames()
+        self._names = _CallNames()
         self.taken: dict[Hashable, Taken] = {}
         self.can_move_values = False  # some decision is not only of a gradient
         self.depend_on_dtypes = False  # some reads bits, or rounds to float8
@@ -141,7 +141,7 @@ class Replay(Follower):
     """Takes the decisions of another pass, and notes the first that this one would have taken otherwise."""
 
     def __init__(self, taken: Mapping[Hashable, Taken]) -> None:
-        self._names, self._taken = CallNames(), taken
+        self._names, self._taken = _CallNames(), taken
         self.tipped: str | None = None  # the operator, and its module
 
     def operator(self, call: Call, proceed: Proceed) -> Any:

@@ -27,7 +27,7 @@ from gm.run.settings import setting, without_fused_transformer
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
 from gm.run.stream import Interceptor, Proceed
-from gm.run.trace import Trace, Tracer
+from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
 from gm.tensors.images import may_give_images

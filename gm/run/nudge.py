@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gm.tensors import portable_rng
-from gm.tensors.kinds import chunks_of
+from gm.tensors.kinds import chunks_of, has_memory, is_narrow, widened
 
 LAST_BIT = 2.0**-23  # of float32
 _CHUNK = 1 << 18  # elements that are nudged at a time: the temporaries stay in the processor's cache
@@ -33,6 +35,25 @@ class Nudge:
                 step.mul_((chunk * 8).frac_().nan_to_num_(0.0).sign_())
             chunk.mul_(step.add_(1))
         return tensor
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """A nudge of weights and inputs in their own dtypes, as a value that can be sent to another process."""
+
+    sample: int
+    size: float
+
+    def change(self) -> Callable[[Tensor], Tensor]:
+        """The same changes each time, for tensors that are given in the same order."""
+        nudge = Nudge(self.sample, self.size)
+
+        def move(tensor: Tensor) -> Tensor:
+            if not has_memory(tensor) or not (is_narrow(tensor) or tensor.dtype == torch.float64):
+                return tensor
+            return nudge(widened(tensor.detach()).clone()).to(tensor.device, tensor.dtype)
+
+        return move
 
 
 @functools.cache

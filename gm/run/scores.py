@@ -11,9 +11,9 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.run.decisions import is_sampled, kind_of
 from gm.run.operators import Call
-from gm.run.steps.prints import StepOutputs
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
+from gm.run.trace.prints import StepOutputs
 from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import tensors_in

@@ -41,6 +41,11 @@ class Crossing:
     leaving: bool
     caller: str | None
 
+    @property
+    def owner(self) -> str | None:
+        """The module whose code has made what crosses."""
+        return self.name if self.leaving else self.caller
+
 
 class Values:
     """The values behind the model's tensors. In a real pass those are the tensors themselves."""

@@ -8,9 +8,9 @@ from torch import nn
 
 import gm
 from gm.diagnosis.localise import first_divergence
-from gm.run import trace
 from gm.run.model_parts import ModelParts
 from gm.run.stream import Stream
+from gm.run.trace import calls
 
 
 class Calls(nn.Module):
@@ -25,7 +25,7 @@ class Calls(nn.Module):
 
 
 def trace_of(model):
-    parts, tracer = ModelParts.of(model), trace.Tracer(False)
+    parts, tracer = ModelParts.of(model), calls.Tracer(False)
     with torch.no_grad(), Stream(parts, [tracer]).open():
         model(gm.randn(4, 8, seed=1))
     return tracer.trace(parts)
@@ -64,7 +64,7 @@ def test_a_refactor_does_not_move_the_blame(now, module):
 
 
 def test_each_modules_first_call_is_kept_however_long_the_trace(monkeypatch):
-    monkeypatch.setattr(trace, "_MAX_EVENTS", 8)
+    monkeypatch.setattr(calls, "_MAX_EVENTS", 8)
 
     def deep(last):
         return nn.Sequential(*(nn.Softsign() for _ in range(20)), last, nn.Identity())

@@ -50,6 +50,32 @@ def test_whole_numbers_keep_their_order_and_their_padding(given, expected):
     assert left_as_they_are(dict(enumerate(tensors))) == [0] * (given == expected)
 
 
+def test_the_items_of_a_batch_trade_places_with_their_masks_and_labels():
+    tokens, labels = torch.tensor([[7, 9, 4, 3], [5, 8, 0, 0], [6, 0, 0, 0]]), torch.tensor([0, 1, 1])
+    new_tokens, new_mask, new_labels = other(tokens, tokens > 0, labels)
+    assert torch.equal(new_mask, new_tokens > 0) and new_mask.sum(1).tolist() == [1, 4, 2]
+    assert new_labels.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "ordered", [torch.tensor([4, 3, 1]), torch.ones(3, 3).tril().bool()], ids=["lengths", "causal"]
+)
+def test_what_has_an_order_keeps_its_place(ordered):
+    mask = torch.tensor([[1, 1], [1, 0], [1, 0]])
+    assert torch.equal(other(gm.randn(3, 2), mask, ordered)[1], mask)
+
+
+def test_a_form_that_keeps_a_mask_fails(check):
+    found = check("""
+def stale(model, inputs):
+    return lambda x, _: model(x, inputs[1])
+
+@gm.case(forms=[gm.Form("stale", stale), gm.Form("ok", lambda model, _: lambda x, mask: (mask * x).sum(1))])
+def pooled():
+    return lambda x, mask: (x * mask).sum(1), (gm.randn(3, 4), torch.arange(4) < torch.tensor([[4], [2], [3]]))""")
+    assert (found["stale"]["cause"], found["ok"]["status"]) == ("form", "pass")
+
+
 def test_a_form_that_keeps_its_input_or_its_result_fails(check):
     found = check("""
 def stale(model, tokens):

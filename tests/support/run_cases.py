@@ -292,3 +292,26 @@ def stalling(train, _):
 def form_of_a_run():
     trainer = Trainer()
     return trainer.train, trainer.data
+
+
+@run("backend", 5, "backward", "torch.compile", since=(2, 6))
+def is_miscompiled_later():
+    model, data = perceptron()
+    is_late = torch.zeros(())
+
+    def predict(x):
+        y = model(x)
+        return y + is_late / 2 * (y - y.detach()) if FAULT and torch.compiler.is_compiling() else y
+
+    compiled = torch.compile(predict, backend="aot_eager")
+
+    def train(x, y):
+        optimizer = optim.SGD(model.parameters(), 0.05)
+        for step in range(8):
+            is_late.fill_(step >= 5)
+            optimizer.zero_grad()
+            (loss := F.mse_loss(compiled(x), y)).backward()
+            optimizer.step()
+            yield loss
+
+    return train, data

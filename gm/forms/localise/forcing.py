@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,80 +10,73 @@ from typing import Any
 from torch import Tensor
 
 from gm.forms.localise.shards import Assembly, assembled
-from gm.forms.localise.taps import Place, Taps, floats_at
+from gm.forms.localise.taps import Taps, floats_at
 from gm.run.settings import without_fused_transformer
-from gm.run.stream import Crossing, Interceptor
-from gm.tensors.tree import mapped
+from gm.run.trace.recorder import Recorder
+from gm.schema import Site
 
 
 @dataclass(frozen=True)
 class Tap:
     """One tap against the eager tensor that the taps before it lead to."""
 
-    place: Place
-    index: int  # among the tensors at that place
+    site: Site
+    index: int  # among the tensors there
     owner: str  # the module whose code made it: for an input, the caller
     assembly: Assembly
     excess: Tensor  # the form's value less the eager one
 
 
-class _AtPlaces(Interceptor):
-    def __init__(self) -> None:
-        self._calls = Counter[tuple[str, bool]]()
-
+class _AtTaps(Recorder[list[Tap]]):
     def settings(self) -> AbstractContextManager[Any]:
         return without_fused_transformer()
 
-    def module(self, crossing: Crossing, value: Any) -> Any:
-        place = Place(crossing.name, crossing.leaving, self._calls[crossing.name, crossing.leaving])
-        self._calls[crossing.name, crossing.leaving] += 1
-        own = floats_at(value if crossing.leaving else value[0], crossing.leaving)
-        changed = {id(own[index]): new for index, new in self.changes(place, crossing, own).items()}
-        return mapped(lambda leaf: _in_place_of(leaf, changed[id(leaf)]) if id(leaf) in changed else leaf, value)
+    def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
+        return floats_at(value if leaving else value[0], leaving)
 
-    def changes(self, place: Place, crossing: Crossing, own: list[Tensor]) -> dict[int, Tensor]:
-        raise NotImplementedError
+    def replace(self, tensor: Tensor, other: Tensor) -> None:
+        """A run goes on to its backward pass, so the graph is kept."""
+        other = other.detach().to(tensor, copy=True)
+        super().replace(tensor, other + (tensor - tensor.detach()).nan_to_num(0) if tensor.requires_grad else other)
 
 
-def _in_place_of(own: Tensor, other: Tensor) -> Tensor:
-    """A run goes on to its backward pass, so the graph is kept."""
-    other = other.detach().to(own, copy=True)
-    return other + (own - own.detach()).nan_to_num(0) if own.requires_grad else other
-
-
-class TapForcing(_AtPlaces):
+class TapForcing(_AtTaps):
     """`limit` is the error from which a rank's tensor is taken to be something other than the eager one."""
 
     def __init__(self, ranks: Sequence[Taps], limit: float) -> None:
         super().__init__()
         self._ranks, self._limit = ranks, limit
         self._untapped: str | None = None  # the first of a row of modules that the form has folded into one
-        self.taps: list[Tap] = []
 
-    def changes(self, place: Place, crossing: Crossing, own: list[Tensor]) -> dict[int, Tensor]:
-        held, changes = [rank.get(place, []) for rank in self._ranks], {}
-        if place.leaving and own and not held[0] and place in self._ranks[0]:
-            self._untapped = self._untapped or place.module
-        if not own or any(len(tensors) != len(own) for tensors in held):
-            return {}
-        owner = self._untapped or (place.module if place.leaving else crossing.caller or "")
-        self._untapped = None
-        for index, (tensor, *theirs) in enumerate(zip(own, *held, strict=True)):
+    @property
+    def taps(self) -> list[Tap]:
+        return [tap for own in self.kept.values() for tap in own]
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[Tap] | None:
+        held, taps = [rank.get(site, []) for rank in self._ranks], []
+        if site.is_exit and tensors and not held[0] and site in self._ranks[0]:
+            self._untapped = self._untapped or site.module
+        if not tensors or any(len(theirs) != len(tensors) for theirs in held):
+            return None
+        owner, self._untapped = self._untapped or owner or "", None
+        for index, (tensor, *theirs) in enumerate(zip(tensors, *held, strict=True)):
             eager = tensor.detach().cpu()
             if assembly := assembled(eager, theirs, self._limit):
                 excess = (assembly.value.double() - eager.double()).nan_to_num_(0).float()
-                self.taps.append(Tap(place, index, owner, assembly, excess))
-                changes[index] = assembly.value
-        return changes
+                taps.append(Tap(site, index, owner, assembly, excess))
+                self.replace(tensor, assembly.value)
+        return taps
 
 
-class Injection(_AtPlaces):
+class Injection(_AtTaps):
     """The eager model with the errors of some taps added, and no others."""
 
     def __init__(self, taps: Sequence[Tap]) -> None:
         super().__init__()
-        self._excess: Mapping[tuple[Place, int], Tensor] = {(tap.place, tap.index): tap.excess for tap in taps}
+        self._excess = {(tap.site, tap.index): tap.excess for tap in taps}
 
-    def changes(self, place: Place, crossing: Crossing, own: list[Tensor]) -> dict[int, Tensor]:
-        found = ((index, tensor, self._excess.get((place, index))) for index, tensor in enumerate(own))
-        return {i: t + excess.to(t) for i, t, excess in found if excess is not None and excess.shape == t.shape}
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> None:
+        for index, tensor in enumerate(tensors):
+            excess = self._excess.get((site, index))
+            if excess is not None and excess.shape == tensor.shape:
+                self.replace(tensor, tensor + excess.to(tensor))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from gm.compare.kernel import clipped
+from gm.diagnosis.localise import first_site
 from gm.forms.budget import squared_error
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute
@@ -19,7 +20,7 @@ from gm.result import Layer
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps
 
-_FAINT = 1 / 8  # of the limit: if no error is over that, the largest is named if it reaches this
+_LOSSLESS = TAPPED.floor() / 8  # healthy modules reach this
 _MOST_SHARES = 200  # each costs an eager pass; a 32-layer transformer has 225 linear layers
 
 
@@ -56,19 +57,8 @@ def locate(engine: Engine, execute: Execute, conditions: Conditions, eager: Runn
 def _first(taps: Sequence[Tap], eager: Runner, limit: float) -> Located:
     errors = {owner: max(tap.assembly.error for tap in own) for owner, own in _by_owner(taps).items()}
     layers = tuple(_layer(eager, owner, error, error / limit) for owner, error in errors.items())
-    largest = max(taps, key=lambda tap: tap.assembly.error)
-    faint = largest if largest.assembly.error > _FAINT * limit else None
-    unsettled: Tap | None = None  # the start of a row of taps that a collective has yet to make whole
-    for tap in taps:
-        found = tap.assembly
-        if found.error > limit:
-            is_settled = unsettled is None or (unsettled.assembly.layout == "partial" and found.is_replicated)
-            return _blamed(tap if is_settled or unsettled is None else unsettled, eager, layers)
-        if found.layout != "whole":
-            unsettled = unsettled if unsettled and unsettled.assembly.layout == found.layout else tap
-        elif found.is_replicated:
-            unsettled = None
-    if blamed := unsettled or faint:
+    start = first_site({at: tap.assembly.error / limit for at, tap in enumerate(taps)})
+    if blamed := _before_a_collective(taps, start, limit):
         return _blamed(blamed, eager, layers)
     return Located(
         None,
@@ -78,10 +68,25 @@ def _first(taps: Sequence[Tap], eager: Runner, limit: float) -> Located:
     )
 
 
+def _before_a_collective(taps: Sequence[Tap], start: int | None, limit: float) -> Tap | None:
+    """The tap at `start`, unless a row of taps before it holds parts that no collective has made whole."""
+    first = None if start is None else taps[start]
+    is_over = first is not None and first.assembly.error > limit
+    unsettled: Tap | None = None
+    for tap in taps[: start if is_over else None]:
+        if tap.assembly.layout != "whole":
+            unsettled = unsettled if unsettled and unsettled.assembly.layout == tap.assembly.layout else tap
+        elif tap.assembly.is_replicated:
+            unsettled = None
+    if first and is_over and unsettled and unsettled.assembly.layout == "partial" and first.assembly.is_replicated:
+        return first
+    return unsettled or first
+
+
 def _blamed(tap: Tap, eager: Runner, layers: tuple[Layer, ...]) -> Located:
-    found, entered = tap.assembly, tap.place.module
-    what = f"what it passes to {entered}" if entered and not tap.place.leaving else "its output"
-    what = "its input" if not entered and not tap.place.leaving else what
+    found, entered = tap.assembly, tap.site.module
+    what = f"what it passes to {entered}" if entered and not tap.site.is_exit else "its output"
+    what = "its input" if not entered and not tap.site.is_exit else what
     how = {
         "whole": f"{what} is off by up to {found.error:.2g} of its size",
         "partial": f"each rank holds a part of the sum in {what}, and no all-reduce follows",
@@ -95,7 +100,7 @@ def _by_shares(taps: Sequence[Tap], conditions: Conditions, eager: Runner, budge
     """A module's share is the squared error of the output with its error alone, over the sum of those."""
     groups = _by_owner(taps)
     errors = {owner: max(tap.assembly.error for tap in own) for owner, own in groups.items()}
-    lossy = sorted((owner for owner in groups if errors[owner] > _FAINT * TAPPED.floor()), key=lambda o: -errors[o])
+    lossy = sorted((owner for owner in groups if errors[owner] > _LOSSLESS), key=lambda o: -errors[o])
     exact = eager.again(conditions.flags, within=[FirstSteps(1), Injection([])])
     squares = {
         owner: squared_error(eager.again(conditions.flags, within=[FirstSteps(1), Injection(groups[owner])]), exact)
@@ -115,7 +120,7 @@ def _by_shares(taps: Sequence[Tap], conditions: Conditions, eager: Runner, budge
 
 def _by_owner(taps: Sequence[Tap]) -> dict[str, list[Tap]]:
     """In the order in which the modules finish."""
-    groups: dict[str, list[Tap]] = {tap.owner: [] for tap in taps if tap.place.leaving}
+    groups: dict[str, list[Tap]] = {tap.owner: [] for tap in taps if tap.site.is_exit}
     for tap in taps:
         groups.setdefault(tap.owner, []).append(tap)
     return groups

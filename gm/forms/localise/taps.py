@@ -9,9 +9,8 @@ scripted  each scripted module is called with the inputs that its eager twin get
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +20,13 @@ from gm.forms.copying import copy_of
 from gm.forms.engine import Tapping
 from gm.forms.naming import views
 from gm.forms.source import Model
-from gm.run.boundary import tensors_at
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.settings import without_fused_transformer
 from gm.run.state import GlobalRandom
 from gm.run.stream import Crossing, Interceptor, Stream
+from gm.run.trace.recorder import Recorder, tensors_at
+from gm.schema import Site
 from gm.tensors.kinds import dense
 from gm.tensors.tree import flatten, mapped, tensors_in
 
@@ -35,13 +35,7 @@ class Untappable(Exception):
     """Why a way of tapping does not suit a form."""
 
 
-class Place(NamedTuple):
-    module: str
-    leaving: bool
-    call: int
-
-
-Taps = dict[Place, list[Tensor]]  # in the order of the pass
+Taps = dict[Site, list[Tensor]]  # in the order of the pass
 Convert = Callable[[Model], Model]
 Run = Callable[[Model], Any]  # makes one pass, on the case's inputs
 _Seen = list[tuple[str, bool, list[Tensor]]]
@@ -53,11 +47,17 @@ def tapped(tapping: Tapping, model: Model, convert: Convert, run: Run) -> Taps:
         seen = _returned(model, convert, run, packs=tapping == "packed")
     else:
         seen = (_by_hooks if tapping == "hooks" else _scripted)(model, convert, run)
-    calls, taps = Counter[tuple[str, bool]](), Taps()
+    copies = _Copies()
     for name, leaving, tensors in seen:
-        taps[Place(name, leaving, calls[name, leaving])] = [_plain(tensor) for tensor in tensors]
-        calls[name, leaving] += 1
-    return taps
+        copies.take(copies.site(name, "output" if leaving else "input"), None, tensors)
+    return copies.kept
+
+
+class _Copies(Recorder[list[Tensor]]):
+    """It is told of the calls afterwards, since a tracer or a compiler can follow no more of a hook than a list."""
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[Tensor]:
+        return [dense(gathered(tensor)).detach().as_subclass(Tensor).cpu() for tensor in tensors]
 
 
 def floats_at(value: Any, leaving: bool) -> list[Tensor]:
@@ -169,7 +169,3 @@ class _BesideScripts(Interceptor):
             finally:
                 random.restore()
         return []
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    return dense(gathered(tensor)).detach().as_subclass(Tensor).cpu()

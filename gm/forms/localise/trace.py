@@ -8,8 +8,8 @@ from gm.diagnosis.localise import first_divergence
 from gm.forms.comparison import FormRuns
 from gm.forms.localise.modules import Located
 from gm.forms.naming import views
-from gm.forms.source import Conditions, Perturbation
-from gm.run.nudge import LAST_BIT
+from gm.forms.source import Conditions
+from gm.run.nudge import LAST_BIT, Perturbation
 
 
 def by_trace(runs: FormRuns, conditions: Conditions) -> Located | None:

@@ -13,11 +13,11 @@ from gm.compare.expectation import Expectation
 from gm.compare.recorded import with_values
 from gm.environment.flags import STRICT
 from gm.forms.comparison import Comparison, FormRuns
-from gm.forms.source import Conditions, Perturbation
+from gm.forms.source import Conditions
 from gm.judge.departure import FLOAT32_SLACK, departure
 from gm.measure.step_limits import with_bounds, with_steps
-from gm.run.nudge import LAST_BIT
-from gm.run.steps.prints import Prints, lined_up, prints_of
+from gm.run.nudge import LAST_BIT, Perturbation
+from gm.run.trace.prints import Prints, lined_up, prints_of
 
 _SAMPLES = 2  # as for the stored reference
 

@@ -14,9 +14,9 @@ from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.steps.drive import Driver
-from gm.run.steps.prints import Prints
 from gm.run.steps.progress import Follower
 from gm.run.steps.weights import Weights
+from gm.run.trace.prints import Prints
 
 
 class FormWeights(Weights):

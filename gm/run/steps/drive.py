@@ -13,11 +13,12 @@ from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.blame import theirs
 from gm.run.options import Options
-from gm.run.steps.prints import Prints, Recorder, StepOutputs
 from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
 from gm.run.stream import Crossing, Interceptor, unobserved
+from gm.run.trace.prints import Prints, StepOutputs
+from gm.run.trace.steps import StepRecorder
 from gm.run.twins import Twins
 from gm.schema import MAX_DEPTH
 from gm.tensors.tree import flatten, items_of, with_items
@@ -51,7 +52,7 @@ class Driver:
         """What each step has yielded, as it was at that moment."""
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
-        recorder = self._recorder = Recorder(self._progress, self._relay.values)
+        recorder = self._recorder = StepRecorder(self._progress, self._relay.values)
         self._relay.recorder = recorder if self._exact else None
         for follower in self._followers:
             follower.progress = self._progress
@@ -106,7 +107,7 @@ class _Relay(Interceptor):
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self.recorder: Recorder | None = None
+        self.recorder: StepRecorder | None = None
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self._progress.phase == "update":

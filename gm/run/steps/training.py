@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from gm.environment.flags import autocast, autocast_dtype
 from gm.run.blame import theirs
 from gm.run.settings import setting
-from gm.run.steps.prints import Recorder
 from gm.run.steps.progress import Follower
 from gm.run.stream import unobserved
+from gm.run.trace.steps import StepRecorder
 from gm.tensors.tree import tensors_in
 
 _SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
@@ -25,7 +25,7 @@ _SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 class Training:
     """Backward passes and optimizers run outside gm's autocast, as torch's own recipe has them."""
 
-    def __init__(self, recorder: Recorder, followers: Sequence[Follower], device: torch.device) -> None:
+    def __init__(self, recorder: StepRecorder, followers: Sequence[Follower], device: torch.device) -> None:
         self._recorder, self._followers, self._device = recorder, followers, device
         self._progress, self._weights = recorder.progress, recorder.weights
         self._updates: list[contextlib.ExitStack] = []  # one for each optimizer that is in its `step`

@@ -18,7 +18,7 @@ from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
 from gm.store.summary import describe_outputs
-from gm.tensors.tree import ROOT
+from gm.tensors.tree import ROOT, descend
 from gm.workflows.accept.outcomes import CandidateFacts
 from gm.workflows.check.candidate import disputes
 
@@ -112,8 +112,9 @@ def amended(old: Golden, new: Golden) -> Golden:
     fresh: dict[str, OutputRecord | Output] = {output.path: output for output in new.record.outputs}
     if old.record.has("gradient"):  # its parameters may have other names
         fresh |= as_recorded(stored_outputs(built_in(new)), old).by_path
+    lists = {item.path: node.path for node in descend(old.record.layout) for item in node.children}
     for output in old.record.outputs:  # it may hold a long list of floats by item
-        fresh.setdefault(output.path, fresh.get(output.path.rpartition(".")[0] or ROOT, output))
+        fresh.setdefault(output.path, fresh.get(lists.get(output.path, output.path), output))
     added = [precision for precision in new.record.precisions if precision not in old.record.precisions]
     outputs = tuple(
         msgspec.structs.replace(

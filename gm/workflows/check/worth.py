@@ -54,7 +54,7 @@ def _left_out(outputs: Outputs, expected: Expectation, shallow: Shallow | None) 
         return []
 
     from gm.judge.verdict import is_unchanged  # values alone do without these packages
-    from gm.run.steps.prints import StepOutputs
+    from gm.run.trace.prints import StepOutputs
 
     assert isinstance(outputs, StepOutputs)
     steps = expected.reference.record.steps if expected.reference else None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 from torch import Tensor
 
+from gm.compare.comparators.base import field_path
 from gm.compare.comparators.custom import Custom
 from gm.compare.differences import distances
 from gm.compare.kernel import find_worst
@@ -96,8 +97,8 @@ def _in_float64(new: Golden, old: Golden) -> list[Difference]:
 
 def _unjudged(new: Golden, old: Golden) -> Iterator[str]:
     now, before = _own_tensors(new), _own_tensors(old)
-    for name in sorted(now.keys() | before.keys()):
-        one, other, path = now.get(name), before.get(name), name.removeprefix(tensor_name("", ""))
+    for path in sorted(now.keys() | before.keys()):
+        one, other = now.get(path), before.get(path)
         if one is None or other is None or one.shape != other.shape:
             yield f"{path} has another structure; your own comparator judges it"
         elif (worst := find_worst(one, other, None)).count:
@@ -106,5 +107,5 @@ def _unjudged(new: Golden, old: Golden) -> Iterator[str]:
 
 def _own_tensors(golden: Golden) -> dict[str, Tensor]:
     own = (output for output in golden.record.outputs if output.comparator.kind == Custom.kind)
-    names = (tensor_name(output.path, field) for output in own for field in output.dtypes)
-    return {name: golden.tensors[name] for name in names}
+    fields = ((output.path, field) for output in own for field in output.dtypes)
+    return {field_path(*each): golden.tensors[tensor_name(*each)] for each in fields}

@@ -5,24 +5,26 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from gm.compare.alignment import NEAR, apart, paired
-from gm.run.trace import Trace
+from gm.run.trace.calls import Trace, module_of
 
 
 def aligned(now: Trace, stored: Trace) -> dict[int, int]:
     """By the modules' names. Where those have changed, by near values: in the order of their classes, or in any."""
-    names = [[(event.module, event.leaving, event.backward) for event in trace.events] for trace in (now, stored)]
-    kinds = [[(trace.modules[e.module], e.leaving, e.backward) for e in trace.events] for trace in (now, stored)]
+    names = [
+        [(module_of(event), event.is_exit, event.is_backward) for event in trace.events] for trace in (now, stored)
+    ]
+    kinds = [[(trace.modules[module_of(e)], e.is_exit, e.is_backward) for e in trace.events] for trace in (now, stored)]
     both = [list(zip(*each, strict=True)) for each in zip(names, kinds, strict=True)]
     if sorted(both[0]) == sorted(both[1]):  # the same calls, perhaps in another order
         return dict(sorted(zip(*(sorted(range(len(calls)), key=calls.__getitem__) for calls in both), strict=True)))
     if names[0] == names[1] or kinds[0] == kinds[1]:
         return {at: at for at in range(len(now.events))}
-    found = {mine: theirs for mine, theirs in _matched(*names).items() if not now.events[mine].module}  # the root's
+    found = {mine: theirs for mine, theirs in _matched(*names).items() if not module_of(now.events[mine])}  # the root's
     by_name, by_kind = _matched(*both), _matched(*kinds)
     near = {mine: theirs for mine, theirs in by_kind.items() if _is_near(now, mine, stored, theirs)}
     for pairs in sorted((by_name, near), key=len, reverse=True):  # a layer that is put into a Sequential moves names
@@ -37,7 +39,7 @@ def aligned(now: Trace, stored: Trace) -> dict[int, int]:
 def _calls(trace: Trace, taken: Collection[int]) -> dict[int, Tensor]:
     """What enters and leaves each call that makes no other, and has no counterpart yet. By its first event."""
     pairs = enumerate(itertools.pairwise(trace.events))
-    inner = (at for at, (first, second) in pairs if not first.leaving and second == replace(first, leaving=True))
+    inner = (at for at, (first, second) in pairs if not first.is_exit and second == replace(first, role="output"))
     return {at: trace.prints[at : at + 2].flatten() for at in inner if at not in taken and at + 1 not in taken}
 
 

@@ -1,24 +1,19 @@
-"""Fingerprints of what each step does: its modules' outputs, its gradients, and the change of each weight.
-
-A weight's change is kept and not its value, since one step's weight decay is about the last bit of that value.
-"""
+"""Recording the fingerprints of a run, step by step."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.compare.outputs import Outputs
-from gm.run.boundary import tensors_at
-from gm.run.steps.progress import Follower, Progress
+from gm.run.steps.progress import Progress
 from gm.run.stream import Crossing, Values, unobserved
-from gm.schema import PROJECTIONS, Column, ColumnKind, Site
+from gm.run.trace.prints import Prints, size_of
+from gm.run.trace.recorder import Recorder, tensors_at
+from gm.schema import PROJECTIONS, Column, Phase, Role, Site
 from gm.tensors import portable_rng
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import comparable, has_memory, holds_values, is_dense, is_inexact, widened
@@ -26,64 +21,20 @@ from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
 _NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
-_OVERFLOWN = 1e20  # that, also once a GradScaler's factor is taken out
 _ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
 
 
-@dataclass(frozen=True)
-class Prints:
-    columns: tuple[Column, ...]  # in the order in which a step computes them
-    values: Tensor  # [step, column, projection]; zero where a step has no such thing
-    sizes: Mapping[str, float]  # about the norm of each tensor that the model holds
-    losses: Sequence[tuple[int, int, float]] = ()  # each number that was differentiated, after its step and round
+class StepRecorder(Recorder[Tensor]):
+    """Keeps the projections of the step at hand, and a row for each earlier one.
 
-    def of_kind(self, *kinds: ColumnKind) -> Tensor:
-        return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
-
-    @property
-    def digest(self) -> str:
-        """The same only if all gradients and weights are."""
-        return hashlib.sha256(self.values[:, self.of_kind("gradient", "update")].numpy().tobytes()).hexdigest()[:32]
-
-    def first_not_finite(self, kind: ColumnKind = "update") -> Site | None:
-        """Gradients may overflow in a healthy run, since a GradScaler relies on that."""
-        found = ((size_of(self.values) > _OVERFLOWN) & self.of_kind(kind)).nonzero().tolist()
-        return self.columns[found[0][1]].at(found[0][0]) if found else None
-
-
-@dataclass(frozen=True)
-class StepOutputs(Outputs):
-    """What a run has yielded, with its fingerprints."""
-
-    prints: Prints
-    is_run: ClassVar[bool] = True
-
-
-def prints_of(outputs: Outputs) -> Prints:
-    assert isinstance(outputs, StepOutputs)
-    return outputs.prints
-
-
-def size_of(projections: Tensor) -> Tensor:
-    """About the norm of the tensor that has these projections."""
-    return projections.double().square().mean(-1).sqrt()
-
-
-def lined_up(prints: Prints, columns: Sequence[Column], steps: int) -> Tensor:
-    """A run's values in these columns, and zero where it has none."""
-    places = {column: at for at, column in enumerate(prints.columns)}
-    padded = torch.nn.functional.pad(prints.values[:steps], (0, 0, 0, 1, 0, max(0, steps - len(prints.values))))
-    return padded[:, [places.get(column, -1) for column in columns]]
-
-
-class Recorder(Follower):
-    """Takes the fingerprints of one run. It sees modules only if it is among the pass's interceptors."""
+    It sees modules only if it is among the pass's interceptors.
+    """
 
     def __init__(self, progress: Progress, values: Values) -> None:
+        super().__init__()
         assert progress.weights is not None
         self.progress, self.values, self.weights = progress, values, progress.weights
         self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
-        self._row: dict[Column, Tensor] = {}
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
         self._losses: list[tuple[int, int, Tensor]] = []
@@ -102,8 +53,22 @@ class Recorder(Follower):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
             self.close_round()
-            self._add("output" if crossing.leaving else "input", crossing.name, value)
+            super().module(crossing, value)
         return value
+
+    def site(self, module: str | None, role: Role, phase: Phase = "forward", name: str = "") -> Site:
+        """All calls of a module between two updates share one."""
+        return Site(phase=phase, module=module, call=self._round, role=role, name=name)
+
+    def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
+        return tensors_at(value, lambda t: is_inexact(t) and is_dense(t) and holds_values(type(t)), leaving=leaving)
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> Tensor | None:
+        total = self.kept.get(site)
+        with unobserved():
+            for row in map(self._project, tensors):
+                total = row if total is None else total.roll(1) + row.to(total.device)
+        return total
 
     def take_loss(self, roots: Any) -> None:
         with unobserved():
@@ -129,31 +94,29 @@ class Recorder(Follower):
         for name, gradient in reversed(list(gradients.items())):
             row = self._project(gradient)
             with unobserved():
-                self._row[Column(self._round, "gradient", name)] = row / scale
+                self.kept[self.site(None, "gradient", "backward", name)] = row / scale
         self._may_update = True
 
     def close_step(self, yielded: Any) -> None:
         self._take_updates()
         self._round = _ROUNDS - 1
-        self._add("yield", "", yielded)
+        self.take(self.site(None, "result"), None, self.pick(yielded, leaving=True))
         with unobserved():
-            places = [self._places.setdefault(column, len(self._places)) for column in self._row]
-            self._rows.append((places, _stacked(list(self._row.values()))))
-        self._row, self._round, self._may_update = {}, 0, False
+            self._rows.append((self._places_of(map(Column.of, self.kept)), _stacked(list(self.kept.values()))))
+        self.kept, self._round, self._may_update = {}, 0, False
 
     def close_run(self) -> None:
         """What changes the weights after the last `yield` is one more round of the last step."""
         self._take_updates()
         with unobserved():
             changes: dict[Column, Tensor] = {}
-            for column, row in self._row.items():
-                if column.kind == "update":
-                    last = Column(_ROUNDS, "update", column.name)
+            for site, row in self.kept.items():
+                if site.role == "update":
+                    last = Column(_ROUNDS, "update", site.name)
                     changes[last] = changes[last] + row if last in changes else row
             if self._rows and changes:
                 places, rows = self._rows.pop()
-                places += [self._places.setdefault(column, len(self._places)) for column in changes]
-                self._rows.append((places, _stacked([*rows, *changes.values()])))
+                self._rows.append((places + self._places_of(changes), _stacked([*rows, *changes.values()])))
 
     def prints(self) -> Prints:
         """After the run."""
@@ -167,6 +130,9 @@ class Recorder(Follower):
         sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
         return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses)
 
+    def _places_of(self, columns: Iterable[Column]) -> list[int]:
+        return [self._places.setdefault(column, len(self._places)) for column in columns]
+
     def _project(self, tensor: Tensor) -> Tensor:
         whole = self.weights.whole(tensor)
         with unobserved():
@@ -178,18 +144,8 @@ class Recorder(Follower):
             now = self._project(tensor)
             with unobserved():
                 if name in self._weights:
-                    self._row[Column(self._round, "update", name)] = now - self._weights[name].to(now.device)
+                    self.kept[self.site(None, "update", "update", name)] = now - self._weights[name].to(now.device)
             self._weights[name] = now
-
-    def _add(self, kind: ColumnKind, name: str, value: Any) -> None:
-        floats = tensors_at(
-            value, lambda t: is_inexact(t) and is_dense(t) and holds_values(type(t)), leaving=kind != "input"
-        )
-        column = Column(self._round, kind, name)
-        with unobserved():
-            for tensor in floats:
-                row, before = self._project(tensor), self._row.get(column)
-                self._row[column] = row if before is None else before.roll(1) + row.to(before.device)
 
 
 def _project(tensor: Tensor) -> Tensor:

@@ -13,32 +13,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from gm.run.boundary import tensors_at
 from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
 from gm.run.settings import without_fused_transformer
-from gm.run.stream import Crossing, Interceptor
-from gm.schema import FINGERPRINT_SIZE, Golden
+from gm.run.stream import Crossing, unobserved
+from gm.run.trace.recorder import Recorder, tensors_at
+from gm.schema import FINGERPRINT_SIZE, Golden, Site
 from gm.tensors.fingerprint import fingerprint
-from gm.tensors.kinds import has_memory, is_dense, is_inexact
-from gm.tensors.tree import mapped
+from gm.tensors.kinds import dense, has_memory, is_dense, is_inexact
 
 _MAX_EVENTS = 4_096  # 120 kB. After so many, as in a long decoding, only each module's first call is kept
 
 
 @dataclass(frozen=True)
-class Event:
-    module: str
-    leaving: bool
-    backward: bool = False
-
-
-@dataclass(frozen=True)
 class Trace:
     modules: dict[str, str]  # name: class
-    events: list[Event]
+    events: list[Site]  # with no number for the call, so that all calls of a module are alike
     prints: Tensor  # [event, fingerprint]
     noise: Tensor  # [event, 2]: the largest `distance` that the probes caused; infinite where that is unknown
     counts: Tensor | None = None  # [event]: how many tensors each fingerprint is of
@@ -55,7 +48,7 @@ class Trace:
         if "trace/events" not in golden.tensors:
             return None
         names = list(golden.record.modules)
-        events = [_event(code, names) for code in golden.tensors["trace/events"].tolist()]
+        events = [_site(code, names) for code in golden.tensors["trace/events"].tolist()]
         prints, noise = golden.tensors["trace/prints"], golden.tensors["trace/noise"]
         return cls(golden.record.modules, events, prints, noise, golden.tensors.get("trace/counts"))
 
@@ -85,54 +78,52 @@ class Trace:
         return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise), self.counts)
 
 
-class Tracer(Interceptor):
+class Tracer(Recorder[tuple[Tensor, int]]):
+    """Keeps one fingerprint at each site, and the number of tensors that it is of."""
+
     def __init__(self, backward: bool) -> None:
+        super().__init__()
         self._backward = backward
-        self.forward: list[tuple[Event, Tensor]] = []
-        self.counts: list[int] = []
         self._called: set[str] = set()
         self._is_kept: list[bool] = []  # for each call that is running
-        self.gradients: list[tuple[Event, Tensor]] = []
 
     def trace(self, parts: ModelParts) -> Trace:
         """After the pass."""
-        events = [event for event, _ in (*self.forward, *self.gradients)]
-        prints = [*(row for _, row in self.forward), *(fingerprint(gradient) for _, gradient in self.gradients)]
-        called = {event.module for event in events}
-        modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in called}
-        stacked = (
-            torch.stack([row.cpu() for row in prints]).float()
-            if prints
-            else torch.zeros(0, FINGERPRINT_SIZE, device="cpu").float()
-        )
-        counts = torch.tensor(self.counts + [1] * len(self.gradients), dtype=torch.uint8, device="cpu")
-        return Trace(
-            modules, events, stacked, torch.full((len(events), 2), math.inf, dtype=torch.float32, device="cpu"), counts
-        )
+        sites = sorted(self.kept, key=lambda site: site.is_backward)
+        modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in self._called}
+        rows = [self.kept[site][0].cpu() for site in sites]
+        prints = torch.stack(rows) if rows else torch.zeros(0, FINGERPRINT_SIZE, device="cpu")
+        counts = torch.tensor([self.kept[site][1] for site in sites], dtype=torch.uint8, device="cpu")
+        noise = torch.full((len(sites), 2), math.inf, dtype=torch.float32, device="cpu")
+        return Trace(modules, [replace(site, call=0) for site in sites], prints.float(), noise, counts)
 
     def settings(self) -> AbstractContextManager[Any]:
         return without_fused_transformer()  # it calls none of the modules that it stands for
 
+    def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
+        return tensors_at(value, _is_float, leaving=leaving)
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> tuple[Tensor, int]:
+        return _print_of([self._values_of(each) for each in tensors]), len(tensors)
+
     def module(self, crossing: Crossing, value: Any) -> Any:
         if not crossing.leaving:
-            self._is_kept.append(len(self.forward) < _MAX_EVENTS or crossing.name not in self._called)
+            self._is_kept.append(len(self.kept) < _MAX_EVENTS or crossing.name not in self._called)
             self._called.add(crossing.name)
         if not (self._is_kept.pop() if crossing.leaving else self._is_kept[-1]):
             return value
-        tensors = tensors_at(value, _is_float, leaving=crossing.leaving)
-        self.forward.append(
-            (Event(crossing.name, crossing.leaving), _print_of([self._values_of(each) for each in tensors]))
-        )
-        self.counts.append(len(tensors))
-        first = next(
-            iter(tensors_at(value, lambda t: is_inexact(t) and has_memory(t) and t.requires_grad, leaving=False)), None
-        )
-        if first is None or not self._backward or not torch.is_grad_enabled():
-            return value
-        own, event = first.clone(), Event(crossing.name, not crossing.leaving, backward=True)
-        self.values.assign(own, self.values.of(first))
-        own.register_hook(functools.partial(self._keep_gradient, event))
-        return mapped(lambda item: own if item is first else item, value)  # its gradient is then this module's alone
+        for first in tensors_at(value, _has_gradient, leaving=False) if self._backward else ():
+            own = first.clone()  # its gradient is then this module's alone
+            self.values.assign(own, self.values.of(first))
+            own.register_hook(functools.partial(self._take_gradient, crossing))
+            self.replace(first, own)
+        return super().module(crossing, value)
+
+    def _take_gradient(self, crossing: Crossing, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            with unobserved():
+                site = self.site(crossing.name, "input" if crossing.leaving else "output", "backward")
+                self.take(site, None, [dense(self.values.of(gradient))])
 
     def _values_of(self, tensor: Tensor) -> Tensor:
         """Of a sparse or a nested tensor, those that it holds."""
@@ -144,9 +135,10 @@ class Tracer(Interceptor):
         held = (whole if whole.layout == torch.sparse_coo else whole.to_sparse_coo()).coalesce().values()
         return held[held != 0]
 
-    def _keep_gradient(self, event: Event, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.gradients.append((event, self.values.of(gradient)))
+
+def module_of(event: Site) -> str:
+    assert event.module is not None
+    return event.module
 
 
 def distance(first: Tensor, second: Tensor) -> Tensor:
@@ -169,11 +161,15 @@ def _is_float(tensor: Tensor) -> bool:
     return is_inexact(tensor) and (has_memory(tensor) or (not is_dense(tensor) and not tensor.is_mkldnn))
 
 
-def _code(event: Event, index: dict[str, int]) -> int:
-    code = 2 * index[event.module] + event.leaving
-    return ~code if event.backward else code
+def _has_gradient(tensor: Tensor) -> bool:
+    return is_inexact(tensor) and has_memory(tensor) and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _event(code: int, names: list[str]) -> Event:
-    index, leaving = divmod(~code if code < 0 else code, 2)
-    return Event(names[index], bool(leaving), code < 0)
+def _code(site: Site, index: dict[str, int]) -> int:
+    code = 2 * index[module_of(site)] + site.is_exit
+    return ~code if site.is_backward else code
+
+
+def _site(code: int, names: list[str]) -> Site:
+    index, is_exit = divmod(~code if code < 0 else code, 2)
+    return Site(phase="backward" if code < 0 else "forward", module=names[index], role="output" if is_exit else "input")

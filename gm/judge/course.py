@@ -1,23 +1,21 @@
-"""Whether the real run of a form keeps the course that it takes in float64, at every step.
+"""Whether a run keeps the course that it takes in float64, where gm cannot follow its operators.
 
-gm cannot measure each step's own rounding inside an engine. So the eager run shows how far rounding may take a step.
+That is so in a form and in compiled code. The eager run then shows how far rounding may take each step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from gm.compare.kernel import clipped
-from gm.forms.comparison import Comparison, FormRuns
-from gm.forms.source import Conditions, Perturbation
 from gm.judge.steps import path_of
 from gm.limits import COURSE_GRADIENTS, COURSE_UPDATES, Rule
 from gm.result import Difference
-from gm.run.steps.prints import Prints, lined_up, prints_of, size_of
+from gm.run.nudge import Perturbation
+from gm.run.trace.prints import Prints, lined_up, size_of
 from gm.schema import Column, ColumnKind
 from gm.tensors.kinds import unit_of
 
@@ -27,17 +25,15 @@ _SAMPLES = 4
 _QUANTILE = 0.25  # Adam turns a gradient that is zero but for rounding into a whole step, so many updates say nothing
 
 
-def off_course(runs: FormRuns, real: Comparison, exact: Conditions) -> list[list[Difference]]:
-    """For each rank, the first gradient or update that is further from float64 than rounding takes it."""
-    wide, trusted = prints_of(runs.of_eager(exact)), [prints_of(runs.of_eager(real.conditions))]
-    count = exact.held.start if exact.held else len(wide.values)
-    for sample in range(_SAMPLES + 1):
-        found = [_beyond(prints_of(outputs), wide, trusted, count) for outputs in real.ranks]
-        if not any(found) or sample == _SAMPLES:
+def off_course(
+    runs: Sequence[Prints], exact: Prints, eager: Callable[[Perturbation | None], Prints], held: range | None
+) -> list[list[Difference]]:
+    """For each of the `runs`, the first gradient or update that is further from float64 than rounding takes it."""
+    trusted, count = list[Prints](), held.start if held else len(exact.values)
+    for move in (None, *(Perturbation(sample, unit_of(torch.bfloat16)) for sample in range(_SAMPLES))):
+        trusted.append(eager(move))
+        if not any(found := [_beyond(run, exact, trusted, count) for run in runs]):
             break
-        trusted.append(
-            prints_of(runs.of_eager(replace(real.conditions, move=Perturbation(sample, unit_of(torch.bfloat16)))))
-        )
     return found
 
 

@@ -1,0 +1,131 @@
+"""What recording and a deep check cost on real models, in plain runs of the model and without start-up.
+
+    python -m benchmarks.cost [NAME ...] [--device cuda] [--random-weights] [--passes]
+
+A name may end in a length, as in `decode:25` or `perceptron:500`. Each job gets a process of its own.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+
+from gm.cases.declare import Case
+from gm.config import Project
+from gm.environment.detect import resolve_device
+from gm.environment.flags import Flags, autocast, float32_flags
+from gm.run.model_parts import ModelParts
+from gm.run.options import Options
+from gm.run.runner import Runner
+from gm.store.pending import Pending
+from gm.store.store import Store
+from gm.workflows.accept.apply import settle
+from gm.workflows.check.case import check_case
+from gm.workflows.request import Decision, Policy, Request
+
+from . import cost_jobs
+
+PLAIN_RUNS = 3  # after one to warm up
+
+
+def timed(device, function, *args):
+    start = time.perf_counter()
+    result = function(*args)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def plain_run(job, device):
+    flags = Flags.of(job.precision)
+    with float32_flags(flags), autocast(device, flags.autocast), torch.set_grad_enabled(job.trains):
+        value = job.model(**{name: each.to(device) for name, each in job.inputs.items()})
+        return list(value) if inspect.isgenerator(value) else value
+
+
+def plain_seconds(job, device):
+    """Training changes the weights, so those are put back."""
+    state = list(ModelParts.of(job.model).state().values())
+    before = [each.detach().clone() for each in state] if job.trains else []
+    seconds = [timed(device, plain_run, job, device)[0] for _ in range(1 + PLAIN_RUNS)]
+    for tensor, values in zip(state, before, strict=False):
+        tensor.data.copy_(values)
+        tensor.grad = None
+    return statistics.median(seconds[1:])
+
+
+def record(folder, case, device):
+    store, request = Store(Project.at(folder)), Request(Policy(mode="regenerate"))
+    saved = [
+        each.save(Pending(store.project.pending), request.policy) for each in check_case(store, case, device, request)
+    ]
+    return settle(store, saved, Decision())[0]
+
+
+def check(folder, case, device):
+    request = Request(Policy(deep=True, leaves_candidates=False))
+    return check_case(Store(Project.at(folder)), case, device, request)[0].result
+
+
+def print_passes(device, plain):
+    original = Runner._pass
+
+    def printing(runner, flags, elsewhere=None, within=(), *args, **kwargs):
+        seconds, result = timed(device, lambda: original(runner, flags, elsewhere, within, *args, **kwargs))
+        names = [name for each in within if "ontext" not in (name := type(each).__name__)]
+        print(f"    {seconds / plain:6.1f}  {' '.join(names)}", flush=True)
+        return result
+
+    Runner._pass = printing
+
+
+def peak_megabytes(device):
+    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (torch.cuda.max_memory_allocated() if device.type == "cuda" else on_host) / 1e6
+
+
+def measure(name, options):
+    warnings.simplefilter("ignore")
+    cost_jobs.quieten()
+    device, (kind, _, length) = resolve_device(options.device), name.partition(":")
+    job = cost_jobs.JOBS[kind](not options.random_weights, *map(int, filter(None, [length])))
+    for module in ModelParts.of(job.model).roots.values():
+        module.to(device)
+    plain = plain_seconds(job, device)
+    case = Case(kind, lambda: (job.model, job.inputs), (job.precision,), (), Options(), (__file__, 0))
+    case = dataclasses.replace(case, devices=() if device.type == "cpu" else (device.type,))
+    if options.passes:
+        print_passes(device, plain)
+    print(f"{name}: a plain run takes {plain:.3g} s and {peak_megabytes(device):,.0f} MB", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, ".dvc").mkdir()
+        for step in (record, check):
+            seconds, result = timed(device, step, Path(folder), case, device)
+            outcome = result.status if not result.failed else f"{result.status}: {result.message or result.diagnosis}"
+            cost = f"{seconds / plain:.1f} plain runs ({seconds:.3g} s, {peak_megabytes(device):,.0f} MB)"
+            print(f"{name}: {step.__name__} takes {cost}, {outcome}, sees {result.sees}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=", ".join(cost_jobs.JOBS))
+    parser.add_argument("--device", default="cpu", help="cpu or cuda")
+    parser.add_argument("--random-weights", action="store_true", help="the same architectures, with no download")
+    parser.add_argument("--passes", action="store_true", help="also print the cost of each pass")
+    options = parser.parse_args()
+    for name in options.names or cost_jobs.ANYWHERE + cost_jobs.ON_A_GPU * (options.device != "cpu"):
+        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, options))
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Measuring each module's own rounding error.
+
+A real pass is taped. A pass with twins is then compared with the tape wherever a module is entered or left, and goes on
+from the tape's values, so that no error is carried from one stretch of code into the next.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gm.environment.detect import CPU
+from gm.environment.memory import fits
+from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
+from gm.judge.modules import OUTSIDE, ModuleErrors
+from gm.run.blame import Unavailable
+from gm.run.decisions import kind_of, likeness_of
+from gm.run.float64 import Float64Pass
+from gm.run.operators import Call
+from gm.run.stream import Crossing, Proceed
+from gm.run.trace.recorder import Recorder
+from gm.schema import RESULT, Site
+from gm.tensors.blocks import kept
+from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
+from gm.tensors.tree import tensors_in
+
+_TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
+_ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
+_DEPTH = 5  # of the containers that are looked into
+
+_Kept = TypeVar("_Kept")
+
+
+class _Checkpoints(Recorder[_Kept]):
+    """Beside those of modules, the sites of decisions and of operators that start anew. These have a `name`.
+
+    They end with the first forward pass: after it, the weights of a run are no longer those of float64.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_over = False
+
+    def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
+        return judged_in(value)
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        return value if self._is_over else super().module(crossing, value)
+
+    def result(self, value: Any) -> None:
+        if not self._is_over:
+            self.take(RESULT, None, judged_in(value))
+        self._is_over = True
+
+    def forward_ends(self, value: Any) -> None:
+        self.result(value)
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        operator, restarts = call.operator, starts_anew(call)
+        if self._is_over or operator.kind == "view" or not (restarts or kind_of(call)):
+            return proceed(call)
+        # Each device has its own kernels for attention, and the reference may run on another.
+        name = "attention" if operator.is_attention else repr(likeness_of(call))
+        given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
+        self.take(self.site(call.module, "input" if restarts else "scores", name=name), call.module, judged_in(given))
+        result = proceed(call)
+        if restarts:
+            self.take(self.site(call.module, "output", name=name), call.module, judged_in(call.results_of(result)))
+        return result
+
+
+class Tape(_Checkpoints[list[Tensor | None]]):
+    """Keeps the real pass's tensors, on the CPU. None stands for one that float64 has been given already."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
+        self._size = 0
+        self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        result = super().operator(call, proceed)
+        if not self._is_over:
+            self._note_dtypes(call.module, list(tensors_in(result)))
+        return result
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[Tensor | None]:
+        self._note_dtypes(owner, tensors)
+        self._size += sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if self._size > _ASK_EVERY:
+            if not fits(2 * self._size, CPU):
+                raise Unavailable("what its modules compute does not fit in memory")
+            self._size = 0
+        # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
+        is_entry = _is_crossing(site) and not site.is_exit
+        copies = [None if is_entry and self._is_known(t) else kept(without_repeats(t.detach())) for t in tensors]
+        for tensor in tensors if _is_crossing(site) else ():
+            if not tensor.is_inference():
+                self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
+        return copies
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        known, version = self._forced.get(id(tensor), (None, 0))
+        return known is not None and known() is tensor and version == tensor._version
+
+    def _note_dtypes(self, module: str | None, tensors: list[Tensor]) -> None:
+        for dtype in (tensor.dtype for tensor in tensors if tensor.dtype in SIXTEEN_BITS):
+            self.units[_owner(module)] = max(self.units.get(_owner(module), 0.0), unit_of(dtype))
+
+
+class _Measured(NamedTuple):
+    owner: str
+    error: Tensor
+    unit: float  # of the real tensor
+
+
+class Forcing(_Checkpoints[list[_Measured]]):
+    """Keeps the errors of a tape's tensors, and overwrites those of a float64 pass with them."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[_Measured]:
+        found = []
+        for tensor, taped in zip(tensors, self._tape.kept.pop(site, ()), strict=False):
+            own = without_repeats(self.values.of(tensor).detach())
+            if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
+                continue
+            real = taped.to(own.device)
+            if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
+                error = error_of(real, own) / (1 + FEW / own.numel())
+                found.append(_Measured(_owner(owner), error, unit_of(real.dtype)))
+            is_forced = _is_crossing(site) or site.is_exit
+            if is_forced and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
+                self.values.assign(tensor, real)
+        return found
+
+    def errors(self, run: Float64Pass) -> ModuleErrors:
+        """After the pass. `run` is the plain one of its kind."""
+        by_owner, decisions = defaultdict(list), dict[str, float]()
+        measured = [(site, each) for site, own in self.kept.items() for each in own]
+        for (site, (owner, _, unit)), error in zip(measured, fetched([m.error for _, m in measured]), strict=True):
+            by_owner[owner].append(error)
+            if site.role == "scores":
+                decisions[owner] = float(f"{max(error.rms, _TYPICAL * unit, decisions.get(owner, 0.0)):.2g}")
+        errors = {owner: largest(errors) for owner, errors in by_owner.items()}
+        opaque, replaced = (set(map(_owner, each)) for each in (run.unseen | run.replaced, run.replaced))
+        called = {_owner(site.module) for site in self.kept if _is_crossing(site)}
+        return ModuleErrors(errors, decisions, opaque, replaced, called, self._tape.units)
+
+
+def starts_anew(call: Call) -> bool:
+    """Softmax would multiply the error of its scores, and a decomposition has many right results."""
+    operator = call.operator
+    return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+
+
+def judged_in(value: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(value, _DEPTH) if is_judged(tensor)]
+
+
+def _is_crossing(site: Site) -> bool:
+    return site.module is not None and not site.name
+
+
+def _owner(module: str | None) -> str:
+    return OUTSIDE if module is None else module
