@@ -1,4 +1,4 @@
-"""What recording and a deep check cost on real models, in plain runs of the model and without start-up.
+"""What recording, a check and a deep check cost on real models, in plain runs of the model and without start-up.
 
     python -m benchmarks.cost [NAME ...] [--device cuda] [--random-weights] [--passes]
 
@@ -70,9 +70,13 @@ def record(folder, case, device):
     return settle(store, saved, Decision())[0]
 
 
-def check(folder, case, device):
-    request = Request(Policy(deep=True, leaves_candidates=False))
+def check(folder, case, device, deep=None):
+    request = Request(Policy(deep=deep, leaves_candidates=False))
     return check_case(Store(Project.at(folder)), case, device, request)[0].result
+
+
+def deep_check(folder, case, device):
+    return check(folder, case, device, deep=True)
 
 
 def print_passes(device, plain):
@@ -107,7 +111,7 @@ def measure(name, options):
     print(f"{name}: a plain run takes {plain:.3g} s and {peak_megabytes(device):,.0f} MB", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, ".dvc").mkdir()
-        for step in (record, check):
+        for step in (record, check, deep_check):
             seconds, result = timed(device, step, Path(folder), case, device)
             outcome = result.status if not result.failed else f"{result.status}: {result.message or result.diagnosis}"
             cost = f"{seconds / plain:.1f} plain runs ({seconds:.3g} s, {peak_megabytes(device):,.0f} MB)"

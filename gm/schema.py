@@ -273,6 +273,7 @@ class Record(Value, frozen=True, kw_only=True):
     dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
     accuracy: dict[Precision, Accuracy] = {}
     steps: Steps | None = None  # if the model yields
+    digest: str | None = None  # of all that the real pass computed, if equal outputs would not settle a check
     draws: Draws | None = None  # None if the model draws nothing from torch
     unportable: str | None = None  # the first draw that kept torch's own numbers among portable ones
     reference: Record | None = None  # the result in float64, with limits of its own under `fp32`

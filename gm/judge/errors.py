@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,9 +20,10 @@ MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and t
 _SAMPLED = 4_096  # elements, for a median within 3%
 _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
+_SMALL = 1 << 15  # elements: up to here an operator's call costs more than its arithmetic
 _PIECE, _GPU_PIECE = 1 << 19, 1 << 25  # elements at a time: 4 MB in float64, and 256 MB where launches cost more
 
-_Part = tuple[Tensor, Tensor, Tensor]
+_Part = tuple[Tensor, Tensor, Tensor | int]
 
 
 def is_judged(value: object) -> bool:
@@ -32,46 +33,92 @@ def is_judged(value: object) -> bool:
 
 def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, counted: Tensor | None = None) -> Tensor:
     """The two numbers of a `RelativeError`. `terms` is the size that each element would have had nothing cancelled."""
-    tiny, result, exact = torch.finfo(result.dtype).tiny, _real(result), _real(exact)
-    terms, counted = (None if t is None else _real(t).expand(exact.shape) for t in (terms, counted))
-    step = 1 if exact.numel() <= _SAMPLED else _prime_from(exact.numel() // _SAMPLED)
+    result, exact = _real(result), _real(exact)
+    terms, counted = (None if t is None else _real(t).expand(exact.shape)[None] for t in (terms, counted))
+    return _errors_of(result[None], exact[None], terms, counted)[0]
+
+
+class Errors:
+    """`error_of` for many tensors. Small ones are measured together, which takes 40 operators at any size."""
+
+    def __init__(self) -> None:
+        self._found: list[tuple[Sequence[int], Tensor]] = []
+        self._waiting: dict[Hashable, list[tuple[int, Tensor, Tensor]]] = {}
+        self._count = self._held = 0
+
+    def add(self, result: Tensor, exact: Tensor) -> int:
+        """Returns the number of its error. `result` must not change afterwards."""
+        number, self._count = self._count, self._count + 1
+        if exact.numel() > _SMALL:
+            self._found.append(([number], error_of(result.to(exact.device), exact)[None]))
+            return number
+        kind = exact.shape, exact.dtype, exact.device, result.dtype
+        self._waiting.setdefault(kind, []).append((number, result, exact.clone()))
+        self._held += exact.numel()
+        if self._held > _PIECE:
+            self._measure()
+        return number
+
+    def fetch(self) -> list[RelativeError]:
+        self._measure()
+        numbers = (number for own, _ in self._found for number in own)
+        found = dict(zip(numbers, fetched([rows for _, rows in self._found]), strict=True))
+        return [found[number] for number in range(self._count)]
+
+    def _measure(self) -> None:
+        for numbers, results, exact in (zip(*each, strict=True) for each in self._waiting.values()):
+            wide = _real(torch.stack(exact))
+            self._found.append((numbers, _errors_of(_real(torch.stack(results)).to(wide.device), wide, None, None)))
+        self._waiting, self._held = {}, 0
+
+
+def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> Tensor:
+    """Of each tensor along the first axis."""
+    rows, shape = len(exact), exact.shape[1:]
+    step = 1 if shape.numel() <= _SAMPLED else _prime_from(shape.numel() // _SAMPLED)
 
     def parts() -> Iterator[_Part]:
-        for at in blocks(exact.shape, _piece(exact)):
+        for at in ((slice(None), *block) for block in blocks(shape, _piece(exact))):
             yield _error_and_size(result[at], exact[at], *(t if t is None else t[at] for t in (terms, counted)))
 
-    whole = list(parts()) if exact.numel() <= _piece(exact) else []  # one block is computed once for both loops
+    whole = list(parts()) if shape.numel() <= _piece(exact) else []  # one block is computed once for both loops
     # Results that outlived their block would fragment the heap, so all go into tensors that are made beforehand.
-    (norm, spread, count), sample, start = _zeros(exact, 3), _zeros(exact, 2, -(-exact.numel() // step)), 0
+    (norm, spread, count), sample = _zeros(exact, 3, rows, 1), _zeros(exact, 2, rows, -(-shape.numel() // step))
+    start = 0
     for error, size, inside in whole or parts():
-        spread.hypot_(_norm(error))
-        norm.hypot_(_norm(size))
+        spread.hypot_(torch.linalg.vector_norm(error, dim=1, keepdim=True))
+        norm.hypot_(torch.linalg.vector_norm(size, dim=1, keepdim=True))
         count.add_(inside)
-        own = torch.stack([each.reshape(-1)[-start % step :: step] for each in (error, size)])
-        sample.narrow(1, -(-start // step), own.shape[1]).copy_(own)
-        start += error.numel()
-    norm = norm.clamp(min=tiny)
+        own = torch.stack([each[:, -start % step :: step] for each in (error, size)])
+        sample.narrow(2, -(-start // step), own.shape[2]).copy_(own)
+        start += error.shape[1]
+    norm = norm.clamp(min=torch.finfo(result.dtype).tiny)
     rms = norm / count.clamp(min=1).sqrt()
     spread = torch.maximum(spread / norm, _median_error(sample[0], sample[1], rms))
-    worst = (error.div_(size.add_(rms)).max() for error, size, _ in whole or parts())
-    return torch.stack([spread, functools.reduce(torch.maximum, worst)])
+    worst = (error.div_(size.add_(rms)).amax(1, keepdim=True) for error, size, _ in whole or parts())
+    return torch.cat([spread, functools.reduce(torch.maximum, worst)], 1)
 
 
 def _error_and_size(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> _Part:
-    """Both are 0 for the elements that do not count. The last is the number of the others."""
-    info, exact = torch.finfo(result.dtype), widened(exact)
-    inside = (exact > MASK).logical_and_(exact < info.max)
-    outside = (inside if counted is None else inside.logical_and_(counted)).logical_not_()
+    """Flat rows. Both are 0 for the elements that do not count, and the last is the number of the others."""
+    info, exact, rows = torch.finfo(result.dtype), widened(exact), len(exact)
     # A GPU may flush subnormal values to zero. float16 keeps them, so there it is one of their steps.
     underflow = info.tiny * info.eps if result.dtype == torch.float16 else info.tiny
-    error = widened(result).sub(exact).abs_().masked_fill_(outside, 0).sub_(underflow).clamp_(0, _LARGEST)
+    error = widened(result).sub(exact).abs_().sub_(underflow).clamp_(0, _LARGEST).nan_to_num_(_LARGEST)
     size = exact.abs() if terms is None else torch.maximum(exact.abs(), widened(terms).abs().nan_to_num_(0, 0))
-    return error.nan_to_num_(_LARGEST), size.masked_fill_(outside, 0), outside.numel() - outside.count_nonzero()
+    count: Tensor | int = exact[0].numel()
+    if counted is not None or exact.device.type != "cpu" or not MASK < exact.amin() <= exact.amax() < info.max:
+        inside = (exact > MASK).logical_and_(exact < info.max)
+        outside = (inside if counted is None else inside.logical_and_(counted)).logical_not_()
+        error, size = error.masked_fill_(outside, 0), size.masked_fill_(outside, 0)
+        count = count - outside.reshape(rows, -1).count_nonzero(1)[:, None]
+    return error.reshape(rows, -1), size.reshape(rows, -1), count
 
 
 def _median_error(error: Tensor, size: Tensor, rms: Tensor) -> Tensor:
     """The typical element's relative error. It equals the RMS error for even noise, and no huge channel hides it."""
-    return (error / (size + _FAINT * rms)).masked_fill_(size == 0, math.nan).nanmedian().nan_to_num_(0.0)
+    shares = (error / (size + _FAINT * rms)).masked_fill_(size == 0, math.nan)
+    return shares.nanmedian(1, keepdim=True).values.nan_to_num_(0.0)
 
 
 @functools.cache
@@ -94,13 +141,9 @@ def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
-    """The errors as numbers, with one wait for each device."""
-    found: dict[int, RelativeError] = {}
-    for device in {error.device for error in errors}:
-        own = [at for at, error in enumerate(errors) if error.device == device]
-        for at, (rms, worst) in zip(own, torch.stack([errors[at] for at in own]).tolist(), strict=True):
-            found[at] = RelativeError(clipped(rms), clipped(worst))
-    return [found[at] for at in range(len(errors))]
+    """Errors, or rows of them, as numbers."""
+    rows = torch.cat([each.to(errors[0].device).view(-1, 2) for each in errors]).tolist() if errors else []
+    return [RelativeError(clipped(rms), clipped(worst)) for rms, worst in rows]
 
 
 def largest(errors: Iterable[RelativeError]) -> RelativeError:

@@ -10,7 +10,7 @@ import torch
 from gm.judge.errors import largest
 from gm.judge.faults import Fault
 from gm.key import Precision
-from gm.limits import MODULE, SENSITIVE, TF32_UNIT
+from gm.limits import MODULE, OPERATOR, SENSITIVE, TF32_UNIT
 from gm.schema import Accuracy, RelativeError, Site
 from gm.tensors.kinds import unit_of
 
@@ -36,6 +36,11 @@ class ModuleErrors:
             if limit != MODULE.floor(unit):
                 limits[module] = limit.rounded()
         return unit, limits
+
+    def within_floor(self, precision: Precision) -> set[str]:
+        """The modules that no call took further from float64 than one sound operator may."""
+        units = {name: self.units.get(name, TF32_UNIT * (precision == "tf32")) for name in self.errors}
+        return {name for name, error in self.errors.items() if error.over(OPERATOR.floor(units[name])) <= 1}
 
     def kernels(self) -> dict[str | None, float]:
         """About the smallest change that fails, for each module that only this check answers for."""

@@ -23,6 +23,7 @@ from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.steps.progress import FirstSteps
+from gm.run.trace.digest import Digest
 
 Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
 COMPARED_STEPS = 2  # the second shows what the first has learnt, and neither has had the time to drift
@@ -56,6 +57,7 @@ class Passes:
         self._float64: dict[tuple[torch.dtype | None, range | None], Float64] = {}
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
+        self._digests: dict[Flags, str | None] = {}
         self._gaps: dict[Flags, list[Gap]] = {}
 
     def float64(self, flags: Flags, held: range | None = None) -> Float64:
@@ -66,25 +68,43 @@ class Passes:
 
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
-            self._examinations[flags] = self.examine(functools.partial(self._real, flags), flags, Screen())
+            self._examinations[flags] = self.examine(
+                functools.partial(self._real, flags), flags, Screen(thins=not self.runner.yields)
+            )
         return self._examinations[flags]
 
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
-        """Without a screen the operators are not judged, as when `run` only emulates a precision."""
-        tape, decisions, fused, operators = Tape(), Decisions(), FusedSteps(), None
+        """Without a screen the operators are not judged, as when `run` only emulates a precision.
+
+        Each call of a module is measured. Where that shows more than rounding, so are the operators that were left out.
+        """
+        tape, decisions, fused = Tape(), Decisions(), FusedSteps()
+        operators = None
 
         def start(within: Sequence[Context]) -> Outputs:
             return run([FirstSteps(SCREENED_STEPS if screen else 1), *within])
 
         try:
             start([tape, decisions, *([fused, screen] if screen else [])])
-            operators = [*screen.faults(start), *fused.faults] if screen else None
-            forcing, float64 = Forcing(tape), self.float64(flags)
-            float64.again([FirstSteps(1), forcing, Replay(decisions.taken)])
+            modules, obstacle = self._modules(tape, decisions, flags)
+            if screen:
+                doubted = screen.thinned - (modules.within_floor(flags.precision) if modules else set())
+                closer = Screen(only=doubted)
+                if doubted:
+                    start([closer])
+                operators = [*(closer.faults | screen.faults).values(), *fused.faults]
         except Unavailable as error:
-            return Examination(decisions, operators, None, str(error))
-        modules = forcing.errors(float64.run())
-        return Examination(decisions, operators, modules, kernels=self._kernels(screen, modules))
+            return Examination(decisions, None, None, str(error))
+        return Examination(decisions, operators, modules, obstacle, self._kernels(screen, modules) if modules else {})
+
+    def digest(self, flags: Flags) -> str | None:
+        if flags not in self._digests:
+            try:
+                self._real(flags, [digest := Digest()])
+                self._digests[flags] = digest.hexdigest()
+            except Unavailable:
+                self._digests[flags] = None
+        return self._digests[flags]
 
     def gaps(self, flags: Flags) -> list[Gap]:
         """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""
@@ -104,13 +124,21 @@ class Passes:
         within = [placed(self.runner.parts, None, move), *within]
         return self.runner.again(flags, device=self.device, within=within, change=lambda _, tensor: move(tensor))
 
-    def _replay(self, flags: Flags) -> Replayed | None:
-        replay = Replay(taken := self.examination(flags).decisions.taken)
+    def _modules(self, tape: Tape, decisions: Decisions, flags: Flags) -> tuple[ModuleErrors | None, str | None]:
+        """Or why they cannot be examined."""
+        forcing, float64 = Forcing(tape), self.float64(flags)
         try:
-            outputs = self.float64(flags).again([replay]) if taken else None
+            float64.watched([FirstSteps(1), forcing, Replay(decisions.taken)])
+        except Unavailable as error:
+            return None, str(error)
+        return forcing.errors(float64.run()), None
+
+    def _replay(self, flags: Flags) -> Replayed | None:
+        taken = self.examination(flags).decisions.taken
+        try:
+            return Replayed(*self.float64(flags).replaying(taken)) if taken else None
         except Unavailable:
             return None
-        return Replayed(outputs.without_scores(), replay.tipped) if outputs else None
 
     def _kernels(self, screen: Screen | None, modules: ModuleErrors) -> dict[str, float]:
         label = self.runner.parts.label

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ from gm.run.decisions import kind_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.stream import Proceed
-from gm.tensors.kinds import has_memory, is_narrow, widened, without_repeats
+from gm.tensors.blocks import BLOCK, Block, blocks
+from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 
 
@@ -51,9 +53,14 @@ class Residues:
 
     def error_and_size(self, tensor: Tensor, epoch: int) -> Tensor:
         """The norms of its residue and of its exact value."""
-        real, residue = widened(tensor.detach()), self.get(tensor, epoch)
-        error = widened(residue.of(tensor)) if residue else real.new_zeros(())
-        return torch.stack([torch.linalg.vector_norm(error), torch.linalg.vector_norm(real + error)])
+        real, residue = tensor.detach(), self.get(tensor, epoch)
+        norms = torch.zeros(2, dtype=torch.float64, device=float64_device(real.device))
+        for block in _blocks_of(real):
+            error = widened(residue.of(real)[block]) if residue else norms.new_zeros(())
+            norms.hypot_(
+                torch.stack([torch.linalg.vector_norm(each) for each in (error, widened(real[block]) + error)])
+            )
+        return norms
 
     def follow(self, call: Call, proceed: Proceed, epoch: int, step: int) -> Any:
         """Make a call, and give its results their residues."""
@@ -61,8 +68,9 @@ class Residues:
         found = [(tensor, residue) for tensor in given if (residue := self.get(tensor, epoch))]
         exact = []
         if _has_exact(call) and (found or call.operator.kind != "lookup"):
-            wide = {id(tensor): widened(tensor) + widened(residue.of(tensor)) for tensor, residue in found}
-            exact = exact_results(with_own_defaults(call).map(lambda value: wide.get(id(value), value)))
+            wide = {id(tensor): _exact_value(tensor, residue) for tensor, residue in found}
+            moved = with_own_defaults(call).map(lambda value: wide.get(id(value), value))
+            exact = exact_results(moved, spare=wide.values())
         result, depth = proceed(call), 1 + max((residue.depth for _, residue in found), default=0)
         for at, real in enumerate(call.results_of(result)):
             if not is_judged(real) or not is_narrow(real) or real.is_complex():
@@ -83,8 +91,24 @@ class Residues:
                 residue = Residue(torch.zeros(count, dtype=torch.float32, device=real.device), real.dtype, epoch)
             self._table.set(real, residue, 4 * count)
         if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
-            residue.of(real).copy_((widened(exact) - widened(real).to(exact.device)).float().nan_to_num_(0, 0, 0))
+            values = residue.of(real)
+            for block in _blocks_of(real):
+                values[block].copy_((widened(exact[block]) - widened(real[block])).float().nan_to_num_(0, 0, 0))
         return residue
+
+
+def _exact_value(tensor: Tensor, residue: Residue) -> Tensor:
+    if tensor.numel() <= BLOCK:
+        return widened(tensor) + widened(residue.of(tensor))
+    wide, values = widened(tensor), residue.of(tensor)
+    for block in _blocks_of(tensor):
+        wide[block].add_(widened(values[block]))
+    return wide
+
+
+def _blocks_of(tensor: Tensor) -> Iterable[Block]:
+    """On a CPU, making a large temporary costs more than computing it."""
+    return blocks(tensor.shape) if tensor.device.type == "cpu" and tensor.numel() > BLOCK else [()]
 
 
 def _has_exact(call: Call) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,14 +16,14 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
-from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
+from gm.judge.errors import FEW, Errors, is_judged, largest
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
 from gm.run.decisions import kind_of, likeness_of
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call
 from gm.run.stream import Crossing, Proceed
-from gm.run.trace.recorder import Recorder
+from gm.run.trace.recorder import Recorder, is_sampled_call
 from gm.schema import RESULT, Site
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
@@ -66,7 +67,10 @@ class _Checkpoints(Recorder[_Kept]):
         # Each device has its own kernels for attention, and the reference may run on another.
         name = "attention" if operator.is_attention else repr(likeness_of(call))
         given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
-        self.take(self.site(call.module, "input" if restarts else "scores", name=name), call.module, judged_in(given))
+        site, tensors = self.site(call.module, "input" if restarts else "scores", name=name), judged_in(given)
+        if operator.is_attention and not is_sampled_call(site.call + 1) and _reads_a_cache(call):
+            tensors = tensors[:1]
+        self.take(site, call.module, tensors)
         result = proceed(call)
         if restarts:
             self.take(self.site(call.module, "output", name=name), call.module, judged_in(call.results_of(result)))
@@ -85,7 +89,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = super().operator(call, proceed)
         if not self._is_over:
-            self._note_dtypes(call.module, list(tensors_in(result)))
+            self._note_dtypes(call.module, tensors_in(result))
         return result
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[Tensor | None]:
@@ -107,14 +111,15 @@ class Tape(_Checkpoints[list[Tensor | None]]):
         known, version = self._forced.get(id(tensor), (None, 0))
         return known is not None and known() is tensor and version == tensor._version
 
-    def _note_dtypes(self, module: str | None, tensors: list[Tensor]) -> None:
+    def _note_dtypes(self, module: str | None, tensors: Iterable[Tensor]) -> None:
         for dtype in (tensor.dtype for tensor in tensors if tensor.dtype in SIXTEEN_BITS):
             self.units[_owner(module)] = max(self.units.get(_owner(module), 0.0), unit_of(dtype))
 
 
 class _Measured(NamedTuple):
     owner: str
-    error: Tensor
+    number: int  # of its error
+    luck: float  # what that is divided by
     unit: float  # of the real tensor
 
 
@@ -123,29 +128,28 @@ class Forcing(_Checkpoints[list[_Measured]]):
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self._tape = tape
+        self._tape, self._errors = tape, Errors()
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[_Measured]:
         found = []
         for tensor, taped in zip(tensors, self._tape.kept.pop(site, ()), strict=False):
-            own = without_repeats(self.values.of(tensor).detach())
-            if taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
+            own = None if taped is None else without_repeats(self.values.of(tensor).detach())
+            if own is None or taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
-            real = taped.to(own.device)
             if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
-                error = error_of(real, own) / (1 + FEW / own.numel())
-                found.append(_Measured(_owner(owner), error, unit_of(real.dtype)))
+                number, luck = self._errors.add(taped, own), 1 + FEW / own.numel()
+                found.append(_Measured(_owner(owner), number, luck, unit_of(taped.dtype)))
             is_forced = _is_crossing(site) or site.is_exit
             if is_forced and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
-                self.values.assign(tensor, real)
+                self.values.assign(tensor, taped)
         return found
 
     def errors(self, run: Float64Pass) -> ModuleErrors:
         """After the pass. `run` is the plain one of its kind."""
         by_owner, decisions = defaultdict(list), dict[str, float]()
-        measured = [(site, each) for site, own in self.kept.items() for each in own]
-        for (site, (owner, _, unit)), error in zip(measured, fetched([m.error for _, m in measured]), strict=True):
-            by_owner[owner].append(error)
+        found, measured = self._errors.fetch(), ((site, each) for site, own in self.kept.items() for each in own)
+        for site, (owner, number, luck, unit) in measured:
+            by_owner[owner].append(error := found[number].times(1 / luck))
             if site.role == "scores":
                 decisions[owner] = float(f"{max(error.rms, _TYPICAL * unit, decisions.get(owner, 0.0)):.2g}")
         errors = {owner: largest(errors) for owner, errors in by_owner.items()}
@@ -158,6 +162,11 @@ def starts_anew(call: Call) -> bool:
     """Softmax would multiply the error of its scores, and a decomposition has many right results."""
     operator = call.operator
     return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
+
+
+def _reads_a_cache(call: Call) -> bool:
+    """Its keys and values are then mostly those of the call before. Keeping each time's would take quadratic memory."""
+    return bool(call.args[1].numel() > call.args[0].numel())
 
 
 def judged_in(value: Any) -> list[Tensor]:

@@ -81,23 +81,27 @@ def may_be_drift(differences: Sequence[Difference]) -> bool:
 
 
 def tipped_in(golden: Golden) -> str | None:
-    """The first decision of a golden's run that fell otherwise than in float64. For a reference: that nearly did."""
+    """The first decision of a golden's run that fell otherwise than in float64. For a reference: under a nudge."""
     accuracy = golden.record.accuracy.get(golden.record.key.precision)
     if accuracy is None and golden.record.origin == "run" and "ties" in golden.record.lacks:
         return "the golden's own run"  # which did not say
     return accuracy.tipped if accuracy else None
 
 
+def has_tie(float64: Float64, taken: _Choices, step: int = 0) -> bool:
+    """Whether other last bits could tip a decision of this step."""
+    return any(tips([_nudged(float64, 0, bits) for bits in (SEARCH_BITS, -SEARCH_BITS)], taken, step))
+
+
+def _nudged(float64: Float64, sample: int, bits: float) -> Pass:
+    return functools.partial(float64.again, nudge=Nudge(sample, bits * LAST_BIT))
+
+
 def _tipped_back(float64: Float64, taken: _Choices, reference: Golden, slack: float, step: int) -> Tip | None:
     """A pass in which the same code gets through this step."""
-
-    def nudged(sample: int, bits: float) -> Pass:
-        return functools.partial(float64.again, nudge=Nudge(sample, bits * LAST_BIT))
-
-    wide = tips([nudged(0, SEARCH_BITS), nudged(0, -SEARCH_BITS)], taken, step)
-    if not (any(wide) if float64.runner.yields else tipped_in(reference)):  # a run's reference does not say
+    if not tipped_in(reference) and not has_tie(float64, taken, step):
         return None
-    passes = [nudged(sample // 2, (-1) ** sample * (1 + sample // 4)) for sample in range(_TRIES)]
+    passes = [_nudged(float64, sample // 2, (-1) ** sample * (1 + sample // 4)) for sample in range(_TRIES)]
     if float64.run().way.device != CPU:  # an exact tie may fall otherwise on each device
         passes.append(float64.on_the_cpu().again)
     return next(

@@ -21,6 +21,7 @@ from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_
 from gm.judge.passes import Examination, Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
+from gm.key import Key
 from gm.limits import COURSE_GRADIENTS, OPERATOR
 from gm.outcome import Outcome
 from gm.result import BLUNT, Check, Difference
@@ -102,6 +103,14 @@ def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Di
     if any(seen.get(output.path, 0) > BLUNT and not output.tolerance for output in outputs):
         return True
     return reference is not None and not is_identical(outputs, golden) and bool(reference_failures(outputs, reference))
+
+
+def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Key) -> bool:
+    """Whether the pass is, operator by operator and bit for bit, the one that was checked deeply at the recording."""
+    record = expected.golden.record
+    if record.digest is None or record.key != key or passes.runner.reach.is_compiled:
+        return False
+    return is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
 
 
 def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:

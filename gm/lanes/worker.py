@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from gm.activity import Observer, observed_by
+from gm.activity import ProgressLog, observed_by
 from gm.config import Project
 from gm.environment.detect import describe_devices, detect_key, devices, find_device
 from gm.errors import GmError, UsageError
@@ -39,8 +39,9 @@ from gm.workflows.pytest_child.run import check_owned_apart
 from gm.workflows.request import Request, Shard
 
 
-class _Reporter(Observer):
+class _Reporter(ProgressLog):
     def __init__(self, run: RunFolder, shard: int) -> None:
+        super().__init__(self.hears)
         self._run, self._shard = run, shard
 
     def hears(self, notice: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from gm.compare.differences import failures
@@ -21,7 +23,9 @@ def eager_outputs(runner: Runner, device: torch.device, precision: Precision, ou
     return runner.again(Flags.of(precision), device=device) if runner.reach.is_compiled else outputs
 
 
-def require_as_eager(runner: Runner, golden: Golden, outputs: Outputs, eager: Outputs, *, has_ties: bool) -> list[str]:
+def require_as_eager(
+    runner: Runner, golden: Golden, outputs: Outputs, eager: Outputs, has_tie: Callable[[], bool]
+) -> list[str]:
     """Refuse a compiled result that is over the limit from the eager one. Returns warnings.
 
     Compiled code draws other numbers, and a run drifts from the eager one after its first steps.
@@ -36,6 +40,6 @@ def require_as_eager(runner: Runner, golden: Golden, outputs: Outputs, eager: Ou
         f"The compiled model differs from the eager one in {output_name(found[0].path)}, by {found[0].ratio:.3g} "
         'times the limit. Return the eager model and declare forms=("compile",), and gm names the module.'
     )
-    if has_ties and all(each.site.role == "gradient" for each in found):
+    if all(each.site.role == "gradient" for each in found) and has_tie():
         return [f"{problem} It may be a tie, as only gradients differ."]
     raise Refusal(None, found[0].path, problem)

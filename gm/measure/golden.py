@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
+from gm.compare.expectation import Expectation
 from gm.compare.outputs import Output, Outputs
 from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
@@ -19,6 +20,8 @@ from gm.errors import Refusal
 from gm.judge.departure import departure
 from gm.judge.gaps import step_limits
 from gm.judge.passes import Passes, gaps_of
+from gm.judge.ties import has_tie
+from gm.judge.verdict import needs_deep
 from gm.key import PRECISIONS, Key, Precision
 from gm.measure.assemble import Limits, assemble
 from gm.measure.bluntness import require_examined, require_sharp, why_wide
@@ -29,6 +32,7 @@ from gm.measure.refusals import effective, refusal, require_finite, require_info
 from gm.measure.steps import StepNoise, require_checkable, with_neighbours, without_chaos
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
+from gm.progress import DEEP_CHECK, RECORDING
 from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.run.trace.calls import Trace
@@ -49,6 +53,7 @@ class Measurement:
         self._passes, self._runner, self._quick = passes, passes.runner, quick
         outputs = outputs if quick else eager_outputs(self._runner, passes.device, precision, outputs)
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
+        self._runner.clock.expect(DEEP_CHECK if quick else RECORDING)
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
         self._key = detect_key(passes.device, "fp32")
@@ -85,10 +90,7 @@ class Measurement:
         if not self._quick:
             self._warn(limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
-        has_ties = self._reference is not None and any(
-            a.tipped for a in self._reference.golden.record.accuracy.values()
-        )
-        self.warnings += require_as_eager(self._runner, bare, outputs, eager, has_ties=has_ties)
+        self.warnings += require_as_eager(self._runner, bare, outputs, eager, self._has_tie)
         self._runner.rewind()
         weights, inputs = weights_of(self._runner), inputs_of(self._runner)
         record = msgspec.structs.replace(
@@ -107,7 +109,21 @@ class Measurement:
         )
         evidence = {"weights": fingerprints(weights), "inputs": fingerprints(inputs)}
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
-        return golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
+        golden = golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
+        return Golden(msgspec.structs.replace(golden.record, digest=self._digest(golden, outputs)), golden.tensors)
+
+    def _digest(self, golden: Golden, outputs: Outputs) -> str | None:
+        """It spares later checks the deep ones, if those would be due and all that the model runs is an operator."""
+        flags = Flags.of(golden.record.key.precision)
+        if golden.reference is None or golden.reference.record.unavailable or self._runner.reach.is_compiled:
+            return None
+        if self._passes.examination(flags).kernels or not needs_deep(outputs, Expectation(golden, flags.precision), ()):
+            return None
+        return self._passes.digest(flags)
+
+    def _has_tie(self) -> bool:
+        has_reference = self._reference is not None and not self._runner.yields
+        return has_reference and has_tie(self._float64, self._float64.run().decisions.taken)
 
     def _record_reference(self) -> Reference | None:
         try:

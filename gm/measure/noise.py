@@ -74,7 +74,7 @@ class Noise:
 
         `quick` is for a diagnosis. It takes the fewest samples that give a limit, and leaves repeats out of it.
         """
-        trials = self._attempt("float64", self.float64)
+        trials = self._in_float64()
         if not quick:
             repeats = [*self._watched, Trial("repeat", False, repeated(self._passes, self.flags))]
             rounding = self.own_rounding or self.flags.precision
@@ -129,6 +129,15 @@ class Noise:
         self.runner.rewind()
         weights = nudged((t for t in self.runner.parts.state().values() if t.dtype not in exact), sample)
         return self._again(self.flags, within=[weights, *within], change=change)
+
+    def _in_float64(self) -> list[Trial]:
+        try:
+            outputs, tipped = self._float64.replaying(self._decisions.taken)
+        except Unavailable as error:
+            self.unavailable["float64"] = str(error)
+            return []
+        free = [Trial("float64", False, self.float64([]), tipped=True)] if tipped and self._needs_free else []
+        return [Trial("float64", False, outputs), *free]
 
     def _watch(self, watch: Watch, decisions: Decisions) -> Outputs:
         return self._again(self.flags, within=[watch, decisions])

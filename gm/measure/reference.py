@@ -14,8 +14,8 @@ from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
+from gm.judge.errors import FEW
 from gm.judge.steps import ZERO_GRADIENT
-from gm.judge.ties import SEARCH_BITS
 from gm.key import Key
 from gm.measure.assemble import assemble
 from gm.measure.bluntness import is_blunt
@@ -25,7 +25,7 @@ from gm.measure.trials import Trial, limit_from
 from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
 from gm.run.float64 import Float64, Float64Pass
-from gm.run.nudge import LAST_BIT, Nudge
+from gm.run.nudge import Nudge
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.trace.prints import StepOutputs, prints_of
@@ -33,9 +33,6 @@ from gm.schema import Accuracy, Golden
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
-# Samples, and their sizes in last bits of float32. The large one finds the decisions that another last bit could tip,
-# and is made both ways if there are any. A run does without it, since the steps before each one are further samples.
-_NUDGES = ((0, 1), (1, 1), (2, SEARCH_BITS), (2, -SEARCH_BITS))
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -57,11 +54,11 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
     moved_trace = None if float64.has_backward else Tracer(False)  # tracing gradients changes the pass
-    for sample, bits in _NUDGES[: 2 if is_run else 4 if run.decisions.taken else 3]:
+    for sample in range(2 if is_run or not _has_few(run.outputs) else 3):  # a run's earlier steps are samples too
         replay = Replay(run.decisions.taken)
         within = [moved_trace, replay] if moved_trace and not trials else [replay]
-        moved = float64.again(within, Nudge(sample, bits * LAST_BIT))
-        trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE / abs(bits)))
+        moved = float64.again(within, Nudge(sample))
+        trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE))
         tipped.append(None if is_run else replay.tipped)
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
@@ -83,9 +80,15 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         return Reference(golden, True, frozenset(stored.by_path))
     return Reference(
         golden,
-        not any(place for place, (_, bits) in zip(tipped, _NUDGES, strict=False) if bits == 1),
+        not tie,
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
         frozenset(output.path for output in stored if is_blunt(output, limits[output.path])),
+    )
+
+
+def _has_few(outputs: Outputs) -> bool:
+    return any(
+        is_inexact(each) and each.numel() < FEW for output in outputs for each in tensors_of(output.fields).values()
     )
 
 

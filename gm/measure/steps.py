@@ -46,7 +46,7 @@ class StepNoise(Noise):
         self._samples = self._roundings = 1 if reference else _SAMPLES_WITHOUT_REFERENCE
 
     def fine(self, *, quick: bool = False) -> list[Trial]:
-        trials = self._attempt("float64", self.float64)
+        trials = self._in_float64()
         if not quick:
             again, own = repeated(self._passes, self.flags), self._outputs
             steady = Outputs(own.layout, {o.path: o for o in own if (o.site.step or 0) < self._steady_until})

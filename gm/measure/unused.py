@@ -22,8 +22,8 @@ from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.operators import Call
-from gm.run.runner import Runner
-from gm.run.steps.progress import Follower
+from gm.run.runner import Context, Runner
+from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
 from gm.schema import Site
@@ -62,6 +62,8 @@ class _Flow(Follower):
         return contextlib.nullcontext()
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
+        if self._is_all_used:
+            return proceed(call)
         is_fresh = "lift_fresh" in call.operator.name  # as from `torch.tensor`, perhaps where a freed tensor was
         sources = 0 if call.operator.kind == "blank" or is_fresh else self._of(_effective(call))
         self.is_lost |= call.operator.name == "set" or not (is_fresh or self._knows(call.tensors()))
@@ -75,8 +77,9 @@ class _Flow(Follower):
         return result
 
     def forward_ends(self, value: Any) -> None:
+        was_done = self._is_all_used
         self._used |= self._of(tensors_in(value))
-        self.is_lost |= not self._knows(tensors_in(value))
+        self.is_lost |= not was_done and not self._knows(tensors_in(value))
 
     def result(self, value: Any) -> None:
         self.forward_ends(value)
@@ -86,6 +89,10 @@ class _Flow(Follower):
         self.forward_ends(tensor)
         self.has_left = True
         return tensor
+
+    @property
+    def _is_all_used(self) -> bool:
+        return self._used + 1 == 1 << len(self._bits)
 
     def _knows(self, tensors: Iterable[Tensor]) -> bool:
         """Old torch hands over a number as a tensor."""
@@ -100,8 +107,9 @@ def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> lis
     inputs = {Site(role="input", name=path) for path, tensor in runner.inputs.tensors().items() if _varies(tensor)}
     if run.unseen or run.replaced or not (inputs or _parameters(runner)):
         return []
-    flow = _Flow(runner)
-    runner.again(flags, device=device, within=[flow], change=lambda path, x: flow.add(Site(role="input", name=path), x))
+    flow = _followed(runner, flags, device, [FirstSteps(1)])
+    if runner.yields and flow.unused():
+        flow = _followed(runner, flags, device, [])
     if flow.is_lost:
         return []
     prints = run.outputs.prints if isinstance(run.outputs, StepOutputs) else None
@@ -110,6 +118,14 @@ def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> lis
     return _warnings(
         sorted(each.name for each in found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found)
     )
+
+
+def _followed(runner: Runner, flags: Flags, device: torch.device, within: Sequence[Context]) -> _Flow:
+    flow = _Flow(runner)
+    runner.again(
+        flags, device=device, within=[*within, flow], change=lambda path, x: flow.add(Site(role="input", name=path), x)
+    )
+    return flow
 
 
 def _is_numb(float64: Float64) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Generator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from gm.activity import ProgressLog, observed_by
 from gm.cases import streams
 from gm.errors import GmError
 from gm.workflows import CHILD_REQUEST_VARIABLE
@@ -115,9 +117,13 @@ class Session:
         streams.restart(fixturedef.argname)
         return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        """As with other details, `-v` shows the progress of a slow check."""
         streams.restart()
+        is_shown = self.config.getoption("verbose") > 0 and not self._is_worker
+        with observed_by(ProgressLog(self._write_past_capture)) if is_shown else contextlib.nullcontext():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -157,6 +163,13 @@ class Session:
             terminalreporter.section("goldens")
             for line in lines:
                 terminalreporter.line(line)
+
+    def _write_past_capture(self, line: str) -> None:
+        terminal, capture = map(self.config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
+        if terminal:
+            with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+                terminal.write_line(f"gm: {line}")
+                terminal.flush()
 
     def _note_collection(self, tests: CollectedTests) -> None:
         results = self.ledger.uncollected(tests)

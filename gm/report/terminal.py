@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
+from gm.activity import Observer, ProgressLog, observed_by
+from gm.progress import Stage
 from gm.report.findings import finding_lines, title_of
 from gm.report.text import Line, describe, details, headline, printable, tally
 from gm.result import Result
@@ -91,13 +93,14 @@ def print_result(result: Result, *, full: bool = False, advice: bool = True, sou
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[int, int, str], None]]:
-    """A bar at a terminal, and one line per step in a log. Both go to standard error.
+    """A bar at a terminal, and in a log one line for each case, and more for a slow one. Both go to standard error.
 
     rich keeps the bar below what is printed meanwhile, by sending standard output through its own stream.
     """
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda done, total, name: say(f"[{done + 1}/{total}] {name}", error=True) if total > 1 else None
+        with observed_by(ProgressLog(lambda line: say(line, error=True))):
+            yield lambda done, total, name: say(f"[{done + 1}/{total}] {name}", error=True) if total > 1 else None
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -109,8 +112,13 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
         bar.update(task, completed=done, total=total, description=printable(name))
         bar.start()  # not sooner, or it would draw over ssh's questions
 
+    class Describer(Observer):
+        def sees(self, name: str | None, stage: Stage) -> None:
+            bar.update(task, description=printable(": ".join(filter(None, [name, stage.text()]))))
+
     try:
-        yield advance
+        with observed_by(Describer()):
+            yield advance
     finally:
         bar.stop()
 

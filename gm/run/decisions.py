@@ -6,6 +6,7 @@ told from a tie.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ from gm.run.blame import GM
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import comparable, copy_on, is_dense, is_float8, size_of
+from gm.tensors.kinds import comparable, copy_on, is_dense, is_float8, is_inexact, size_of, widened
 from gm.tensors.tree import mapped, tensors_in
 
 # step: the whole result is constant between its jumps. selection: it gives values and their indices.
@@ -36,6 +37,7 @@ _KINDS: dict[str, Kind] = {
 }
 _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
+_QUANTISERS = ("fake_quantize", "_fake_quantize", "quantize_per")
 _ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
@@ -46,6 +48,8 @@ def is_sampled(call: Call) -> bool:
 
 
 def kind_of(call: Call) -> Kind | None:
+    if not call.reads_bits and not _may_decide(call.operator.name):
+        return None
     name, first = call.operator.name, call.args[0] if call.args else None
     if is_sampled(call):
         return "step"
@@ -63,11 +67,18 @@ def kind_of(call: Call) -> Kind | None:
         return "selection" if call.has_gradient else None
     if name == "_to_copy":
         return "step" if _is_stepped(first.dtype, call.kwargs.get("dtype") or first.dtype) else None
-    if name.startswith(("fake_quantize", "_fake_quantize", "quantize_per")) and not call.operator.is_backward:
+    if name.startswith(_QUANTISERS) and not call.operator.is_backward:
         return "step"
     if name in ("max", "min", "median") and "dim" not in call.operator.parameters:
         return None
     return "step" if name == "div" and call.kwargs.get("rounding_mode") else _KINDS.get(name)
+
+
+@functools.cache
+def _may_decide(name: str) -> bool:
+    return name in (*_KINDS, *_DRAWS, *_POOLS, "copy", "_to_copy", "div") or name.startswith(
+        (*_QUANTISERS, "_scaled_mm")
+    )
 
 
 def _is_stepped(source: torch.dtype, target: torch.dtype) -> bool:
@@ -135,6 +146,13 @@ class Decisions(Follower):
         if kept:
             self.taken[self._names.of(call, step)] = Taken(step, call.place, kind, kept)
         return result
+
+    def are_as(self, others: Mapping[Hashable, Taken]) -> bool:
+        """Whether replaying those would change nothing. Of most gates that cannot be told."""
+        pairs = ((own, others[name]) for name, own in self.taken.items() if name in others)
+        return all(
+            own.is_as(other) and not (own.kind == "gate" and is_inexact(own.tensors[-1])) for own, other in pairs
+        )
 
 
 class Replay(Follower):
@@ -206,7 +224,8 @@ def _is_same_step(own: Tensor, kept: Tensor) -> bool:
         return torch.equal(own.int_repr(), kept.int_repr())
     if own.shape != kept.shape or not own.is_floating_point():
         return torch.equal(comparable(own), comparable(kept))
-    return bool(torch.isclose(comparable(own), comparable(kept), rtol=2**-20, atol=0, equal_nan=True).all())
+    first, second = (widened(comparable(each)) for each in (own, kept))
+    return bool(torch.isclose(first, second, rtol=2**-20, atol=0, equal_nan=True).all())
 
 
 def _signature(value: Any) -> Hashable:

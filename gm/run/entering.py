@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 
 from gm.run.blame import Unavailable, theirs
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.settings import setting
 from gm.tensors.kinds import has_memory
 
@@ -23,9 +23,14 @@ _COMPOSITE = "CompositeImplicitAutograd"
 
 def is_composite(call: Call) -> bool:
     """Whether torch itself makes it of other operators. Only under inference mode do those arrive whole."""
-    if not _has_kernel(call.operator.function, _COMPOSITE):
+    if not may_be_composite(call.operator):
         return False
     return all(map(has_memory, call.tensors())) and not _has_kernel(call.operator.function, _backend(call))
+
+
+@functools.cache
+def may_be_composite(operator: Operator) -> bool:
+    return _has_kernel(operator.function, _COMPOSITE)
 
 
 def run_kernel(call: Call) -> Any:

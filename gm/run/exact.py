@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,14 +11,16 @@ from torch import Tensor
 from gm.run.blame import Unavailable, brief, is_theirs
 from gm.run.formulas import formula_of, piece_of
 from gm.run.nudge import Nudge
-from gm.run.operators import Call
+from gm.run.operators import Call, described
 from gm.run.settings import by_default
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import SIXTEEN_BITS, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
+from gm.tensors.storages import ByStorage
 from gm.tensors.tree import mapped, tensors_in
 
 # These make the constants that other code keeps in a float32 table: frequencies, windows and scales.
 _CONSTANT_MAKERS = frozenset(("div", "pow", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "linspace"))
+_SINGLE_USES = 2  # of a weight by one call of a model: forward and backward
 
 
 class NoKernel(Unavailable):
@@ -25,13 +28,14 @@ class NoKernel(Unavailable):
 
 
 class Exact(Interceptor):
-    """Widens an operator's arguments as it is called, so that the model's weights are never copied as a whole.
+    """Widens an operator's arguments as it is called, so that one call of a model makes no copy of its weights.
 
     The tensors that a call writes into have to be wide already.
     """
 
     def __init__(self, nudge: Nudge | None = None) -> None:
         self._nudge = nudge
+        self._constants = ByStorage[dict[Hashable, list[Tensor | None]]]()  # what each view was widened to, each time
         self._in_float64: set[str] = set()
         self.in_float32: set[str] = set()  # operators that have no float64 kernel
 
@@ -40,6 +44,22 @@ class Exact(Interceptor):
             return WIDER.get(value, value)
         if not is_narrow(value):
             return value
+        views = self._constants.get(value) if self._constants and has_memory(value) else None
+        if views is None:
+            return self._widened_anew(value)
+        uses = views.setdefault((value.storage_offset(), value.is_conj(), value.is_neg(), described(value)), [])
+        if uses and uses[-1] is not None:
+            return uses[-1]
+        wide = self._widened_anew(value)
+        uses.append(wide if len(uses) == _SINGLE_USES else None)
+        return wide
+
+    def may_keep(self, weights: Iterable[Tensor]) -> None:
+        """These do not change. Those that are used again and again, as in decoding, then stay widened."""
+        for weight in filter(has_memory, weights):
+            self._constants.set(weight, {})
+
+    def _widened_anew(self, value: Tensor) -> Tensor:
         held = without_repeats(value)
         wide = held.to(WIDER[value.dtype])
         wide = self._nudge(wide) if self._nudge else wide

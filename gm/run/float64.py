@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.environment.memory import fits
 from gm.run.blame import Unavailable
-from gm.run.decisions import Decisions, SteadyOrder
+from gm.run.decisions import Decisions, Replay, SteadyOrder, Taken
 from gm.run.exact import Exact
 from gm.run.nudge import Nudge
 from gm.run.operators import Call
@@ -32,6 +32,8 @@ from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
 from gm.tensors.images import may_give_images
 from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened_to
+
+_ROOM = 2  # times the weights in float64: with so much free memory, keeping them leaves enough for the pass
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,18 @@ class Float64:
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
         return self._pass(self.run().way, within, Twins(), Exact(nudge))
 
+    def watched(self, within: Sequence[Context]) -> None:
+        """A pass for the sake of its interceptors, whose result is not needed."""
+        self.run()
+        with setting(self, "_has_scores", False):
+            self.again(within)
+
+    def replaying(self, taken: Mapping[Hashable, Taken]) -> tuple[Outputs, str | None]:
+        """The result with another pass's decisions, and the first of them that float64 takes otherwise."""
+        if self.run().decisions.are_as(taken):
+            return self.run().outputs.without_scores(), None
+        return self.again([replay := Replay(taken)]).without_scores(), replay.tipped
+
     def with_inputs_moved(self, nudge: Nudge) -> Outputs:
         return self._pass(self.run().way, (), Twins(), Exact(), Exact(nudge))
 
@@ -140,6 +154,8 @@ class Float64:
         held = sum(tensor.numel() * (extra + tensor.element_size() * (way.device != runner.device)) for tensor in state)
         if held and not fits(held, way.device):
             raise Unavailable("a copy of the model does not fit in memory")
+        if not runner.changes_weights and fits(held + _ROOM * 8 * sum(map(Tensor.numel, state)), way.device):
+            within = [_constant(runner, exact), *within]
 
         def widened(tensor: Tensor) -> Tensor:
             return widened_to(torch.float32 if way.in_float32 else None, tensor)
@@ -173,6 +189,13 @@ class Float64:
         for add in [each.added_to for each in scores] + [each.added_to for each in unrounded]:
             outputs = add(outputs)
         return outputs
+
+
+@contextlib.contextmanager
+def _constant(runner: Runner, exact: Exact) -> Iterator[None]:
+    """Once the model is in its place."""
+    exact.may_keep(each for each in runner.parts.state().values() if isinstance(each, torch.nn.Parameter))
+    yield
 
 
 class _PlainKernels(Interceptor):

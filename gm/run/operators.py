@@ -54,6 +54,7 @@ class Operator:
     results: int = 1
     makes: bool = True  # it returns a tensor that is none of its arguments
     is_attention: bool = False  # one of torch's fused kernels, forward or backward
+    only_views: bool = False  # one of torch's that gives other strides to the same numbers, and changes nothing
     for_numbers: Callable[..., Any] | None = None  # old torch hands a mode a number where it then wants a tensor
 
     @property
@@ -75,6 +76,7 @@ class Call:
     enter: Callable[[Call], Any] | None = None  # runs a call so that the operators inside it are part of the stream
     has_gradient: bool = False  # its first argument needs one, which that argument's twin does not say
     reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
+    _tensors: list[Tensor] | None = None
 
     @property
     def place(self) -> str:
@@ -87,13 +89,14 @@ class Call:
         return theirs(function, *self.args, **self.kwargs)
 
     def tensors(self) -> list[Tensor]:
-        found = []
-        for value in (*self.args, *self.kwargs.values()):
-            if isinstance(value, Tensor):
-                found.append(value)
-            elif isinstance(value, (list, tuple)):
-                found += [item for item in value if isinstance(item, Tensor)]
-        return found
+        if self._tensors is None:
+            found = self._tensors = []
+            for value in (*self.args, *self.kwargs.values()):
+                if isinstance(value, Tensor):
+                    found.append(value)
+                elif isinstance(value, (list, tuple)):
+                    found += [item for item in value if isinstance(item, Tensor)]
+        return self._tensors
 
     def argument(self, name: str) -> Any:
         if name in self.kwargs or name not in self.operator.parameters:
@@ -106,7 +109,7 @@ class Call:
         names = self.operator.writes
         if "batch_norm" in self.operator.name and not self.operator.is_backward and self.argument("training"):
             names = tuple(dict.fromkeys((*names, "running_mean", "running_var")))
-        return [tensor for name in names for tensor in tensors_in(self.argument(name))]
+        return [tensor for name in names for tensor in tensors_in(self.argument(name))] if names else []
 
     def results_of(self, result: Any) -> list[Tensor]:
         """The tensors that hold what the call computed."""
@@ -116,8 +119,9 @@ class Call:
         return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        place = self.module, self.frame, self.enter
-        return Call(self.operator, args, kwargs, *place, self.has_gradient, self.reads_bits)
+        return Call(
+            self.operator, args, kwargs, self.module, self.frame, self.enter, self.has_gradient, self.reads_bits
+        )
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)
@@ -128,13 +132,18 @@ class Call:
         def changed(value: Any) -> Any:
             return [change(item) for item in value] if isinstance(value, (list, tuple)) else change(value)
 
-        kwargs = {name: changed(value) for name, value in self.kwargs.items()}
+        kwargs = {name: changed(value) for name, value in self.kwargs.items()} if self.kwargs else self.kwargs
         return self.with_arguments(tuple(map(changed, self.args)), kwargs)
 
     def with_copies_to_write(self) -> Call:
         """The call on copies of the tensors that it writes into."""
         copies = {id(tensor): tensor.clone() for tensor in self.written()}
         return self.map(lambda value: copies.get(id(value), value)) if copies else self
+
+
+def described(value: Any) -> Any:
+    """An argument without a tensor's values."""
+    return (value.dtype, value.device, value.shape, value.stride()) if isinstance(value, Tensor) else value
 
 
 @functools.cache
@@ -145,18 +154,22 @@ def operator_of(overload: Any) -> Operator:
         argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
     )
     is_attention = bool(_ATTENTION.fullmatch(str(overload.overloadpacket)))
+    label, kind = str(overload.overloadpacket), _kind(overload, name, bool(writes))
+    parameters = {argument.name: argument.default_value for argument in schema.arguments}
+    is_other_memory = name in ("lift_fresh", "record_stream") or "dtype" in parameters
     return Operator(
         overload,
         name,
-        str(overload.overloadpacket),
+        label,
         f"torch.ops.{overload}",
-        _kind(overload, name, bool(writes)),
-        {argument.name: argument.default_value for argument in schema.arguments},
+        kind,
+        parameters,
         writes,
         (0, 1, 2) if is_attention else _PRODUCTS.get(name, ()),
         len(schema.returns),
         any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns),
         is_attention,
+        kind == "view" and label.startswith("aten.") and not writes and not is_other_memory,
         getattr(overload.overloadpacket, "Scalar", None) if _takes_wrapped_number(schema) else None,
     )
 

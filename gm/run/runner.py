@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.activity import advance
 from gm.compare.outputs import Outputs, split
 from gm.compare.parameters import Weight
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
+from gm.progress import Clock
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
 from gm.run.draws.interceptor import PortableDraws
 from gm.run.draws.odds import Odds
@@ -30,7 +32,7 @@ from gm.run.state import Impurity, State, Tensors
 from gm.run.state.objects import Containers
 from gm.run.steps.drive import Driver, Yields
 from gm.run.steps.weights import Weights
-from gm.run.stream import Interceptor, Stream
+from gm.run.stream import Interceptor, Stream, Values
 from gm.run.written import Writes, with_written
 from gm.schema import Draws
 from gm.tensors import portable_rng
@@ -68,7 +70,7 @@ class Runner:
             raise UsageError(f"The model is a {type(model).__name__}. It must be a module or another callable.")
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
         self.parts = ModelParts.of(model, inputs)
-        self.passes = 0
+        self.passes, self.clock = 0, Clock()
         self.draws: Draws | None = None  # of every pass but the ordinary one, once the model is known to draw
         self.first_draw: str | None = None  # the operator, and its module
         self.unportable: str | None = None  # the first draw that stays torch's own among portable ones
@@ -185,7 +187,7 @@ class Runner:
 
     def _prepare_for_steps(self) -> None:
         self.rewind()
-        self.yields = self._needs_grad = self._is_stateful = True
+        self.yields = self.clock.is_run = self._needs_grad = self._is_stateful = True
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=True)
         self._state = State.capture(self.parts, self.reach, self.device, self.tensors)
 
@@ -214,6 +216,8 @@ class Runner:
     ) -> tuple[Any, Outputs]:
         self.passes += 1
         page_out()
+        self.clock.start("float64" if any(isinstance(each, Values) for each in within) else "real")
+        advance(self.clock)
         target = elsewhere or (self.device if self._move_inputs else None)
         made: dict[str, Tensor] = {}
         odds = Odds()
@@ -230,14 +234,15 @@ class Runner:
         device, gradients = elsewhere or self.device, None
         with float32_flags(flags), _current(device), torch.set_grad_enabled(self._needs_grad):
             inputs = self.inputs.map(prepare, target)
-            driver = Driver(Weights(self.parts), self.options, device, within) if self.yields else None
+            driver = Driver(Weights(self.parts), self.options, device, within, self._step) if self.yields else None
             if driver:
                 within = [*driver.interceptors, *within]
                 driver.informs(odds)
             with contextlib.ExitStack() as stack:
                 if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
                     within = [odds, *within, stack.enter_context(self._portable_draws(device))]
-                stream = Stream(self.parts, [each for each in within if isinstance(each, Interceptor)])
+                interceptors = [each for each in within if isinstance(each, Interceptor)]
+                stream = Stream(self.parts, interceptors, None if driver else self._step)
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
@@ -266,7 +271,12 @@ class Runner:
             outputs = outputs.with_weights(self._weights)
         if is_ordinary:
             inputs.hand_back()
+        self.clock.end()
         return value, odds.added_to(with_written(outputs, *changed))
+
+    def _step(self) -> None:
+        self.clock.step()
+        advance(self.clock)
 
 
 def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -47,7 +47,9 @@ class Scores(Follower):
         if operator.name == "_local_scalar_dense":
             self.escape(call.args[0], call.module, is_copy=True)
         given, kind = [each for each in call.tensors() if has_memory(each)], kind_of(call)
-        sources = _NONE.union(*map(self._sources, given))
+        sources = _NONE.union(*map(self._sources, given)) if self._made_of else _NONE
+        if not (sources or kind):  # and so nothing that it writes into is made of decisions
+            return proceed(call)
         smooth = [each for each in given if self._is_smooth(each)]
         decides = kind and smooth and not is_sampled(call) and operator.name not in ("eq", "ne")
         if decides and kind != "selection":

@@ -22,7 +22,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from gm.run.blame import is_theirs, theirs
-from gm.run.entering import is_composite, run_higher_order, run_kernel, with_causal_bias
+from gm.run.entering import is_composite, may_be_composite, run_higher_order, run_kernel, with_causal_bias
 from gm.run.model_parts import ModelParts
 from gm.run.operators import Call, operator_of
 from gm.run.settings import setting
@@ -63,7 +63,10 @@ class Values:
 
 
 class Interceptor:
-    """Sees, and may change, what a pass does. What it computes itself is not part of the stream."""
+    """Sees, and may change, what a pass does. What it computes itself is not part of the stream.
+
+    Nor are plain views, which are half of all calls and compute nothing.
+    """
 
     values = Values()  # each pass sets its own
 
@@ -89,8 +92,11 @@ class Interceptor:
 class Stream:
     """The first interceptor is the nearest to the model, and the last the nearest to the kernels."""
 
-    def __init__(self, parts: ModelParts, interceptors: Sequence[Interceptor]) -> None:
-        self._parts, self._interceptors = parts, interceptors
+    def __init__(
+        self, parts: ModelParts, interceptors: Sequence[Interceptor], on_call: Callable[[], None] | None = None
+    ) -> None:
+        """`on_call` is told when an outermost module has returned."""
+        self._parts, self._interceptors, self._on_call = parts, interceptors, on_call
         self.values = next((each for each in interceptors if isinstance(each, Values)), Values())
         self._stack: list[str] = []
         self._is_aside = False
@@ -120,21 +126,21 @@ class Stream:
                     raise self._fault
 
     def finish(self, value: Any) -> None:
-        with self._aside(), _unwatched():
+        with _unwatched():
             for interceptor in self._interceptors:
-                interceptor.result(value)
+                self._aside(interceptor.result, value)
 
     def _listeners(self, method: str) -> list[Any]:
         own = getattr(Interceptor, method)
         return [getattr(each, method) for each in self._interceptors if getattr(type(each), method) is not own]
 
-    @contextlib.contextmanager
-    def _aside(self, is_aside: bool = True) -> Iterator[None]:
-        before, self._is_aside = self._is_aside, is_aside
+    def _aside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call gm's own code, whose operators are no part of the pass."""
+        before, self._is_aside = self._is_aside, True
         try:
-            yield
+            return function(*args, **kwargs)
         except Exception as error:
-            if self._fault is None and is_aside and not is_theirs(error):
+            if self._fault is None and not is_theirs(error):
                 self._fault = error
             raise
         finally:
@@ -145,8 +151,12 @@ class Stream:
         for listener in reversed(self._listeners("operator")):
             chain = functools.partial(listener, proceed=chain)
 
+        def follow(call: Call) -> Any:
+            self._follow_bits(call)
+            return chain(call)
+
         def enter(call: Call) -> Any:
-            with self._aside(False), Dispatch(dispatch):
+            with setting(self, "_is_aside", False), Dispatch(dispatch):
                 return run_kernel(call)
 
         def dispatch(overload: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -158,15 +168,15 @@ class Stream:
             operator = operator_of(overload)
             if operator.name == "detach" and not isinstance(args[0], Tensor):  # torch 1 saves a checkpoint's numbers so
                 return torch.from_numpy(np.array(args[0]))
-            if operator.kind != "random" and not all(map(holds_values, types)):
+            if types and operator.kind != "random" and not all(map(holds_values, types)):
                 return NotImplemented  # the subclass then calls operators on the tensors that it wraps
+            if operator.only_views and not may_be_composite(operator) and _is_of_memory(args):
+                return theirs(overload, *args, **kwargs)
             has_gradient = bool(args) and getattr(args[0], "requires_grad", False)
             call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter, has_gradient)
             if is_composite(call):
                 return enter(call)
-            with self._aside():
-                self._follow_bits(call)
-                return chain(call)
+            return self._aside(follow, call)
 
         return Dispatch(dispatch)
 
@@ -184,11 +194,10 @@ class Stream:
 
         def escape(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if not self._is_aside and not _is_transforming():
-                with self._aside(), _unwatched():
+                with _unwatched():
                     for listener in listeners:
-                        tensor = listener(tensor, self._running_module(), is_copy=is_copy)
-            with self._aside():  # a function mode calls the method again
-                return theirs(original, tensor, *args, **kwargs)
+                        tensor = self._aside(listener, tensor, self._running_module(), is_copy=is_copy)
+            return self._aside(theirs, original, tensor, *args, **kwargs)  # a function mode calls the method again
 
         return escape
 
@@ -199,9 +208,9 @@ class Stream:
         def cross(crossing: Crossing, value: Any) -> Any:
             if not listeners or _is_transforming():
                 return value
-            with self._aside(), _unwatched():
+            with _unwatched():
                 for listener in listeners:
-                    value = listener(crossing, value)
+                    value = self._aside(listener, crossing, value)
             return value
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -217,6 +226,8 @@ class Stream:
             finally:
                 self._stack.pop()
                 self._own_next_nodes(caller)
+            if caller is None and self._on_call:
+                self._aside(self._on_call)
             return cross(Crossing(name, module, True, caller), output)
 
         return call
@@ -249,6 +260,10 @@ class Dispatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._dispatch(func, types, args, kwargs or {})
+
+
+def _is_of_memory(args: Sequence[Any]) -> bool:
+    return isinstance(args[0], Tensor) and has_memory(args[0]) and not any(isinstance(a, Tensor) for a in args[1:])
 
 
 def _unwatched() -> AbstractContextManager[Any]:

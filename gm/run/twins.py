@@ -21,9 +21,10 @@ from torch import Tensor
 from gm.run.blame import Unavailable
 from gm.run.exact import NoKernel
 from gm.run.formulas.defaults import with_own_defaults
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator, described
 from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
+from gm.tensors.blocks import BLOCK, blocks
 from gm.tensors.kinds import (
     SIXTEEN_BITS,
     WIDER,
@@ -40,6 +41,7 @@ from gm.tensors.tree import mapped, tensors_in
 
 _WIDE = frozenset(WIDER.values())
 _KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
+_CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
 @dataclass(slots=True)
@@ -58,6 +60,7 @@ class Twins(Interceptor, Values):
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
+        self._forms: dict[tuple[Operator, str], Any] = {}
         self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
 
     def unseen(self) -> dict[str | None, bool]:
@@ -133,7 +136,8 @@ class Twins(Interceptor, Values):
             call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
         twins = {id(tensor): self._target(tensor, call) for tensor in written}
-        wide = with_own_defaults(call).map(lambda value: twins[id(value)] if id(value) in twins else self._read(value))
+        twins |= {id(tensor): self._twin_of(tensor) for tensor in call.tensors() if id(tensor) not in twins}
+        wide = with_own_defaults(call).map(lambda value: twins.get(id(value), value))
         try:
             exact = proceed(wide)
         except NoKernel:
@@ -149,11 +153,10 @@ class Twins(Interceptor, Values):
             self._unrounded.set(result, source, 8 * source.numel())
         for tensor in written:
             self._write_back(tensor, twins[id(tensor)], call)
+        if not written:
+            return result
         originals = {id(twins[id(tensor)]): tensor for tensor in written}
-        return mapped(lambda value: originals.get(id(value), value), result) if written else result
-
-    def _read(self, value: Any) -> Any:
-        return self._twin_of(value) if isinstance(value, Tensor) else value
+        return mapped(lambda value: originals.get(id(value), value), result)
 
     def _twin_of(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it has none. Elements that changed behind gm's back lose theirs."""
@@ -175,10 +178,9 @@ class Twins(Interceptor, Values):
 
     def _refresh(self, twin: Tensor, own: Tensor, module: str | None) -> None:
         """A GPU is not waited for."""
-        rounded = twin.to(own.dtype)
-        if own.device.type == "cpu" and torch.equal(rounded, own):
+        if own.device.type == "cpu" and _rounds_to(twin, own):
             return
-        word = WORDS[own.element_size()]
+        rounded, word = twin.to(own.dtype), WORDS[own.element_size()]
         stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
         twin.copy_(torch.where(stale, own.double(), twin))
         self._unseen[key] = stale.any() | self._unseen.get(key, False)
@@ -219,6 +221,8 @@ class Twins(Interceptor, Values):
         """Results with the dtypes and strides of the real call's. A draw cannot be made twice, and follows a rule."""
         if not any(tensor.dtype in _WIDE for tensor in tensors_in(exact)):
             return exact
+        if call.operator.name in _CONVOLUTIONS and call.operator.is_torchs and all(map(has_memory, call.tensors())):
+            return self._as_before(call)
         if call.operator.kind != "random" and call.operator.name not in _KEEP_THEIR_DTYPE:
             try:
                 return call.with_copies_to_write().run()
@@ -228,6 +232,13 @@ class Twins(Interceptor, Values):
         given = (tensor.dtype for tensor in call.tensors() if tensor.dtype in WIDER or tensor.dtype in _WIDE)
         dtype = call.argument("dtype") or call.argument("out_dtype") or next(given, torch.get_default_dtype())
         return mapped(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in _WIDE else x, exact)
+
+    def _as_before(self, call: Call) -> Any:
+        """Blank results like those of the first call that had such arguments."""
+        name = call.operator, repr(call.map(described).args)
+        if name not in self._forms:
+            self._forms[name] = mapped(lambda x: x if x is None else _blank_like(x, "meta"), call.run())
+        return mapped(lambda x: x if x is None else _blank_like(x, call.args[0].device), self._forms[name])
 
     def _narrowed(self, exact: Any, real: Any, module: str | None) -> Any:
         if isinstance(real, (tuple, list)) and exact is not real:
@@ -293,8 +304,18 @@ class Twins(Interceptor, Values):
 _TENSOR = torch.tensor
 
 
+def _rounds_to(twin: Tensor, own: Tensor) -> bool:
+    if own.numel() <= BLOCK:
+        return torch.equal(twin.to(own.dtype), own)
+    return all(torch.equal(twin[block].to(own.dtype), own[block]) for block in blocks(own.shape))
+
+
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _blank_like(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -12,8 +13,7 @@ _ENTRY = 1 << 16  # bytes that an entry counts as, so that many small ones also 
 _SLACK = 1 << 25  # bytes that may be added before the first sweep
 
 
-def storage_of(tensor: Tensor) -> Any:
-    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage().untyped()
+storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", lambda tensor: tensor.storage().untyped())
 
 
 class ByStorage(Generic[_Value]):

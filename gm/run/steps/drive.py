@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,13 +33,20 @@ class Yields(Exception):
 class Driver:
     """One pass of a run. `interceptors` are those that it adds to the pass's own."""
 
-    def __init__(self, weights: Weights, options: Options, device: torch.device, within: Sequence[object]) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        options: Options,
+        device: torch.device,
+        within: Sequence[object],
+        on_step: Callable[[], None] = lambda: None,
+    ) -> None:
         if options.backward:
             raise UsageError("A callable that yields computes its own gradients. Remove `backward=True`.")
         self._rules, self._progress = options.rules, Progress(weights)
         self._followers = [each for each in within if isinstance(each, Follower)]
         self._count = min((each.count for each in within if isinstance(each, FirstSteps)), default=None)
-        self._device = device
+        self._device, self._on_step = device, on_step
         self._exact = any(isinstance(each, Twins) for each in within)
         self._relay = _Relay(self._progress)
         self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
@@ -99,6 +106,7 @@ class Driver:
             if follower.between_steps(steps, value):
                 self._recorder.rebase()
         self._progress.step, self._progress.phase = self._progress.step + 1, "forward"
+        self._on_step()
         return kept
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gm.judge.verdict import DeepVerdict, needs_deep
+from typing import TYPE_CHECKING
+
+from gm.judge.verdict import DeepVerdict
 from gm.run.blame import Unavailable
 from gm.run.runner import RealPass, Runner
 from gm.schema import Draws
@@ -10,19 +12,22 @@ from gm.workflows.check.candidate import wants_candidate
 from gm.workflows.check.verdict import Verdict
 from gm.workflows.request import Policy
 
+if TYPE_CHECKING:
+    from gm.workflows.check.model import ModelCheck
+
 _BOUND = "so the golden holds only on this kind of device, and has no float64 reference"
 
 
-def run_to_check(runner: Runner, ordinary: RealPass, verdict: Verdict, policy: Policy) -> RealPass | DeepVerdict:
+def run_to_check(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> RealPass | DeepVerdict:
     """`verdict` is that of the ordinary pass, which stands unless the model draws.
 
     A generator that is made inside the pass leaves no trace, so a further pass looks for draws whenever the ordinary
     one does not settle the check. If that pass cannot be made, the result is the verdict on the deep checks.
     """
-    if ordinary.impurity or _is_settled(runner, verdict, policy):
+    if ordinary.impurity or _is_settled(check, ordinary, verdict):
         return ordinary
     try:
-        return runner.with_draws(ordinary, _kind_for(runner, verdict, policy))
+        return check.runner.with_draws(ordinary, _kind_for(check.runner, verdict, check.policy))
     except Unavailable as error:
         return DeepVerdict.stopped_by(error)
 
@@ -40,15 +45,15 @@ def warnings_on_draws(runner: Runner, policy: Policy) -> list[str]:
     return [f"gm cannot make the draws of {runner.unportable} portable, {_BOUND}."] if runner.unportable else []
 
 
-def _is_settled(runner: Runner, verdict: Verdict, policy: Policy) -> bool:
-    expected = verdict.expectation
+def _is_settled(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> bool:
+    expected, policy = verdict.expectation, check.policy
     if expected is None or expected.golden.record.draws == "portable" or policy.deep or policy.mode == "regenerate":
         return False
     if wants_candidate(verdict, policy):
         return False
     if policy.deep is False:
         return not verdict.differences
-    return not needs_deep(verdict.outputs, expected, verdict.differences)
+    return not check.is_deep_due(ordinary, expected, verdict.differences)
 
 
 def _kind_for(runner: Runner, verdict: Verdict, policy: Policy) -> Draws:

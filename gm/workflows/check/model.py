@@ -20,8 +20,9 @@ from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
 from gm.judge.passes import Passes
-from gm.judge.verdict import DeepVerdict, check_deeply, needs_deep
+from gm.judge.verdict import DeepVerdict, check_deeply, is_as_recorded, needs_deep
 from gm.key import Key, Precision
+from gm.progress import DEEP_CHECK
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import RealPass, Runner
 from gm.schema import Golden
@@ -62,16 +63,23 @@ class ModelCheck:
     def passes(self) -> Passes:
         return Passes(self.runner, self.runner.device)
 
+    def is_deep_due(self, run: RealPass, expected: Expectation, differences: Sequence[Difference]) -> bool:
+        """At a recording, where the output check is not enough, or as the user says."""
+        if self.policy.deep or self.policy.mode == "regenerate":
+            return True
+        is_needed = needs_deep(run.outputs, expected, differences)
+        return is_needed and not is_as_recorded(self.passes, run, expected, self.key(run.flags.precision))
+
     def deeply(
         self, run: RealPass, expected: Expectation | None, differences: Sequence[Difference]
     ) -> DeepVerdict | None:
-        """Run the deep checks: at a recording, where the output check is not enough, or as the user says."""
         if expected is None or run.impurity or self.policy.deep is False:
             return None
-        is_asked = self.policy.deep or self.policy.mode == "regenerate"
         try:
-            is_due = is_asked or needs_deep(run.outputs, expected, differences)
-            return check_deeply(self.passes, run, expected, differences) if is_due else None
+            if not self.is_deep_due(run, expected, differences):
+                return None
+            self.runner.clock.expect(DEEP_CHECK)
+            return check_deeply(self.passes, run, expected, differences)
         except GmError:
             raise
         except Exception as error:

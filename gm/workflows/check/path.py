@@ -27,7 +27,7 @@ def check_model(check: ModelCheck, variants: Sequence[Variant]) -> list[Checked]
                 key = check.key(variant.precision)
                 selection = select(subject.entries, key)
                 verdict = compare(subject, key, selection, run.outputs)
-                drawn = run_to_check(check.runner, run, verdict, check.policy)
+                drawn = run_to_check(check, run, verdict)
                 if isinstance(drawn, RealPass) and drawn is not run:
                     run = check.runs[variant] = drawn
                     verdict = compare(subject, key, selection, run.outputs)

@@ -1,0 +1,100 @@
+"""One hash of all that a real pass computes: each operator, where its arguments come from, and its result's bits.
+
+Two passes with one digest compute the same function and round it in the same way. So the deep checks have nothing to
+say of the second that they did not say of the first.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.run.operators import Call, described
+from gm.run.stream import Interceptor, Proceed
+from gm.tensors.kinds import SIXTEEN_BITS, WORDS, has_memory, without_repeats
+from gm.tensors.storages import ByStorage, storage_of
+from gm.tensors.tree import tensors_in
+
+_WAITING = 1_024  # sums that are fetched together
+
+
+class Digest(Interceptor):
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._numbers, self._count = ByStorage[int](), 0  # of each piece of memory, in the order of its first use
+        self._read: set[tuple[Any, ...]] = set()  # the views of memory from before the pass that have been summed
+        self._sums: list[Tensor] = []
+        self._is_whole = True
+
+    def hexdigest(self) -> str | None:
+        """After the pass. None if that had a part which this does not cover."""
+        self._fetch()
+        return self._hash.hexdigest()[:32] if self._is_whole else None
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        operator, given = call.operator, call.tensors()
+        hides_a_number = "lift_fresh" in operator.name and given[0].dtype in SIXTEEN_BITS  # which the reference keeps
+        self._is_whole &= all(map(has_memory, given)) and not hides_a_number
+        if not self._is_whole:
+            return proceed(call)
+        named = call.map(self._named)
+        self._hash.update(repr((operator.code, call.module, named.args, named.kwargs)).encode())
+        result = proceed(call)
+        made = list(tensors_in(result))
+        self._is_whole &= all(map(has_memory, made))
+        if self._is_whole and operator.kind != "view":
+            for tensor in made:
+                self._number_of(tensor, is_made=True)
+            if "empty" in operator.name:  # what the memory held before must not count
+                storage_of(result).fill_(0)
+            for tensor in call.written() or made[:1]:  # the others may be workspace, and count where they are used
+                self._sum(tensor)
+        return result
+
+    def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
+        self.result(tensor)
+        return tensor
+
+    def result(self, value: Any) -> None:
+        """No operator shows which of its tensors a pass hands on."""
+        self._hash.update(repr([self._named(each) for each in tensors_in(value) if has_memory(each)]).encode())
+
+    def _named(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value if value is None or isinstance(value, _SPELLED) else type(value).__name__
+        number = self._number_of(value, is_made=False)
+        name = number, value.storage_offset(), value.is_conj(), value.is_neg(), *described(value)
+        if number < 0 and name not in self._read:
+            self._read.add(name)
+            self._sum(value)
+        return name
+
+    def _number_of(self, tensor: Tensor, *, is_made: bool) -> int:
+        """Negative for memory that no operator of the pass has made."""
+        if (number := self._numbers.get(tensor)) is None:
+            self._count += 1
+            self._numbers.set(tensor, number := self._count if is_made else -self._count)
+        return number
+
+    def _sum(self, tensor: Tensor) -> None:
+        own = without_repeats(tensor.detach())
+        if own.is_complex() or own.is_neg():
+            own = own.resolve_conj().resolve_neg()
+            own = torch.view_as_real(own) if own.is_complex() else own
+        word = WORDS[own.element_size()]
+        self._sums.append(own.view(word).sum(dtype=word))
+        if len(self._sums) >= _WAITING:
+            self._fetch()
+
+    def _fetch(self) -> None:
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for each in self._sums:
+            groups.setdefault((each.device, each.dtype), []).append(each)
+        self._hash.update(repr([torch.stack(group).tolist() for group in groups.values()]).encode())
+        self._sums = []
+
+
+_SPELLED = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
