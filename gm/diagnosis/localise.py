@@ -13,10 +13,10 @@ from torch import Tensor
 
 from gm.compare.kernel import clipped
 from gm.diagnosis.investigation import Investigation, ModuleCall
-from gm.judge.passes import Pass
 from gm.limits import COARSE, FINE
 from gm.result import Experiment, Layer
 from gm.run.blame import Unavailable
+from gm.run.runner import Pass
 from gm.run.trace.alignment import aligned
 from gm.run.trace.calls import Trace, distance, module_of
 from gm.schema import Golden

@@ -37,6 +37,10 @@ class ModuleErrors:
                 limits[module] = limit.rounded()
         return unit, limits
 
+    def are_negligible(self) -> bool:
+        """Whether they are all so small that, in float32, none fails a limit or widens one."""
+        return all(MODULE.limit(error) == MODULE.floor() for error in self.errors.values())
+
     def within_floor(self, precision: Precision) -> set[str]:
         """The modules that no call took further from float64 than one sound operator may."""
         units = {name: self.units.get(name, TF32_UNIT * (precision == "tf32")) for name in self.errors}

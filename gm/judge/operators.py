@@ -25,7 +25,6 @@ from gm.run.operators import Call
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Crossing, Proceed
-from gm.run.trace.recorder import is_sampled_call
 from gm.schema import RelativeError
 from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, widened
 
@@ -39,7 +38,7 @@ class Screen(Follower):
     """Finds the calls whose results are further from float64 than rounding explains."""
 
     def __init__(self, *, exact_on_cpu: bool = False, only: Collection[str] | None = None, thins: bool = False) -> None:
-        """`only` are the modules to look at. With `thins`, calls that a module repeats are judged ever more rarely."""
+        """`only` are the modules to look at. With `thins`, a repeated call is judged in a module's call 4, 16, 64..."""
         self._exact_on_cpu, self._only, self._thins = exact_on_cpu, only, thins
         self._calls = Counter[str | None]()
         self._judged: set[Hashable] = set()
@@ -73,7 +72,7 @@ class Screen(Follower):
         if not self._thins or call.module is None:
             return False
         likeness = likeness_of(call), *(each.dtype for each in call.tensors())
-        if likeness in self._judged and not is_sampled_call(self._calls[call.module]):
+        if likeness in self._judged and not _is_power_of_four(self._calls[call.module]):
             self.thinned.add(call.module)
             return True
         self._judged.add(likeness)
@@ -98,6 +97,10 @@ class Screen(Follower):
             for _, moved, wide in _pairs(self._exact(call, Nudge(sample, _STEP, spares_round=False))[at:], [exact[at]]):
                 squares += ((moved - wide) / _STEP).abs().square()
         return (squares * 1.5 / _SAMPLES).sqrt()  # each factor of a product moves by an RMS of `_STEP / sqrt(3)`
+
+
+def _is_power_of_four(count: int) -> bool:
+    return count.bit_count() == 1 and count.bit_length() % 2 == 1
 
 
 def _is_plainly_within(real: Tensor, exact: Tensor, limit: RelativeError, counted: Tensor | None) -> bool:

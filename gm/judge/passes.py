@@ -3,42 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
-from gm.judge.faults import OperatorFault
-from gm.judge.modules import ModuleErrors
-from gm.judge.operators import SCREENED_STEPS, Screen
-from gm.judge.optimizers import FusedSteps
+from gm.judge.examination import Examination, Examiner
+from gm.judge.operators import Screen
 from gm.judge.shadow import Gap, Shadow
-from gm.judge.tape import Forcing, Tape
 from gm.run.blame import Unavailable
-from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
-from gm.run.runner import Context, Runner
-from gm.run.steps.progress import FirstSteps
+from gm.run.runner import Context, Pass, Runner
 from gm.run.trace.digest import Digest
 
-Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
 COMPARED_STEPS = 2  # the second shows what the first has learnt, and neither has had the time to drift
-
-
-@dataclass(frozen=True)
-class Examination:
-    """What one real pass showed. A part that could not be examined is None, and `obstacle` says why."""
-
-    decisions: Decisions
-    operators: list[OperatorFault] | None
-    modules: ModuleErrors | None
-    obstacle: str | None = None
-    # For each 16-bit kernel that the reference does not run, by its place: the smallest change of it that fails.
-    kernels: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +37,7 @@ class Passes:
     def __init__(self, runner: Runner, device: torch.device) -> None:
         self.runner, self.device = runner, device
         self._float64: dict[tuple[torch.dtype | None, range | None], Float64] = {}
+        self._examiners: dict[Flags, Examiner] = {}
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
         self._digests: dict[Flags, str | None] = {}
@@ -66,36 +49,21 @@ class Passes:
             self._float64[flags.autocast, held] = Float64(self.runner, self.device, flags.autocast, held)
         return self._float64[flags.autocast, held]
 
+    def expect_examination(self, flags: Flags) -> None:
+        """Make its real pass now. In float32, the plain float64 pass can then mostly stand in for its other one."""
+        float64 = self.float64(flags)
+        if flags.precision == "fp32" and not (self.runner.yields or float64.has_run or flags in self._examiners):
+            float64.guests += self._examiner(flags).guests()
+
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
-            self._examinations[flags] = self.examine(
-                functools.partial(self._real, flags), flags, Screen(thins=not self.runner.yields)
-            )
+            self._examinations[flags] = self._examiner(flags).finish(self.float64(flags), flags.precision)
+            del self._examiners[flags]
         return self._examinations[flags]
 
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
-        """Without a screen the operators are not judged, as when `run` only emulates a precision.
-
-        Each call of a module is measured. Where that shows more than rounding, so are the operators that were left out.
-        """
-        tape, decisions, fused = Tape(), Decisions(), FusedSteps()
-        operators = None
-
-        def start(within: Sequence[Context]) -> Outputs:
-            return run([FirstSteps(SCREENED_STEPS if screen else 1), *within])
-
-        try:
-            start([tape, decisions, *([fused, screen] if screen else [])])
-            modules, obstacle = self._modules(tape, decisions, flags)
-            if screen:
-                doubted = screen.thinned - (modules.within_floor(flags.precision) if modules else set())
-                closer = Screen(only=doubted)
-                if doubted:
-                    start([closer])
-                operators = [*(closer.faults | screen.faults).values(), *fused.faults]
-        except Unavailable as error:
-            return Examination(decisions, None, None, str(error))
-        return Examination(decisions, operators, modules, obstacle, self._kernels(screen, modules) if modules else {})
+        """Of another pass than the real one."""
+        return Examiner(run, screen).finish(self.float64(flags), flags.precision)
 
     def digest(self, flags: Flags) -> str | None:
         if flags not in self._digests:
@@ -124,14 +92,11 @@ class Passes:
         within = [placed(self.runner.parts, None, move), *within]
         return self.runner.again(flags, device=self.device, within=within, change=lambda _, tensor: move(tensor))
 
-    def _modules(self, tape: Tape, decisions: Decisions, flags: Flags) -> tuple[ModuleErrors | None, str | None]:
-        """Or why they cannot be examined."""
-        forcing, float64 = Forcing(tape), self.float64(flags)
-        try:
-            float64.watched([FirstSteps(1), forcing, Replay(decisions.taken)])
-        except Unavailable as error:
-            return None, str(error)
-        return forcing.errors(float64.run()), None
+    def _examiner(self, flags: Flags) -> Examiner:
+        if flags not in self._examiners:
+            screen = Screen(thins=not self.runner.yields)
+            self._examiners[flags] = Examiner(functools.partial(self._real, flags), screen)
+        return self._examiners[flags]
 
     def _replay(self, flags: Flags) -> Replayed | None:
         taken = self.examination(flags).decisions.taken
@@ -139,11 +104,6 @@ class Passes:
             return Replayed(*self.float64(flags).replaying(taken)) if taken else None
         except Unavailable:
             return None
-
-    def _kernels(self, screen: Screen | None, modules: ModuleErrors) -> dict[str, float]:
-        label = self.runner.parts.label
-        in_modules = {f"a kernel in {label(name) or 'the model'}": least for name, least in modules.kernels().items()}
-        return (screen.foreign if screen else {}) | in_modules
 
     def _real(self, flags: Flags, within: Sequence[Context]) -> Outputs:
         return self.runner.again(flags, device=self.device, within=within)

@@ -23,7 +23,7 @@ from gm.run.decisions import kind_of, likeness_of
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call
 from gm.run.stream import Crossing, Proceed
-from gm.run.trace.recorder import Recorder, is_sampled_call
+from gm.run.trace.recorder import Recorder
 from gm.schema import RESULT, Site
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
@@ -44,31 +44,31 @@ class _Checkpoints(Recorder[_Kept]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_over = False
+        self.is_over = False
 
     def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
         return judged_in(value)
 
     def module(self, crossing: Crossing, value: Any) -> Any:
-        return value if self._is_over else super().module(crossing, value)
+        return value if self.is_over else super().module(crossing, value)
 
     def result(self, value: Any) -> None:
-        if not self._is_over:
+        if not self.is_over:
             self.take(RESULT, None, judged_in(value))
-        self._is_over = True
+        self.is_over = True
 
     def forward_ends(self, value: Any) -> None:
         self.result(value)
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         operator, restarts = call.operator, starts_anew(call)
-        if self._is_over or operator.kind == "view" or not (restarts or kind_of(call)):
+        if self.is_over or operator.kind == "view" or not (restarts or kind_of(call)):
             return proceed(call)
         # Each device has its own kernels for attention, and the reference may run on another.
         name = "attention" if operator.is_attention else repr(likeness_of(call))
         given = call.args[:3] if operator.is_attention else call.args[1] if operator.name == "copy" else call.tensors()
         site, tensors = self.site(call.module, "input" if restarts else "scores", name=name), judged_in(given)
-        if operator.is_attention and not is_sampled_call(site.call + 1) and _reads_a_cache(call):
+        if operator.is_attention and _repeats_a_cache(call, site.call + 1):
             tensors = tensors[:1]
         self.take(site, call.module, tensors)
         result = proceed(call)
@@ -88,7 +88,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = super().operator(call, proceed)
-        if not self._is_over:
+        if not self.is_over:
             self._note_dtypes(call.module, tensors_in(result))
         return result
 
@@ -123,23 +123,23 @@ class _Measured(NamedTuple):
     unit: float  # of the real tensor
 
 
-class Forcing(_Checkpoints[list[_Measured]]):
-    """Keeps the errors of a tape's tensors, and overwrites those of a float64 pass with them."""
+class Playback(_Checkpoints[list[_Measured]]):
+    """Keeps the errors of a tape's tensors in a float64 pass. If it `forces`, that pass goes on from the tape's."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, *, forces: bool) -> None:
         super().__init__()
-        self._tape, self._errors = tape, Errors()
+        self._tape, self._forces, self._errors = tape, forces, Errors()
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[_Measured]:
-        found = []
-        for tensor, taped in zip(tensors, self._tape.kept.pop(site, ()), strict=False):
+        found, take = [], self._tape.kept.pop if self._forces else self._tape.kept.get
+        for tensor, taped in zip(tensors, take(site, ()), strict=False):
             own = None if taped is None else without_repeats(self.values.of(tensor).detach())
             if own is None or taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
             if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
                 number, luck = self._errors.add(taped, own), 1 + FEW / own.numel()
                 found.append(_Measured(_owner(owner), number, luck, unit_of(taped.dtype)))
-            is_forced = _is_crossing(site) or site.is_exit
+            is_forced = self._forces and (_is_crossing(site) or site.is_exit)
             if is_forced and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
                 self.values.assign(tensor, taped)
         return found
@@ -164,9 +164,9 @@ def starts_anew(call: Call) -> bool:
     return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
 
 
-def _reads_a_cache(call: Call) -> bool:
-    """Its keys and values are then mostly those of the call before. Keeping each time's would take quadratic memory."""
-    return bool(call.args[1].numel() > call.args[0].numel())
+def _repeats_a_cache(call: Call, count: int) -> bool:
+    """Keys and values of each call would take quadratic memory, so those of calls 1 to 4, 6, 8, 12, 16... are kept."""
+    return bool(call.args[1].numel() > call.args[0].numel()) and count // (count & -count) > 3
 
 
 def judged_in(value: Any) -> list[Tensor]:

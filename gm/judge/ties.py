@@ -10,13 +10,13 @@ from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.judge.departure import Departure, departure
-from gm.judge.passes import Pass
 from gm.key import Precision
 from gm.result import Difference
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay, Taken
 from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
+from gm.run.runner import Pass
 from gm.run.steps.progress import FirstSteps
 from gm.schema import Golden
 

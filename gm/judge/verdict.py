@@ -14,11 +14,12 @@ from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
+from gm.judge.examination import Examination
 from gm.judge.excuses import coarser_decision, is_drift, tie_behind
 from gm.judge.faults import Fault, OperatorFault
 from gm.judge.gaps import result_fault, step_fault
 from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
-from gm.judge.passes import Examination, Passes
+from gm.judge.passes import Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
 from gm.key import Key
@@ -123,6 +124,8 @@ def check_deeply(
     passes: Passes, run: RealPass, expected: Expectation, differences: Sequence[Difference]
 ) -> DeepVerdict:
     """`differences` are those of the output check. The first check that fails or cannot run settles the verdict."""
+    if expected.accuracies and not differences:
+        passes.expect_examination(run.flags)
     verdict = _by_the_reference(passes, run, expected, bool(differences))
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [
         lambda so_far: by_the_operators(so_far, passes.examination(run.flags), expected),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.custom import Custom
 from gm.compare.outputs import Output
-from gm.judge.passes import Examination
+from gm.judge.examination import Examination
 from gm.key import Precision
 from gm.measure.refusals import is_zero, refusal
 from gm.run.float64 import Float64

@@ -57,6 +57,8 @@ class Measurement:
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
         self._key = detect_key(passes.device, "fp32")
+        if not quick:
+            passes.expect_examination(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
         self._noise = (StepNoise if self._runner.yields else Noise)(
             passes, Flags.of(precision), outputs, self._reference

@@ -15,7 +15,7 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Outputs
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
-from gm.judge.passes import Pass, Passes
+from gm.judge.passes import Passes
 from gm.key import Precision
 from gm.measure.probes.nudge import nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
@@ -26,7 +26,7 @@ from gm.measure.trials import Trial
 from gm.measure.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
-from gm.run.runner import Context
+from gm.run.runner import Context, Pass
 from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
 # The largest error of many elements hardly varies between samples. That of a few does, so they get more samples.

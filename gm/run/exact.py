@@ -20,7 +20,6 @@ from gm.tensors.tree import mapped, tensors_in
 
 # These make the constants that other code keeps in a float32 table: frequencies, windows and scales.
 _CONSTANT_MAKERS = frozenset(("div", "pow", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "linspace"))
-_SINGLE_USES = 2  # of a weight by one call of a model: forward and backward
 
 
 class NoKernel(Unavailable):
@@ -35,7 +34,7 @@ class Exact(Interceptor):
 
     def __init__(self, nudge: Nudge | None = None) -> None:
         self._nudge = nudge
-        self._constants = ByStorage[dict[Hashable, list[Tensor | None]]]()  # what each view was widened to, each time
+        self._constants = ByStorage[dict[Hashable, Tensor | None]]()  # by view. None after its first use
         self._in_float64: set[str] = set()
         self.in_float32: set[str] = set()  # operators that have no float64 kernel
 
@@ -47,15 +46,14 @@ class Exact(Interceptor):
         views = self._constants.get(value) if self._constants and has_memory(value) else None
         if views is None:
             return self._widened_anew(value)
-        uses = views.setdefault((value.storage_offset(), value.is_conj(), value.is_neg(), described(value)), [])
-        if uses and uses[-1] is not None:
-            return uses[-1]
-        wide = self._widened_anew(value)
-        uses.append(wide if len(uses) == _SINGLE_USES else None)
+        view = value.storage_offset(), value.is_conj(), value.is_neg(), described(value)
+        if (wide := views.get(view)) is None:
+            wide = self._widened_anew(value)
+            views[view] = wide if view in views else None
         return wide
 
     def may_keep(self, weights: Iterable[Tensor]) -> None:
-        """These do not change. Those that are used again and again, as in decoding, then stay widened."""
+        """These do not change. Those that are used again, as in decoding, then stay widened."""
         for weight in filter(has_memory, weights):
             self._constants.set(weight, {})
 

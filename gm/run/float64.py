@@ -63,6 +63,7 @@ class Float64:
     ) -> None:
         """`held` are the steps of a chaotic run that all start from one state."""
         self.runner, self._device, self.autocast, self.held = runner, device, autocast, held
+        self.guests: list[Context] = []  # they watch the first attempt at the plain pass
         self._expects_trace = False
         self._has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
@@ -73,6 +74,10 @@ class Float64:
     @property
     def has_backward(self) -> bool:
         return self.runner.options.backward or self.runner.yields
+
+    @property
+    def has_run(self) -> bool:
+        return "_first" in vars(self)
 
     def expect_trace(self) -> None:
         """Trace the plain pass, if that is still to be made, and so save `trace` a pass of its own."""
@@ -136,8 +141,9 @@ class Float64:
 
     def _attempt(self, way: Way) -> Float64Pass | Unavailable:
         decisions, tracer, twins, exact = Decisions(), Tracer(False) if self._expects_trace else None, Twins(), Exact()
+        guests, self.guests = self.guests, []
         try:
-            outputs = self._pass(way, [tracer, decisions] if tracer else [decisions], twins, exact)
+            outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
         self._has_scores = any(output.site.role == "scores" for output in outputs)
@@ -154,7 +160,7 @@ class Float64:
         held = sum(tensor.numel() * (extra + tensor.element_size() * (way.device != runner.device)) for tensor in state)
         if held and not fits(held, way.device):
             raise Unavailable("a copy of the model does not fit in memory")
-        if not runner.changes_weights and fits(held + _ROOM * 8 * sum(map(Tensor.numel, state)), way.device):
+        if not runner.writes_tensors and fits(held + _ROOM * 8 * sum(map(Tensor.numel, state)), way.device):
             within = [_constant(runner, exact), *within]
 
         def widened(tensor: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ from gm.tensors.spill import page_out
 from gm.tensors.tree import flatten
 
 Context = AbstractContextManager[Any] | Interceptor
+Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
 
 
 @dataclass(frozen=True)

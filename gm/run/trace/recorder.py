@@ -25,11 +25,6 @@ def tensors_at(value: Any, is_wanted: Callable[[Tensor], bool], *, leaving: bool
     return list(itertools.islice(filter(is_wanted, tensors_in(value, _DEPTH)), _MAX_TENSORS if leaving else 1))
 
 
-def is_sampled_call(count: int) -> bool:
-    """For work that need not be done at each call: the 1st to 4th, the 6th, 8th, 12th, 16th, 24th and so on."""
-    return count <= 4 or count // (count & -count) <= 3
-
-
 class Recorder(Follower, Generic[_Kept]):
     """Visits what enters and leaves each module. A subclass says what to keep: fingerprints, copies or errors."""
 

@@ -1,0 +1,84 @@
+"""Examining a real pass: its operators, and each module's own rounding error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gm.judge.faults import OperatorFault
+from gm.judge.modules import ModuleErrors
+from gm.judge.operators import SCREENED_STEPS, Screen
+from gm.judge.optimizers import FusedSteps
+from gm.judge.tape import Playback, Tape
+from gm.key import Precision
+from gm.run.blame import Unavailable
+from gm.run.decisions import Decisions, Replay
+from gm.run.float64 import Float64
+from gm.run.runner import Context, Pass
+from gm.run.steps.progress import FirstSteps
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What one real pass showed. A part that could not be examined is None, and `obstacle` says why."""
+
+    decisions: Decisions
+    operators: list[OperatorFault] | None
+    modules: ModuleErrors | None
+    obstacle: str | None = None
+    # For each 16-bit kernel that the reference does not run, by its place: the smallest change of it that fails.
+    kernels: dict[str, float] = field(default_factory=dict)
+
+
+class Examiner:
+    def __init__(self, run: Pass, screen: Screen | None) -> None:
+        """Makes the real pass. Without a screen the operators are not judged, as when `run` emulates a precision."""
+        self._run, self._screen = run, screen
+        self._tape, self._decisions, self._fused = Tape(), Decisions(), FusedSteps()
+        self._unforced: Playback | None = None
+        self._obstacle = self._attempt([self._tape, self._decisions, *([self._fused, screen] if screen else [])])
+
+    def guests(self) -> list[Context]:
+        """For a float64 pass that is made anyway. If errors stay small as they pile up, no module's own is large."""
+        if self._obstacle or self._tape.units:
+            return []
+        self._unforced = Playback(self._tape, forces=False)
+        return [self._unforced]
+
+    def finish(self, float64: Float64, precision: Precision) -> Examination:
+        if self._obstacle:
+            return Examination(self._decisions, None, None, self._obstacle)
+        try:
+            modules, obstacle = self._modules(float64), None
+        except Unavailable as error:
+            modules, obstacle = None, str(error)
+        label, found = float64.runner.parts.label, modules.kernels() if modules else {}
+        kernels = {f"a kernel in {label(name) or 'the model'}": least for name, least in found.items()}
+        if self._screen is None:
+            return Examination(self._decisions, None, modules, obstacle, kernels)
+        # Each call of a module is measured. Where one shows more than rounding, no operator is left out.
+        closer = Screen(
+            only=(doubted := self._screen.thinned - (modules.within_floor(precision) if modules else set()))
+        )
+        if doubted and (stop := self._attempt([closer])):
+            return Examination(self._decisions, None, None, stop)
+        operators = [*(closer.faults | self._screen.faults).values(), *self._fused.faults]
+        return Examination(self._decisions, operators, modules, obstacle, self._screen.foreign | kernels)
+
+    def _modules(self, float64: Float64) -> ModuleErrors:
+        run = float64.run()
+        if self._unforced and self._unforced.is_over and run.decisions.are_as(self._decisions.taken):
+            piled_up = self._unforced.errors(run)
+            if piled_up.are_negligible():
+                return piled_up
+        forced = Playback(self._tape, forces=True)
+        float64.watched([FirstSteps(1), forced, Replay(self._decisions.taken)])
+        return forced.errors(run)
+
+    def _attempt(self, within: Sequence[Context]) -> str | None:
+        """Why the real pass cannot be made so, if it cannot."""
+        try:
+            self._run([FirstSteps(SCREENED_STEPS if self._screen else 1), *within])
+        except Unavailable as error:
+            return str(error)
+        return None
