@@ -140,6 +140,15 @@ def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
     return torch.stack([spread, worst * exact.numel() ** 0.5]) / size.clamp(min=torch.finfo(result.dtype).tiny)
 
 
+def is_each_within(result: Tensor, exact: Tensor, share: float) -> bool:
+    """Whether no element is further off, as when each was rounded once. Neither number of the error is larger then."""
+    if exact.numel() > _piece(exact):
+        return False
+    result, exact = _real(result), widened(_real(exact))
+    size = exact.abs().add_(_norm(exact), alpha=_FAINT / exact.numel() ** 0.5)
+    return bool((widened(result).sub(exact).abs_().div_(size).max() <= share) & (exact.min() > MASK))
+
+
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
     """Errors, or rows of them, as numbers."""
     rows = torch.cat([each.to(errors[0].device).view(-1, 2) for each in errors]).tolist() if errors else []

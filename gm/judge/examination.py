@@ -10,7 +10,6 @@ from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
 from gm.judge.tape import Playback, Tape
-from gm.key import Precision
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
@@ -45,7 +44,7 @@ class Examiner:
         self._unforced = Playback(self._tape, forces=False)
         return [self._unforced]
 
-    def finish(self, float64: Float64, precision: Precision) -> Examination:
+    def finish(self, float64: Float64) -> Examination:
         if self._obstacle:
             return Examination(self._decisions, None, None, self._obstacle)
         try:
@@ -57,9 +56,7 @@ class Examiner:
         if self._screen is None:
             return Examination(self._decisions, None, modules, obstacle, kernels)
         # Each call of a module is measured. Where one shows more than rounding, no operator is left out.
-        closer = Screen(
-            only=(doubted := self._screen.thinned - (modules.within_floor(precision) if modules else set()))
-        )
+        closer = Screen(only=(doubted := self._screen.thinned - (modules.within_floor() if modules else set())))
         if doubted and (stop := self._attempt([closer])):
             return Examination(self._decisions, None, None, stop)
         operators = [*(closer.faults | self._screen.faults).values(), *self._fused.faults]

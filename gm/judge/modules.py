@@ -41,10 +41,9 @@ class ModuleErrors:
         """Whether they are all so small that, in float32, none fails a limit or widens one."""
         return all(MODULE.limit(error) == MODULE.floor() for error in self.errors.values())
 
-    def within_floor(self, precision: Precision) -> set[str]:
-        """The modules that no call took further from float64 than one sound operator may."""
-        units = {name: self.units.get(name, TF32_UNIT * (precision == "tf32")) for name in self.errors}
-        return {name for name, error in self.errors.items() if error.over(OPERATOR.floor(units[name])) <= 1}
+    def within_floor(self) -> set[str]:
+        """The modules that no call took further from float64 than one sound float32 operator may."""
+        return {name for name, error in self.errors.items() if error.over(OPERATOR.floor()) <= 1}
 
     def kernels(self) -> dict[str | None, float]:
         """About the smallest change that fails, for each module that only this check answers for."""

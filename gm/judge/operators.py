@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
-from gm.judge.errors import MASK, error_at_most, error_of, fetched, is_judged
+from gm.judge.errors import MASK, error_at_most, error_of, fetched, is_each_within, is_judged
 from gm.judge.faults import OperatorFault
 from gm.judge.operator_limits import has_one_right_result, limit_of
 from gm.limits import OPERATOR
@@ -38,7 +38,10 @@ class Screen(Follower):
     """Finds the calls whose results are further from float64 than rounding explains."""
 
     def __init__(self, *, exact_on_cpu: bool = False, only: Collection[str] | None = None, thins: bool = False) -> None:
-        """`only` are the modules to look at. With `thins`, a repeated call is judged in a module's call 4, 16, 64..."""
+        """`only` are the modules to look at. With `thins`, a repeated call is judged in a module's call 4, 16, 64...
+
+        That ends at the first 16-bit call, since a module's limit is then too wide to answer for the others.
+        """
         self._exact_on_cpu, self._only, self._thins = exact_on_cpu, only, thins
         self._calls = Counter[str | None]()
         self._judged: set[Hashable] = set()
@@ -66,12 +69,13 @@ class Screen(Follower):
         return result
 
     def _leaves_out(self, call: Call) -> bool:
-        """Other shapes, numbers or dtypes may choose another kernel, so such a call is never left out."""
+        """Other shapes or numbers may choose another kernel, so such a call is never left out."""
         if self._only is not None:
             return call.module not in self._only
+        self._thins = self._thins and not any(each.dtype in SIXTEEN_BITS for each in call.tensors())
         if not self._thins or call.module is None:
             return False
-        likeness = likeness_of(call), *(each.dtype for each in call.tensors())
+        likeness = likeness_of(call)
         if likeness in self._judged and not _is_power_of_four(self._calls[call.module]):
             self.thinned.add(call.module)
             return True
@@ -104,10 +108,12 @@ def _is_power_of_four(count: int) -> bool:
 
 
 def _is_plainly_within(real: Tensor, exact: Tensor, limit: RelativeError, counted: Tensor | None) -> bool:
-    """Without allowing for what cancels in it. float32's limit has room for a cheaper measure."""
-    if counted is None and limit == OPERATOR.floor() and fetched([error_at_most(real, exact)])[0].over(limit) <= 1:
-        return True
-    return fetched([error_of(real, exact, counted=counted)])[0].over(limit) <= 1
+    """Without allowing for what cancels in it. A cheaper measure settles most calls."""
+    if counted is None and limit == OPERATOR.floor():
+        is_plain = fetched([error_at_most(real, exact)])[0].over(limit) <= 1
+    else:
+        is_plain = is_each_within(real, exact, limit.rms)
+    return is_plain or fetched([error_of(real, exact, counted=counted)])[0].over(limit) <= 1
 
 
 def exact_results(

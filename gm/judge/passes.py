@@ -57,13 +57,13 @@ class Passes:
 
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
-            self._examinations[flags] = self._examiner(flags).finish(self.float64(flags), flags.precision)
+            self._examinations[flags] = self._examiner(flags).finish(self.float64(flags))
             del self._examiners[flags]
         return self._examinations[flags]
 
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Of another pass than the real one."""
-        return Examiner(run, screen).finish(self.float64(flags), flags.precision)
+        return Examiner(run, screen).finish(self.float64(flags))
 
     def digest(self, flags: Flags) -> str | None:
         if flags not in self._digests:
@@ -94,7 +94,7 @@ class Passes:
 
     def _examiner(self, flags: Flags) -> Examiner:
         if flags not in self._examiners:
-            screen = Screen(thins=not self.runner.yields)
+            screen = Screen(thins=flags.precision == "fp32" and not self.runner.yields)
             self._examiners[flags] = Examiner(functools.partial(self._real, flags), screen)
         return self._examiners[flags]
 

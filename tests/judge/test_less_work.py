@@ -1,0 +1,120 @@
+"""The work that a check leaves out loses no fault."""
+
+import pytest
+import torch
+from deep_cases import sums_16_bits_soundly, verdict
+from torch import nn
+from torch.nn import functional as F
+
+import gm
+from gm.environment.detect import CPU
+from gm.environment.flags import STRICT
+from gm.judge.errors import Errors, error_of, fetched
+from gm.judge.passes import Passes
+from gm.run.options import Options
+from gm.run.runner import Runner
+
+CALLS = 20
+LIBRARY = torch.library.Library("gm_less_work", "DEF")
+LIBRARY.define("product(Tensor x, Tensor weight, Tensor gain) -> Tensor")
+LIBRARY.impl(
+    "product",
+    lambda x, weight, gain: F.linear(x, weight) * (1 if x.dtype == torch.float64 else 1 + int(gain) / 100),
+    "CompositeExplicitAutograd",
+)
+
+
+class Layer(nn.Linear):
+    def forward(self, x, gain):
+        return torch.ops.gm_less_work.product(x, self.weight, torch.tensor(gain))
+
+
+def passes_of(model, inputs):
+    runner = Runner(model, inputs, Options(), CPU)
+    runner.run(STRICT)
+    return Passes(runner, CPU)
+
+
+def digest_of(function):
+    layer = gm.seeded(nn.Linear(16, 16)).bfloat16()
+    return passes_of(lambda x: function(layer(x)), gm.randn(4, 16, seed=1).bfloat16()).digest(STRICT)
+
+
+@sums_16_bits_soundly
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_kernel_that_is_wrong_in_one_call_is_named(dtype):
+    layer, rows = gm.seeded(Layer(64, 64)).to(dtype), gm.randn(CALLS, 1, 64).to(dtype)
+
+    def faults(wrong):
+        passes = passes_of(lambda rows: [layer(row, 3 * (at == wrong)) for at, row in enumerate(rows)], rows)
+        passes.expect_examination(STRICT)
+        return [fault.operator for fault in passes.examination(STRICT).operators]
+
+    assert faults(None) == []
+    assert [faults(wrong) for wrong in (0, 1, 6, CALLS - 1)] == [["gm_less_work.product"]] * 4
+
+
+def test_small_errors_spare_a_pass_and_large_ones_are_traced_to_their_module():
+    def examined(middle):
+        model = gm.seeded(nn.Sequential(nn.Linear(64, 64), nn.Identity(), nn.Linear(64, 64)))
+        model[1].forward = middle
+        passes = passes_of(model, gm.randn(8, 64))
+        passes.expect_examination(STRICT)
+        errors = passes.examination(STRICT).modules.errors
+        return passes.runner.passes, [name for name, error in errors.items() if error.rms > 1e-5]
+
+    assert examined(torch.tanh) == (3, [])
+    assert examined(lambda x: x + 4_096 - 4_096) == (4, ["1"])
+
+
+def test_errors_are_the_same_when_they_are_measured_together():
+    exact = [
+        gm.randn(*shape, seed=seed).double() for seed, shape in enumerate([(3, 50), (3, 50), (), (9_000,), (70_000,)])
+    ]
+    exact[1][0, :9] = -1e9
+    real, errors = [each.bfloat16() for each in exact], Errors()
+    numbers = [errors.add(*pair) for pair in zip(real, exact, strict=True)]
+    together, alone = errors.fetch(), fetched([error_of(*pair) for pair in zip(real, exact, strict=True)])
+    for number, own in zip(numbers, alone, strict=True):
+        assert (together[number].rms, together[number].worst) == pytest.approx((own.rms, own.worst))
+
+
+def test_weights_that_stay_widened_give_the_float64_result():
+    layer, x = gm.seeded(nn.Linear(32, 32)), gm.randn(2, 32)
+    (output,) = passes_of(lambda x: layer(layer(layer(x)) @ layer.weight), x).float64(STRICT).run().outputs
+    wide = layer.double()
+    assert torch.allclose(output.fields[""], wide(wide(wide(x.double())) @ wide.weight), rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda y: y * 1.0, lambda y: y * 1.0001),  # no bit changes
+        (lambda y: y[0].argmax() * 0, lambda y: y[1].argmax() * 0),
+        (lambda y: (y - y.exp()).sum() * 0, lambda y: (lambda z: z - y)(y.exp()).sum() * 0),
+        (lambda y: len(y.float()[0].tolist()), lambda y: len(y.float()[1].tolist())),
+    ],
+)
+def test_a_digest_tells_computations_with_one_result_apart(first, second):
+    assert digest_of(first) == digest_of(first) != digest_of(second)
+
+
+def test_a_digest_does_not_depend_on_what_memory_held():
+    assert len({digest_of(lambda y: torch.cat([y, torch.empty_like(y)])[:4]) for _ in range(3)}) == 1
+
+
+def test_a_number_that_16_bits_would_hide_has_no_digest():
+    assert digest_of(lambda y: y * torch.tensor(1.001, dtype=y.dtype)) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_recorded_computation_needs_no_deep_check_and_any_other_does(changed, dtype):
+    def build(gain):
+        model = gm.seeded(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 8))).to(dtype)
+        return lambda x: (model(x) * (gain or 1.0)).argmax(-1), gm.randn(32, 16).to(dtype)
+
+    case = changed(build)
+    same, asked = case.result(False), case.result(False, "--deep")
+    assert (same["status"], same["checks"], same["sees"]) == ("pass", ["output"], asked["sees"])
+    assert asked["checks"] == ["output", "reference", "operators"]
+    assert verdict(case.result(1.0005))[:2] == ("fail", "model")
