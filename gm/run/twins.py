@@ -315,7 +315,8 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _blank_like(tensor: Tensor, device: torch.device | str) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    """Zeros, since a stray NaN would look like the work of a kernel that gm cannot see."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).zero_()
 
 
 def _whole(tensor: Tensor) -> Tensor:
