@@ -50,7 +50,7 @@ class Errors:
         """Returns the number of its error. `result` must not change afterwards."""
         number, self._count = self._count, self._count + 1
         if exact.numel() > _SMALL:
-            self._found.append(([number], error_of(result.to(exact.device), exact)[None]))
+            self._found.append(([number], error_of(result, exact)[None]))
             return number
         kind = exact.shape, exact.dtype, exact.device, result.dtype
         self._waiting.setdefault(kind, []).append((number, result, exact.clone()))
@@ -67,8 +67,9 @@ class Errors:
 
     def _measure(self) -> None:
         for numbers, results, exact in (zip(*each, strict=True) for each in self._waiting.values()):
-            wide = _real(torch.stack(exact))
-            self._found.append((numbers, _errors_of(_real(torch.stack(results)).to(wide.device), wide, None, None)))
+            self._found.append(
+                (numbers, _errors_of(_real(torch.stack(results)), _real(torch.stack(exact)), None, None))
+            )
         self._waiting, self._held = {}, 0
 
 

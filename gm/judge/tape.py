@@ -31,6 +31,7 @@ from gm.tensors.tree import tensors_in
 
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
+_SMALL = 1 << 16  # elements: waiting for a device to hand over fewer costs more than their memory
 _DEPTH = 5  # of the containers that are looked into
 
 _Kept = TypeVar("_Kept")
@@ -78,12 +79,12 @@ class _Checkpoints(Recorder[_Kept]):
 
 
 class Tape(_Checkpoints[list[Tensor | None]]):
-    """Keeps the real pass's tensors, on the CPU. None stands for one that float64 has been given already."""
+    """Keeps the real pass's tensors, large ones on the CPU. None stands for one that float64 has been given already."""
 
     def __init__(self) -> None:
         super().__init__()
         self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
-        self._size = 0
+        self._size = self._on_device = 0
         self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
@@ -101,11 +102,18 @@ class Tape(_Checkpoints[list[Tensor | None]]):
             self._size = 0
         # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
         is_entry = _is_crossing(site) and not site.is_exit
-        copies = [None if is_entry and self._is_known(t) else kept(without_repeats(t.detach())) for t in tensors]
+        copies = [None if is_entry and self._is_known(t) else self._copy(t) for t in tensors]
         for tensor in tensors if _is_crossing(site) else ():
             if not tensor.is_inference():
                 self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
         return copies
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        own = without_repeats(tensor.detach())
+        if own.device == CPU or own.numel() > _SMALL or self._on_device > _ASK_EVERY:
+            return kept(own)
+        self._on_device += own.numel() * own.element_size()
+        return own.clone()
 
     def _is_known(self, tensor: Tensor) -> bool:
         known, version = self._forced.get(id(tensor), (None, 0))
@@ -136,6 +144,7 @@ class Playback(_Checkpoints[list[_Measured]]):
             own = None if taped is None else without_repeats(self.values.of(tensor).detach())
             if own is None or taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
+            taped = taped.to(own.device)
             if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
                 number, luck = self._errors.add(taped, own), 1 + FEW / own.numel()
                 found.append(_Measured(_owner(owner), number, luck, unit_of(taped.dtype)))

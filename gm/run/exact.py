@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,10 +53,15 @@ class Exact(Interceptor):
             views[view] = wide if view in views else None
         return wide
 
-    def may_keep(self, weights: Iterable[Tensor]) -> None:
+    @contextlib.contextmanager
+    def keeping(self, weights: Iterable[Tensor]) -> Iterator[None]:
         """These do not change. Those that are used again, as in decoding, then stay widened."""
         for weight in filter(has_memory, weights):
             self._constants.set(weight, {})
+        try:
+            yield
+        finally:
+            self._constants = ByStorage()
 
     def _widened_anew(self, value: Tensor) -> Tensor:
         held = without_repeats(value)

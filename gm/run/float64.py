@@ -100,7 +100,7 @@ class Float64:
         return self._first
 
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
-        return self._pass(self.run().way, within, Twins(), Exact(nudge))
+        return self._pass(self.run().way, within, Twins(sees_all=not self.run().unseen), Exact(nudge))
 
     def watched(self, within: Sequence[Context]) -> None:
         """A pass for the sake of its interceptors, whose result is not needed."""
@@ -115,7 +115,7 @@ class Float64:
         return self.again([replay := Replay(taken)]).without_scores(), replay.tipped
 
     def with_inputs_moved(self, nudge: Nudge) -> Outputs:
-        return self._pass(self.run().way, (), Twins(), Exact(), Exact(nudge))
+        return self._pass(self.run().way, (), Twins(sees_all=not self.run().unseen), Exact(), Exact(nudge))
 
     def in_float32(self) -> Outputs:
         """The plain pass of a model that is told of no 16-bit dtype, and so leaves out the code for those."""
@@ -200,8 +200,8 @@ class Float64:
 @contextlib.contextmanager
 def _constant(runner: Runner, exact: Exact) -> Iterator[None]:
     """Once the model is in its place."""
-    exact.may_keep(each for each in runner.parts.state().values() if isinstance(each, torch.nn.Parameter))
-    yield
+    with exact.keeping(each for each in runner.parts.state().values() if isinstance(each, torch.nn.Parameter)):
+        yield
 
 
 class _PlainKernels(Interceptor):

@@ -30,6 +30,7 @@ from gm.tensors.kinds import has_memory, holds_values, is_narrow
 from gm.tensors.storages import ByStorage
 
 Proceed = Callable[[Call], Any]
+_FROM_NUMBERS = ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1))  # with the numbers' place
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,9 @@ class Interceptor:
         """A tensor goes to Python as a list, which is a copy, or to NumPy. What is returned goes in its place."""
         return tensor
 
+    def numbers(self, tensor: Tensor, given: Any) -> None:
+        """A tensor has been made of Python's numbers, which are rounded before any operator sees them."""
+
     def module(self, crossing: Crossing, value: Any) -> Any:
         """`value` is `(args, kwargs)` or the output, and the module or its caller goes on with what is returned."""
         return value
@@ -116,6 +120,8 @@ class Stream:
                 stack.enter_context(setting(nn.Module, "__call__", self._module_call(nn.Module.__call__)))
             for name in ("numpy", "tolist") if self._listeners("escape") else ():
                 stack.enter_context(setting(Tensor, name, self._escape(getattr(Tensor, name), name == "tolist")))
+            for owner, name, place in _FROM_NUMBERS if self._listeners("numbers") else ():
+                stack.enter_context(setting(owner, name, self._from_numbers(getattr(owner, name), place)))
             if self._listeners("operator"):
                 stack.enter_context(with_causal_bias())
                 stack.enter_context(self._mode())
@@ -200,6 +206,20 @@ class Stream:
             return self._aside(theirs, original, tensor, *args, **kwargs)  # a function mode calls the method again
 
         return escape
+
+    def _from_numbers(self, original: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
+        listeners = self._listeners("numbers")
+
+        @functools.wraps(original)
+        def make(*args: Any, **kwargs: Any) -> Tensor:
+            made, given = theirs(original, *args, **kwargs), args[place] if len(args) > place else kwargs.get("data")
+            is_rounded = isinstance(given, (int, float, complex, list, tuple)) and is_narrow(made) and has_memory(made)
+            for listener in listeners if is_rounded and not self._is_aside else ():
+                with unobserved():
+                    self._aside(listener, made, given)
+            return made
+
+        return make
 
     def _module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         names = {id(module): name for name, module in self._parts.modules().items()}

@@ -7,11 +7,8 @@ its casts to fewer than 16 bits, and stays under autocast.
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +19,6 @@ from gm.run.blame import Unavailable
 from gm.run.exact import NoKernel
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call, Operator, described
-from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
 from gm.tensors.blocks import BLOCK, blocks
 from gm.tensors.kinds import (
@@ -55,7 +51,9 @@ class _Twin:
 class Twins(Interceptor, Values):
     """The interceptors after it see each call with twins in place of the tensors that have one."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sees_all: bool = False) -> None:
+        """`sees_all` says that the model is known to change no memory but by operators, which saves looking."""
+        self._sees_all = sees_all
         self._twins = ByStorage[_Twin]()
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
@@ -110,13 +108,9 @@ class Twins(Interceptor, Values):
             if target is not own:
                 own.copy_(target)
 
-    @contextlib.contextmanager
-    def settings(self) -> Iterator[None]:
-        """Python's numbers are rounded on their way into a tensor, before any operator sees them."""
-        with contextlib.ExitStack() as stack:
-            for owner, name, place in ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1)):
-                stack.enter_context(setting(owner, name, self._from_numbers(getattr(owner, name), place)))
-            yield
+    def numbers(self, tensor: Tensor, given: Any) -> None:
+        exact = mapped(lambda item: self.of(item) if isinstance(item, Tensor) else item, given)
+        self.assign(tensor, torch.tensor(exact, dtype=WIDER[tensor.dtype], device=tensor.device))
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         twin = self.of(tensor)
@@ -173,7 +167,8 @@ class Twins(Interceptor, Values):
         if twin is None or twin.dtype != own.dtype or twin.size != storage_of(own).nbytes():
             return tensor
         view = _viewed_as(own, twin.values)
-        self._refresh(without_repeats(view), without_repeats(own), twin.module)
+        if not self._sees_all:
+            self._refresh(without_repeats(view), without_repeats(own), twin.module)
         return torch.view_as_complex(view) if tensor.is_complex() else view
 
     def _refresh(self, twin: Tensor, own: Tensor, module: str | None) -> None:
@@ -287,21 +282,6 @@ class Twins(Interceptor, Values):
         for tensor in filter(is_narrow, tensors_in(result)):
             self._unseen[call.module, tensor.dtype in SIXTEEN_BITS, tensor.device] = True
         return result
-
-    def _from_numbers(self, original: Callable[..., Tensor], place: int) -> Callable[..., Tensor]:
-        @functools.wraps(original)
-        def make(*args: Any, **kwargs: Any) -> Tensor:
-            made, data = original(*args, **kwargs), args[place] if len(args) > place else kwargs.get("data")
-            if isinstance(data, (int, float, complex, list, tuple)) and is_narrow(made) and has_memory(made):
-                with unobserved():
-                    exact = mapped(lambda item: self.of(item) if isinstance(item, Tensor) else item, data)
-                    self.assign(made, _TENSOR(exact, dtype=WIDER[made.dtype], device=made.device))
-            return made
-
-        return make
-
-
-_TENSOR = torch.tensor
 
 
 def _rounds_to(twin: Tensor, own: Tensor) -> bool:

@@ -19,6 +19,7 @@ from gm.tensors.kinds import beside_float64, comparable, dense, is_inexact
 
 _WIDTH = 1_021  # a tensor is read as rows of this many elements; prime, so that they never line up with its own rows
 _ROWS = 256  # at a time: 2 MB in float64
+_GPU_CHUNKS = 32  # of so many rows at a time, where each launch has to be waited for
 _LARGEST = 1e30  # masks reach float32's largest value, and their norm must still fit a float32
 # Initialisers that go through `log` or `erfinv` differ by a few last bits between CPU kernels, and statistics that a
 # case computes by a few more. Rounding weights to float16 moves a fingerprint by 2e-4.
@@ -33,7 +34,8 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
     flat = beside_float64(data).reshape(-1)
     across, down = _directions(flat.device)
     squares, projections = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1)
-    for number, chunk in enumerate(flat.split(_ROWS * _WIDTH)):
+    together = 1 if flat.device.type == "cpu" else _GPU_CHUNKS
+    for number, chunk in enumerate(flat.split(together * _ROWS * _WIDTH)):
         rows = across.new_empty(-(-len(chunk) // _WIDTH), _WIDTH)
         values = rows.view(-1)
         values[: len(chunk)] = chunk
@@ -42,9 +44,11 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
         if own is None or not float(own) < _LARGEST:
             values.nan_to_num_(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)  # -inf is a mask, and NaN a fault
             own = values @ values
-        start = (number * _ROWS + salt * _WIDTH) % (len(down) - _ROWS)
+        firsts = range(number * together * _ROWS, number * together * _ROWS + len(rows), _ROWS)
+        starts = ((first + salt * _WIDTH) % (len(down) - _ROWS) for first in firsts)
+        weights = torch.cat([down[:0], *(down[start : start + _ROWS] for start in starts)])
         squares += own
-        projections += ((rows @ across) * down[start : start + len(rows)]).sum(0)
+        projections += ((rows @ across) * weights[: len(rows)]).sum(0)
     return torch.cat([squares.sqrt()[None], projections])
 
 

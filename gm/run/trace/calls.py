@@ -148,11 +148,10 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _print_of(tensors: Sequence[Tensor]) -> Tensor:
-    total = torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64, device="cpu")
-    for salt, tensor in enumerate(tensors):
-        row = fingerprint(tensor, salt)
-        total = total.to(row.device) + row
-    return total
+    rows = [fingerprint(tensor, salt) for salt, tensor in enumerate(tensors)]
+    if not rows:
+        return torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64, device="cpu")
+    return functools.reduce(lambda total, row: total.to(row.device) + row, rows)
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gm.run.operators import Call, described
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import SIXTEEN_BITS, WORDS, has_memory, without_repeats
+from gm.tensors.kinds import WORDS, has_memory, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
-from gm.tensors.tree import tensors_in
+from gm.tensors.tree import mapped, tensors_in
 
 _WAITING = 1_024  # sums that are fetched together
 
@@ -36,8 +36,7 @@ class Digest(Interceptor):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         operator, given = call.operator, call.tensors()
-        hides_a_number = "lift_fresh" in operator.name and given[0].dtype in SIXTEEN_BITS  # which the reference keeps
-        self._is_whole &= all(map(has_memory, given)) and not hides_a_number
+        self._is_whole &= all(map(has_memory, given))
         if not self._is_whole:
             return proceed(call)
         named = call.map(self._named)
@@ -57,6 +56,9 @@ class Digest(Interceptor):
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         self.result(tensor)
         return tensor
+
+    def numbers(self, tensor: Tensor, given: Any) -> None:
+        self._hash.update(repr(mapped(self._named, given)).encode())
 
     def result(self, value: Any) -> None:
         """No operator shows which of its tensors a pass hands on."""

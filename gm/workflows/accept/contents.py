@@ -144,7 +144,11 @@ def amended(old: Golden, new: Golden) -> Golden:
         record, format=new.record.format, accuracy=accuracy, dtypes=new.record.dtypes, unavailable=unavailable
     )
     record = msgspec.structs.replace(
-        record, draws=new.record.draws, unportable=new.record.unportable, lacks=new.record.lacks
+        record,
+        digest=new.record.digest,
+        draws=new.record.draws,
+        unportable=new.record.unportable,
+        lacks=new.record.lacks,
     )
     written = tuple(output for output in new.record.outputs if output.site.role == "written")
     tensors = {name: new.tensors[name] for name in (tensor_name(output.path, "") for output in written)}
