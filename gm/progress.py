@@ -13,6 +13,7 @@ Plan = dict[PassKind, int]
 # The passes that `benchmarks/cost.py --passes` counts, and how long one takes until one of its kind has been timed.
 DEEP_CHECK: Plan = {"float64": 2, "real": 1}
 RECORDING: Plan = {"float64": 4, "real": 9}
+FURTHER_PRECISION: Plan = {"float64": 2, "real": 6}
 _COST: dict[PassKind, float] = {"float64": 3.0, "real": 1.0}
 
 
@@ -47,9 +48,9 @@ class Clock:
         self._number = self._step = self._steps = 0
         self.is_run = False
 
-    def expect(self, passes: Plan) -> None:
-        """About so many are still to come."""
-        self._planned |= Counter(passes)
+    def expect(self, *plans: Plan) -> None:
+        """About so many passes are still to come."""
+        self._planned |= sum(map(Counter, plans), Counter())
 
     def start(self, kind: PassKind) -> None:
         self._planned -= Counter([kind])

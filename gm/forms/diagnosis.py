@@ -33,7 +33,7 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
         if runs_again and not step and first.site.phase == "backward":
             located = by_trace(runs, found.conditions) or located
     else:
-        located = _in_modules(runs, found.conditions) if runs_again else Located(None, "")
+        located = in_modules(runs, found.conditions) if runs_again else Located(None, "")
     if not failing:
         budget = runs.engine.form.budget
         words = f"its budget. {located.words}" if budget else f"its limit. {located.words * (not located.layers)}"
@@ -53,7 +53,7 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     )
 
 
-def _in_modules(runs: FormRuns, conditions: Conditions) -> Located:
+def in_modules(runs: FormRuns, conditions: Conditions) -> Located:
     with runs.eager.runner(conditions, gradients=False) as runner:
         found = locate(runs.engine, runs.execute, conditions, runner, runs.eager.unit(conditions))
     is_open = not found.layers and not runs.engine.form.budget

@@ -21,7 +21,7 @@ def with_other_values(inputs: Inputs) -> Inputs:
 
 
 def left_as_they_are(tensors: Mapping[str, Tensor], is_turned: bool | None = None) -> list[str]:
-    """The paths of the inputs that get no other values, apart from masks that hide nothing."""
+    """The paths of the inputs that get no other values, apart from factors of one."""
     is_turned = _should_turn(tensors) if is_turned is None else is_turned
     plain = ((path, each) for path, each in tensors.items() if _can_change(each) and not (each == 1).all())
     return [path for path, each in plain if torch.equal(_changed(each, len(tensors) == 1, is_turned), each)]
@@ -52,7 +52,10 @@ def _changed(tensor: Tensor, is_alone: bool, is_turned: bool) -> Tensor:
     if not _can_change(tensor):
         return tensor
     values = tensor.detach()
-    if not values.is_complex() and len(values.unique()) == 2 and values.max() <= 1 and not _has_fractions(values):
+    if values.ndim > 1 and values.shape[-1] > 1 and not is_inexact(values) and not is_alone and (values == 1).all():
+        other = values.clone()
+        other[..., -1] = 0  # a mask that hides nothing then has padding
+    elif not values.is_complex() and len(values.unique()) == 2 and values.max() <= 1 and not _has_fractions(values):
         other = values.roll(1) if is_alone else values  # a mask has to fit the other inputs
     elif is_inexact(values):
         other = _mixed(values)

@@ -11,18 +11,24 @@ import functools
 from dataclasses import replace
 
 from gm.compare.differences import failures, is_identical, metrics_of
+from gm.compare.kernel import clipped
 from gm.compare.outputs import stored_outputs
 from gm.compare.recorded import with_values
 from gm.environment.flags import Flags
 from gm.forms.budget import doubts, spent
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.deep import by_rounding, check_exactly
+from gm.forms.diagnosis import in_modules
 from gm.forms.second_call import left_as_they_are
 from gm.forms.source import Conditions
 from gm.forms.ties import shown_tie, tied_decision
 from gm.key import Precision
 from gm.measure.reference import is_finite
+from gm.remedies import bluntness
+from gm.result import BLUNT, UNBOUNDED, Difference
 from gm.run.blame import is_theirs
+from gm.run.scores import are_all_discrete
+from gm.schema import SUFFIXES
 
 _SECOND_BUDGET = 2  # times the budget, which was set for the first inputs, as a quantiser's ranges may have been
 _UNMOVED_BUDGET = 0.1  # of the budget: a change of that size moves some element by a step of its quantiser
@@ -58,6 +64,8 @@ def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
         verdict = check_exactly(runs, conditions, golden, passed)
     if second and not verdict.decisive.failed:
         verdict = _also_with_other_values(verdict, runs, second, passed)
+    if not verdict.decisive.failed and not budget and are_all_discrete(verdict.decisive.ranks[0]):
+        verdict = _also_by_its_modules(verdict, runs, passed)
     if engine.has_gradients and eager.options.backward and not verdict.decisive.failed:
         verdict = _also_without_autograd(verdict, runs.without_gradients(), conditions, passed)
     if not verdict.decisive.failed and eager.is_all_that_ran(products[0], conditions):
@@ -105,6 +113,25 @@ def _tie_in_a_second_call(runs: FormRuns, failed: Comparison, precision: Precisi
     wide = replace(runs.eager.in_float32, is_second=True)
     judge = functools.partial(failures, precision=precision, check_dtypes=False)
     return None if runs.compare(wide, runs.beside(wide, failed.golden), judge).failed else place
+
+
+def _also_by_its_modules(verdict: FormVerdict, runs: FormRuns, passed: EagerPass) -> FormVerdict:
+    """Labels and tokens stay as they are under a small fault. A user's own form may compute otherwise inside."""
+    eager = runs.eager
+    can_tap = runs.engine.is_built_in and passed.deep is not False and not (eager.draws or eager.yields)
+    layers = in_modules(runs, eager.in_float32).layers if can_tap else ()
+    if not layers:
+        return replace(verdict, caveats=(*verdict.caveats, bluntness(UNBOUNDED, "chosen", "the form")))
+    if (worst := max(layer.drift for layer in layers)) <= BLUNT:
+        return replace(verdict, sees=max(verdict.sees, BLUNT))
+    detail = f"come from a module that is off by up to {worst:.2g} of its size"
+    found = Difference(
+        path=SUFFIXES["scores"], kind="distance", ratio=clipped(worst / BLUNT), detail=detail, limit=BLUNT
+    )
+    ranks = len(verdict.decisive.ranks)
+    return replace(
+        verdict, decisive=replace(verdict.decisive, conditions=eager.in_float32, by_rank=[[found]] * ranks, tie=None)
+    )
 
 
 def _also_without_autograd(

@@ -1,8 +1,8 @@
 """Each step's own rounding error, measured in one real run.
 
 A tensor's residue is measured and forgotten wherever a module is entered or left, and after each backward pass, so that
-no drift gets into it. Only what the updates write keeps its residue from step to step: there the real gradients drive
-an exact optimizer.
+no drift gets into it. So it is when a later step reads the tensor. Only what the updates write keeps its residue from
+step to step: there the real gradients drive an exact optimizer.
 """
 
 from __future__ import annotations
@@ -72,6 +72,8 @@ class Shadow(Follower):
             self._update_share = FUSED_SHARE
         if self.progress.phase == "forward" and (kind_of(call) or starts_anew(call)):
             self._measure(call.module, list(filter(is_judged, call.tensors())))
+        for tensor in call.tensors() if self.progress.phase == "forward" else ():
+            self._measure_left_over(call.module, tensor)
         for tensor in call.tensors() if self.progress.phase == "update" else ():
             self._measure_state(tensor)
         return self._residues.follow(call, proceed, self._epoch, self.progress.step)
@@ -121,6 +123,14 @@ class Shadow(Follower):
         for tensor in judged_in(value):
             self._measure_state(tensor, is_result=True)
         self._fetch(updates)
+
+    def _measure_left_over(self, module: str | None, tensor: Tensor) -> None:
+        """What an earlier step has rounded since it last crossed a module's boundary, as when it stores a cache."""
+        residue = self._residues.get(tensor) if is_judged(tensor) and tensor.numel() >= FEW else None
+        if residue and residue.epoch not in (_CARRIED, self.progress.step):
+            site = Site(step=self.progress.step, module=module, role="output")
+            self._pending.append((site, self._residues.error_and_size(tensor, residue.epoch)))
+            self._residues.forget(tensor)
 
     def _measure_state(self, tensor: Tensor, *, is_result: bool = False) -> None:
         """What an update has left for a later step, or yields, and gm has no name for: moments, averages and sums."""

@@ -12,6 +12,7 @@ from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
+from gm.judge.behind import behind_the_result
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
 from gm.judge.examination import Examination
@@ -25,9 +26,10 @@ from gm.judge.ties import may_be_drift
 from gm.key import Key
 from gm.limits import COURSE_GRADIENTS, OPERATOR
 from gm.outcome import Outcome
-from gm.result import BLUNT, Check, Difference
+from gm.result import BLUNT, UNBOUNDED, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass
+from gm.run.scores import are_all_discrete
 from gm.run.trace.prints import StepOutputs
 from gm.schema import Accuracy, Golden, Site
 
@@ -189,7 +191,7 @@ def _by_the_gaps(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: 
         return replace(verdict, fault=result_fault(passes, run, expected)) if "reference" in verdict.checks else verdict
     if "nonfinite" not in passes.runner.options.allow and (fault := _overflow(outputs)):
         return replace(verdict, fault=fault)
-    if is_unchanged(outputs, expected.golden) or not any(each.phases for each in expected.accuracies):
+    if _rounds_as_recorded(outputs, expected) or not any(each.phases for each in expected.accuracies):
         return verdict
     try:
         gaps = passes.gaps(run.flags)
@@ -198,6 +200,13 @@ def _by_the_gaps(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: 
     steps = expected.reference.record.steps if expected.reference else None
     known = {*expected.modules, *(steps.tensors if steps else ())}
     return replace(verdict, fault=step_fault(gaps, expected.accuracies, known))
+
+
+def _rounds_as_recorded(outputs: StepOutputs, expected: Expectation) -> bool:
+    """Equal tokens or labels say nothing of what they were chosen by."""
+    return is_unchanged(outputs, expected.golden) and not (
+        expected.reference and expected.reference.record.has("scores")
+    )
 
 
 def _overflow(outputs: StepOutputs) -> Fault | None:
@@ -209,16 +218,21 @@ def _overflow(outputs: StepOutputs) -> Fault | None:
 
 
 def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) -> DeepVerdict:
-    """In float32 the output check sees compiled code sharply by itself."""
+    """In float32 the output check sees compiled code sharply by itself, unless the result is discrete."""
     runner, modules = passes.runner, passes.examination(run.flags).modules
     unit = modules.limits(run.flags.precision)[0] if modules else 0
-    if not runner.reach.is_compiled or runner.draws or not unit:
+    is_chosen = are_all_discrete(run.outputs)
+    if not runner.reach.is_compiled or runner.draws or not (unit or is_chosen):
         return verdict
-    fault, seen = in_own_dtypes(passes, run, unit)
-    verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
+    fault, seen = in_own_dtypes(passes, run, unit) if unit else (None, 0.0)
     try:
-        return replace(verdict, fault=fault or in_float32(passes, run))
+        if is_chosen and not fault:
+            fault, seen_behind = behind_the_result(passes)
+            seen = max(seen, seen_behind)
+        verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
+        return replace(verdict, fault=fault or (in_float32(passes, run) if unit else None))
     except Unavailable as error:
+        verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen or UNBOUNDED})
         why: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
         return verdict if "blunt" in runner.options.allow else replace(verdict, unavailable=verdict.unavailable | why)
 
@@ -228,7 +242,7 @@ def _by_its_course(verdict: DeepVerdict, passes: Passes, run: RealPass, expected
     runner, outputs = passes.runner, run.outputs
     if not isinstance(outputs, StepOutputs) or not runner.reach.is_compiled or runner.draws:
         return verdict
-    if is_unchanged(outputs, expected.golden):
+    if _rounds_as_recorded(outputs, expected):
         return verdict
     fault = course_fault(passes, run, float64_for(passes, run.flags, expected))
     return replace(verdict, fault=fault, kernels=verdict.kernels | {"the compiled model": COURSE_GRADIENTS.floor()})

@@ -32,7 +32,6 @@ from gm.measure.refusals import effective, refusal, require_finite, require_info
 from gm.measure.steps import StepNoise, require_checkable, with_neighbours, without_chaos
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
-from gm.progress import DEEP_CHECK, RECORDING
 from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.run.trace.calls import Trace
@@ -53,7 +52,6 @@ class Measurement:
         self._passes, self._runner, self._quick = passes, passes.runner, quick
         outputs = outputs if quick else eager_outputs(self._runner, passes.device, precision, outputs)
         self._precision, self._outputs, self._allow = precision, outputs, passes.runner.options.allow
-        self._runner.clock.expect(DEEP_CHECK if quick else RECORDING)
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
         self._key = detect_key(passes.device, "fp32")

@@ -31,6 +31,11 @@ def is_discrete(output: Output) -> bool:
     return all(map(_holds_steps, tensors)) if tensors else str(output.fields.get("")).startswith('"')
 
 
+def are_all_discrete(outputs: Outputs) -> bool:
+    given = [is_discrete(each) for each in outputs if not each.is_beside and each.fields != {"": "null"}]
+    return bool(given) and all(given)
+
+
 class Scores(Follower):
     """Follows each decision into the tensors that are made of it alone, and keeps those that reach the result."""
 
@@ -81,9 +86,8 @@ class Scores(Follower):
     def added_to(self, outputs: Outputs) -> Outputs:
         """What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
         scores = {}
-        given = [is_discrete(each) for each in outputs if not each.is_beside and each.fields != {"": "null"}]
         trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
-        is_unchecked = bool(given) and all(given) and not trains
+        is_unchecked = are_all_discrete(outputs) and not trains
         for step, (reached, escaped) in self._reached.items():
             if chosen := sorted(reached or (escaped if is_unchecked else ())):
                 scores[step] = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)

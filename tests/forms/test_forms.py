@@ -296,3 +296,22 @@ def test_a_check_without_forms_imports_none_of_them(recorded):
     modules = recorded.run(sys.executable, "-c", code, "verify").expect(0).out.split()
     assert "gm.run.runner" in modules
     assert [name for name in modules if name.startswith("gm.") and name.endswith(".forms")] == []
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="its export does not say that it is at work")
+@pytest.mark.parametrize(("gain", "expected"), [(1.0, ("pass", None)), (1.01, ("fail", "1"))])
+def test_a_form_with_a_discrete_result_is_checked_by_its_modules(check, gain, expected):
+    found = check(f"""
+class Gain(nn.Module):
+    def forward(self, x):
+        return x * ({gain} if torch.compiler.is_exporting() else 1.0)
+
+class Labels(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).argmax(-1)
+
+build = lambda: (gm.seeded(Labels(nn.Linear(8, 4), Gain())), gm.randn(6, 8))
+gm.case(name="net", forms=["export", gm.Form("own", lambda model, _: model)])(build)""")
+    assert (found["export"]["status"], found["export"]["where"]) == expected
+    assert any("cannot see what the form chooses it by" in warning for warning in found["own"]["warnings"])

@@ -182,3 +182,15 @@ gm.case(name="net", backward=True, forms=[gm.Form(*each) for each in forms.items
         ("pass", None, None),
         ("fail", "form", "mlp.2"),
     ]
+
+
+def test_a_form_that_drops_a_mask_of_ones_fails(check):
+    found = check("""
+class Pooled(nn.Linear):
+    def forward(self, x, mask):
+        return (super().forward(x) * mask[..., None]).sum(1)
+
+forms = {"same": lambda model, _: model, "drops": lambda model, _: lambda x, mask: model(x, torch.ones_like(mask))}
+build = lambda: (gm.seeded(Pooled(8, 4)), (gm.randn(1, 6, 8), torch.ones(1, 6, dtype=torch.long)))
+gm.case(name="net", forms=[gm.Form(*each) for each in forms.items()])(build)""")
+    assert (found["same"]["status"], found["drops"]["status"]) == ("pass", "fail")

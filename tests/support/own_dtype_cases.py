@@ -280,6 +280,13 @@ def is_miscompiled_at_16_bits():
     return torch.compile(model, backend="aot_eager"), x
 
 
+@whole("backend", "torch.compile", since=(2, 6))
+def is_miscompiled_behind_labels():
+    model, x = net(lambda y, _: y * fault(1.001) if torch.compiler.is_compiling() else y, torch.float32)
+    compiled = torch.compile(model, backend="aot_eager")
+    return lambda x: compiled(x).argmax(-1), x
+
+
 @whole("model", "(scores)")
 def gives_a_share():
     model, x = net(lambda y, _: y, torch.float32)

@@ -1,6 +1,7 @@
 """Runs and forms of many kinds. With FAULT=1, those in `EXPECTED` go wrong where only rounding shows it."""
 
 import copy
+import functools
 import os
 
 import torch
@@ -315,3 +316,40 @@ def is_miscompiled_later():
             yield loss
 
     return train, data
+
+
+class Averaging(nn.Linear):
+    """It mixes each row with those before it, which it keeps in a cache."""
+
+    def forward(self, x, cache, change):
+        rows = torch.cat([*cache, change(super().forward(x))])
+        cache[:] = [rows]
+        return rows.mean(0, keepdim=True)
+
+
+def decoding(while_computing, once_stored):
+    model = gm.seeded(nn.ModuleDict({"embed": nn.Embedding(32, 32), "mix": Averaging(32, 32)}))
+
+    def decode(token):
+        cache = []
+        for step in range(8):
+            with torch.no_grad():
+                token = model["mix"](model["embed"](token), cache, functools.partial(while_computing, step)).argmax(-1)
+            cache[:] = map(once_stored, cache)
+            yield token
+
+    return decode, torch.tensor([3])
+
+
+def rounded(x):
+    return x.half().float() if FAULT else x
+
+
+@run("precision", 1, "forward", "mix")
+def stores_its_cache_in_16_bits():
+    return decoding(lambda _, x: x, rounded)
+
+
+@run("precision", 5, "forward", "mix")
+def rounds_late_behind_the_same_tokens():
+    return decoding(lambda step, x: rounded(x) if step == 5 else x, lambda x: x)

@@ -16,6 +16,7 @@ from gm.errors import Refusal
 from gm.judge.faults import Fault, OperatorFault
 from gm.judge.verdict import DeepVerdict, by_the_compiled_code, unaccepted
 from gm.measure.refusals import refusal
+from gm.progress import FURTHER_PRECISION, RECORDING
 from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import RealPass
 from gm.schema import Golden
@@ -42,6 +43,7 @@ def with_candidates(check: ModelCheck) -> list[Checked]:
     checked = {variant: Checked(check.result(verdict)) for variant, verdict in check.verdicts.items()}
     if wanted := _to_record(check):
         recording = _Recording(check)
+        check.runner.clock.expect(RECORDING, *[FURTHER_PRECISION] * (len({"fp32", *check.declared}) - 1))
         with check.undisturbed():
             for variant in wanted:
                 try:

@@ -28,7 +28,8 @@ def with_worth(
     through_kernel = _seen_through(kernels[kernel], outputs, expected) if kernel else 0.0
     result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel):.2g}") or None)
     if kernel and through_kernel > max(seen, BLUNT):
-        return result.warned(bluntness(through_kernel, "kernel", kernel))
+        is_chosen = kernels[kernel] == UNBOUNDED and not expected.least_seen(outputs, None)
+        return result.warned(bluntness(through_kernel, "chosen" if is_chosen else "kernel", kernel))
     if any(output.site.role == "odds" for output in outputs) and not expected.golden.record.has("odds"):
         result = result.warned(NO_ODDS)
     if seen <= BLUNT:
