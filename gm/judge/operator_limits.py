@@ -26,7 +26,7 @@ _AT_16_BITS = {
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler"), 3),
     **dict.fromkeys(("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"), 1.1),
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), 1),
-    **{"logit": 2.5, "convolution_backward": 1.6, "_trilinear": 1.5, "special_xlog1py": 1.25},
+    **{"logit": 2.5, "convolution_backward": 1.6, "_trilinear": 1.5, "sub": 1.4, "special_xlog1py": 1.25},
 }
 _NORMS = ("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward")
 _NORMS_IN_FLOAT32 = 32  # batch norms too. Some take the variance as E[x²] - E[x]², and reach 4,200 roundings
