@@ -229,11 +229,13 @@ class Twins(Interceptor, Values):
         return mapped(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in _WIDE else x, exact)
 
     def _as_before(self, call: Call) -> Any:
-        """Blank results like those of the first call that had such arguments."""
-        name = call.operator, repr(call.map(described).args)
+        """Blank results like those of the first call that had such arguments. 16 bits are slow on many CPUs."""
+        name, first = (call.operator, repr(call.map(described).args)), call.args[0]
         if name not in self._forms:
-            self._forms[name] = mapped(lambda x: x if x is None else _blank_like(x, "meta"), call.run())
-        return mapped(lambda x: x if x is None else _blank_like(x, call.args[0].device), self._forms[name])
+            is_slow = first.dtype in SIXTEEN_BITS and first.device.type == "cpu"
+            real = (call.map(lambda x: x.float() if is_narrow(x) else x) if is_slow else call).run()
+            self._forms[name] = mapped(lambda x: _blank_like(x, first.dtype, "meta"), real)
+        return mapped(lambda x: _blank_like(x, first.dtype, first.device), self._forms[name])
 
     def _narrowed(self, exact: Any, real: Any, module: str | None) -> Any:
         if isinstance(real, (tuple, list)) and exact is not real:
@@ -294,9 +296,11 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _blank_like(tensor: Tensor, device: torch.device | str) -> Tensor:
+def _blank_like(tensor: Tensor | None, dtype: torch.dtype, device: torch.device | str) -> Tensor | None:
     """Zeros, since a stray NaN would look like the work of a kernel that gm cannot see."""
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).zero_()
+    if tensor is None:
+        return None
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device).zero_()
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -119,3 +119,15 @@ def test_the_recorded_computation_needs_no_deep_check_and_any_other_does(changed
     assert (same["status"], same["checks"], same["sees"]) == ("pass", ["output"], asked["sees"])
     assert asked["checks"] == ["output", "reference", "operators"]
     assert verdict(case.result(1.0005))[:2] == ("fail", "model")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_repeated_convolution_keeps_its_dtype_and_strides_beside_twins(dtype):
+    conv = gm.seeded(nn.Conv2d(8, 8, 3, padding=1)).to(dtype, memory_format=torch.channels_last)
+
+    def twice(x):
+        y = conv(conv(x))
+        assert y.dtype == dtype and y.is_contiguous(memory_format=torch.channels_last)
+        return y
+
+    assert not passes_of(twice, gm.randn(2, 8, 5, 5).to(dtype)).float64(STRICT).run().unseen
