@@ -75,6 +75,7 @@ class Twins(Interceptor, Values):
             for memory, values in reversed(self._overwritten):
                 memory.data.copy_(values)
         self._overwritten.clear()
+        self._twins, self._unrounded = ByStorage(), ByStorage()  # the garbage collector may come only passes later
 
     def of(self, tensor: Tensor) -> Tensor:
         with unobserved(), torch.inference_mode():
