@@ -19,7 +19,6 @@ from gm.judge.tape import judged_in
 from gm.limits import COMPILED_COPY
 from gm.result import UNBOUNDED
 from gm.run.nudge import LAST_BIT, Perturbation
-from gm.run.placement import placed
 from gm.schema import SUFFIXES, Site
 from gm.tensors.kinds import has_memory, widened_to
 from gm.tensors.tree import tensors_in
@@ -68,8 +67,7 @@ def _returned(
             given = [each.detach().clone() for each in tensors_in((args, kwargs), 2) if has_memory(each)]
             found[name] += [_Return(given, each.detach().clone()) for each in judged_in(output)[:1]]
 
-    within = [placed(passes.runner.parts, None, change), _hooked(passes.runner.parts.roots, keep)]
-    passes.runner.again(STRICT, device=passes.device, within=within, change=lambda _, x: change(x), compiled=compiled)
+    passes.changed(STRICT, change, [_hooked(passes.runner.parts.roots, keep)], compiled=compiled)
     return found
 
 

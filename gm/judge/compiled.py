@@ -17,7 +17,6 @@ from gm.limits import COMPILED_COPY
 from gm.result import UNBOUNDED
 from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
-from gm.run.placement import placed
 from gm.run.runner import RealPass
 from gm.run.trace.prints import Prints, prints_of
 from gm.tensors.kinds import widened_to
@@ -41,16 +40,9 @@ def in_own_dtypes(passes: Passes, run: RealPass, unit: float) -> tuple[Fault | N
 
 def in_float32(passes: Passes, run: RealPass) -> Fault | None:
     """The same for a float32 copy, which shows far smaller faults. It raises `Unavailable` if that does not run."""
-    runner, float64 = passes.runner, passes.float64(run.flags)
+    float64 = passes.float64(run.flags)
     exact = _judged(float64.in_float32(), has_ties=bool(float64.run().decisions.taken))
-    widen = functools.partial(widened_to, torch.float32)
-
-    def outputs(*, compiled: bool) -> Outputs:
-        within = [placed(runner.parts, None, widen)]
-        return runner.again(
-            STRICT, device=passes.device, within=within, change=lambda _, x: widen(x), compiled=compiled
-        )
-
+    outputs = functools.partial(passes.changed, STRICT, functools.partial(widened_to, torch.float32))
     eager = {place: fetched([error_of(*pair)])[0] for place, (_, *pair) in pairs(outputs(compiled=False), exact)}
     for place, (output, own, wide) in pairs(outputs(compiled=True), exact):
         if place in eager and eager[place].rms < _MOST_OFF:

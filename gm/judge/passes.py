@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
@@ -88,9 +89,21 @@ class Passes:
 
     def moved(self, flags: Flags, perturbation: Perturbation, within: Sequence[Context] = ()) -> Outputs:
         """A real pass from other last bits."""
-        move = perturbation.change()
-        within = [placed(self.runner.parts, None, move), *within]
-        return self.runner.again(flags, device=self.device, within=within, change=lambda _, tensor: move(tensor))
+        return self.changed(flags, perturbation.change(), within)
+
+    def changed(
+        self,
+        flags: Flags,
+        change: Callable[[Tensor], Tensor],
+        within: Sequence[Context] = (),
+        *,
+        compiled: bool = False,
+    ) -> Outputs:
+        """A real pass with each weight and input changed."""
+        within = [placed(self.runner.parts, None, change), *within]
+        return self.runner.again(
+            flags, device=self.device, within=within, change=lambda _, x: change(x), compiled=compiled
+        )
 
     def _examiner(self, flags: Flags) -> Examiner:
         if flags not in self._examiners:

@@ -19,7 +19,7 @@ from gm.environment.memory import fits
 from gm.judge.errors import FEW, Errors, is_judged, largest
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
-from gm.run.decisions import kind_of, likeness_of
+from gm.run.decisions import ON_DEVICE, kind_of, likeness_of
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call
 from gm.run.stream import Crossing, Proceed
@@ -31,7 +31,6 @@ from gm.tensors.tree import tensors_in
 
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
-_SMALL = 1 << 16  # elements: waiting for a device to hand over fewer costs more than their memory
 _DEPTH = 5  # of the containers that are looked into
 
 _Kept = TypeVar("_Kept")
@@ -110,7 +109,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         own = without_repeats(tensor.detach())
-        if own.device == CPU or own.numel() > _SMALL or self._on_device > _ASK_EVERY:
+        if own.device == CPU or own.numel() > ON_DEVICE or self._on_device > _ASK_EVERY:
             return kept(own)
         self._on_device += own.numel() * own.element_size()
         return own.clone()

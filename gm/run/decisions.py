@@ -38,7 +38,7 @@ _KINDS: dict[str, Kind] = {
 _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 _QUANTISERS = ("fake_quantize", "_fake_quantize", "quantize_per")
-_ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
+ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
 
@@ -138,7 +138,7 @@ class Decisions(Follower):
             return result
         if name == "threshold_backward" or name in _POOLS:
             choice = result[1].int() if name in _POOLS else _is_let_through(call)
-            kept = [choice if choice.numel() <= _ON_DEVICE else choice.cpu()]
+            kept = [choice if choice.numel() <= ON_DEVICE else choice.cpu()]
         else:
             kept = [copy_on(tensor, CPU) for tensor in ([call.args[1]] if kind == "gate" else tensors_in(result))]
             self.can_move_values |= kind != "gate"

@@ -12,7 +12,7 @@ from gm.compare.outputs import Outputs, split
 from gm.compare.rules import Rules
 from gm.run.stream import unobserved
 from gm.schema import SUFFIXES, Site
-from gm.tensors.kinds import WORDS, has_memory, is_opaque
+from gm.tensors.kinds import bits_of, has_memory, is_opaque
 
 
 class Writes:
@@ -44,11 +44,5 @@ def with_written(outputs: Outputs, inputs: Mapping[str, Tensor], buffers: Mappin
 
 def _is_same(now: Tensor, before: Tensor) -> bool:
     return (now.shape, now.dtype) == (before.shape, before.dtype) and torch.equal(
-        _bits(now), _bits(before.to(now.device))
+        bits_of(now), bits_of(before.to(now.device))
     )
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    real = torch.view_as_real(plain) if plain.is_complex() else plain
-    return real.view(WORDS[real.element_size()])

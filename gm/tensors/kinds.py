@@ -103,6 +103,13 @@ def comparable(tensor: Tensor) -> Tensor:
     return tensor.long() if "uint" in str(tensor.dtype) and tensor.element_size() > 1 else tensor
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    """Each element as an integer of its size, and a complex one as two."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    real = torch.view_as_real(plain) if plain.is_complex() else plain
+    return real.view(WORDS[real.element_size()])
+
+
 def copy_on(tensor: Tensor, device: torch.device) -> Tensor:
     """A detached copy, also of the dtypes that torch has no kernel to copy."""
     if is_opaque(tensor.dtype):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gm.run.model_parts import ModelParts, is_plain
 from gm.run.reach import Reach
 from gm.run.state.saved import Impurity
-from gm.tensors.kinds import WORDS, copy_on, is_dense
+from gm.tensors.kinds import bits_of, copy_on, is_dense
 
 
 class Tensors:
@@ -92,9 +92,8 @@ def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, int]]:
     sums: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if is_dense(tensor):
-            data = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
-            word = WORDS[data.element_size()]
-            sums.setdefault((data.device, word), {})[name] = data.view(word).sum(dtype=word)
+            bits = bits_of(tensor)
+            sums.setdefault((bits.device, bits.dtype), {})[name] = bits.sum(dtype=bits.dtype)
     totals = {
         n: t for group in sums.values() for n, t in zip(group, torch.stack([*group.values()]).tolist(), strict=True)
     }

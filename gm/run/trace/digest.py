@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gm.run.operators import Call, described
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import WORDS, has_memory, without_repeats
+from gm.tensors.kinds import bits_of, has_memory, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
@@ -82,12 +82,8 @@ class Digest(Interceptor):
         return number
 
     def _sum(self, tensor: Tensor) -> None:
-        own = without_repeats(tensor.detach())
-        if own.is_complex() or own.is_neg():
-            own = own.resolve_conj().resolve_neg()
-            own = torch.view_as_real(own) if own.is_complex() else own
-        word = WORDS[own.element_size()]
-        self._sums.append(own.view(word).sum(dtype=word))
+        bits = bits_of(without_repeats(tensor))
+        self._sums.append(bits.sum(dtype=bits.dtype))
         if len(self._sums) >= _WAITING:
             self._fetch()
 
