@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gm.api import Found, Report, assert_close, diagnose, lookup
+    from gm.api import Found, Report, assert_close, assert_same, diagnose, lookup
     from gm.cases.declare import case
     from gm.cases.forms import Form
     from gm.cases.seeded import rand, randn, seeded
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gm.schema import Tolerance
 
 _HOMES = {
-    "gm.api": ("Found", "Report", "assert_close", "diagnose", "lookup"),
+    "gm.api": ("Found", "Report", "assert_close", "assert_same", "diagnose", "lookup"),
     "gm.compare.comparators.choices": ("Choices",),
     "gm.compare.comparators.custom": ("Metric",),
     "gm.compare.comparators.detections": ("Detections",),
@@ -57,6 +57,7 @@ __all__ = [
     "Tolerance",
     "Unordered",
     "assert_close",
+    "assert_same",
     "case",
     "diagnose",
     "lookup",

@@ -1,4 +1,4 @@
-"""gm without pytest: looking up a golden, comparing two values, and diagnosing a model."""
+"""gm without pytest: looking up a golden, comparing two values or two computations, and diagnosing a model."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gm.compare.close import not_close
+from gm.compare.close import Closeness, not_close
 from gm.config import Project
-from gm.errors import Mismatch, UsageError
+from gm.errors import GmError, Mismatch, UsageError
 from gm.key import Key
 from gm.report.advice import about_own_values
-from gm.report.text import evidence, message
+from gm.report.text import evidence, message, printable
 from gm.result import Diagnosis, Difference, Experiment, Result
-from gm.schema import Cause, Tolerance
+from gm.schema import Cause, Phase, Tolerance
 from gm.tensors.tree import Tree, flatten
 
 if TYPE_CHECKING:
@@ -26,18 +26,66 @@ if TYPE_CHECKING:
 
 
 def assert_close(
-    actual: object, expected: object, *, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False
+    actual: object,
+    expected: object,
+    *,
+    allow_subclasses: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_device: bool = False,
+    check_dtype: bool = True,
+    check_layout: bool = False,
+    check_stride: bool = False,
+    msg: str | Callable[[str], str] | None = None,
 ) -> None:
     """Raise `gm.Mismatch` unless `|actual - expected| <= atol + rtol * |expected|` for every element.
 
-    The defaults are those of `torch.testing.assert_close`. Values may be nested, and on different devices.
+    It takes the keywords of `torch.testing.assert_close`. Values may be nested, and by default on different devices.
 
     >>> import gm
     >>> gm.assert_close({"loss": 1.0}, {"loss": 1.001}, rtol=1e-2, atol=0)
     """
     __tracebackhide__ = True
-    if differences := not_close(actual, expected, rtol, atol, equal_nan):
-        raise Mismatch("\n  ".join(["The values are not close.", *evidence(None, differences, full=True)]))
+    rule = Closeness(rtol, atol, equal_nan, allow_subclasses, check_device, check_dtype, check_layout, check_stride)
+    if differences := not_close(actual, expected, rule):
+        text = "\n  ".join(["The values are not close.", *evidence(None, differences, full=True)])
+        raise Mismatch(text if msg is None else msg(text) if callable(msg) else msg)
+
+
+def assert_same(
+    actual: Callable[..., Any],
+    expected: Callable[..., Any],
+    inputs: object = (),
+    *,
+    backward: bool = False,
+    sizes: bool = False,
+    compare: object = None,
+    tolerance: object = None,
+) -> Report:
+    """Raise `gm.Mismatch` unless two callables compute the same, and `actual` rounds about as well as `expected`.
+
+    It needs no golden and no tolerance, and leaves the models, the inputs and the random state as they were. `inputs`
+    is one value, a tuple of positional arguments or a dict of keywords. `backward` also compares the gradients, and
+    `sizes` also cuts the inputs to other sizes.
+
+    >>> import gm, torch
+    >>> gm.assert_same(lambda x: x * x.sigmoid(), torch.nn.SiLU(), gm.randn(4, 8), backward=True).cause is None
+    True
+    """
+    __tracebackhide__ = True
+    from gm.run.options import Options
+    from gm.same.comparison import compare_callables
+
+    options = Options.parse(backward, compare, tolerance)
+    try:
+        found = compare_callables(actual, expected, inputs, options, sizes=sizes)
+    except GmError as error:
+        raise error.with_traceback(None) from error.__cause__  # gm's own frames would hide those of the side
+    report = Report(found.diagnosis, found.differences, sees=found.sees)
+    if report.cause:
+        raise Mismatch(f"actual differs from expected: {report}", report=report)
+    return report
 
 
 def lookup(name: str, *, device: str | torch.device | None = None, precision: str | None = None) -> Found:
@@ -131,19 +179,29 @@ class Found:
 
 
 class Report:
-    """What `gm.diagnose` found. Printing it gives the evidence."""
+    """What `gm.diagnose` or `gm.assert_same` found. Printing it gives the evidence."""
 
-    def __init__(self, diagnosis: Diagnosis, differences: list[Difference], script: Path | None) -> None:
-        self._diagnosis, self._differences, self._script = diagnosis, differences, script
-        self.cause: Cause | None = diagnosis.cause
-        self.where: str | None = diagnosis.where
-        self.summary: str = diagnosis.summary
-        self.probes: tuple[Experiment, ...] = diagnosis.probes
+    def __init__(
+        self, found: Diagnosis, differences: list[Difference], script: Path | None = None, sees: float | None = None
+    ) -> None:
+        self._diagnosis, self._differences, self._script = found, differences, script
+        self.cause: Cause | None = found.cause
+        self.where: str | None = found.where
+        self.source: str | None = found.source
+        self.expected_where: str | None = found.expected_where
+        self.expected_source: str | None = found.expected_source
+        self.step: int | None = found.step
+        self.phase: Phase | None = found.phase
+        self.variation: str | None = found.variation
+        self.summary: str = found.summary
+        self.probes: tuple[Experiment, ...] = found.probes
+        self.sees: float | None = sees
 
     def __repr__(self) -> str:
-        title = ", ".join(filter(None, [self.cause or "no fault found", self.where]))
+        phase = self.phase if self.phase != "forward" else None
+        title = ", ".join(filter(None, [self.cause or "no fault found", phase, self.where]))
         script = [f"{self._script} shows the difference."] if self._script else []
-        return "\n  ".join([title, *evidence(self._diagnosis, self._differences), *script])
+        return printable("\n  ".join([title, *evidence(self._diagnosis, self._differences), *script]))
 
 
 def diagnose(

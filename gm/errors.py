@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from gm.api import Report
 
 Waiver = Literal["nonfinite", "vacuous", "unstable", "stateful", "random", "blunt"]  # the words that `allow` takes
 
@@ -30,3 +33,7 @@ class Refusal(GmError):
 
 class Mismatch(AssertionError):
     """An output is not what was expected, or there is no golden to compare it with."""
+
+    def __init__(self, *args: object, report: Report | None = None) -> None:
+        super().__init__(*args)
+        self.report = report  # of `gm.assert_same`

@@ -63,6 +63,13 @@ SENSITIVE = MODULE.with_margins(8, 12)
 # A module of a form, for naming it only. Healthy ones reach 6 roundings and 1.3e-5. A change of 0.1% gives 5e-4.
 TAPPED = Rule(0, 16, 1e-4)
 
+# A side of `gm.assert_same`, against the other side. At 16 bits that is as for a module. In float32, sums in another
+# order can be many times worse, and a cast to 16 bits is a thousand times worse.
+SIDE_FLOAT32 = MODULE.with_margins(FINE.margin, FINE.margin)
+# The same for one that gm cannot see into, of which this is the only check. XLA and Triton reach 10 roundings.
+HIDDEN_FLOAT32 = TensorRule(Rule(16, 64), Rule(16, 640))
+SIDE_GAIN = Rule(1, 1.5)  # a factor that is rounded once is a gain of one rounding
+
 # A result's distance from float64, against the golden's. Rounding took the sweep's outputs at most 1.1% from float64 at
 # tf32 and fp16, and 8.1% at bf16.
 FINE_GAP, COARSE_GAP = Rule(COARSE.margin, share=0.01), Rule(COARSE.margin, share=0.15)

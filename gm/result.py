@@ -85,6 +85,12 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()  # those that are off, where the ranks of a form differ among themselves
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
+    source: str | None = None  # as `file:line`
+    expected_where: str | None = None  # the same place in what it was compared with
+    expected_source: str | None = None
+    agreed_where: str | None = None  # the last place before it whose values both sides have
+    agreed_source: str | None = None
+    variation: str | None = None  # what gm changed to expose the fault
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True):
@@ -119,6 +125,10 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     weights: Precision | None = None  # if the model's weights are 16-bit
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
+    source: str | None = None  # these four are as in the diagnosis
+    expected_where: str | None = None
+    expected_source: str | None = None
+    variation: str | None = None
     renamed_from: str | None = None  # for `missing`: a case that nothing checks any more, whose golden this passes
     unchecked: Unchecked | None = None
     recordable: bool = True  # False for a failure whose result gm would refuse to record

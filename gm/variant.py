@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gm.key import Precision
 
-BUILT_IN_FORMS = ("compile", "export", "script", "onnx", "ddp", "fsdp")
+BUILT_IN_FORMS = ("compile", "export", "script", "onnx", "ddp", "fsdp", "alone", "cached")
 EAGER = "eager"  # what `--form` calls the model as it is
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+
+import msgspec
 
 from gm.compare.outputs import Outputs
 from gm.compare.recorded import as_recorded
 from gm.forms.comparison import Comparison, FormRuns
 from gm.forms.localise.gradients import first_gradient
 from gm.forms.localise.modules import Located, locate
-from gm.forms.localise.trace import by_trace
+from gm.forms.localise.values import by_value
 from gm.forms.source import Conditions
 from gm.names import output_name
 from gm.result import Diagnosis, Difference
@@ -31,22 +34,29 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     elif first and (step or first.site.phase != "forward"):
         located = _in_a_step(runs, first) if runs.eager.yields else _in_a_gradient(runs, found, failing, eager)
         if runs_again and not step and first.site.phase == "backward":
-            located = by_trace(runs, found.conditions) or located
+            located = _by_value(runs, found.conditions, located, is_open=True)
     else:
         located = in_modules(runs, found.conditions) if runs_again else Located(None, "")
+        if runs_again and failing:
+            is_open = located.module not in runs.eager.modules  # only the outermost was tapped, if any
+            located = _by_value(runs, found.conditions, located, is_open=is_open)
     if not failing:
         budget = runs.engine.form.budget
         words = f"its budget. {located.words}" if budget else f"its limit. {located.words * (not located.layers)}"
         return Diagnosis(cause=None, summary=f"Every output is within {words}".strip(), layers=located.layers)
     ranks = located.ranks or found.odd_ranks
     sentences = [_opening(runs, found.conditions), located.words, _about_ranks(ranks, len(found.ranks))]
-    return Diagnosis(
+    return msgspec.structs.replace(
+        located.by_value or Diagnosis(cause="form", summary=""),
         cause="form",
         where=located.where,
         summary=" ".join(filter(None, sentences)),
         layers=located.layers,
         module=located.module,
-        module_class=next((layer.type for layer in located.layers if layer.module == located.module), None),
+        module_class=next(
+            (layer.type for layer in located.layers if layer.module == located.module),
+            located.by_value and located.by_value.module_class,
+        ),
         ranks=ranks,
         step=step,
         phase=phase,
@@ -55,9 +65,22 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
 
 def in_modules(runs: FormRuns, conditions: Conditions) -> Located:
     with runs.eager.runner(conditions, gradients=False) as runner:
-        found = locate(runs.engine, runs.execute, conditions, runner, runs.eager.unit(conditions))
-    is_open = not found.layers and not runs.engine.form.budget
-    return (is_open and by_trace(runs, conditions)) or found
+        return locate(runs.engine, runs.execute, conditions, runner, runs.eager.unit(conditions))
+
+
+def _by_value(runs: FormRuns, conditions: Conditions, located: Located, *, is_open: bool) -> Located:
+    """Unless the place `is_open`, this only adds the lines within it."""
+    found = by_value(runs, conditions)
+    if found is None or not (is_open or f"{found.module}.".startswith(f"{located.module}.")):
+        return located
+    if not is_open:
+        return dataclasses.replace(located, by_value=found)
+    what = (
+        "The outputs agree, and the backward pass first differs in"
+        if found.phase == "backward"
+        else "The first module that differs is"
+    )
+    return Located(found.where, f"{what} {found.where} ({found.module_class}).", module=found.module, by_value=found)
 
 
 def _in_the_structure(found: Sequence[Difference]) -> Located:

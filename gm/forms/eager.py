@@ -15,13 +15,13 @@ from gm.compare.rules import Rules
 from gm.environment.flags import AUTOCAST_DTYPES, STRICT
 from gm.forms.engine import Engine
 from gm.forms.execute import Mode, Product, execute
-from gm.forms.second_call import with_other_values
 from gm.forms.sharp import sharp_golden
 from gm.forms.source import Conditions, Source, prepared
 from gm.limits import TF32_UNIT
 from gm.run.decisions import Decisions
 from gm.run.inputs import Inputs
 from gm.run.options import Options
+from gm.run.other_values import with_other_values
 from gm.run.runner import Runner, eagerly
 from gm.schema import Golden
 from gm.tensors.fingerprint import fingerprint
@@ -41,6 +41,7 @@ class Eager:
         self.inputs, self.weights = runner.inputs.tensors(), runner.parts.short_precision()
         state = runner.parts.state()
         self.shapes = {name: tensor.shape for name, tensor in state.items()}
+        self.modules = runner.parts.modules().keys() - {""}
         self.owners = dict.fromkeys(state) | runner.parts.owners()
         is_short = any(tensor.dtype in SIXTEEN_BITS for tensor in (*state.values(), *self.inputs.values()))
         self.in_float32 = Conditions(STRICT, torch.float32 if is_short else None)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gm.cases.forms import Form
+from gm.forms.pieces import Splits
 
 # How the outputs of modules are got out of a form. gm/forms/localise/taps.py has each way.
-Tapping = Literal["hooks", "returned", "packed", "scripted", "traced"]
+Tapping = Literal["hooks", "returned", "packed", "scripted"]
 
 
 class Caveat(UserWarning):
@@ -26,6 +27,7 @@ class Engine:
     has_draws: bool = True  # the same as the eager model, from the same seed
     is_float32_only: bool = False
     is_built_in: bool = True
+    splits: Splits | None = None  # for a form that runs the model in pieces, and so is compared with the model itself
 
     @classmethod
     def of(cls, form: str | Form) -> Engine:

@@ -23,19 +23,17 @@ from gm.forms.calls import Calls, calls_of, own_code
 from gm.forms.engine import Caveat, Engine
 from gm.forms.localise.taps import Taps, tapped
 from gm.forms.naming import parameters_of
-from gm.forms.second_call import with_other_values
 from gm.forms.source import Conditions, Model, Source, prepared
 from gm.forms.steps.weights import FormWeights, take
 from gm.run.blame import theirs
 from gm.run.gathering import gathered
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
-from gm.run.runner import eagerly, weighting
+from gm.run.other_values import with_other_values
+from gm.run.runner import weighting
 from gm.run.steps.hold import Hold
-from gm.run.steps.progress import FirstSteps, Follower
+from gm.run.steps.progress import FirstSteps
 from gm.run.steps.weights import Weights
-from gm.run.stream import Stream
-from gm.run.trace.calls import Trace, Tracer
 from gm.run.trace.prints import Prints
 from gm.tensors.kinds import dense, is_inexact
 from gm.tensors.tree import Tree, flatten
@@ -45,14 +43,13 @@ _BAKED = "The trace keeps a value or a branch of these inputs, at {}. It may be 
 
 @dataclass(frozen=True)
 class Product:
-    """What one process made of a form, on the CPU. A pass for taps or a trace gives nothing else."""
+    """What one process made of a form, on the CPU. A pass for taps gives nothing else."""
 
     tree: Tree | None = None
     gradients: dict[str, Tensor] | None = None  # None if the output is outside of autograd
     prints: Prints | None = None  # of a run
     weights: dict[str, Weight] = field(default_factory=dict)  # that the gradients are of, if one process has them
     taps: Taps = field(default_factory=dict)
-    trace: Trace | None = None
     caveats: tuple[str, ...] = ()
     calls: Calls = field(default_factory=dict)  # of the eager model's code, by a user's form that might be no other
     first: Product | None = None  # if this is of a second call
@@ -70,9 +67,7 @@ class Mode:
 
 
 def execute(engine: Engine, source: Source, conditions: Conditions, device: torch.device, mode: Mode) -> Product:
-    has_backward = (
-        mode.backward and engine.has_gradients and conditions.tapping in (None, "traced") and not conditions.no_grad
-    )
+    has_backward = mode.backward and engine.has_gradients and not conditions.tapping and not conditions.no_grad
     mode = replace(mode, backward=has_backward)
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(warnings.catch_warnings(record=True))
@@ -110,11 +105,9 @@ class _Pass:
         with autocast(self._device, conditions.flags.autocast):
             if second and conditions.tapping:
                 self._use(second)
-            if conditions.tapping and conditions.tapping != "traced":
+            if conditions.tapping:
                 return Product(taps=tapped(conditions.tapping, self._model, self._convert, self._briefly))
             converted = self._convert(self._model)
-        if conditions.tapping:
-            return Product(trace=self._trace(converted, conditions))
         first = self._once(converted, conditions)
         if second:
             self._use(second)
@@ -128,13 +121,13 @@ class _Pass:
         self._leaves = {f"input.{path}": tensor for path, tensor in leaves.tensors().items() if tensor.requires_grad}
         self._inputs = leaves.map(lambda _, tensor: tensor.clone())  # the model may work in place, which a leaf forbids
 
-    def _once(self, converted: Model, conditions: Conditions, *followers: Follower) -> Product:
+    def _once(self, converted: Model, conditions: Conditions) -> Product:
         models, prints, gradients, weights = [converted, self._model], None, None, dict[str, Weight]()
         with autocast(self._device, conditions.flags.autocast):
             value = self._call(converted)
             if self._mode.yields:
                 held = [Hold(conditions.held)] if conditions.held else []
-                value, prints = take(value, self._device, FormWeights(models, self._shapes), [*followers, *held])
+                value, prints = take(value, self._device, FormWeights(models, self._shapes), held)
         tree = flatten(gathered(value))
         if self._mode.backward and _backward(tree, models):
             known = self._trained(converted)
@@ -153,13 +146,6 @@ class _Pass:
         return (
             known if len(known) == len(self._shapes) else {n + "'" * (n in known): t for n, t in others.items()} | known
         )
-
-    def _trace(self, converted: Model, conditions: Conditions) -> Trace:
-        """Of the modules that the form itself calls, with nothing compiled."""
-        parts, tracer = ModelParts.of(converted), Tracer(self._mode.backward or self._mode.yields)
-        with eagerly(), Stream(parts, [tracer]).open():
-            self._once(converted, conditions, FirstSteps(1))
-        return tracer.trace(parts)
 
     def _calls(self, code: list[CodeType], converted: Model, conditions: Conditions) -> Calls:
         """In a second call, when all is compiled. Wrappers for several processes run the eager code by design."""

@@ -19,7 +19,6 @@ from gm.forms.budget import doubts, spent
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.deep import by_rounding, check_exactly
 from gm.forms.diagnosis import in_modules
-from gm.forms.second_call import left_as_they_are
 from gm.forms.source import Conditions
 from gm.forms.ties import shown_tie, tied_decision
 from gm.key import Precision
@@ -27,6 +26,7 @@ from gm.measure.reference import is_finite
 from gm.remedies import bluntness
 from gm.result import BLUNT, UNBOUNDED, Difference
 from gm.run.blame import is_theirs
+from gm.run.other_values import left_as_they_are
 from gm.run.scores import are_all_discrete
 from gm.schema import SUFFIXES
 

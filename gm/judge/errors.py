@@ -14,9 +14,9 @@ from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, widened
+from gm.tensors.moments import MASK
 
 FEW = 16  # elements: the error of fewer is luck
-MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
 _SAMPLED = 4_096  # elements, for a median within 3%
 _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64

@@ -12,7 +12,7 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import metrics_of
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.judge.errors import FEW, MASK, error_at_most, is_judged
+from gm.judge.errors import FEW, error_at_most, is_judged
 from gm.judge.faults import Fault
 from gm.judge.modules import OUTSIDE
 from gm.judge.passes import Passes
@@ -21,6 +21,7 @@ from gm.judge.ties import tipped_in
 from gm.limits import COARSE_GAP, FINE_GAP, GRADIENTS, SENSITIVE, STATE, WEIGHT, Rule
 from gm.run.runner import RealPass
 from gm.schema import Accuracy, Phase
+from gm.tensors.moments import MASK
 
 _RULES: dict[Phase, Rule] = {"forward": SENSITIVE.rms, "backward": GRADIENTS, "update": WEIGHT}
 _SKIPS, _SPARE_SKIPS = 1.25, 2  # times as many, and so many more: another device may halve the scale once or twice more

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
-from gm.judge.errors import MASK, error_at_most, error_of, fetched, is_each_within, is_judged
+from gm.judge.errors import error_at_most, error_of, fetched, is_each_within, is_judged
 from gm.judge.faults import OperatorFault
 from gm.judge.operator_limits import has_one_right_result, limit_of
 from gm.limits import OPERATOR
@@ -27,6 +27,7 @@ from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import RelativeError
 from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, widened
+from gm.tensors.moments import MASK
 
 # The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
 SCREENED_STEPS = 3

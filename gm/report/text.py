@@ -89,7 +89,8 @@ def evidence(diagnosis: Diagnosis | None, differences: Sequence[Difference], *, 
     lines = [diagnosis.summary] if diagnosis else []
     lines += [describe(difference) for difference in shown]
     if len(shown) < len(differences):
-        lines.append(f"and {len(differences) - len(shown)} more outputs, which `gm diagnose` and --json list")
+        lines.append(f"and {len(differences) - len(shown)} more outputs")
+    lines += _places(diagnosis) if diagnosis else []
     probes = [probe for probe in diagnosis.probes if full or _is_telling(probe, diagnosis)] if diagnosis else []
     if full:
         lines += [f"probe {_probe(probe)}" for probe in probes] + _layers(diagnosis.layers if diagnosis else ())
@@ -134,6 +135,16 @@ def times(ratio: float) -> str:
     if ratio >= UNBOUNDED:
         return "far over"
     return f"{ratio:,.0f}x" if 100 <= ratio < 1e7 else f"{ratio:.3g}x" if ratio >= 1 else f"{ratio:.2g}x"
+
+
+def _places(found: Diagnosis) -> list[str]:
+    rows = {
+        "actual": [found.where, found.source] if found.source else [],
+        "expected": [found.expected_where, found.expected_source],
+        "last agreed": [found.agreed_where, found.agreed_source],
+        "exposed by": [found.variation],
+    }
+    return [f"{label}: {' at '.join(filter(None, parts))}" for label, parts in rows.items() if any(parts)]
 
 
 def _is_skip(result: Result) -> bool:

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 GM = str(Path(__file__).parents[1] / "_")[:-1]  # starts the name of each of gm's files
+TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
 _Result = TypeVar("_Result")
 

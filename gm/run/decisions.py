@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gm.environment.detect import CPU
-from gm.run.blame import GM
+from gm.run.blame import GM, TORCH
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
 from gm.run.stream import Interceptor, Proceed
@@ -39,7 +38,6 @@ _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
 _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 _QUANTISERS = ("fake_quantize", "_fake_quantize", "quantize_per")
 ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 
 
 def is_sampled(call: Call) -> bool:
@@ -237,6 +235,6 @@ def _signature(value: Any) -> Hashable:
 def line_of(call: Call) -> Hashable:
     """The model's own line that made the call. A backward pass has none."""
     frame = call.frame
-    while frame and (frame.f_code.co_filename.startswith(_TORCH) or frame.f_code.co_name == "__torch_function__"):
+    while frame and (frame.f_code.co_filename.startswith(TORCH) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
     return None if frame is None or frame.f_code.co_filename.startswith(GM) else (frame.f_code, frame.f_lineno)

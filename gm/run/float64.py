@@ -65,7 +65,7 @@ class Float64:
         self.runner, self._device, self.autocast, self.held = runner, device, autocast, held
         self.guests: list[Context] = []  # they watch the first attempt at the plain pass
         self._expects_trace = False
-        self._has_scores = True  # until a pass has found none
+        self.has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
 
     def on_the_cpu(self) -> Float64:
@@ -105,7 +105,7 @@ class Float64:
     def watched(self, within: Sequence[Context]) -> None:
         """A pass for the sake of its interceptors, whose result is not needed."""
         self.run()
-        with setting(self, "_has_scores", False):
+        with setting(self, "has_scores", False):
             self.again(within)
 
     def replaying(self, taken: Mapping[Hashable, Taken]) -> tuple[Outputs, str | None]:
@@ -146,7 +146,7 @@ class Float64:
             outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
-        self._has_scores = any(output.site.role == "scores" for output in outputs)
+        self.has_scores = any(output.site.role == "scores" for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         unseen = twins.unseen()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
@@ -182,7 +182,7 @@ class Float64:
             without_fused_transformer(),
             *([Hold(self.held)] if self.held else []),
         ]
-        scores, unrounded = [Scores()] * self._has_scores, [Unrounded()] * may_give_images()
+        scores, unrounded = [Scores()] * self.has_scores, [Unrounded()] * may_give_images()
         try:
             outputs = runner.again(
                 Flags(autocast=None if way.in_float32 else self.autocast),

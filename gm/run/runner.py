@@ -66,11 +66,12 @@ class Runner:
         *,
         move_inputs: bool = True,
         copy_parameters: bool = False,
+        parts: ModelParts | None = None,
     ) -> None:
         if not callable(model):
             raise UsageError(f"The model is a {type(model).__name__}. It must be a module or another callable.")
         self.model, self.inputs, self.options, self.device = model, Inputs.of(inputs), options, device
-        self.parts = ModelParts.of(model, inputs)
+        self.parts = parts or ModelParts.of(model, inputs)
         self.passes, self.clock = 0, Clock()
         self.draws: Draws | None = None  # of every pass but the ordinary one, once the model is known to draw
         self.first_draw: str | None = None  # the operator, and its module
@@ -87,6 +88,7 @@ class Runner:
         self._is_stateful = False
         self._weights = {name: Weight(each) for name, each in self.parts.state().items() if each.requires_grad}
         self.yields = False  # whether the model is a run of steps, which its first pass shows
+        self.upstream: Callable[[str, Tensor], Tensor] = weighting  # gives the gradient of each output
 
     @property
     def changes_weights(self) -> bool:
@@ -225,7 +227,7 @@ class Runner:
 
         def prepare(path: str, tensor: Tensor) -> Tensor:
             copy = laid_out_like(tensor, copy_on(tensor, target or tensor.device))
-            wants_grad = tensor.requires_grad or (self.options.backward and is_inexact(tensor))
+            wants_grad = self._wants_gradient(tensor)
             changed = laid_out_like(tensor, change(path, copy)) if change else copy
             made[f"input.{path}"] = (changed.detach() if changed._base is not None else changed).requires_grad_(
                 wants_grad
@@ -262,7 +264,8 @@ class Runner:
                         raise Yields
                 stream.finish(value)
                 if self.options.backward:
-                    gradients = _gradients(value, self.parts.state() | made)
+                    gradients = _gradients(value, self.parts.state() | made, self.upstream)
+                    stream.finish_backward(gradients)
                 value, gradients, *changed = map(
                     stream.values.final, (value, gradients, written.changed(), kept.changed())
                 )
@@ -275,12 +278,17 @@ class Runner:
         self.clock.end()
         return value, odds.added_to(with_written(outputs, *changed))
 
+    def _wants_gradient(self, given: Tensor) -> bool:
+        return given.requires_grad or (self.options.backward and is_inexact(given))
+
     def _step(self) -> None:
         self.clock.step()
         advance(self.clock)
 
 
-def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _gradients(
+    value: object, tensors: dict[str, Tensor], upstream: Callable[[str, Tensor], Tensor]
+) -> dict[str, Tensor]:
     """Gradients of a fixed random weighting of the outputs. Those of their plain sum vanish behind a softmax."""
     outputs = {path: t for path, t in flatten(value).leaves.items() if isinstance(t, Tensor) and t.requires_grad}
     wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
@@ -294,7 +302,7 @@ def _gradients(value: object, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             tensor.retain_grad()
             tensor.grad = None
         # As training does. A reentrant checkpoint refuses `torch.autograd.grad`.
-        theirs(torch.autograd.backward, [*outputs.values()], [weighting(*each) for each in outputs.items()])
+        theirs(torch.autograd.backward, [*outputs.values()], [upstream(*each) for each in outputs.items()])
         return {name: tensor.grad for name, tensor in wanted.items() if tensor.grad is not None}
     finally:
         for name, gradient in before.items():

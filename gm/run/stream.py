@@ -10,7 +10,7 @@ import bisect
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +70,7 @@ class Interceptor:
     """
 
     values = Values()  # each pass sets its own
+    is_outermost = False  # it sees the model's own tensors, and not their twins, wherever it is listed
 
     def settings(self) -> AbstractContextManager[Any]:
         """What has to hold during the pass."""
@@ -79,7 +80,7 @@ class Interceptor:
         return proceed(call)
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
-        """A tensor goes to Python as a list, which is a copy, or to NumPy. What is returned goes in its place."""
+        """A tensor goes to Python as a list, which is a copy, or to another library. The result goes in its place."""
         return tensor
 
     def numbers(self, tensor: Tensor, given: Any) -> None:
@@ -92,6 +93,9 @@ class Interceptor:
     def result(self, value: Any) -> None:
         """What the model returned, before any backward pass."""
 
+    def gradients(self, found: Mapping[str, Tensor]) -> None:
+        """What `backward=True` has given, by the name of the parameter or input."""
+
 
 class Stream:
     """The first interceptor is the nearest to the model, and the last the nearest to the kernels."""
@@ -100,7 +104,8 @@ class Stream:
         self, parts: ModelParts, interceptors: Sequence[Interceptor], on_call: Callable[[], None] | None = None
     ) -> None:
         """`on_call` is told when an outermost module has returned."""
-        self._parts, self._interceptors, self._on_call = parts, interceptors, on_call
+        self._parts, self._on_call = parts, on_call
+        self._interceptors = sorted(interceptors, key=lambda each: not each.is_outermost)
         self.values = next((each for each in interceptors if isinstance(each, Values)), Values())
         self._stack: list[str] = []
         self._is_aside = False
@@ -118,7 +123,7 @@ class Stream:
                 stack.enter_context(interceptor.settings())
             if self._interceptors:
                 stack.enter_context(setting(nn.Module, "__call__", self._module_call(nn.Module.__call__)))
-            for name in ("numpy", "tolist") if self._listeners("escape") else ():
+            for name in ("numpy", "__dlpack__", "tolist") if self._listeners("escape") else ():
                 stack.enter_context(setting(Tensor, name, self._escape(getattr(Tensor, name), name == "tolist")))
             for owner, name, place in _FROM_NUMBERS if self._listeners("numbers") else ():
                 stack.enter_context(setting(owner, name, self._from_numbers(getattr(owner, name), place)))
@@ -135,6 +140,11 @@ class Stream:
         with _unwatched():
             for interceptor in self._interceptors:
                 self._aside(interceptor.result, value)
+
+    def finish_backward(self, gradients: Mapping[str, Tensor]) -> None:
+        with _unwatched():
+            for listener in self._listeners("gradients"):
+                self._aside(listener, gradients)
 
     def _listeners(self, method: str) -> list[Any]:
         own = getattr(Interceptor, method)
@@ -253,18 +263,28 @@ class Stream:
         return call
 
     def _own_next_nodes(self, module: str | None) -> None:
-        if _NUMBERS_NODES and torch.is_grad_enabled():
-            self._first_nodes.append(torch._C._autograd._get_sequence_nr())
+        if (number := next_autograd_node()) is not None:
+            self._first_nodes.append(number)
             self._node_owners.append(module)
 
     def _running_module(self) -> str | None:
-        if self._first_nodes and (node := torch._C._current_autograd_node()) is not None:
-            at = bisect.bisect_right(self._first_nodes, node._sequence_nr())
+        if self._first_nodes and (number := running_autograd_node()) is not None:
+            at = bisect.bisect_right(self._first_nodes, number)
             return self._node_owners[at - 1] if at else None
         return self._stack[-1] if self._stack else None
 
 
 _NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._C._autograd, "_get_sequence_nr")
+
+
+def next_autograd_node() -> int | None:
+    """The number that autograd will give to the next node of its graph, if it builds one and tells."""
+    return torch._C._autograd._get_sequence_nr() if _NUMBERS_NODES and torch.is_grad_enabled() else None
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node() if _NUMBERS_NODES else None
+    return None if node is None else node._sequence_nr()
 
 
 class Dispatch(TorchDispatchMode):

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gm.errors import UsageError
 from gm.schema import MAX_DEPTH, Node, NodeKind
+from gm.tensors.arrays import from_array, is_array
 from gm.tensors.images import is_image, pixels_of
 from gm.tensors.kinds import dense, dtype_name, is_opaque
 
@@ -102,6 +103,13 @@ def flatten(value: object) -> Tree:
     return Tree(walk.visit(value, ROOT, ()), walk.leaves)
 
 
+def leaves_as_given(value: object) -> dict[str, object]:
+    """By the paths of `flatten`."""
+    walk = _Walk()
+    walk.visit(value, ROOT, ())
+    return walk.given
+
+
 def rebuild(node: Node, leaf_at: Callable[[str], Any]) -> Any:
     """A dataclass or a Hugging Face output comes back as a dict, and an image as an array."""
     if node.kind in ("list", "tuple", "dict"):
@@ -152,6 +160,7 @@ def fields_under(node: Node) -> dict[str, str]:
 class _Walk:
     def __init__(self) -> None:
         self.leaves: dict[str, Leaf] = {}
+        self.given: dict[str, object] = {}
         self._paths = {ROOT}
 
     def visit(self, value: object, path: str, parents: tuple[int, ...]) -> Node:
@@ -163,6 +172,7 @@ class _Walk:
         container = _as_container(value)
         if container is None:
             kind, self.leaves[path] = _as_leaf(value, path)
+            self.given[path] = value
             return Node(kind, path)
         if id(value) in parents:
             raise UsageError(f"The output contains itself at {path}. Return only the values to be checked.")
@@ -241,8 +251,8 @@ def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
         return "image" if pixels.dtype == torch.uint8 else "array", pixels
     if isinstance(value, enum.Enum):
         value = f"{type(value).__name__}.{value.name}"
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        return "array", _from_numpy(np.asarray(value), path)
+    if is_array(value):
+        return "array", from_array(value, path)
     if value is None or isinstance(value, str) or (isinstance(value, int) and not -(2**63) <= value < 2**63):
         return "constant", json.dumps(value)
     if isinstance(value, (bool, int, float, complex)):
@@ -251,11 +261,3 @@ def _as_leaf(value: object, path: str) -> tuple[NodeKind, Leaf]:
         f"{path} is a {type(value).__module__}.{type(value).__qualname__}, which gm cannot store. Return tensors, "
         "arrays, PIL images, numbers, strings or None, nested in lists, tuples, dicts or dataclasses."
     )
-
-
-def _from_numpy(array: Any, path: str) -> Tensor:
-    plain = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
-    try:
-        return torch.from_numpy(plain.copy() if any(stride < 0 for stride in plain.strides) else plain)
-    except TypeError as error:
-        raise UsageError(f"{path} is a {array.dtype} array, which this torch cannot hold. Convert it first.") from error

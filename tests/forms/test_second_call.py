@@ -5,8 +5,8 @@ import torch
 from deep_cases import sums_16_bits_soundly, verdict
 
 import gm
-from gm.forms.second_call import left_as_they_are, with_other_values
 from gm.run.inputs import Inputs
+from gm.run.other_values import left_as_they_are, with_other_values
 
 
 def other(*tensors):

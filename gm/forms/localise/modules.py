@@ -16,7 +16,7 @@ from gm.forms.localise.forcing import Injection, Tap, TapForcing
 from gm.forms.localise.taps import Untappable
 from gm.forms.source import Conditions
 from gm.limits import TAPPED
-from gm.result import Layer
+from gm.result import Diagnosis, Layer
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps
 
@@ -31,6 +31,7 @@ class Located:
     layers: tuple[Layer, ...] = ()
     ranks: tuple[int, ...] = ()
     module: str | None = None
+    by_value: Diagnosis | None = None  # with the source lines, and the place in the eager model
 
 
 def locate(engine: Engine, execute: Execute, conditions: Conditions, eager: Runner, unit: float | None) -> Located:

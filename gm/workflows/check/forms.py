@@ -13,6 +13,7 @@ from gm.cases.declare import Case
 from gm.cases.discover import user_traceback
 from gm.cases.forms import Form
 from gm.environment.detect import CPU, detect_context, why_unsupported
+from gm.environment.flags import Flags
 from gm.environment.libraries import installed_versions, library_versions
 from gm.errors import UsageError
 from gm.forms.comparison import EagerPass, FormRuns, FormVerdict
@@ -20,18 +21,21 @@ from gm.forms.diagnosis import diagnose_form
 from gm.forms.eager import Eager
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute, Mode, Product, execute
+from gm.forms.itself import check_itself
 from gm.forms.ranks.launch import RankError, Ranks
 from gm.forms.ranks.protocol import Job, RankSetup
-from gm.forms.source import CaseSource, Conditions, Model, Source, given_source
+from gm.forms.source import CaseSource, Conditions, Model, Source, given_source, prepared
 from gm.forms.verdict import judge_form
 from gm.key import Precision
 from gm.outcome import Outcome, decide
 from gm.remedies import ONLY_YIELDS, bluntness, form_without_copy
-from gm.result import BLUNT, Check, Diagnosis, Result
+from gm.result import BLUNT, Check, Diagnosis, Difference, Result
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.verdict import Verdict
+
+_OF_A_PLACE = ("where", "step", "phase", "source", "expected_where", "expected_source", "variation")
 
 
 def check_case_forms(
@@ -97,6 +101,8 @@ class _Forms:
         try:
             if not engine.is_built_in:
                 library_versions((), engine.form.libraries, None)
+            if engine.splits:
+                return self._with_itself(engine, verdict, precision)
             if name not in self._runs:
                 self._runs = {name: self._runs_of(engine)}
             return self._judged(self._runs[name], verdict)
@@ -162,6 +168,40 @@ class _Forms:
         while self._ranks:
             self._ranks.popitem()[1].close()
 
+    def _with_itself(self, engine: Engine, eager: Verdict, precision: Precision) -> Result:
+        runner, flags = self.check.runner, Flags.of(precision)
+        with prepared(self._fresh, Conditions(flags), runner.device) as (model, inputs):
+            found = check_itself(engine.form.name, model, inputs, runner.device, flags)
+        diagnosis = found.diagnosis if found.diagnosis.cause or self.in_full else None
+        checks: tuple[Check, ...] = ("output", "reference")
+        return self._of_form(engine, eager, diagnosis, found.differences, checks, found.sees).warned(*found.caveats)
+
+    def _of_form(
+        self,
+        engine: Engine,
+        eager: Verdict,
+        diagnosis: Diagnosis | None,
+        differences: Sequence[Difference],
+        checks: tuple[Check, ...],
+        sees: float | None,
+    ) -> Result:
+        runner, cause = self.check.runner, diagnosis.cause if diagnosis else None
+        result = eager.result(exact=False, context=detect_context(runner.device))
+        return msgspec.structs.replace(
+            result,
+            form=engine.form.name,
+            status="fail" if cause else "pass",
+            cause=cause,
+            diagnosis=diagnosis,
+            differences=tuple(differences),
+            checks=checks,
+            sees=None if cause else sees or None,
+            weights=runner.parts.short_precision(),
+            environment=(*result.environment, *_versions(engine)) if cause == "form" else (),
+            warnings=(),
+            **{field: getattr(diagnosis, field, None) for field in _OF_A_PLACE},
+        )
+
     def _judged(self, form: FormRuns, eager: Verdict) -> Result:
         check, engine = self.check, form.engine
         assert eager.expectation is not None
@@ -171,28 +211,13 @@ class _Forms:
         if found.failed or self.in_full:
             diagnosis = diagnose_form(form, found, eager.outputs, runs_again=check.policy.diagnose)
         shown = [each for each in found.differences if (found.failed and each.failed) or engine.form.budget]
-        result = eager.result(exact=False, context=detect_context(check.runner.device))
         outcomes: dict[Check, Outcome] = {"output": "failed" if found.failed else "passed"}
         if verdict.obstacle and "blunt" not in check.runner.options.allow:
             outcomes["reference"] = "unavailable"
         if (decision := decide(outcomes)) == "inconclusive":
             diagnosis = Diagnosis(cause=decision, summary=form_without_copy(verdict.obstacle or ""))
-        return msgspec.structs.replace(
-            result,
-            form=engine.form.name,
-            status="pass" if decision == "pass" else "fail",
-            cause="form" if decision == "fail" else "inconclusive" if decision == "inconclusive" else None,
-            where=diagnosis.where if diagnosis else None,
-            diagnosis=diagnosis,
-            step=diagnosis.step if diagnosis else None,
-            phase=diagnosis.phase if diagnosis else None,
-            differences=tuple(shown),
-            checks=verdict.checks,
-            sees=(verdict.sees or None) if decision == "pass" else None,
-            weights=form.eager.weights,
-            environment=(*result.environment, *_versions(engine)) if found.failed else (),
-            warnings=(),
-        ).warned(*self._warnings(engine, verdict, passed=decision == "pass"))
+        result = self._of_form(engine, eager, diagnosis, shown, verdict.checks, verdict.sees)
+        return result.warned(*self._warnings(engine, verdict, passed=decision == "pass"))
 
     def _warnings(self, engine: Engine, verdict: FormVerdict, *, passed: bool) -> list[str]:
         warnings, device = list(verdict.caveats), self.check.runner.device

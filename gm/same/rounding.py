@@ -1,0 +1,234 @@
+"""The second test: in their own dtypes, `actual` is about as near to the exact result as `expected` is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gm.compare.bounds import Calibration
+from gm.compare.comparators.base import tensors_of
+from gm.compare.differences import at_site
+from gm.compare.kernel import clipped, errors
+from gm.compare.outputs import Output, Outputs
+from gm.judge.errors import FEW, error_at_most, error_of, fetched, is_judged, largest
+from gm.judge.steps import ZERO_GRADIENT
+from gm.limits import FLOAT32_UNIT, HIDDEN_FLOAT32, MODULE, SIDE_FLOAT32, SIDE_GAIN, TensorRule
+from gm.measure.trials import Trial, limit_from
+from gm.result import UNBOUNDED, Difference
+from gm.run.nudge import LAST_BIT
+from gm.same.gradients import largest_gradient
+from gm.same.pair import Pair
+from gm.same.side import Side
+from gm.schema import Limit, RelativeError
+from gm.tensors.kinds import comparable, is_inexact, widened
+from gm.tensors.moments import MASK
+
+_NONE = RelativeError(0.0, 0.0)
+_BY_POSITION = ("elementwise", "masked")
+_ROUNDINGS = 2  # of each weight and input: they move a result about as far as rounding all that is computed of them
+_MANY = 4 * FEW  # elements: one sample of the error of fewer can be far too small
+
+
+@dataclass
+class Rounding:
+    """One side's real result, held to an exact one. All results are laid out by the pair."""
+
+    pair: Pair
+    side: Side
+    real: Outputs
+    exact: Outputs
+    trusted: tuple[Outputs, Outputs] | None  # the other side's real result and its exact one, if that sets the limit
+    is_reversed: bool = False  # it is `expected` that is held to `actual`
+    sees: float = field(default=0.0, init=False)
+
+    def differences(self) -> list[Difference]:
+        found = []
+        for output in self.real:
+            if not output.tolerance and (exact := self.exact.by_path.get(output.path)):
+                found += at_site(output.site, (each for each in self._of(output, exact) if each.failed))
+        return sorted(found, key=lambda each: (each.site.order, -each.ratio))
+
+    def _of(self, output: Output, exact: Output) -> Iterator[Difference]:
+        own, wide = tensor_of(output, exact), tensors_of(exact.fields).get("")
+        if own is None or wide is None or not is_inexact(wide):
+            yield from self._by_comparator(output, exact)
+            return
+        error, trusted = self._error(output, exact), self._error_at(output.path, self.trusted)
+        found = self._beyond(output.path, own, wide, error, trusted)
+        if found and self._needs_noise(wide):
+            trusted = largest([trusted, self._noise(output.path)])
+            found = self._beyond(output.path, own, wide, error, trusted)
+        if not self._is_zero(exact):
+            unit = self.side.unit
+            by_gain = SIDE_GAIN.limit(trusted.rms, unit) if unit > FLOAT32_UNIT else UNBOUNDED
+            self.sees = max(self.sees, min(by_gain, self._rule.limit(trusted, unit).rms))
+        yield from filter(None, [found])
+
+    def _beyond(
+        self, path: str, own: Tensor, wide: Tensor, error: RelativeError, trusted: RelativeError
+    ) -> Difference | None:
+        unit, limit = self.side.unit, self._rule.limit(trusted, self.side.unit)
+        beside = f", where {_percent(trusted.rms)} is to be expected" * bool(trusted.rms)
+        if count := _not_finite_alike(own, wide):
+            found = UNBOUNDED, 1.0, f"{count:,} of {own.numel():,} are NaN, infinite or masked on one side alone"
+        elif error.rms > limit.rms:
+            found = error.rms, limit.rms, f"is off by {_percent(error.rms)} of its size{beside}"
+        elif error.worst > limit.worst:
+            at = [
+                int(each)
+                for each in (errors(own, wide).nan_to_num(0, 0) == errors(own, wide).nan_to_num(0, 0).max()).nonzero()[
+                    0
+                ]
+            ]
+            found = error.worst, limit.worst, f"the element at {at} is off by {_percent(error.worst)}"
+        elif unit > FLOAT32_UNIT and error.rms > (most := SIDE_GAIN.limit(trusted.rms, unit)) and wide.numel() >= _MANY:
+            gain = _gain(own, wide)
+            found = (
+                abs(gain),
+                most,
+                f"is {_percent(abs(gain))} {'larger' if (gain > 0) != self.is_reversed else 'smaller'} overall",
+            )
+            if not most < abs(gain) <= 2 * error.rms:
+                return None
+        else:
+            return None
+        ratio = clipped(found[0] / found[1])
+        return Difference(
+            path=path, kind="distance", ratio=ratio, detail=found[2], error=clipped(found[0]), limit=found[1]
+        )
+
+    @property
+    def _rule(self) -> TensorRule:
+        if self.side.unit > FLOAT32_UNIT:
+            return MODULE
+        return SIDE_FLOAT32 if self.pair.actual.sight == self.pair.expected.sight == "whole" else HIDDEN_FLOAT32
+
+    def _needs_noise(self, wide: Tensor) -> bool:
+        """Whether the other side's own error says too little."""
+        return (
+            self.trusted is None
+            or wide.numel() < _MANY
+            or self.side.unit > self.pair.expected.unit
+            or self.side.unit == FLOAT32_UNIT
+        )
+
+    def _noise(self, path: str) -> RelativeError:
+        side = self.pair.probed
+        if side is None:
+            return _NONE
+        exact = self.pair.laid_out(side, side.exact)
+        found = (self._error_at(path, (trial.outputs, exact)) for trial in self.pair.nudges)
+        return largest(found).times(_ROUNDINGS * self.side.unit / LAST_BIT)
+
+    def _error_at(self, path: str, results: tuple[Outputs, Outputs] | None) -> RelativeError:
+        real, exact = (each.by_path.get(path) for each in results) if results else (None, None)
+        return self._error(real, exact) if real and exact else _NONE
+
+    def _error(self, real: Output, exact: Output) -> RelativeError:
+        """A gradient that is zero but for rounding is measured against the largest one."""
+        own, wide = tensor_of(real, exact), tensors_of(exact.fields).get("")
+        if own is None or wide is None:
+            return _NONE
+        terms = wide.new_full((), self._largest) if self._is_zero(exact) else None
+        return fetched([error_of(own, wide, terms=terms, counted=_finite_in(own))])[0]
+
+    def _is_zero(self, exact: Output) -> bool:
+        is_gradient = exact.site.role == "gradient"
+        return (
+            is_gradient and largest_gradient(Outputs(self.exact.layout, {"": exact})) <= ZERO_GRADIENT * self._largest
+        )
+
+    @functools.cached_property
+    def _largest(self) -> float:
+        return largest_gradient(self.exact)
+
+    def _by_comparator(self, output: Output, exact: Output) -> list[Difference]:
+        """Integers, text, float8 and whatever is not compared by position."""
+        trusted = self.trusted[0].by_path.get(output.path) if self.trusted else None
+        if any(is_identical(output, each) for each in (exact, trusted) if each):
+            return []
+        precision = "fp32" if self.side.unit == FLOAT32_UNIT else "fp16" if self.side.unit < 2**-10 else "bf16"
+        is_measured = self.trusted is not None and self.side.unit <= self.pair.expected.unit
+        trials = [Trial("expected", precision != "fp32", self.trusted[0]), *self.pair.nudges] if self.trusted else []
+        limit = limit_from(exact, trials, Calibration(precision, is_measured))  # type: ignore[arg-type]
+        return exact.comparator.differences(output.path, output.fields, exact.fields, limit)
+
+
+def over_tolerance(actual: Outputs, expected: Outputs) -> list[Difference]:
+    """The outputs for which the user has set a limit, as the two sides really give them."""
+    found = []
+    for output in actual:
+        if output.tolerance and (other := expected.by_path.get(output.path)):
+            default = limit_from(other, [], Calibration("fp32", measured=False))
+            limit: Limit = other.comparator.own_limit(other.fields, default, output.tolerance)
+            own = other.comparator.differences(output.path, output.fields, other.fields, limit)
+            found += at_site(output.site, (each for each in own if each.failed))
+    return found
+
+
+def gap_between(actual: Output, expected: Output) -> RelativeError | None:
+    """None if that is no number, as for other integers or a new NaN."""
+    if is_identical(actual, expected):
+        return _NONE
+    own, other = tensor_of(actual, expected), tensors_of(expected.fields).get("")
+    if own is None or other is None or not is_inexact(other) or _not_finite_alike(own, other):
+        return None
+    if other.is_complex() or bool(other.isfinite().all() & (other.min() > MASK)):
+        return fetched([error_at_most(own, other)])[0]
+    return fetched([error_of(own, other, counted=_finite_in(own))])[0]
+
+
+def tensor_of(output: Output, like: Output) -> Tensor | None:
+    """Its one floating-point tensor, if that can be set against the other's element by element."""
+    if output.comparator.kind not in _BY_POSITION:
+        return None
+    own, other = (each.get("") for each in (output.comparator.lined_up(output.fields, like.fields), like.fields))
+    if not isinstance(own, Tensor) or not isinstance(other, Tensor) or not is_judged(own):
+        return None
+    return own if (own.shape, own.is_complex()) == (other.shape, other.is_complex()) else None
+
+
+def is_identical(first: Output, second: Output) -> bool:
+    def is_same(own: object, other: object) -> bool:
+        if not isinstance(own, Tensor) or not isinstance(other, Tensor):
+            return isinstance(own, str) and isinstance(other, str) and own == other
+        return own.dtype == other.dtype and torch.equal(comparable(own), comparable(other))
+
+    return first.fields.keys() == second.fields.keys() and all(
+        is_same(leaf, second.fields[name]) for name, leaf in first.fields.items()
+    )
+
+
+def _finite_in(tensor: Tensor) -> Tensor | None:
+    return None if tensor.is_complex() or bool(tensor.sum().isfinite()) else tensor.isfinite()
+
+
+def _not_finite_alike(own: Tensor, wide: Tensor) -> int:
+    """Errors leave out masks and what is not finite, so those have to be the same here."""
+    if own.is_complex():
+        return int((own.isfinite() != wide.isfinite()).sum())
+    if bool(own.sum().isfinite() & wide.sum().isfinite() & (wide.min() > MASK)):
+        return 0
+    first, second = widened(own), widened(wide)
+    largest_held = torch.finfo(own.dtype).max
+    is_near = (first == second) | (
+        (first - second).abs() <= second.abs() * 4 * torch.finfo(own.dtype).eps + second.abs() * 1e-3
+    )
+    is_beyond = (first.abs() >= largest_held) & (second.abs() >= largest_held) & (first.sign() == second.sign())
+    is_plain = first.isfinite() & second.isfinite() & (second > MASK)
+    return int((~(is_plain | is_near | is_beyond | (first.isnan() & second.isnan()))).sum())
+
+
+def _gain(own: Tensor, exact: Tensor) -> float:
+    wide = widened(exact).flatten()
+    counted = wide.isfinite() & (wide.real > MASK)
+    wide, error = wide[counted], (widened(own).flatten() - wide)[counted]
+    return float((error @ wide.conj()).real / wide.abs().square().sum())
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share >= 1e-4 and share < 1 else f"{share:.2g}"
