@@ -1,11 +1,12 @@
 """What recording, a check and a deep check cost on real models, in plain runs of the model and without start-up.
 
-    python -m benchmarks.cost [NAME ...] [--device cuda] [--random-weights] [--passes]
+    python -m benchmarks.cost [NAME ...] [--device cuda] [--random-weights] [--passes | --floors]
 
 A name may end in a length, as in `decode:25` or `perceptron:500`. Each job gets a process of its own.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
 import multiprocessing
@@ -15,8 +16,11 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gm.cases.declare import Case
 from gm.config import Project
@@ -34,6 +38,7 @@ from gm.workflows.request import Decision, Policy, Request
 from . import cost_jobs
 
 PLAIN_RUNS = 3  # after one to warm up
+QUERIES = 1_024  # in one block of attention
 
 
 def timed(device, function, *args):
@@ -91,6 +96,43 @@ def print_passes(device, plain):
     Runner._pass = printing
 
 
+class Forwarding(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **(kwargs or {}))
+
+
+def attention_in_blocks(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """A GPU has no fused attention in float64, and the scores of 32,768 tokens would take 137 GB."""
+    if not is_causal or query.size(-2) <= QUERIES:
+        return scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    blocks = []
+    for start in range(0, query.size(-2), QUERIES):
+        end = min(start + QUERIES, query.size(-2))
+        mask = query.new_ones(end - start, end, dtype=torch.bool).tril(start)
+        seen = query[..., start:end, :], key[..., :end, :], value[..., :end, :]
+        blocks.append(scaled_dot_product_attention(*seen, mask, dropout_p, **options))
+    return torch.cat(blocks, -2)
+
+
+def print_floors(name, job, device, plain):
+    """What one pass costs with none of gm's own work. This leaves the model in float64."""
+
+    def report(floor, job, mode=contextlib.nullcontext):
+        with mode():
+            seconds = plain_seconds(job, device)
+        print(f"{name}: {floor} takes {seconds / plain:.1f} plain runs ({seconds:.3g} s)", flush=True)
+
+    report("dispatch", job, Forwarding)
+    for module in ModelParts.of(job.model).roots.values():
+        module.double()
+    torch.set_default_dtype(torch.float64)
+    inputs = {path: each.double() if each.is_floating_point() else each for path, each in job.inputs.items()}
+    job = job._replace(inputs=inputs, precision="fp32")  # no autocast
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attention_in_blocks):
+        report("float64", job)
+        report("float64 with dispatch", job, Forwarding)
+
+
 def peak_megabytes(device):
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return (torch.cuda.max_memory_allocated() if device.type == "cuda" else on_host) / 1e6
@@ -109,6 +151,9 @@ def measure(name, options):
     if options.passes:
         print_passes(device, plain)
     print(f"{name}: a plain run takes {plain:.3g} s and {peak_megabytes(device):,.0f} MB", flush=True)
+    if options.floors:
+        print_floors(name, job, device, plain)
+        return
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, ".dvc").mkdir()
         for step in (record, check, deep_check):
@@ -124,6 +169,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--random-weights", action="store_true", help="the same architectures, with no download")
     parser.add_argument("--passes", action="store_true", help="also print the cost of each pass")
+    parser.add_argument("--floors", action="store_true", help="instead, time float64 and dispatch without gm")
     options = parser.parse_args()
     for name in options.names or cost_jobs.ANYWHERE + cost_jobs.ON_A_GPU * (options.device != "cpu"):
         process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, options))
