@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from gm.errors import GmError, Mismatch, UsageError
 from gm.key import Key
 from gm.report.advice import about_own_values
 from gm.report.text import evidence, message, printable
-from gm.result import Diagnosis, Difference, Experiment, Result
+from gm.result import TOO_BLUNT, Diagnosis, Difference, Experiment, Result
 from gm.schema import Cause, Phase, Tolerance
 from gm.tensors.tree import Tree, flatten
 
@@ -85,6 +86,11 @@ def assert_same(
     report = Report(found.diagnosis, found.differences, sees=found.sees)
     if report.cause:
         raise Mismatch(f"actual differs from expected: {report}", report=report)
+    if (report.sees or 0) > TOO_BLUNT:
+        warnings.warn(
+            f"Only 16-bit results were checked, so a change of {report.sees:.1%} could pass. Compare in float32 too.",
+            stacklevel=2,
+        )
     return report
 
 

@@ -20,6 +20,7 @@ Unchecked = Literal["no case", "no check", "skipped"]  # why a golden that could
 ExperimentKind = Literal["run", "fingerprint", "repeat", "switch"]
 Check = Literal["output", "reference", "operators"]
 BLUNT = 1e-3  # a check is blunt if a whole row, column or channel could change by this share and pass
+TOO_BLUNT = 0.01  # a check that passes a change of this share is not recorded
 UNBOUNDED = 1e300  # stands for an infinite error or ratio, which JSON cannot hold
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import msgspec
@@ -27,13 +27,14 @@ from gm.same.explain import Finding, explain, with_places
 from gm.same.handing import Given
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
-from gm.same.places import first_unvouched, roots_of
+from gm.same.places import ancestors, first_unvouched, roots_of
 from gm.same.side import started
-from gm.same.structure import require_values
+from gm.same.structure import Unlike, require_values
 from gm.tensors.kinds import has_memory, is_inexact, widened
 from gm.tensors.moments import MASK
 
 _NOISE = 1e-9  # of a tensor's size: far more than float64 gives, where both passes have the same weights
+_DIFFERS = 1e3  # noises: about the limit of a result
 
 _Moment = tuple[str, bool, int]  # a module, whether it is left, and the number of its call
 
@@ -68,6 +69,9 @@ def _compared(split: Split, given: Given, parts: ModelParts, flags: Flags) -> Fi
         if found.failure == "function":
             words = f"The model gives other results {split.words}, also with rounding taken out."
             finding = Finding(_placed(Diagnosis(cause="form", summary=words), found, split.cursor), found.differences)
+        elif isinstance(found.failure, Unlike) and found.failure.cause == "structure":
+            words = f"The model returns {found.failure.where} in another shape {split.words}."
+            finding = Finding(Diagnosis(cause="form", where=found.failure.where, summary=words), [])
         else:
             finding = explain(found)
     if (cause := finding.diagnosis.cause) is None:
@@ -85,8 +89,13 @@ def _placed(diagnosis: Diagnosis, found: Judgement, cursor: Cursor) -> Diagnosis
     with contextlib.suppress(Unavailable):
         theirs.float64.again([whole])
         own.float64.again([flow, pieces])
-    ratios = [pieces.ratios.get(at, math.inf) for at in range(len(flow.nodes))]
-    place = first_unvouched(flow.nodes, ratios, roots_of(flow, found.differences), is_measured=True)
+    # A later piece must not vouch for an earlier one: a window may have moved past what was wrong.
+    roots = roots_of(flow, found.differences)
+    reached = set(ancestors(flow.nodes, roots))
+    lasts = (max(reached.intersection(each), default=None) for each in pieces.measured.values())
+    roots = [at for at in lasts if at is not None and pieces.ratios[at] > _DIFFERS][:1] or roots
+    nodes = flow.nodes[: max(roots, default=-1) + 1]
+    place = first_unvouched(nodes, [pieces.ratios.get(at, math.inf) for at in range(len(nodes))], roots)
     return with_places(diagnosis, [place, None], own.runner.parts, theirs.runner.parts)
 
 
@@ -117,6 +126,7 @@ class _Pieces(_AtModules):
         self._whole, self._flow, self._cursor = whole, flow, cursor
         self._piece: Piece | None = None
         self.ratios: dict[int, float] = {}  # by node: how far it is from its part of the whole, in noises
+        self.measured: dict[int, set[int]] = defaultdict(set)  # those nodes, by piece
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if (piece := self._cursor.piece) is None:
@@ -126,9 +136,11 @@ class _Pieces(_AtModules):
         moment, tensors = self._at(crossing, value)
         for tensor, whole in zip(tensors, self._whole.kept.get(moment, ()), strict=False):
             node, part = self._flow.node_of(tensor), piece.part_of(whole, tensor.shape)
-            if node is not None and part is not None and self._flow.nodes[node].count <= tensor.numel():
-                own = widened(self.values.of(tensor)).detach().cpu()
-                if len(part.real.unique()) > 2 and part.real.min() > MASK:  # masks need not be alike
-                    error = float(((own - part).norm() / part.norm()).nan_to_num(1.0))
-                    self.ratios[node] = min(error / _NOISE, self.ratios.get(node, math.inf))
+            if node is None or part is None or not part.real.frac().any() or part.real.min() < MASK:
+                continue  # masks need not be alike
+            own = widened(self.values.of(tensor)).detach().cpu()
+            ratio = float(((own - part).norm() / part.norm()).nan_to_num(1.0)) / _NOISE
+            if ratio > _DIFFERS or self._flow.nodes[node].count <= tensor.numel():  # a slice vouches for no more
+                self.ratios[node] = min(ratio, self.ratios.get(node, math.inf))
+                self.measured[id(piece)].add(node)
         return value

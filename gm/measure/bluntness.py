@@ -10,12 +10,12 @@ from gm.compare.outputs import Output
 from gm.judge.examination import Examination
 from gm.key import Precision
 from gm.measure.refusals import is_zero, refusal
+from gm.result import TOO_BLUNT
 from gm.run.float64 import Float64
 from gm.run.scores import is_discrete
 from gm.schema import Limit
 from gm.tensors.kinds import comparable, is_inexact
 
-TOO_BLUNT = 0.01  # a check that passes a change of this share is not recorded
 _NO_ROUNDING = 0.05  # a kernel's limit is above this only if it is over three roundings of bfloat16 off
 
 

@@ -16,7 +16,6 @@ from gm.environment.flags import Flags
 from gm.judge.passes import COMPARED_STEPS, Passes
 from gm.key import Key, Precision
 from gm.measure.assemble import Limits
-from gm.measure.bluntness import TOO_BLUNT
 from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import refusal, require_informative
@@ -25,6 +24,7 @@ from gm.measure.step_limits import first_wider, pooled
 from gm.measure.trials import Trial
 from gm.measure.watch import Watch
 from gm.names import output_name
+from gm.result import TOO_BLUNT
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions
 from gm.run.steps.progress import FirstSteps

@@ -7,7 +7,7 @@ from typing import Literal
 
 from gm.compare.outputs import Outputs
 from gm.limits import FLOAT32_UNIT
-from gm.result import Difference
+from gm.result import TOO_BLUNT, Difference
 from gm.same.constants import Reference
 from gm.same.pair import Pair
 from gm.same.references import references_agree
@@ -47,7 +47,7 @@ def judge(pair: Pair) -> Judgement:
     trusted = None if is_blind else (theirs, pair.laid_out(expected, expected.exact))
     seen = []
     if is_blind and actual.sight != "none":
-        found, least = _rounding(pair, expected, theirs, exact[0], None, is_reversed=True)
+        found, least = _rounding(pair, expected, theirs, exact[0], None)
         if found:
             return Judgement(pair, "values", found, references)
         seen.append(least)
@@ -55,12 +55,15 @@ def judge(pair: Pair) -> Judgement:
     found, least = _rounding(pair, actual, own, pair.laid_out(actual, actual.exact) if is_own else exact[1], trusted)
     if found:
         return Judgement(pair, "rounding" if is_own else "values", found, references)
-    if unlike := other_weights(pair) or _unseen(pair):
+    if unlike := other_weights(pair) or _unseen(pair, sharply):
         return Judgement(pair, unlike, unlike.differences)
     if actual.sight != "whole" or actual.runner.reach.is_compiled:
         seen.append(least)
-    tolerances = [each.tolerance.rtol for each in own if each.tolerance]
-    sees = None if tolerances or not least else max([*seen, min(sharply, least) if sharply else 0.0])
+    sees = (
+        None
+        if any(each.tolerance for each in own) or not least
+        else max([*seen, min(sharply, least) if sharply else 0.0])
+    )
     return Judgement(pair, references=references, sees=sees and float(f"{sees:.2g}"))
 
 
@@ -70,24 +73,30 @@ def _rounding(
     real: Outputs,
     exact: Outputs,
     trusted: tuple[Outputs, Outputs] | None,
-    *,
-    is_reversed: bool = False,
 ) -> tuple[list[Difference], float]:
     """A decision that rounding has tipped is no fault, if all else follows from it."""
-    rounding = Rounding(pair, side, real, exact, trusted, is_reversed)
+    rounding = Rounding(pair, side, real, exact, trusted)
     found = rounding.differences()
     if found and (tipped := side.after_its_ties()):
-        rounding = Rounding(pair, side, real, pair.laid_out(side, tipped), trusted, is_reversed)
+        rounding = Rounding(pair, side, real, pair.laid_out(side, tipped), trusted)
         found = rounding.differences()
     return found, rounding.sees
 
 
-def _unseen(pair: Pair) -> Unlike | None:
-    """16-bit results alone would let a fault of half a percent pass."""
-    for side in (pair.actual, pair.expected):
-        if side.obstacle and side.unit > FLOAT32_UNIT and not all(each.tolerance for each in pair.actual.real):
-            advice = "Compare float32 copies, or give a `tolerance`."
-            return Unlike(
-                "inconclusive", side.name, f"`{side.name}` cannot run in float64: {side.obstacle}. {advice}", []
-            )
+def _unseen(pair: Pair, sharply: float | None) -> Unlike | None:
+    """Why agreeing shows too little. 16-bit results alone would let a fault of half a percent pass."""
+    sides = pair.actual, pair.expected
+    if all(each.tolerance for each in pair.actual.real):
+        return None
+    for side in (each for each in sides if each.obstacle and each.unit > FLOAT32_UNIT):
+        summary = (
+            f"`{side.name}` cannot run in float64: {side.obstacle}. Compare float32 copies, or give a `tolerance`."
+        )
+        return Unlike("inconclusive", side.name, summary, [])
+    if sharply and sharply > TOO_BLUNT and all(side.sight == "whole" for side in sides):
+        summary = (
+            "The sides differ, but the last bits of weights and inputs move the result as far, so a change of 1% could "
+            "pass. Compare fewer steps or a smaller part, or give a `tolerance`."
+        )
+        return Unlike("inconclusive", "output", summary, [])
     return None

@@ -28,6 +28,8 @@ from gm.tensors.moments import gaps
 
 _LEAST_NOISE = 1e-9  # of the averages: what float32's last bits do to those of 10,000 elements
 _JUMP = 4  # noises: a folded norm, whose weights are rounded three times, reaches 2
+_SCALED = 1e-6  # of the averages: some last bits of float32
+_AHEAD = 8  # operators: a block adds its input to its result within so many of its last product
 _NEIGHBOURS = 64  # by RMS: a tensor that is further off than so many others has no counterpart
 
 
@@ -46,7 +48,7 @@ def parting(references: Sequence[Reference], differences: Sequence[Difference]) 
         roots = roots_of(flow, differences)
         if reference is not references[0] and len(roots) < len(differences) and differences[0].site.is_backward:
             roots = [at for at in flow.gradient_nodes.values() if ratios[at] > _JUMP]
-        found.append(first_unvouched(flow.nodes, ratios, roots))
+        found.append(first_unvouched(flow.nodes, ratios, roots, others=other.nodes))
     return found
 
 
@@ -61,38 +63,41 @@ def losing(references: Sequence[Reference], differences: Sequence[Difference]) -
         for error, gap, partner in zip(errors[0], apart, partners, strict=True)
     ]
     roots = roots_of(flows[0], differences)
-    levels, reached = _levels(nodes, ratios), _ancestors(nodes, roots)
+    levels, reached = _levels(nodes, ratios), ancestors(nodes, roots)
     cut = _cut([levels[at] for at in reached], MODULE.rms.margin)
     unvouched = [at for at in reached if levels[at] > cut] or roots
     if not unvouched:
         return [None, None]
     shown = next((at for at in unvouched if ratios[at] < math.inf), unvouched[-1])
-    before = set(unvouched).intersection(_ancestors(nodes, [shown]))
+    before = set(unvouched).intersection(ancestors(nodes, [shown]))
     at = min((at for at in before if nodes[at].operator and errors[0][at] >= errors[0][shown] / 2), default=shown)
     theirs = Place(flows[1].nodes[partners[shown]], None) if ratios[shown] < math.inf else None
     return [Place(nodes[at], _agreed(nodes, ratios, cut, at)), theirs]
 
 
 def first_unvouched(
-    nodes: Sequence[Node], ratios: Sequence[float], roots: Sequence[int], *, is_measured: bool = False
+    nodes: Sequence[Node], ratios: Sequence[float], roots: Sequence[int], others: Sequence[Node] | None = None
 ) -> Place | None:
     """`ratios` say how far each node is from the other side, in noises. `roots` are the results that differ.
 
-    With `is_measured`, a ratio is of the very tensor that the node should be, so one that is large is itself the place.
+    Without `others`, a ratio is of the very tensor that the node should be, so one that is large is itself the place.
     """
-    levels, reached = _levels(nodes, ratios), _ancestors(nodes, roots)
+    levels, reached = _levels(nodes, ratios), ancestors(nodes, roots)
     cut = _cut([levels[at] for at in reached], _JUMP)
     unvouched = [at for at in reached if levels[at] > cut and nodes[at].operator and nodes[at].moments]
     if not unvouched:
         last = next((at for at in reversed(reached) if nodes[at].operator), None)
         return None if last is None else Place(nodes[last], None, True)
     telling = [at for at in unvouched if _is_telling(nodes[at])]
-    if is_measured and (measured := [at for at in unvouched if ratios[at] < math.inf]):
-        before = set(_ancestors(nodes, measured[:1]))
+    if others is None and (measured := [at for at in unvouched if ratios[at] < math.inf]):
+        before = set(ancestors(nodes, measured[:1]))
         at = next((at for at in telling if at in before and nodes[at].module == nodes[measured[0]].module), measured[0])
     else:
         at = next(itertools.chain((at for at in telling if nodes[at].varies), telling, unvouched))
-        tables = _ancestors(nodes, [parent for parent in nodes[at].parents if not nodes[parent].varies])
+        read = (parent for each in unvouched[:_AHEAD] for parent in nodes[each].parents if parent < at)
+        scaled = (each for each in read if ratios[each] > cut and _is_scaled(nodes[each], others or ()))
+        at = min(scaled, default=at)  # a norm has undone its fault, and so vouched for it
+        tables = ancestors(nodes, [parent for parent in nodes[at].parents if not nodes[parent].varies])
         at = min(set(tables).intersection(telling), default=at)
     return Place(nodes[at], _agreed(nodes, ratios, cut, at))
 
@@ -190,7 +195,7 @@ def _cut(levels: Iterable[float], healthy: float) -> float:
     return max(itertools.pairwise(steps), key=lambda pair: pair[1] / pair[0])[0]
 
 
-def _ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
+def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
     """With the roots, in the order of the pass."""
     found = set(roots)
     for at in reversed(range(max(found, default=-1) + 1)):
@@ -200,7 +205,7 @@ def _ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
 
 
 def _agreed(nodes: Sequence[Node], ratios: Sequence[float], cut: float, at: int) -> Node | None:
-    earlier = _ancestors(nodes, [at])[:-1] if nodes[at].varies else range(at)
+    earlier = ancestors(nodes, [at])[:-1] if nodes[at].varies else range(at)
     return next(
         (
             nodes[each]
@@ -209,6 +214,15 @@ def _agreed(nodes: Sequence[Node], ratios: Sequence[float], cut: float, at: int)
         ),
         None,
     )
+
+
+def _is_scaled(node: Node, others: Sequence[Node]) -> bool:
+    """Whether the other side has its values times some factor."""
+    if node.moments is None or not (node.varies and node.operator and node.moments.is_telling):
+        return False
+    alike = (each.moments.averages for each in others if each.moments and each.count == node.count)
+    own = node.moments.averages / node.moments.averages[0]
+    return any(each[0] and gaps(own, each / each[0]) < _SCALED for each in alike)
 
 
 def _is_telling(node: Node) -> bool:

@@ -33,6 +33,7 @@ from gm.tensors.kinds import comparable, is_inexact, widened
 
 _CLOSE = FINE.floor(FLOAT32_UNIT)  # no measured limit is tighter, so results that are this close need none
 _ROUGH = 2.0**-10  # a nudge that tips the roundings of TF32 and many of bfloat16, and whose square is below `_CLOSE`
+_COARSE = 2.0**-6  # for a kernel that takes 16 bits: values that have no more must move by a step of theirs
 _SAMPLED = 1_021  # elements, for a median
 _TRIES = 6  # each tips a tied decision every other time
 
@@ -66,11 +67,8 @@ class _Judge:
 
     def agreement(self, actual: Reference, expected: Reference) -> Agreement:
         found = list(self._differences(actual.outputs, expected.outputs))
-        seen = [least_failing(self._own[path], limit, ignore_faint=True) for path, limit in self._limits.items()]
-        beside = [self._own[path].is_beside for path in self._limits]
-        sees = max(
-            [2 * _CLOSE, *(each for each, is_beside in zip(seen, beside, strict=True) if each < 1 or not is_beside)]
-        )
+        limits = ((self._own[path], limit) for path, limit in self._limits.items() if not self._own[path].is_beside)
+        sees = max([2 * _CLOSE, *(least_failing(*each, ignore_faint=True) for each in limits)])
         return Agreement(sorted(found, key=lambda each: (each.site.order, -each.ratio)), actual, expected, sees)
 
     def is_a_tie(self, failed: Agreement) -> bool:
@@ -127,7 +125,8 @@ class _Judge:
         """The rounding of kernels that gm cannot see: what is left of a nudge one way and the same nudge back."""
         found = []
         for side in (each for each in (self._pair.actual, self._pair.expected) if each.sight == "part"):
-            passes = [side.nudged(Nudge(0, size)) for size in (_ROUGH, -_ROUGH)] + [side.exact]
+            size = _COARSE if side.float64.run().coarse else _ROUGH
+            passes = [side.nudged(Nudge(0, each)) for each in (size, -size)] + [side.exact]
             up, down, plain = (self._pair.laid_out(side, each).by_path for each in passes)
             moved = {
                 path: _plus_bend(own, up[path], down[path], plain[path])

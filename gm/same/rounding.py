@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import at_site
-from gm.compare.kernel import clipped, errors
+from gm.compare.kernel import clipped, find_worst
 from gm.compare.outputs import Output, Outputs
 from gm.judge.errors import FEW, error_at_most, error_of, fetched, is_judged, largest
 from gm.judge.steps import ZERO_GRADIENT
@@ -24,13 +25,19 @@ from gm.same.gradients import largest_gradient
 from gm.same.pair import Pair
 from gm.same.side import Side
 from gm.schema import Limit, RelativeError
-from gm.tensors.kinds import comparable, is_inexact, widened
+from gm.tensors.kinds import SIXTEEN_BITS, comparable, is_inexact, widened
 from gm.tensors.moments import MASK
 
 _NONE = RelativeError(0.0, 0.0)
 _BY_POSITION = ("elementwise", "masked")
 _ROUNDINGS = 2  # of each weight and input: they move a result about as far as rounding all that is computed of them
 _MANY = 4 * FEW  # elements: one sample of the error of fewer can be far too small
+
+
+class _Excess(NamedTuple):
+    error: float
+    limit: float
+    detail: str
 
 
 @dataclass
@@ -42,7 +49,6 @@ class Rounding:
     real: Outputs
     exact: Outputs
     trusted: tuple[Outputs, Outputs] | None  # the other side's real result and its exact one, if that sets the limit
-    is_reversed: bool = False  # it is `expected` that is held to `actual`
     sees: float = field(default=0.0, init=False)
 
     def differences(self) -> list[Difference]:
@@ -58,63 +64,64 @@ class Rounding:
             yield from self._by_comparator(output, exact)
             return
         error, trusted = self._error(output, exact), self._error_at(output.path, self.trusted)
-        found = self._beyond(output.path, own, wide, error, trusted)
-        if found and self._needs_noise(wide):
+        excess = self._beyond(own, wide, error, trusted)
+        if excess and self._needs_noise(wide):
             trusted = largest([trusted, self._noise(output.path)])
-            found = self._beyond(output.path, own, wide, error, trusted)
+            excess = self._beyond(own, wide, error, trusted)
         if not self._is_zero(exact):
-            unit = self.side.unit
-            by_gain = SIDE_GAIN.limit(trusted.rms, unit) if unit > FLOAT32_UNIT else UNBOUNDED
-            self.sees = max(self.sees, min(by_gain, self._rule.limit(trusted, unit).rms))
-        yield from filter(None, [found])
-
-    def _beyond(
-        self, path: str, own: Tensor, wide: Tensor, error: RelativeError, trusted: RelativeError
-    ) -> Difference | None:
-        unit, limit = self.side.unit, self._rule.limit(trusted, self.side.unit)
-        beside = f", where {_percent(trusted.rms)} is to be expected" * bool(trusted.rms)
-        if count := _not_finite_alike(own, wide):
-            found = UNBOUNDED, 1.0, f"{count:,} of {own.numel():,} are NaN, infinite or masked on one side alone"
-        elif error.rms > limit.rms:
-            found = error.rms, limit.rms, f"is off by {_percent(error.rms)} of its size{beside}"
-        elif error.worst > limit.worst:
-            at = [
-                int(each)
-                for each in (errors(own, wide).nan_to_num(0, 0) == errors(own, wide).nan_to_num(0, 0).max()).nonzero()[
-                    0
-                ]
-            ]
-            found = error.worst, limit.worst, f"the element at {at} is off by {_percent(error.worst)}"
-        elif unit > FLOAT32_UNIT and error.rms > (most := SIDE_GAIN.limit(trusted.rms, unit)) and wide.numel() >= _MANY:
-            gain = _gain(own, wide)
-            found = (
-                abs(gain),
-                most,
-                f"is {_percent(abs(gain))} {'larger' if (gain > 0) != self.is_reversed else 'smaller'} overall",
+            self.sees = max(self.sees, min(self._most_gain(trusted), self._rule.limit(trusted, self.unit).rms))
+        if excess:
+            size, limit, detail = excess
+            yield Difference(
+                path=output.path, kind="distance", ratio=clipped(size / limit), detail=detail, error=size, limit=limit
             )
-            if not most < abs(gain) <= 2 * error.rms:
-                return None
-        else:
-            return None
-        ratio = clipped(found[0] / found[1])
-        return Difference(
-            path=path, kind="distance", ratio=ratio, detail=found[2], error=clipped(found[0]), limit=found[1]
+
+    def _beyond(self, own: Tensor, wide: Tensor, error: RelativeError, trusted: RelativeError) -> _Excess | None:
+        limit, most_gain = self._rule.limit(trusted, self.unit), self._most_gain(trusted)
+        if count := _not_finite_alike(own, wide):
+            return _Excess(
+                UNBOUNDED, 1.0, f"{count:,} of {own.numel():,} are NaN, infinite or masked on one side alone"
+            )
+        if error.rms > limit.rms:
+            beside = f", where {_percent(trusted.rms)} is to be expected" * bool(trusted.rms)
+            return _Excess(error.rms, limit.rms, f"is off by {_percent(error.rms)} of its size{beside}")
+        if error.worst > limit.worst:
+            at = list(find_worst(own, wide, None).index)
+            return _Excess(error.worst, limit.worst, f"the element at {at} is off by {_percent(error.worst)}")
+        if (
+            error.rms > most_gain
+            and wide.numel() >= _MANY
+            and most_gain < abs(gain := _gain(own, wide)) <= 2 * error.rms
+        ):
+            way = "larger" if (gain > 0) == (self.side is self.pair.actual) else "smaller"
+            return _Excess(abs(gain), most_gain, f"is {_percent(abs(gain))} {way} overall")
+        return None
+
+    def _most_gain(self, trusted: RelativeError) -> float:
+        return SIDE_GAIN.limit(trusted.rms, self.unit) if self.unit > FLOAT32_UNIT else UNBOUNDED
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """A side that gm cannot see into may have cast a result of 16 bits to float32, as it must for NumPy."""
+        actual, expected = self.pair.actual, self.pair.expected
+        if self.side is actual:
+            return max(actual.unit, expected.unit)
+        tensors = [each for output in self.real for each in tensors_of(output.fields).values() if is_judged(each)]
+        is_short = any(
+            all(torch.equal(each.to(short).to(each.dtype), each) for each in tensors) for short in SIXTEEN_BITS
         )
+        return max(actual.unit, expected.unit) if is_short else expected.unit
 
     @property
     def _rule(self) -> TensorRule:
-        if self.side.unit > FLOAT32_UNIT:
+        if self.unit > FLOAT32_UNIT:
             return MODULE
         return SIDE_FLOAT32 if self.pair.actual.sight == self.pair.expected.sight == "whole" else HIDDEN_FLOAT32
 
     def _needs_noise(self, wide: Tensor) -> bool:
         """Whether the other side's own error says too little."""
-        return (
-            self.trusted is None
-            or wide.numel() < _MANY
-            or self.side.unit > self.pair.expected.unit
-            or self.side.unit == FLOAT32_UNIT
-        )
+        is_finer = self.pair.expected.unit < self.unit or self.unit == FLOAT32_UNIT
+        return self.trusted is None or wide.numel() < _MANY or is_finer
 
     def _noise(self, path: str) -> RelativeError:
         side = self.pair.probed
@@ -122,7 +129,7 @@ class Rounding:
             return _NONE
         exact = self.pair.laid_out(side, side.exact)
         found = (self._error_at(path, (trial.outputs, exact)) for trial in self.pair.nudges)
-        return largest(found).times(_ROUNDINGS * self.side.unit / LAST_BIT)
+        return largest(found).times(_ROUNDINGS * self.unit / LAST_BIT)
 
     def _error_at(self, path: str, results: tuple[Outputs, Outputs] | None) -> RelativeError:
         real, exact = (each.by_path.get(path) for each in results) if results else (None, None)
@@ -151,8 +158,8 @@ class Rounding:
         trusted = self.trusted[0].by_path.get(output.path) if self.trusted else None
         if any(is_identical(output, each) for each in (exact, trusted) if each):
             return []
-        precision = "fp32" if self.side.unit == FLOAT32_UNIT else "fp16" if self.side.unit < 2**-10 else "bf16"
-        is_measured = self.trusted is not None and self.side.unit <= self.pair.expected.unit
+        precision = "fp32" if self.unit == FLOAT32_UNIT else "fp16" if self.unit < 2**-10 else "bf16"
+        is_measured = self.trusted is not None and self.unit <= self.pair.expected.unit
         trials = [Trial("expected", precision != "fp32", self.trusted[0]), *self.pair.nudges] if self.trusted else []
         limit = limit_from(exact, trials, Calibration(precision, is_measured))  # type: ignore[arg-type]
         return exact.comparator.differences(output.path, output.fields, exact.fields, limit)

@@ -1,3 +1,4 @@
+import inspect
 import math
 
 import pytest
@@ -83,3 +84,43 @@ def test_every_failing_output_is_listed():
 def test_one_tolerance_alone_is_refused():
     with pytest.raises(ValueError, match="both"):
         gm.assert_close(1.0, 1.0, rtol=0.1)
+
+
+def test_it_takes_every_keyword_of_torchs():
+    own, theirs = (set(inspect.signature(each).parameters) for each in (gm.assert_close, torch.testing.assert_close))
+    assert theirs <= own
+
+
+@pytest.mark.parametrize(
+    ("actual", "keyword", "fails_if"),
+    [
+        (torch.eye(2).double(), "check_dtype", True),
+        (torch.eye(2).bfloat16() * 1.01, "check_dtype", True),
+        (torch.eye(2).T, "check_stride", True),
+        (torch.eye(2).to_sparse(), "check_layout", True),
+        (torch.nn.Parameter(torch.eye(2)), "allow_subclasses", False),
+    ],
+)
+def test_a_keyword_switches_its_check(actual, keyword, fails_if):
+    gm.assert_close(actual, torch.eye(2), **{keyword: not fails_if})
+    with pytest.raises(gm.Mismatch):
+        gm.assert_close(actual, torch.eye(2), **{keyword: fails_if})
+
+
+def test_other_dtypes_still_need_close_values():
+    with pytest.raises(gm.Mismatch):
+        gm.assert_close(torch.tensor([1, 2]), torch.tensor([1.0, 2.5]), check_dtype=False)
+
+
+def test_a_message_replaces_the_text_or_is_made_of_it():
+    with pytest.raises(gm.Mismatch, match=r"^layer 3$"):
+        gm.assert_close(1.0, 2.0, msg="layer 3")
+    with pytest.raises(gm.Mismatch, match=r"^layer 3: The values are not close"):
+        gm.assert_close(1.0, 2.0, msg=lambda text: f"layer 3: {text}")
+
+
+@pytest.mark.gpu
+def test_devices_may_be_held_to_be_the_same():
+    gm.assert_close(torch.ones(2).cuda(), torch.ones(2))
+    with pytest.raises(gm.Mismatch, match="is on cuda"):
+        gm.assert_close(torch.ones(2).cuda(), torch.ones(2), check_device=True)

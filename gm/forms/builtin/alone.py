@@ -91,9 +91,10 @@ def _of_a_decoder(model: Program, inputs: Inputs) -> set[str]:
 
 
 def _name_of(model: Program, path: str) -> str:
-    if not path.isdecimal():
+    function = getattr(model, "forward", model)
+    if not path.isdecimal() or inspect.isbuiltin(function):
         return path.rpartition(".")[2]
-    names = list(inspect.signature(getattr(model, "forward", model)).parameters)
+    names = list(inspect.signature(function).parameters)
     return names[int(path)] if int(path) < len(names) else path
 
 
