@@ -99,7 +99,8 @@ class Flow(Interceptor):
         result = proceed(call)
         known = tuple(at for at in parents if at is not None)
         self._unread.difference_update(known)
-        for tensor in filter(has_memory, call.results_of(result)):
+        has_statistics = "batch_norm" in operator.name and not operator.is_backward  # they may be the stored ones
+        for tensor in filter(has_memory, call.results_of(result)[: 1 if has_statistics else None]):
             if "empty" in operator.name:
                 self._blank.set(tensor, origin)
             else:
