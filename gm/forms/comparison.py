@@ -13,7 +13,7 @@ from gm.compare.differences import is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, split_tree, to_records
 from gm.compare.recorded import with_values
-from gm.forms.eager import Eager, without_gradients
+from gm.forms.eager import Eager
 from gm.forms.engine import Engine
 from gm.forms.execute import Execute, Product
 from gm.forms.localise.shards import split_axis
@@ -119,7 +119,7 @@ class FormRuns:
 
     def outputs(self, products: Sequence[Product]) -> list[Outputs]:
         gradients, inputs = self._whole_gradients(products), self.eager.inputs
-        options = self.eager.options if any(gradients) else without_gradients(self.eager.options)
+        options = self.eager.options if any(gradients) else self.eager.options.without_gradients()
         found: list[Outputs] = []
         for product, own in zip(products, gradients, strict=True):
             assert product.tree is not None

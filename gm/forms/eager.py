@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
 from gm.cases.build import seed_everything
 from gm.cases.forms import Form
-from gm.compare.rules import Rules
 from gm.environment.flags import AUTOCAST_DTYPES, STRICT
 from gm.forms.engine import Engine
 from gm.forms.execute import Mode, Product, execute
@@ -20,7 +18,6 @@ from gm.forms.source import Conditions, Source, prepared
 from gm.limits import TF32_UNIT
 from gm.run.decisions import Decisions
 from gm.run.inputs import Inputs
-from gm.run.options import Options
 from gm.run.other_values import with_other_values
 from gm.run.runner import Runner, eagerly
 from gm.schema import Golden
@@ -58,7 +55,7 @@ class Eager:
     @contextlib.contextmanager
     def runner(self, conditions: Conditions, *, gradients: bool) -> Iterator[Runner]:
         """For probes. It has torch's own draws from the same seed, as a form does."""
-        options = self.options if gradients else without_gradients(self.options)
+        options = self.options if gradients else self.options.without_gradients()
         with prepared(self.source, conditions, self.device) as (model, inputs):
             seed_everything()
             if conditions.is_second:
@@ -97,13 +94,3 @@ class Eager:
 def _fingerprints(product: Product) -> list[object]:
     leaves = (*(product.tree.leaves.values() if product.tree else ()), *(product.gradients or {}).values())
     return [leaf if isinstance(leaf, str) else fingerprint(leaf).tolist() for leaf in leaves]
-
-
-def without_gradients(options: Options) -> Options:
-    """Patterns that name only gradients go too, since one that matches nothing is an error."""
-    if not options.backward:
-        return options
-    rules = options.rules
-    compare = {pattern: each for pattern, each in rules.compare.items() if pattern.partition(".")[0] != "grad"}
-    tolerance = {pattern: each for pattern, each in rules.tolerance.items() if pattern.partition(".")[0] != "grad"}
-    return replace(options, backward=False, rules=Rules(compare, tolerance, rules.blanket))

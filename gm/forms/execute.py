@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from gm.forms.naming import parameters_of
 from gm.forms.source import Conditions, Model, Source, prepared
 from gm.forms.steps.weights import FormWeights, take
 from gm.run.blame import theirs
+from gm.run.compiler import fresh_compiler
 from gm.run.gathering import gathered
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
@@ -75,7 +75,7 @@ def execute(engine: Engine, source: Source, conditions: Conditions, device: torc
         warnings.simplefilter("always", Caveat)
         warnings.simplefilter("always", torch.jit.TracerWarning)
         model, inputs = stack.enter_context(prepared(source, conditions, device))
-        stack.enter_context(_fresh_compiler())
+        stack.enter_context(fresh_compiler())
         stack.enter_context(float32_flags(conditions.flags))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
@@ -211,15 +211,3 @@ def _gradients(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _plain(tensor: Tensor) -> Tensor:
     return dense(tensor).detach().as_subclass(Tensor).to("cpu", copy=True)
-
-
-@contextlib.contextmanager
-def _fresh_compiler() -> Iterator[None]:
-    """After a few models of one class, or with `suppress_errors`, torch.compile would silently run the eager one."""
-    dynamo: Any = sys.modules.get("torch._dynamo")
-    if dynamo is None or not hasattr(dynamo, "config"):
-        yield
-        return
-    dynamo.reset()
-    with dynamo.config.patch(suppress_errors=False):
-        yield

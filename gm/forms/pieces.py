@@ -27,6 +27,7 @@ class Piece:
     def part_of(self, whole: Tensor, shape: Sequence[int]) -> Tensor | None:
         """What a tensor of this shape stands for in one of the whole pass. None if the shapes do not tell."""
         rows, tokens = list(self.rows), list(self.tokens)
+        is_row = len(rows) == 1 and 0 < len(tokens) < self.length and (tokens[0] == 0 or tokens[-1] == self.length - 1)
         is_flat = self.batch > 1 and whole.ndim == len(shape) > 0 and self.length > 1
         if is_flat and (len(whole), shape[0]) == (self.batch * self.length, len(rows) * len(tokens)):
             whole = self.cut(whole.unflatten(0, (self.batch, self.length))).flatten(0, 1)
@@ -38,8 +39,10 @@ class Piece:
                 continue
             if rows and (extent, own) == (self.batch, len(rows)):
                 chosen, rows = rows, []
-            elif extent >= self.length and extent - own == self.length - len(tokens):  # new tokens follow a prompt
-                chosen = tokens + list(range(self.length, extent))
+            elif (extent, own) == (self.length, len(tokens)):
+                chosen = tokens
+            elif is_row and own < extent and (not rows or self.batch == 1):  # as after a stride, or with new tokens
+                chosen = list(range(own) if tokens[0] == 0 else range(extent - own, extent))
             else:
                 return None
             whole = whole.index_select(axis, torch.tensor(chosen, device=whole.device))

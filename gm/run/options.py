@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from gm.compare.rules import Rules
@@ -32,6 +32,15 @@ class Options:
     ) -> Options:
         waived = frozenset(words_among(allow, ALLOW_WORDS, "allow"))
         return cls(backward, Rules.parse(compare, tolerance), as_words(libraries), waived)
+
+    def without_gradients(self) -> Options:
+        """Patterns that name only gradients go too, since one that matches nothing is an error."""
+        if not self.backward:
+            return self
+        rules = self.rules
+        compare = {pattern: each for pattern, each in rules.compare.items() if pattern.partition(".")[0] != "grad"}
+        tolerance = {pattern: each for pattern, each in rules.tolerance.items() if pattern.partition(".")[0] != "grad"}
+        return replace(self, backward=False, rules=Rules(compare, tolerance, rules.blanket))
 
 
 def as_words(words: Words) -> tuple[str, ...]:

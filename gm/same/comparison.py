@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from gm.compare.outputs import Output
 from gm.limits import MODULE
 from gm.measure.reference import is_finite
 from gm.result import Diagnosis
@@ -70,6 +71,8 @@ def _failures(pair: Pair, *, sizes: bool) -> Iterator[tuple[Variation, Judgement
     for together, parts in variations.groups(backward=runner.options.backward, has_rows=has_rows):
         if is_compiled or not _looks_alike(pair, together):
             suspects += [each for each in parts if not _looks_alike(pair, each)] + [together] * (not is_compiled)
+    if runner.options.backward and not _looks_alike(pair, variations.NO_GRAD):
+        suspects.append(variations.NO_GRAD)
     for variation in [*suspects, *(variations.cuts(tensors) if sizes else ())]:
         varied = _varied(pair, variation)
         is_fair = varied and (is_finite(varied.expected.real) or not is_finite(pair.expected.real))
@@ -104,6 +107,8 @@ def _looks_alike(pair: Pair, variation: Variation) -> bool:
 def _is_as_near(pair: Pair, actual: Side, expected: Side) -> bool:
     own, theirs = (pair.laid_out(side, side.real).by_path for side in (actual, expected))
     before, their_before = (pair.laid_out(side, side.real).by_path for side in (pair.actual, pair.expected))
+    if not actual.runner.options.backward:
+        own, theirs, before, their_before = map(_without_gradients, (own, theirs, before, their_before))
     if own.keys() != before.keys() or theirs.keys() != their_before.keys():
         return False
     unit = max(pair.actual.unit, pair.expected.unit)
@@ -115,6 +120,10 @@ def _is_as_near(pair: Pair, actual: Side, expected: Side) -> bool:
             if gap.over(MODULE.limit(then, unit)) > 1:
                 return False
     return True
+
+
+def _without_gradients(outputs: dict[str, Output]) -> dict[str, Output]:
+    return {path: each for path, each in outputs.items() if each.site.role != "gradient"}
 
 
 def _compiled_draws(pair: Pair) -> Finding | None:

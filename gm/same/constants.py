@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from gm.compare.outputs import Outputs
 from gm.environment.memory import fits
+from gm.limits import FLOAT32_UNIT
 from gm.run.nudge import Nudge
 from gm.run.operators import Call
 from gm.run.placement import placed
@@ -27,7 +28,7 @@ from gm.run.stream import Interceptor, Proceed
 from gm.same.side import Side
 from gm.tensors.kinds import SIXTEEN_BITS, has_memory, unit_of, without_repeats
 from gm.tensors.moments import gaps, moments_of
-from gm.tensors.storages import ByStorage
+from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
 _EQUAL = 1e-8  # of their averages: float32's constants move them by less, and a fault of 1e-5 by more
@@ -61,12 +62,9 @@ class Reference:
 
 def reconciled(actual: Side, expected: Side) -> Iterator[tuple[Reference, Reference]]:
     """Ways to take out the rounding of the 16-bit tensors that only one side holds."""
-    sides = actual, expected
-    if "none" in (actual.sight, expected.sight) or not any(
-        each.dtype in SIXTEEN_BITS for s in sides for each in _held(s)
-    ):
+    if "none" in (actual.sight, expected.sight) or max(actual.unit, expected.unit) == FLOAT32_UNIT:
         return
-    own = _unshared(actual, expected), _unshared(expected, actual)
+    own = unshared(actual, expected), unshared(expected, actual)
     if not any(own):
         return
     first, second = _rounded(actual, expected, own[1]), _rounded(expected, actual, own[0])
@@ -82,11 +80,25 @@ def _held(side: Side) -> list[Tensor]:
     return [each for each in tensors if each.is_floating_point() and has_memory(each) and each.numel()]
 
 
-def _unshared(side: Side, other: Side) -> list[Tensor]:
+def unshared(side: Side, other: Side) -> list[Tensor]:
     """Its 16-bit tensors whose values no tensor of the other side has."""
     theirs = np.array([moments_of(each).averages for each in _held(other)]).reshape(-1, 4)
-    short = (each for each in _held(side) if each.dtype in SIXTEEN_BITS)
+    side.float64.again([found := _Constants(_held(side))])
+    short = (each for each in (*_held(side), *found.others.values()) if each.dtype in SIXTEEN_BITS)
     return [each for each in short if gaps(moments_of(each).averages, theirs).min(initial=1) > _EQUAL]
+
+
+class _Constants(Interceptor):
+    """Finds the 16-bit tensors that a pass reads without a twin and that the model does not hold, as from a cache."""
+
+    def __init__(self, held: Sequence[Tensor]) -> None:
+        self._held, self.others = {storage_of(each).data_ptr() for each in held}, dict[int, Tensor]()
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        for tensor in (each for each in call.tensors() if each.dtype in SIXTEEN_BITS and has_memory(each)):
+            if tensor.numel() and storage_of(tensor).data_ptr() not in self._held and call.operator.kind != "view":
+                self.others[tensor.data_ptr()] = tensor
+        return proceed(call)
 
 
 def _rounded(side: Side, other: Side, short: Sequence[Tensor]) -> Reference:

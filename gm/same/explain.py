@@ -11,14 +11,16 @@ import msgspec
 
 from gm.diagnosis.accuracy import finding_of
 from gm.judge.operators import unsound_operators
-from gm.limits import FLOAT32_UNIT
+from gm.limits import FLOAT32_UNIT, TAPPED
 from gm.result import Diagnosis, Difference
 from gm.run.blame import Unavailable
 from gm.run.model_parts import ModelParts
 from gm.run.trace.flow import HIDDEN
+from gm.same.constants import unshared
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
 from gm.same.places import Place, losing, parting
+from gm.same.rounding import gap_between
 from gm.same.side import Side
 from gm.same.structure import Unlike
 from gm.schema import Cause
@@ -88,12 +90,27 @@ def _of_values(found: Judgement, places: Sequence[Place | None]) -> tuple[Cause,
         return "weights", f"They first differ where `actual` reads {name}, whose values `expected` does not have."
     if found.failure == "function":
         kernel = " The first to differ is a kernel that is no operator." * bool(own and own.node.operator == HIDDEN)
-        return "model", f"With rounding taken out, they compute different things.{kernel}"
+        return "model", f"With rounding taken out, they compute different things.{kernel}{_of_16_bits(found)}"
     blind = next((side for side in (pair.actual, pair.expected) if side.sight == "none"), None)
     hints = [f"gm cannot look into `{blind.name}`, so it names no place." if blind else ""]
     if pair.probed and pair.probed.float64.run().decisions.can_move_values and pair.actual.unit > FLOAT32_UNIT:
         hints.append("Rounding may have tipped a decision, such as a top-k. A comparison in float32 would tell.")
     return "model", " ".join(["They differ by more than rounding in their dtypes explains.", *filter(None, hints)])
+
+
+def _of_16_bits(found: Judgement) -> str:
+    """A hint, if the real results are as near as rounding allows and a side stores values that only it has rounded."""
+    pair = found.pair
+    own, theirs = (pair.laid_out(side, side.real).by_path for side in (pair.actual, pair.expected))
+    unit, path = max(pair.actual.unit, pair.expected.unit), found.differences[0].path
+    gap = gap_between(own[path], theirs[path]) if path in own and path in theirs else None
+    if unit == FLOAT32_UNIT or gap is None or not 0 < gap.rms < TAPPED.floor(unit):
+        return ""
+    for side, other in ((pair.actual, pair.expected), (pair.expected, pair.actual)):
+        alone = set(map(id, unshared(side, other)))
+        if name := next((name for name, each in side.runner.parts.state().items() if id(each) in alone), None):
+            return f" If {name} or another 16-bit tensor was merged from others and rounded, compare float32 copies."
+    return ""
 
 
 def _other_weight(side: Side, place: Place, other: Side, their_place: Place) -> str | None:

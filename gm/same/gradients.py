@@ -49,6 +49,11 @@ class Pairing:
         for is_transposed in (False, True):
             self._match_whole(mine, theirs, other, is_transposed)
         self._pool: tuple[list[str], list[str], Tensor] | None = None
+        even = {each.numel() for each in theirs.values() if _is_even(each)}
+        # Whole gradients that agree only once they are sorted, with nothing in the weights to justify that.
+        self.reordered = _not_zero(
+            own, (path for path, each in mine.items() if _is_even(each) and each.numel() in even)
+        )
         self._match_elements(mine, theirs, other)
         self.only_own, self.only_theirs = _not_zero(own, mine), _not_zero(other, theirs)
         self._left_out = set(mine) | {path for match in self._matches for path in match.own[1:]}
@@ -95,16 +100,16 @@ class Pairing:
 
         found = []
         for own, their in (group for group in groups.values() if all(group)):
-            is_even = len(_some_of(mine[own[0]]).real.unique()) < min(3, mine[own[0]].numel() + 1)
-            if not is_even and min(len(own), len(their)) == 1:
+            if not _is_even(mine[own[0]]) and min(len(own), len(their)) == 1:
                 if all(are_equal(first, second) for first in own for second in their):
                     found.append(_Match(own, their, is_transposed))
-            elif not is_transposed:
-                pairs = {path: path for path in own if path in their and are_equal(path, path)}
+            else:
+                turned = (path for path in their if not is_transposed or laid[path].shape != theirs[path].shape)
+                then = {path: _values(other, path).t() if is_transposed else _values(other, path) for path in turned}
+                pairs = {p: p for p in own if p in then and mine[p].shape == laid[p].shape and are_equal(p, p)}
                 now = {path: _values(self._own, path) for path in own if path not in pairs}
-                then = {path: _values(other, path) for path in their if path not in pairs}
-                pairs |= paired(now, then, _SAME, are_equal)
-                found += [_Match([new], [old], False) for old, new in pairs.items()]
+                pairs |= paired(now, {path: each for path, each in then.items() if path not in pairs}, _SAME, are_equal)
+                found += [_Match([new], [old], is_transposed) for old, new in pairs.items()]
         for match in found:
             for side, paths in ((mine, match.own), (theirs, match.theirs)):
                 for path in paths:
@@ -139,6 +144,11 @@ def _not_zero(outputs: Outputs, paths: Iterable[str]) -> list[Output]:
     found = [outputs.by_path[path] for path in paths]
     least = ZERO_GRADIENT * largest_gradient(outputs) if found else 0.0
     return [each for each in found if not bool((_values(outputs, each.path).abs() <= least).all())]
+
+
+def _is_even(weight: Tensor) -> bool:
+    """As zeros, ones and an identity matrix are."""
+    return len(_some_of(weight).real.unique()) < min(3, weight.numel() + 1)
 
 
 def _is_paired(output: Output) -> bool:

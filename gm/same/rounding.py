@@ -31,6 +31,8 @@ from gm.tensors.moments import MASK
 _NONE = RelativeError(0.0, 0.0)
 _BY_POSITION = ("elementwise", "masked")
 _ROUNDINGS = 2  # of each weight and input: they move a result about as far as rounding all that is computed of them
+_IN_A_SLICE, _SLICE_ROOM = 4, 2  # elements at least, whose error may by luck be half of what is usual
+_ZERO_SLICE = 1e-9  # of the largest: such a slice is zero but for float64's rounding
 _MANY = 4 * FEW  # elements: one sample of the error of fewer can be far too small
 
 
@@ -63,11 +65,16 @@ class Rounding:
         if own is None or wide is None or not is_inexact(wide):
             yield from self._by_comparator(output, exact)
             return
+        theirs = self._tensors_at(output.path, self.trusted)
+        if theirs and theirs[0].shape == own.shape and not bool(theirs[0].sum().isfinite()):  # both may overflow
+            own = torch.where(own.isfinite() | theirs[0].isfinite(), own, wide.to(own.dtype))
         error, trusted = self._error(output, exact), self._error_at(output.path, self.trusted)
         excess = self._beyond(own, wide, error, trusted)
         if excess and self._needs_noise(wide):
             trusted = largest([trusted, self._noise(output.path)])
             excess = self._beyond(own, wide, error, trusted)
+        if not excess and (self.side.sight != "whole" or self.side.runner.reach.is_compiled):
+            excess = self._in_a_slice(output.path, own, wide)
         if not self._is_zero(exact):
             self.sees = max(self.sees, min(self._most_gain(trusted), self._rule.limit(trusted, self.unit).rms))
         if excess:
@@ -96,6 +103,28 @@ class Rounding:
             way = "larger" if (gain > 0) == (self.side is self.pair.actual) else "smaller"
             return _Excess(abs(gain), most_gain, f"is {_percent(abs(gain))} {way} overall")
         return None
+
+    def _in_a_slice(self, path: str, own: Tensor, wide: Tensor) -> _Excess | None:
+        """A row, column or channel may be far smaller than the others, which then hide its error."""
+        rule, sizes = self._rule.worst, _slice_norms(wide, torch.zeros_like(wide))
+        limits, errors = sizes * rule.floor(self.unit), _slice_norms(own, wide)
+        counts = sizes > _ZERO_SLICE * sizes.max() if len(sizes) else sizes.bool()
+        if (theirs := self._tensors_at(path, self.trusted)) and theirs[0].shape == own.shape:
+            limits = torch.maximum(limits, _SLICE_ROOM * rule.margin * _slice_norms(*theirs))
+        if not (counts & (errors > limits)).any():
+            return None
+        if (side := self.pair.probed) is not None:
+            exact, factor = self.pair.laid_out(side, side.exact), rule.margin * _ROUNDINGS * self.unit / LAST_BIT
+            for moved in filter(None, (self._tensors_at(path, (trial.outputs, exact)) for trial in self.pair.nudges)):
+                limits = torch.maximum(limits, factor * _slice_norms(*moved))
+        at = int((errors / limits).nan_to_num(0).mul(counts).argmax())
+        error, limit = float(errors[at] / sizes[at]), float(limits[at] / sizes[at])
+        return _Excess(error, limit, f"a row, column or channel is off by {_percent(error)} of its size")
+
+    def _tensors_at(self, path: str, results: tuple[Outputs, Outputs] | None) -> tuple[Tensor, Tensor] | None:
+        real, exact = (each.by_path.get(path) for each in results) if results else (None, None)
+        own = tensor_of(real, exact) if real and exact else None
+        return None if own is None or exact is None else (own, tensors_of(exact.fields)[""])
 
     def _most_gain(self, trusted: RelativeError) -> float:
         return SIDE_GAIN.limit(trusted.rms, self.unit) if self.unit > FLOAT32_UNIT else UNBOUNDED
@@ -208,6 +237,18 @@ def is_identical(first: Output, second: Output) -> bool:
     return first.fields.keys() == second.fields.keys() and all(
         is_same(leaf, second.fields[name]) for name, leaf in first.fields.items()
     )
+
+
+def _slice_norms(own: Tensor, wide: Tensor) -> Tensor:
+    """Of their difference in each slice of each axis that has enough elements, without masks and underflow."""
+    info, wide = torch.finfo(own.dtype), widened(wide)
+    underflow = info.tiny * (info.eps if own.dtype == torch.float16 else 1)
+    error = ((widened(own) - wide).abs() - underflow).clamp_(min=0).nan_to_num_(0, 0)
+    squares = error.masked_fill_((wide.real < MASK) | (own.real < MASK), 0).square_()
+    axes = (axis for axis, extent in enumerate(own.shape) if own.numel() >= _IN_A_SLICE * extent)
+    return torch.cat(
+        [squares.new_zeros(0), *(squares.movedim(axis, 0).reshape(own.shape[axis], -1).sum(1) for axis in axes)]
+    ).sqrt()
 
 
 def _finite_in(tensor: Tensor) -> Tensor | None:

@@ -20,6 +20,7 @@ from gm.environment.memory import fits
 from gm.errors import GmError, UsageError
 from gm.limits import FLOAT32_UNIT, TF32_UNIT
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
+from gm.run.compiler import fresh_compiler
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
 from gm.run.inputs import Inputs
@@ -28,6 +29,7 @@ from gm.run.nudge import Nudge
 from gm.run.operators import Call
 from gm.run.options import Options
 from gm.run.runner import Context, Runner
+from gm.run.settings import setting
 from gm.run.state import GlobalRandom
 from gm.run.stream import Interceptor, Proceed
 from gm.same.handing import Given, Handing, handings
@@ -106,8 +108,10 @@ class Side:
             variation = dataclasses.replace(variation, fills=False)
         runner = copy.copy(self.runner)
         runner.variation, runner.inputs, runner.upstream = variation, inputs, variation.gradient
+        if variation.no_grad:
+            runner.options, runner._needs_grad = runner.options.without_gradients(), False
         if variation.is_second:
-            runner.model = functools.partial(_second_call, runner.model, self.runner.inputs)
+            runner.model = functools.partial(_second_call, runner.model, self.runner.inputs, runner.options.backward)
         return Side(self.name, runner, self.flags)
 
     @functools.cached_property
@@ -180,30 +184,54 @@ def started(
     runner.upstream, runner.only_marked = AS_GIVEN.gradient, any(each.requires_grad for each in tensors)
     flags = flags or _without_default_tf32(Flags.current(device))
     try:
-        yield Side(name, runner, flags, _first_pass(name, runner, given, flags))
+        with fresh_compiler(resets=runner.reach.is_compiled):
+            yield Side(name, runner, flags, _first_pass(name, runner, given, flags))
     finally:
         runner.restore()
 
 
 def _first_pass(name: str, runner: _TidyRunner, given: Given, flags: Flags) -> Outputs:
+    """With the first way of handing over the inputs that the side takes.
+
+    NumPy's functions take tensors too, and then methods such as `std` are torch's. Such a side gets arrays if it can.
+    """
     model, errors = runner.model, list[tuple[Handing, Exception]]()
+    doubtful: tuple[Any, Outputs] | None = None
     for handing in handings(given, runner.parts):
         runner.model = functools.partial(_handed, model, handing.change) if handing.change else model
         try:
-            return runner.first(flags)
+            with _seen_by_numpy() as seen:
+                outputs = runner.first(flags)
+            if handing.change or runner.parts.roots or not seen:
+                return outputs
+            doubtful = runner.model, outputs
         except GmError as error:
             raise UsageError(f"`{name}` cannot be compared. {error}") from error.__cause__
         except Unavailable as error:
-            raise UsageError(
-                f"`{name}` draws random numbers, and gm cannot give it the other side's: {error}."
-            ) from error
+            problem = f"`{name}` draws random numbers, and gm cannot give it the other side's: {error}."
+            raise UsageError(problem) from error
         except Exception as error:
             if not is_theirs(error):
                 raise
             errors.append((handing, error))
+    if doubtful:
+        runner.model, outputs = doubtful
+        return outputs
     (_, first), (handing, last) = errors[0], errors[-1]
-    also = f" Given the inputs {handing.words}, it raised {brief(last)}" * (brief(first) != brief(last))
-    raise GmError(f"`{name}` raised {brief(first)}" + f"\n {also}" * bool(also)) from first
+    also = f"\n  Given the inputs {handing.words}, it raised {brief(last)}" * (brief(first) != brief(last))
+    raise GmError(f"`{name}` raised {brief(first)}{also}") from first
+
+
+@contextlib.contextmanager
+def _seen_by_numpy() -> Iterator[list[None]]:
+    seen, original = list[None](), Tensor.__array__
+
+    def as_array(*args: Any, **kwargs: Any) -> Any:
+        seen.append(None)
+        return theirs(original, *args, **kwargs)
+
+    with setting(Tensor, "__array__", as_array):
+        yield seen
 
 
 class _Leaks(Interceptor):
@@ -249,8 +277,19 @@ def _handed(model: Callable[..., Any], change: Callable[[str, Tensor], Any], /, 
     return theirs(model, *inputs.args, **inputs.kwargs)
 
 
-def _second_call(model: Callable[..., Any], first: Inputs, /, *args: Any, **kwargs: Any) -> Any:
+def _second_call(model: Callable[..., Any], first: Inputs, has_backward: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A further call before the backward pass shows what that takes from a workspace which all calls share."""
     now = Inputs(args, kwargs).tensors()
-    earlier = first.map(lambda path, tensor: tensor.detach().to(now[path], copy=True))
-    theirs(model, *earlier.args, **earlier.kwargs)
-    return theirs(model, *args, **kwargs)
+
+    def call_with_the_first() -> None:
+        own = first.map(
+            lambda path, each: each.detach().to(now[path], copy=True).requires_grad_(now[path].requires_grad)
+        )
+        own = own.map(lambda _, each: each.clone() if each.requires_grad else each)
+        theirs(model, *own.args, **own.kwargs)
+
+    call_with_the_first()
+    value = theirs(model, *args, **kwargs)
+    if has_backward:
+        call_with_the_first()
+    return value

@@ -46,11 +46,12 @@ def other_structure(pair: Pair) -> Unlike | None:
 
 
 def other_writes(pair: Pair) -> Unlike | None:
-    """`expected` may return its result in its input, as an operator that works in place does."""
+    """`expected` may return its result in its only input, as an activation that works in place does."""
     for side, other in ((pair.actual, pair.expected), (pair.expected, pair.actual)):
         for output in side.real:
             is_alone = output.site.role == "written" and output.path not in other.real.by_path
-            if is_alone and not (side is pair.expected and _is_returned(output, side.real)):
+            may_return_it = side is pair.expected and len(side.runner.inputs.tensors()) == 1
+            if is_alone and not (may_return_it and _is_returned(output, side.real)):
                 name = output.path.removesuffix(f".{SUFFIXES['written']}")
                 return Unlike(
                     "inputs", name, f"`{side.name}` changes {name} in place, and `{other.name}` does not.", []
@@ -64,10 +65,16 @@ def other_weights(pair: Pair) -> Unlike | None:
         name, more = alone[0].site.name, f" and {len(alone) - 1} more" * (len(alone) > 1)
         summary = (
             f"`{side.name}` has a gradient for {name}{more}, and `{other.name}` has none for the same values. "
-            "Look for a tensor that is frozen or detached there. To leave one out, give it `requires_grad_(False)`."
+            "Look for a frozen or detached tensor. If weights were merged, give them `requires_grad_(False)`."
         )
         found = at_site(alone[0].site, [structural(alone[0].path, f"is only in `{side.name}`")])
         return Unlike("structure", name, summary, found)
+    for name in (each.site.name for each in pair.pairing.reordered):
+        summary = (
+            f"The gradient of {name} has the values of the other side's, in another order. That weight's elements are "
+            "all alike, so gm cannot tell whether it is laid out in that order too. Give it others, as gm.seeded does."
+        )
+        return Unlike("inconclusive", name, summary, [])
     return None
 
 

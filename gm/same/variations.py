@@ -31,11 +31,12 @@ class Variation:
     upstream: Layout | None = None
     is_even: bool = False  # the upstream gradient is 1 everywhere
     fills: bool = False  # new memory holds NaN
+    no_grad: bool = False
     cut: tuple[int, int] | None = None  # axes of the first size are cut to the second
 
     @property
     def keeps_values(self) -> bool:
-        return not self.is_second and not self.is_even and self.cut is None
+        return not (self.is_second or self.is_even or self.no_grad or self.cut)
 
     def of(self, given: Inputs) -> Inputs:
         inputs = with_other_values(given) if self.is_second else given
@@ -91,6 +92,7 @@ AS_GIVEN = Variation()
 EVEN = Variation(is_even=True)
 UNEVEN = "an uneven upstream gradient"  # which every pass but the even one has
 NAN = Variation("torch.empty filled with NaN", fills=True)
+NO_GRAD = Variation("torch.no_grad()", no_grad=True)
 _SECOND = Variation("a second call with other values", is_second=True)
 _OF_INPUTS, _OF_UPSTREAM = "other strides of the inputs", "other strides of the upstream gradient"
 

@@ -134,3 +134,16 @@ def test_both_are_forms_of_a_case_and_of_its_reports(project, check):
     assert results["right"]["status"] == "pass" and results["right"]["source"] is None
     page = (project.root / "report.html").read_text()
     assert f"actual: cells.1 at {port['source']}" in page and "last agreed: cells.1" in page
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_result_with_fewer_positions_is_checked(leaks):
+    layer = gm.seeded(nn.Conv1d(4, 4, 3, stride=2, padding=1))
+
+    def model(x, attention_mask):
+        return layer((x if leaks else x * attention_mask[..., None]).mT).mT
+
+    found = check_itself(
+        "alone", model, (gm.randn(3, 8, 4), (torch.arange(8) < torch.tensor([[8], [5], [3]])).long()), CPU, STRICT
+    )
+    assert (found.diagnosis.cause, found.caveats) == ("form" if leaks else None, ())

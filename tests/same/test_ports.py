@@ -158,3 +158,10 @@ def test_a_folded_norm_passes():
     model = gm.seeded(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 3))).eval()
     folded = nn.Sequential(nn.utils.fusion.fuse_conv_bn_eval(model[0], model[1]), nn.ReLU(), model[3])
     assert gm.assert_same(folded, model, gm.randn(2, 3, 12, 12)).sees < 1e-3
+
+
+def test_a_weight_of_zeros_does_not_excuse_a_gradient_in_another_order():
+    first, second = nn.Parameter(torch.zeros(8, 8)), nn.Parameter(torch.zeros(8, 8))
+    x = gm.randn(4, 8)
+    assert gm.assert_same(lambda x: x @ first, lambda x: x @ second, x, backward=True).cause is None
+    assert failure(lambda x: x @ first.roll(1, 0), lambda x: x @ second, x, backward=True).cause == "inconclusive"

@@ -253,3 +253,84 @@ def test_an_overflow_of_16_bits_fails():
 def test_a_small_row_is_checked_beside_large_ones():
     x = gm.randn(8, 64) * torch.tensor([1e-6, *[1e3] * 7])[:, None]
     assert failure(lambda x: x * torch.tensor([1.001, *[1] * 7])[:, None], lambda x: x * 1, x).cause == "model"
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
+def test_a_numpy_side_gets_arrays_although_it_would_take_tensors():
+    def port(x):
+        return np.tanh(x / x.std(-1, keepdims=True))
+
+    x = gm.randn(8, 32)
+    assert gm.assert_same(port, lambda x: (x / x.std(-1, False, True)).tanh(), x).cause is None
+    assert failure(port, lambda x: (x / x.std(-1, True, True)).tanh(), x).cause == "model"
+
+
+def test_a_small_column_of_a_hidden_side_is_checked():
+    scales = torch.tensor([1e3, 1e-3] * 8)
+    x, wrong = gm.randn(32, 16) * scales, np.float32([1] * 15 + [1.01])
+    assert gm.assert_same(lambda x: x.numpy() * np.float32(3), lambda x: x * 3, x).cause is None
+    assert failure(lambda x: x.numpy() * 3 * wrong, lambda x: x * 3, x).cause == "model"
+
+
+def test_a_cache_that_is_returned_must_also_be_written():
+    def written(cache, new):
+        cache[2] = new
+        return cache
+
+    assert (
+        failure(lambda cache, new: written(cache.clone(), new), written, (gm.randn(4, 8), gm.randn(8))).cause
+        == "inputs"
+    )
+
+
+def test_a_workspace_that_calls_share_fails():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            Square.last = x.detach()
+            return x * x
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * Square.last * upstream
+
+    report = failure(Square.apply, torch.square, gm.randn(4, 8), backward=True)
+    assert (report.phase, report.variation) == ("backward", "a second call with other values")
+
+
+def test_the_path_without_gradients_is_checked_too():
+    report = failure(lambda x: x * (2 if x.requires_grad else 2.1), lambda x: x * 2, gm.randn(4, 8), backward=True)
+    assert report.variation == "torch.no_grad()"
+
+
+def test_sides_that_overflow_alike_agree():
+    x = gm.randn(4, 8).half() * (torch.arange(4) > 0)[:, None]
+    assert (
+        F.normalize(x.float()).isfinite().all()
+        and (x / x.float().norm(dim=1, keepdim=True).add(1e-12).half()).isnan().any()
+    )
+    side = lambda x: x / x.float().norm(dim=1, keepdim=True).add(1e-12).half()  # noqa: E731
+    assert gm.assert_same(side, side, x).cause is None
+
+
+def test_a_16_bit_table_in_a_cache_is_the_same_table():
+    def table():
+        return (100 ** -torch.arange(32.0).div(32)).bfloat16()
+
+    cached, x = functools.cache(table), gm.randn(8, 32).bfloat16()
+    assert gm.assert_same(lambda x: x * cached(), lambda x: x * table(), x).sees < 1e-3
+    assert failure(lambda x: x * cached() * 1.001, lambda x: x * table(), x).cause == "model"
+
+
+@pytest.mark.slow
+@pytest.mark.extras
+def test_compiled_code_is_checked_however_often_it_is_compiled():
+    def backend(graph, example):
+        return lambda *given: [each * (1.1 if each.shape[-1] == 15 else 1) for each in graph(*given)]
+
+    def side(x):
+        return x.tanh()
+
+    report = failure(torch.compile(side, backend=backend, dynamic=False), torch.tanh, gm.randn(6, 16), sizes=True)
+    assert (report.cause, report.variation) == ("backend", "the size 15 in place of 16")
+    assert not torch.equal(torch.compile(side, backend=backend, dynamic=False)(x := gm.randn(9, 15)), x.tanh())

@@ -26,7 +26,7 @@ _NO_BATCH = (
     "The form `alone` needs inputs whose first axis is a batch, with two rows or with padding that an "
     "`attention_mask` marks."
 )
-_NO_ROWS = "The form `alone` found no result with a part for each row. Return the scores, and not only their mean."
+_NO_ROWS = "The form `alone` found no result with a part for each row. Return one whose axes include the batch."
 
 
 def splits(model: Program, given: object) -> Iterator[Split]:

@@ -15,6 +15,7 @@ from gm.forms.builtin.wrapping import in_place, yields
 from gm.forms.copying import copy_of
 from gm.forms.engine import Caveat, Engine
 from gm.forms.source import Model
+from gm.run.compiler import graphs_compiled
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 
@@ -29,10 +30,10 @@ def convert(model: Model, inputs: object) -> Model:
     if rnn:
         warnings.warn(_RNN, Caveat, stacklevel=1)
     compiled = in_place(model, _compiled) if yields(model) else _compiled(model)
-    before = _graphs()
+    before = graphs_compiled()
 
     def require_graph() -> None:
-        if _graphs() == before:
+        if graphs_compiled() == before:
             raise UsageError(
                 "torch.compile compiled nothing, so the eager model ran. Unset TORCHDYNAMO_DISABLE and "
                 "TORCH_COMPILE_DISABLE, or run with TORCH_LOGS=graph_breaks to see what it skipped."
@@ -55,16 +56,10 @@ def _stops_at_rnn(model: Model, inputs: object) -> bool:
     """Whether a recurrent layer keeps torch from compiling anything at all, tried on a copy and without Inductor."""
     if yields(model) or not any(isinstance(each, torch.nn.RNNBase) for each in ModelParts.of(model).modules().values()):
         return False
-    given, before = Inputs.of(inputs).map(lambda _, tensor: tensor.clone()), _graphs()
+    given, before = Inputs.of(inputs).map(lambda _, tensor: tensor.clone()), graphs_compiled()
     torch.compile(copy_of(model), backend="eager")(*given.args, **given.kwargs)
     torch._dynamo.reset()
-    return _graphs() == before
-
-
-def _graphs() -> int:
-    from torch._dynamo.utils import counters
-
-    return counters["stats"]["unique_graphs"]
+    return graphs_compiled() == before
 
 
 def _compiled(model: Model) -> Model:

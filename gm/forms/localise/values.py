@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from gm.environment.flags import autocast
 from gm.forms.comparison import FormRuns
-from gm.forms.eager import without_gradients
 from gm.forms.naming import views
 from gm.forms.source import Conditions, Model, prepared
 from gm.result import Diagnosis
@@ -32,7 +31,7 @@ def by_value(runs: FormRuns, conditions: Conditions) -> Diagnosis | None:
     eager, form = runs.eager, runs.engine.form
     if runs.engine.is_built_in or form.processes > 1 or form.budget:
         return None
-    options = eager.options if runs.has_gradients and not conditions.no_grad else without_gradients(eager.options)
+    options = eager.options if runs.has_gradients and not conditions.no_grad else eager.options.without_gradients()
     with contextlib.ExitStack() as stack:
         try:
             original, inputs = stack.enter_context(prepared(eager.source, conditions, eager.device))
