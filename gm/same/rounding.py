@@ -279,4 +279,4 @@ def _gain(own: Tensor, exact: Tensor) -> float:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.2g}%" if share >= 1e-4 and share < 1 else f"{share:.2g}"
+    return f"{float(f'{100 * share:.2g}'):,g}%" if 1e-4 <= share < 1e3 else f"{share:.2g}"

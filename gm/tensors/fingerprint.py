@@ -15,10 +15,12 @@ from torch import Tensor
 
 from gm.schema import FINGERPRINT_SIZE
 from gm.tensors import portable_rng
-from gm.tensors.kinds import beside_float64, comparable, dense, is_inexact
+from gm.tensors.kinds import beside_float64, comparable, dense, is_dense, is_inexact, widened
 
 _WIDTH = 1_021  # a tensor is read as rows of this many elements; prime, so that they never line up with its own rows
 _ROWS = 256  # at a time: 2 MB in float64
+_FEW = 32 * _WIDTH  # elements
+_PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _GPU_CHUNKS = 32  # of so many rows at a time, where each launch has to be waited for
 _LARGEST = 1e30  # masks reach float32's largest value, and their norm must still fit a float32
 # Initialisers that go through `log` or `erfinv` differ by a few last bits between CPU kernels, and statistics that a
@@ -29,6 +31,8 @@ _NOISE_16_BITS = 2e-4  # a last-bit change in float32 tips a few of the rounding
 
 def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
     """In float64, on the tensor's device if that has it."""
+    if type(tensor) is Tensor and tensor.dtype in _PLAIN and is_dense(tensor) and 0 < tensor.numel() <= _FEW:
+        return _of_few(tensor, salt)
     data = comparable(dense(tensor.detach()))
     data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
     flat = beside_float64(data).reshape(-1)
@@ -50,6 +54,25 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
         squares += own
         projections += ((rows @ across) * weights[: len(rows)]).sum(0)
     return torch.cat([squares.sqrt()[None], projections])
+
+
+def _of_few(tensor: Tensor, salt: int) -> Tensor:
+    """The same numbers in a fifth of the calls, which for a small tensor are all of the cost."""
+    values = widened(tensor.detach()).reshape(-1).nan_to_num(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)
+    return torch.cat(
+        [
+            torch.linalg.vector_norm(values, dim=0, keepdim=True),
+            _written_out(values.device, salt)[:, : len(values)] @ values,
+        ]
+    )
+
+
+@functools.lru_cache(maxsize=32)  # 1 MB each
+def _written_out(device: torch.device, salt: int) -> Tensor:
+    across, down = _directions(device)
+    start = salt * _WIDTH % (len(down) - _ROWS)
+    with torch.inference_mode(False), torch.no_grad():
+        return (down[start : start + _FEW // _WIDTH, None] * across).flatten(0, 1).T.contiguous()
 
 
 def fingerprints(values: Mapping[str, object]) -> Tensor:

@@ -105,6 +105,8 @@ def comparable(tensor: Tensor) -> Tensor:
 
 def bits_of(tensor: Tensor) -> Tensor:
     """Each element as an integer of its size, and a complex one as two."""
+    if not (tensor.is_complex() or tensor.is_neg() or tensor.requires_grad):
+        return tensor.view(WORDS[tensor.element_size()])
     plain = tensor.detach().resolve_conj().resolve_neg()
     real = torch.view_as_real(plain) if plain.is_complex() else plain
     return real.view(WORDS[real.element_size()])

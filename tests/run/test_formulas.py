@@ -1,6 +1,7 @@
 """gm's formulas give what plain torch code does, and on a GPU what the kernels do."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from gm.judge.operators import unsound_operators
 from gm.run.exact import Exact
 from gm.run.float64 import Float64
 from gm.run.formulas import pieces
+from gm.run.formulas.attention import _Attention
 from gm.run.operators import Call, operator_of
 from gm.run.options import Options
 from gm.run.runner import Runner
@@ -166,3 +168,18 @@ def test_each_attention_kernel_is_sound_and_has_the_cpus_reference(kernel, varia
         found.append({output.path: output.fields[""] for output in run.outputs})
     gm.assert_close(*found, rtol=0, atol=1e-11)
     assert [(each.operator, each.error, each.limit) for each in unsound_operators(runner, STRICT)] == []
+
+
+@pytest.mark.parametrize(("before", "after"), [(math.inf, 0), (3, 0), (2, 4), (0, math.inf)])
+@pytest.mark.parametrize(("queries", "ends_together"), [(13, False), (5, True), (17, True)])
+def test_blocks_of_queries_leave_out_only_the_keys_that_none_of_them_sees(
+    monkeypatch, before, after, queries, ends_together
+):
+    monkeypatch.setitem(pieces._PIECE, "cpu", 80)
+    query, key = gm.randn(1, 2, queries, 4).double(), gm.randn(1, 2, 13, 4).double()
+    found = torch.zeros(1, 2, queries, 13).double()
+    for rows, seen, odds, _ in _Attention(query, key, key, None, 0.5, ends_together, before, after).blocks(None):
+        found[..., rows, seen] = odds
+    ahead = torch.arange(13) - torch.arange(queries)[:, None] - (13 - queries) * ends_together
+    scores = (query @ key.mT * 0.5).masked_fill((ahead > after) | (ahead < -before), -math.inf)
+    assert torch.allclose(found, scores.softmax(-1).nan_to_num(0), rtol=1e-12, atol=0)

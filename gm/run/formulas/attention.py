@@ -31,21 +31,40 @@ class _Attention:
     before: float  # how many keys before and after its own place a query sees
     after: float
 
-    def blocks(self, widen: Widen) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Rows of queries, their probabilities, and the logarithm of what those were divided by."""
+    def blocks(self, widen: Widen) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """Rows of queries, the keys that any of them sees, their probabilities, and the logarithm of their divisor."""
         length, keys = self.query.shape[-2], self.key.shape[-2]
         count = max(1, piece_of(self.query) // max(1, math.prod(self.query.shape[:-2]) * keys))
         for start in range(0, max(length, 1), count):
             rows = slice(start, min(start + count, length))
-            scores = (self.query[..., rows, :] * self.scale) @ self.key.mT
+            first, last = (row + (keys - length) * self.ends_together for row in (start, rows.stop - 1))
+            seen = _within(first - self.before, last + self.after + 1, keys)
+            scores = (self.query[..., rows, :] * self.scale) @ self.key[..., seen, :].mT
             if self.bias is not None:
-                scores += widen(self.bias if self.bias.shape[-2] == 1 else self.bias[..., rows, :])
-            if min(self.before, self.after) < math.inf:
-                places = torch.arange(start, rows.stop, device=scores.device) + (keys - length) * self.ends_together
-                ahead = torch.arange(keys, device=scores.device) - places[:, None]
-                scores.masked_fill_((ahead > self.after) | (ahead < -self.before), -math.inf)
-            total = scores.logsumexp(-1)
-            yield rows, scores.softmax(-1).masked_fill_(total[..., None] == -math.inf, 0), total
+                bias = self.bias.expand(*self.bias.shape[:-1], keys)[..., seen]
+                scores += widen(bias if bias.shape[-2] == 1 else bias[..., rows, :])
+            edges = _within(seen.start, last - self.before, keys), _within(first + self.after + 1, seen.stop, keys)
+            for edge in (each for each in edges if each.start < each.stop):
+                places = torch.arange(first, last + 1, device=scores.device)
+                ahead = torch.arange(edge.start, edge.stop, device=scores.device) - places[:, None]
+                part = scores[..., edge.start - seen.start : edge.stop - seen.start]
+                part.masked_fill_((ahead > self.after) | (ahead < -self.before), -math.inf)
+            yield rows, seen, *_softmax(scores)
+
+
+def _within(start: float, stop: float, keys: int) -> slice:
+    start = int(min(max(start, 0), keys))
+    return slice(start, int(min(max(stop, start), keys)))
+
+
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """In place. A query that sees nothing gets zeros."""
+    if not scores.shape[-1]:
+        return scores, scores.new_full(scores.shape[:-1], -math.inf)
+    top = scores.amax(-1, keepdim=True)
+    top.masked_fill_(top == -math.inf, 0)
+    total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+    return scores.div_(total.masked_fill(total == 0, 1)), (total.log() + top)[..., 0]
 
 
 def formula_of(call: Call) -> Callable[[Call, Widen], Any] | None:
@@ -67,8 +86,8 @@ def forward(call: Call, widen: Widen) -> tuple[Tensor, Tensor | None]:
     result = whole.query.new_zeros(*whole.query.shape[:-1], whole.value.shape[-1])
     totals = whole.query.new_zeros(whole.query.shape[:-1])
     for queries, _, part in _sequences(call, whole):
-        for rows, odds, total in part.blocks(widen):
-            result[..., queries, :][..., rows, :] = odds @ part.value
+        for rows, seen, odds, total in part.blocks(widen):
+            result[..., queries, :][..., rows, :] = odds @ part.value[..., seen, :]
             totals[..., queries][..., rows] = total
     has_totals = "flash" in call.operator.name and call.argument("query").ndim == 4  # the others pad theirs
     return _as_given(call, result), totals if has_totals else None
@@ -82,14 +101,14 @@ def backward(call: Call, widen: Widen) -> tuple[Tensor | None, ...]:
     is_wanted = call.argument("bias_requires_grad") or (call.argument("grad_input_mask") or [False])[-1]
     of_bias = mean.new_zeros(*mean.shape[:-1], whole.key.shape[-2]) if is_wanted else None
     for queries, keys, part in _sequences(call, whole):
-        for rows, odds, _ in part.blocks(widen):
+        for rows, seen, odds, _ in part.blocks(widen):
             own = upstream[..., queries, :][..., rows, :]
-            of_scores = (own @ part.value.mT).sub_(mean[..., queries, :][..., rows, :]).mul_(odds)
-            of_query[..., queries, :][..., rows, :] = of_scores @ part.key * part.scale
-            of_key[..., keys, :] += of_scores.mT @ part.query[..., rows, :] * part.scale
-            of_value[..., keys, :] += odds.mT @ own
+            of_scores = (own @ part.value[..., seen, :].mT).sub_(mean[..., queries, :][..., rows, :]).mul_(odds)
+            of_query[..., queries, :][..., rows, :] = of_scores @ part.key[..., seen, :] * part.scale
+            of_key[..., keys, :][..., seen, :] += of_scores.mT @ part.query[..., rows, :] * part.scale
+            of_value[..., keys, :][..., seen, :] += odds.mT @ own
             if of_bias is not None:
-                of_bias[..., rows, :] = of_scores
+                of_bias[..., rows, seen] = of_scores
     heads = _by_head(call, call.argument("key")).shape[-3]
     of_key, of_value = (each.unflatten(-3, (heads, -1)).sum(-3) for each in (of_key, of_value))
     found = tuple(_as_given(call, each) for each in (of_query, of_key, of_value))

@@ -26,6 +26,7 @@ class Digest(Interceptor):
         self._hash = hashlib.sha256()
         self._numbers, self._count = ByStorage[int](), 0  # of each piece of memory, in the order of its first use
         self._read: set[tuple[Any, ...]] = set()  # the views of memory from before the pass that have been summed
+        self._layouts: dict[tuple[Any, ...], int] = {}
         self._sums: list[Tensor] = []
         self._is_whole = True
 
@@ -39,10 +40,10 @@ class Digest(Interceptor):
         self._is_whole &= all(map(has_memory, given))
         if not self._is_whole:
             return proceed(call)
-        named = call.map(self._named)
-        self._hash.update(repr((operator.code, call.module, named.args, named.kwargs)).encode())
+        named = [self._named(each) for each in (*call.args, *call.kwargs.values())]
+        self._hash.update(f"{operator.code} {call.module} {[*call.kwargs]} {named}".encode())
         result = proceed(call)
-        made = list(tensors_in(result))
+        made = [result] if isinstance(result, Tensor) else list(tensors_in(result))
         self._is_whole &= all(map(has_memory, made))
         if self._is_whole and operator.kind != "view":
             for tensor in made:
@@ -65,11 +66,17 @@ class Digest(Interceptor):
         self._hash.update(repr([self._named(each) for each in tensors_in(value) if has_memory(each)]).encode())
 
     def _named(self, value: Any) -> Any:
+        """A layout is spelled out once, since that takes longer than most operators do."""
+        if isinstance(value, (list, tuple)):
+            return [self._named(each) for each in value]
         if not isinstance(value, Tensor):
             return value if value is None or isinstance(value, _SPELLED) else type(value).__name__
-        number = self._number_of(value, is_made=False)
-        name = number, value.storage_offset(), value.is_conj(), value.is_neg(), *described(value)
-        if number < 0 and name not in self._read:
+        layout = value.storage_offset(), value.is_conj(), value.is_neg(), described(value)
+        if (known := self._layouts.get(layout)) is None:
+            known = self._layouts[layout] = len(self._layouts)
+            self._hash.update(repr(layout).encode())
+        name = self._number_of(value, is_made=False), known
+        if name[0] < 0 and name not in self._read:
             self._read.add(name)
             self._sum(value)
         return name
