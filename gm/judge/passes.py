@@ -41,7 +41,7 @@ class Passes:
         self._examiners: dict[Flags, Examiner] = {}
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
-        self._digests: dict[Flags, str | None] = {}
+        self.digests: dict[Flags, str | None] = {}
         self._gaps: dict[Flags, list[Gap]] = {}
 
     def float64(self, flags: Flags, held: range | None = None) -> Float64:
@@ -67,13 +67,13 @@ class Passes:
         return Examiner(run, screen).finish(self.float64(flags))
 
     def digest(self, flags: Flags) -> str | None:
-        if flags not in self._digests:
+        if flags not in self.digests:
             try:
                 self._real(flags, [digest := Digest()])
-                self._digests[flags] = digest.hexdigest()
+                self.digests[flags] = digest.hexdigest()
             except Unavailable:
-                self._digests[flags] = None
-        return self._digests[flags]
+                self.digests[flags] = None
+        return self.digests[flags]
 
     def gaps(self, flags: Flags) -> list[Gap]:
         """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""

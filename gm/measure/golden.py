@@ -30,6 +30,7 @@ from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import effective, refusal, require_finite, require_informative, require_stable
 from gm.measure.steps import StepNoise, require_checkable, with_neighbours, without_chaos
+from gm.measure.survey import Survey
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
 from gm.run.blame import Unavailable
@@ -58,8 +59,9 @@ class Measurement:
         if not quick:
             passes.expect_examination(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
+        survey = Survey(passes, Flags.of(precision), in_full=not quick, wants_digest=self._may_need_digest())
         self._noise = (StepNoise if self._runner.yields else Noise)(
-            passes, Flags.of(precision), outputs, self._reference
+            passes, Flags.of(precision), outputs, self._reference, survey
         )
         self.warnings: list[str] = []
 
@@ -111,6 +113,11 @@ class Measurement:
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
         golden = golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
         return Golden(msgspec.structs.replace(golden.record, digest=self._digest(golden, outputs)), golden.tensors)
+
+    def _may_need_digest(self) -> bool:
+        """A guess, from before the limits are known."""
+        has_scores = self._reference is not None and self._reference.golden.record.has("scores")
+        return has_scores or self._runner.parts.short_precision() is not None
 
     def _digest(self, golden: Golden, outputs: Outputs) -> str | None:
         """It spares later checks the deep ones, if those would be due and all that the model runs is an operator."""
@@ -242,9 +249,9 @@ class Measurement:
         if self._quick or not parts.roots or self._runner.yields:  # a run's trace is in its reference
             return None
         try:
-            trace = Trace.take(
-                parts, lambda within: self._runner.again(noise.flags, device=noise.device, within=within)
-            )
+            run = functools.partial(self._runner.again, noise.flags, device=noise.device)
+            tracer = noise.survey.tracer
+            trace = tracer.trace(parts) if tracer else Trace.take(parts, lambda within: run(within=within))
         except Unavailable as error:
             self._unavailable["trace"] = str(error)
             return None
@@ -269,7 +276,11 @@ class Measurement:
     @functools.cached_property
     def _unused(self) -> list[str]:
         """Only a pass with twins shows whether a kernel that gm cannot see takes something."""
-        return unused_warnings(self._float64, self._noise.flags, self._noise.device) if self._reference else []
+        noise = self._noise
+        found = self._reference and unused_warnings(
+            self._float64, noise.flags, noise.device, self._outputs, noise.survey.uses
+        )
+        return found or []
 
 
 def _other_dtypes(output: Output, coarse: Sequence[Trial]) -> dict[str, str]:

@@ -22,8 +22,8 @@ from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
 from gm.measure.reference import Reference
 from gm.measure.repeats import repeated, require_repeatable
+from gm.measure.survey import Survey
 from gm.measure.trials import Trial
-from gm.measure.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.runner import Context, Pass
@@ -38,7 +38,9 @@ _ROUNDINGS = {False: 3, True: 12}
 class Noise:
     """The probes of one model on one device, around a pass that was made with `flags` and gave `outputs`."""
 
-    def __init__(self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
+    def __init__(
+        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, survey: Survey | None = None
+    ) -> None:
         """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
         self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64(flags)
         self._passes, self._outputs = passes, outputs
@@ -50,10 +52,10 @@ class Noise:
         self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
         self._roundings = _ROUNDINGS[self._few]
         self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
-        self._decisions, watch, decisions = Decisions(), Watch(self.device), Decisions()
-        self._watched = self._attempt("repeat", lambda _: self._watch(watch, decisions))
-        self._decisions = decisions if reference else self._decisions
-        self.watch = watch if self._watched else None
+        self._decisions, self.survey = Decisions(), survey or Survey(passes, flags)
+        self._watched = self._attempt("repeat", lambda _: self.survey.run())
+        self._decisions = self.survey.decisions if reference else self._decisions
+        self.watch = self.survey.watch if self._watched else None
         own = [tensor.dtype for tensor in (*self.runner.parts.state().values(), *floats)]
         self.dtypes = set(own) | (self.watch.dtypes if self.watch else set())
 
@@ -138,9 +140,6 @@ class Noise:
             return []
         free = [Trial("float64", False, self.float64([]), tipped=True)] if tipped and self._needs_free else []
         return [Trial("float64", False, outputs), *free]
-
-    def _watch(self, watch: Watch, decisions: Decisions) -> Outputs:
-        return self._again(self.flags, within=[watch, decisions])
 
     def _shaken_rnn(self, sample: int, within: Sequence[Context]) -> Outputs:
         return self._again(self.flags, within=[*within, FastRnn(sample)])

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
-from gm.judge.passes import COMPARED_STEPS, Passes
+from gm.judge.passes import Passes
 from gm.key import Key, Precision
 from gm.measure.assemble import Limits
 from gm.measure.noise import Noise
@@ -21,13 +21,11 @@ from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import refusal, require_informative
 from gm.measure.repeats import repeated, require_repeatable
 from gm.measure.step_limits import first_wider, pooled
+from gm.measure.survey import Survey
 from gm.measure.trials import Trial
-from gm.measure.watch import Watch
 from gm.names import output_name
 from gm.result import TOO_BLUNT
 from gm.run.blame import Unavailable
-from gm.run.decisions import Decisions
-from gm.run.steps.progress import FirstSteps
 from gm.run.trace.prints import StepOutputs
 
 _STILL_SHARP = 1e-4  # a chaotic run is held before its limit is this wide: weights that far apart seldom tip a ReLU
@@ -39,8 +37,10 @@ _COARSE_ROOM = 2  # neighbouring steps share their drift, so they are worth less
 class StepNoise(Noise):
     """Decisions are left free: a real run cannot be held to another's."""
 
-    def __init__(self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None) -> None:
-        super().__init__(passes, flags, outputs, None)
+    def __init__(
+        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, survey: Survey | None = None
+    ) -> None:
+        super().__init__(passes, flags, outputs, None, survey)
         steps = reference.golden.record.steps if reference else None
         self._steady_until = (steps and (steps.held_from or steps.lost_at)) or math.inf
         self._samples = self._roundings = 1 if reference else _SAMPLES_WITHOUT_REFERENCE
@@ -58,9 +58,6 @@ class StepNoise(Noise):
 
     def coarse(self, precision: Precision) -> list[Trial]:
         return [dataclasses.replace(trial, scale=_COARSE_ROOM) for trial in super().coarse(precision)]
-
-    def _watch(self, watch: Watch, decisions: Decisions) -> Outputs:
-        return self._again(self.flags, within=[FirstSteps(COMPARED_STEPS), watch])
 
 
 def without_chaos(free: Reference, passes: Passes, flags: Flags, key: Key, real: Outputs) -> Reference:

@@ -9,15 +9,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
+from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
 from gm.judge.errors import error_at_most
+from gm.measure.probes.nudge import nudged_copy
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
@@ -31,10 +33,11 @@ from gm.tensors.kinds import comparable, is_dense, is_inexact
 from gm.tensors.tree import tensors_in
 
 _NAMES_SHOWN = 5
+_MOVED = 0.25  # of an output's elements: last bits of the inputs move over half of those of a healthy model
 _FAINT = 1e-5  # of its size: what an output would move by if the inputs doubled. float32 hardly shows that
 
 
-class _Flow(Follower):
+class Uses(Follower):
     """Which sources each piece of memory was computed from, as the bits of a number."""
 
     def __init__(self, runner: Runner) -> None:
@@ -51,6 +54,10 @@ class _Flow(Follower):
         bit = self._bits.setdefault(source, 1 << len(self._bits))
         self._sources[_memory(tensor)] = self._of([tensor]) | bit
         return tensor
+
+    def of_input(self, path: str, tensor: Tensor) -> Tensor:
+        """The pass has to hand it each input."""
+        return self.add(Site(role="input", name=path), tensor)
 
     def unused(self) -> set[Site]:
         return {source for source, bit in self._bits.items() if not bit & self._used}
@@ -102,39 +109,45 @@ class _Flow(Follower):
         return functools.reduce(operator.or_, (self._sources.get(_memory(tensor), 0) for tensor in tensors), 0)
 
 
-def unused_warnings(float64: Float64, flags: Flags, device: torch.device) -> list[str]:
+def unused_warnings(
+    float64: Float64, flags: Flags, device: torch.device, real: Outputs, uses: Uses | None
+) -> list[str]:
+    """`real` is the result under those flags. `uses` has followed a whole pass already."""
     runner, run = float64.runner, float64.run()
     inputs = {Site(role="input", name=path) for path, tensor in runner.inputs.tensors().items() if _varies(tensor)}
     if run.unseen or run.replaced or not (inputs or _parameters(runner)):
         return []
-    flow = _followed(runner, flags, device, [FirstSteps(1)])
+    flow = uses or _followed(runner, flags, device, [FirstSteps(1)])
     if runner.yields and flow.unused():
         flow = _followed(runner, flags, device, [])
     if flow.is_lost:
         return []
     prints = run.outputs.prints if isinstance(run.outputs, StepOutputs) else None
     updated = {_of_weight(column.name) for column in prints.columns if column.kind == "update"} if prints else set()
-    found = (flow.unused() - updated) | (inputs if inputs and not flow.has_left and _is_numb(float64) else set())
+    is_numb = (
+        inputs and not flow.has_left and _is_numb(float64, functools.partial(runner.again, flags, device=device), real)
+    )
+    found = (flow.unused() - updated) | (inputs if is_numb else set())
     return _warnings(
         sorted(each.name for each in found & inputs), bool(inputs) and inputs <= found, _whole_modules(runner, found)
     )
 
 
-def _followed(runner: Runner, flags: Flags, device: torch.device, within: Sequence[Context]) -> _Flow:
-    flow = _Flow(runner)
-    runner.again(
-        flags, device=device, within=[*within, flow], change=lambda path, x: flow.add(Site(role="input", name=path), x)
-    )
+def _followed(runner: Runner, flags: Flags, device: torch.device, within: Sequence[Context]) -> Uses:
+    flow = Uses(runner)
+    runner.again(flags, device=device, within=[*within, flow], change=flow.of_input)
     return flow
 
 
-def _is_numb(float64: Float64) -> bool:
+def _is_numb(float64: Float64, again: Callable[..., Outputs], real: Outputs) -> bool:
     """Whether the inputs reach the outputs, but too faintly to matter. Their last bits show that, in float64."""
     run, given = float64.run(), float64.runner.inputs.tensors().values()
     can_move = all(each.dtype == torch.float32 and is_dense(each) and bool(each.mul(8).frac().any()) for each in given)
     if not can_move or float64.runner.yields or run.decisions.taken or run.in_float32:
         return False
     try:
+        if _has_mostly_moved(again(change=lambda _, tensor: nudged_copy(tensor, 0)), real):  # which is far quicker
+            return False
         moved = float64.with_inputs_moved(Nudge(0))
     except Unavailable:
         return False
@@ -146,6 +159,21 @@ def _is_numb(float64: Float64) -> bool:
             if own.numel() and not error_at_most(theirs[field], own)[0] <= _FAINT * LAST_BIT:
                 return False
     return True
+
+
+def _has_mostly_moved(moved: Outputs, real: Outputs) -> bool:
+    """Whether a large share of some float32 output has other bits. A faint change tips few roundings."""
+    pairs = (
+        (own, tensors_of(moved.by_path[output.path].fields).get(field))
+        for output in real
+        if output.path in moved.by_path
+        for field, own in tensors_of(output.fields).items()
+    )
+    alike = ((own, other) for own, other in pairs if other is not None and other.shape == own.shape)
+    return any(
+        own.dtype == torch.float32 and int(((own - other).abs() > 0).sum()) > _MOVED * own.numel()
+        for own, other in alike
+    )
 
 
 def _warnings(inputs: Sequence[str], are_all: bool, modules: Sequence[str]) -> list[str]:

@@ -135,12 +135,15 @@ def first_only(model, x):
     larger(model.block.up)
     graph = traced(model, x)
     return lambda x: (lambda out: out[0] if isinstance(out, tuple) else out)(graph(x))
+def engine(model, x):
+    graph = loaded(model, x)
+    return lambda x: torch.from_numpy(graph(x).numpy())
 forms = gm.Form('loaded', loaded), gm.Form('traced', first_only), gm.Form('outside', lambda m, _: lambda x: m(x) * GAIN)
-gm.case(name='net', forms=forms)(lambda: net())"""
+gm.case(name='net', forms=(*forms, gm.Form('engine', engine)))(lambda: net())"""
     found = check(text)
-    assert place(found["traced"]) == ("fail", "form", "block.up")
-    assert place(found["loaded"]) == place(found["outside"]) == ("fail", "form", None)
-    assert "cannot get the modules' outputs" in found["loaded"]["diagnosis"]["summary"]
+    assert place(found["traced"]) == place(found["loaded"]) == ("fail", "form", "block.up")
+    assert place(found["engine"]) == place(found["outside"]) == ("fail", "form", None)
+    assert "cannot get the modules' outputs" in found["engine"]["diagnosis"]["summary"]
     assert "code around the model" in found["outside"]["diagnosis"]["summary"]
 
 

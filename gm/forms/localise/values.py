@@ -52,6 +52,9 @@ def by_value(runs: FormRuns, conditions: Conditions) -> Diagnosis | None:
     if found.module is None or found.source is None:
         return None
     mine, others = (side.runner.parts.modules() for side in sides)
+    if found.module not in mine and found.expected_where in others:  # a graph has no modules of its own
+        where = found.expected_where
+        return replace(found, where=where, module=where, module_class=type(others[where]).__name__)
     named = {own: name for view in views({n: n for n in mine}, others.keys() - {""}) for name, own in view.items()}
     is_alike = len(named) == len(others) - 1 and found.module in named  # a wrapper has only added to the names
     return replace(found, where=named[found.module], module=named[found.module]) if is_alike else found
