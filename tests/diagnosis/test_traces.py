@@ -91,3 +91,18 @@ def test_a_tensor_that_is_not_dense_has_its_module(kind):
         return nn.Sequential(GATE, Calls(lambda x: kind(x.relu() * gain)))
 
     assert blamed(model(1.1), model(1)) == "1"
+
+
+def test_calls_of_one_module_in_another_order_are_no_fault():
+    class Table(nn.Module):
+        def forward(self, x, speed):
+            return (torch.arange(8.0) * speed).cos()
+
+    def model(speeds, gain):
+        def function(x, table, last):
+            tables = {speed: table(x, speed) for speed in speeds}
+            return last(x * tables[1] + tables[2])
+
+        return Calls(function, table=Table(), last=Calls(lambda x: x.tanh() * gain))
+
+    assert blamed(model((2, 1), 1.01), model((1, 2), 1)) == "last"

@@ -12,6 +12,8 @@ from torch import Tensor
 from gm.compare.alignment import NEAR, apart, paired
 from gm.run.trace.calls import Trace, module_of
 
+_EQUAL = 1e-5  # of a fingerprint: the float32 noise of the deepest models
+
 
 def aligned(now: Trace, stored: Trace) -> dict[int, int]:
     """By the modules' names. Where those have changed, by near values: in the order of their classes, or in any."""
@@ -21,7 +23,9 @@ def aligned(now: Trace, stored: Trace) -> dict[int, int]:
     kinds = [[(trace.modules[module_of(e)], e.is_exit, e.is_backward) for e in trace.events] for trace in (now, stored)]
     both = [list(zip(*each, strict=True)) for each in zip(names, kinds, strict=True)]
     if sorted(both[0]) == sorted(both[1]):  # the same calls, perhaps in another order
-        return dict(sorted(zip(*(sorted(range(len(calls)), key=calls.__getitem__) for calls in both), strict=True)))
+        ordered = zip(*(sorted(range(len(calls)), key=calls.__getitem__) for calls in both), strict=True)
+        groups = (list(pairs) for _, pairs in itertools.groupby(ordered, lambda pair: both[0][pair[0]]))
+        return dict(sorted(pair for pairs in groups for pair in _in_any_order(now, stored, pairs)))
     if names[0] == names[1] or kinds[0] == kinds[1]:
         return {at: at for at in range(len(now.events))}
     found = {mine: theirs for mine, theirs in _matched(*names).items() if not module_of(now.events[mine])}  # the root's
@@ -34,6 +38,19 @@ def aligned(now: Trace, stored: Trace) -> dict[int, int]:
         if _is_near(now, mine + 1, stored, theirs + 1):
             found |= {mine: theirs, mine + 1: theirs + 1}
     return dict(sorted(found.items()))
+
+
+def _in_any_order(now: Trace, stored: Trace, pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """One module's calls may come in another order, as in a loop over a set. They then have the very same values."""
+    if len(pairs) == 1:
+        return pairs
+    sides = zip((now.prints[:, 1].tolist(), stored.prints[:, 1].tolist()), zip(*pairs, strict=True), strict=True)
+    by_value = list(zip(*(sorted(events, key=values.__getitem__) for values, events in sides), strict=True))
+
+    def are_equal(each: list[tuple[int, int]]) -> bool:
+        return all(apart(now.prints[mine], stored.prints[theirs]) <= _EQUAL for mine, theirs in each)
+
+    return by_value if not are_equal(pairs) and are_equal(by_value) else pairs
 
 
 def _calls(trace: Trace, taken: Collection[int]) -> dict[int, Tensor]:

@@ -20,9 +20,10 @@ from gm.run.stream import Interceptor, Proceed, next_autograd_node, running_auto
 from gm.tensors.kinds import has_memory, is_inexact, without_repeats
 from gm.tensors.moments import Moments, moments_of
 from gm.tensors.storages import ByStorage
-from gm.tensors.tree import flatten
+from gm.tensors.tree import flatten, tensors_in
 
 Line = tuple[str, int]  # a file, and a line in it
+_OVERWRITE = ("copy", "index_put", "_index_put_impl", "index_copy", "scatter")  # these may well fill blank memory
 HIDDEN = "a kernel that is no operator"
 
 
@@ -88,9 +89,10 @@ class Flow(Interceptor):
             return proceed(call)
         origin = self._origin(call)
         given = [] if operator.kind == "blank" else list(filter(has_memory, call.tensors()))
-        read = given[1:] if operator.name == "copy" else given
+        targets = given[:1] if operator.name in _OVERWRITE else list(tensors_in(call.kwargs.get("out")))
+        read = [tensor for tensor in given if not any(tensor is each for each in targets)]
         parents = [self._read(tensor, origin) for tensor in read]
-        parents += [self._made.get(tensor) for tensor in call.written() if has_memory(tensor)]
+        parents += [self._made.get(tensor) for tensor in (*targets, *call.written()) if has_memory(tensor)]
         weights = [self._stored.get(tensor) for tensor in read]
         varies = origin.is_backward or any(
             self.nodes[at].varies if at is not None else name is None
