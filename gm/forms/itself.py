@@ -28,7 +28,7 @@ from gm.same.handing import Given
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
 from gm.same.places import ancestors, first_unvouched, roots_of
-from gm.same.side import started
+from gm.same.start import started
 from gm.same.structure import Unlike, require_values
 from gm.tensors.kinds import has_memory, is_inexact, widened
 from gm.tensors.moments import MASK

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gm.run.inputs import Inputs
-from gm.tensors.kinds import comparable, has_memory, is_float8, is_inexact, is_opaque
+from gm.tensors.kinds import comparable, has_memory, is_float8, is_inexact, is_opaque, widened
 
 _SHARE = 0.25  # of another item: that moves a result by more than the limit of bfloat16
 _SAME_LENGTH = 0.02  # of unit vectors, in bfloat16 too
@@ -38,7 +38,7 @@ def _should_turn(tensors: Mapping[str, Tensor]) -> bool:
 def _is_in_order(tensor: Tensor) -> bool:
     """As offsets and sorted lengths are, and the rows of a causal mask."""
     if tensor.ndim == 2 and len(tensor) == tensor.shape[1] and not tensor.is_complex():
-        return len(tensor.unique()) == 2 and len(tensor[tuple(torch.tril_indices(*tensor.shape))].unique()) == 1
+        return _kinds(tensor) == 2 and _kinds(tensor[tuple(torch.tril_indices(*tensor.shape))]) == 1
     if tensor.ndim != 1 or is_inexact(tensor) or (values := comparable(tensor).long()).max() <= 1:
         return False
     return bool((values.diff() >= 0).all() or (values.diff() <= 0).all())
@@ -55,7 +55,7 @@ def _changed(tensor: Tensor, is_alone: bool, is_turned: bool) -> Tensor:
     if values.ndim > 1 and values.shape[-1] > 1 and not is_inexact(values) and not is_alone and (values == 1).all():
         other = values.clone()
         other[..., -1] = 0  # a mask that hides nothing then has padding
-    elif not values.is_complex() and len(values.unique()) == 2 and values.max() <= 1 and not _has_fractions(values):
+    elif not values.is_complex() and _kinds(values) == 2 and values.max() <= 1 and not _has_fractions(values):
         other = values.roll(1) if is_alone else values  # a mask has to fit the other inputs
     elif is_inexact(values):
         other = _mixed(values)
@@ -95,6 +95,10 @@ def _lowered(values: Tensor, is_alone: bool) -> Tensor:
     pads = [ends[0] for row in rows for ends in (row[:2], row[-2:]) if len(ends) == 2 and ends[0] == ends[1]]
     kept = torch.stack([distinct[0], *([distinct[-1]] if is_offsets else []), *(pads if values.ndim > 1 else [])])
     return torch.where(torch.isin(values, kept) | torch.isin(values - 1, kept), values, values - 1)
+
+
+def _kinds(values: Tensor) -> int:
+    return len(widened(values).unique())
 
 
 def _has_fractions(values: Tensor) -> bool:

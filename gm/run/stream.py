@@ -274,16 +274,16 @@ class Stream:
         return self._stack[-1] if self._stack else None
 
 
-_NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._C._autograd, "_get_sequence_nr")
+NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._C._autograd, "_get_sequence_nr")
 
 
 def next_autograd_node() -> int | None:
     """The number that autograd will give to the next node of its graph, if it builds one and tells."""
-    return torch._C._autograd._get_sequence_nr() if _NUMBERS_NODES and torch.is_grad_enabled() else None
+    return torch._C._autograd._get_sequence_nr() if NUMBERS_NODES and torch.is_grad_enabled() else None
 
 
 def running_autograd_node() -> int | None:
-    node = torch._C._current_autograd_node() if _NUMBERS_NODES else None
+    node = torch._C._current_autograd_node() if NUMBERS_NODES else None
     return None if node is None else node._sequence_nr()
 
 

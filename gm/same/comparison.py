@@ -17,11 +17,12 @@ from gm.run.options import Options
 from gm.run.settings import setting
 from gm.same import variations
 from gm.same.explain import Finding, explain
+from gm.same.gaps import gap_between
 from gm.same.handing import Given
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
-from gm.same.rounding import gap_between
-from gm.same.side import Side, started
+from gm.same.side import Side
+from gm.same.start import started
 from gm.same.structure import require_values
 from gm.same.variations import Variation
 from gm.schema import RelativeError
@@ -64,9 +65,8 @@ def _failures(pair: Pair, *, sizes: bool) -> Iterator[tuple[Variation, Judgement
     """Real passes show which variations are worth judging."""
     runner, tensors = pair.actual.runner, pair.actual.runner.inputs.tensors()
     has_rows = any(is_inexact(each) and each.ndim > 1 for each in tensors.values())
-    is_compiled = any(
-        side.runner.reach.is_compiled for side in (pair.actual, pair.expected)
-    )  # NaN would run it eagerly
+    # Filling new memory, which is a part of a group, would run a compiled side eagerly.
+    is_compiled = any(side.runner.reach.is_compiled for side in (pair.actual, pair.expected))
     suspects = []
     for together, parts in variations.groups(backward=runner.options.backward, has_rows=has_rows):
         if is_compiled or not _looks_alike(pair, together):

@@ -133,10 +133,9 @@ class _Tables(Interceptor):
     def dtype_of(self, tensor: Tensor) -> torch.dtype | None:
         if not 0 < tensor.numel() <= _TABLE:
             return None
+        some = tensor.reshape(-1)[:: tensor.numel() // _LOOKED_AT | 1]
         for dtype, values, table in self._tables:
-            if not torch.isin(
-                tensor.reshape(-1)[:: tensor.numel() // _LOOKED_AT | 1].to(dtype).double().cpu(), values
-            ).all():
+            if not torch.isin(some.to(dtype).double().cpu(), values).all():
                 continue
             own = tensor.to(dtype).double().cpu().unique()
             rows = (table[:count] for count in set(tensor.shape) if table.ndim > 1 and 1 < count < len(table))

@@ -17,10 +17,10 @@ from gm.run.blame import Unavailable
 from gm.run.model_parts import ModelParts
 from gm.run.trace.flow import HIDDEN
 from gm.same.constants import unshared
+from gm.same.gaps import gap_between
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
 from gm.same.places import Place, losing, parting
-from gm.same.rounding import gap_between
 from gm.same.side import Side
 from gm.same.structure import Unlike
 from gm.schema import Cause

@@ -148,7 +148,7 @@ def _not_zero(outputs: Outputs, paths: Iterable[str]) -> list[Output]:
 
 def _is_even(weight: Tensor) -> bool:
     """As zeros, ones and an identity matrix are."""
-    return len(_some_of(weight).real.unique()) < min(3, weight.numel() + 1)
+    return len(_some_of(weight).real.double().unique()) < min(3, weight.numel() + 1)
 
 
 def _is_paired(output: Output) -> bool:

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ _SCALED = 1e-6  # of the averages: some last bits of float32
 _AHEAD = 8  # operators: a block adds its input to its result within so many of its last product
 _NEIGHBOURS = 64  # by RMS: a tensor that is further off than so many others has no counterpart
 
+_Setting = Callable[[], contextlib.AbstractContextManager[object]]
+
 
 class Place(NamedTuple):
     node: Node
@@ -41,10 +43,10 @@ class Place(NamedTuple):
 
 def parting(references: Sequence[Reference], differences: Sequence[Difference]) -> list[Place | None]:
     """The place on each side. The first is the one whose paths the differences have."""
-    flows = [_flow(each) for each in references]
+    flows = [_flow(each, plain_attention) for each in references]
     found: list[Place | None] = []
     for reference, flow, other in zip(references, flows, reversed(flows), strict=True):
-        ratios = _ratios(reference.side, flow, other)[0]
+        ratios = _ratios(flow, other, _nudged(reference.side, flow, plain_attention))[0]
         roots = roots_of(flow, differences)
         if reference is not references[0] and len(roots) < len(differences) and differences[0].site.is_backward:
             roots = [at for at in flow.gradient_nodes.values() if ratios[at] > _JUMP]
@@ -54,9 +56,11 @@ def parting(references: Sequence[Reference], differences: Sequence[Difference]) 
 
 def losing(references: Sequence[Reference], differences: Sequence[Difference]) -> list[Place | None]:
     """Where the first side starts to round worse than the second, and the same values on the second."""
-    flows = [_flow(each, opens_attention=False) for each in references]
+    flows = [_flow(each) for each in references]
+    if not all(flow.nodes for flow in flows):
+        return [None, None]
     errors = [_errors(each.side, flow) for each, flow in zip(references, flows, strict=True)]
-    apart, partners = _ratios(references[0].side, *flows)
+    apart, partners = _ratios(flows[0], flows[1], _nudged(references[0].side, flows[0]))
     floor, nodes = references[0].side.unit, flows[0].nodes
     ratios = [
         error / max(errors[1][partner], floor) if gap <= _JUMP else math.inf
@@ -102,16 +106,15 @@ def first_unvouched(
     return Place(nodes[at], _agreed(nodes, ratios, cut, at))
 
 
-def _flow(reference: Reference, *, opens_attention: bool = True) -> Flow:
+def _flow(reference: Reference, attention: _Setting = contextlib.nullcontext) -> Flow:
     flow = Flow(reference.side.runner)
     if reference.side.obstacle is None:
-        with plain_attention() if opens_attention else contextlib.nullcontext(), contextlib.suppress(Unavailable):
+        with attention(), contextlib.suppress(Unavailable):
             reference.run([FirstSteps(1), flow])
-    flow.opens_attention = opens_attention
     return flow
 
 
-def _ratios(side: Side, flow: Flow, other: Flow) -> tuple[list[float], list[int]]:
+def _ratios(flow: Flow, other: Flow, noises: Sequence[float]) -> tuple[list[float], list[int]]:
     """For each node, how far the nearest of the other side is, in noises, and which that is."""
     known = sorted(
         (node.moments.averages[0], at)
@@ -121,7 +124,7 @@ def _ratios(side: Side, flow: Flow, other: Flow) -> tuple[list[float], list[int]
     sizes, theirs = np.array([size for size, _ in known]), [at for _, at in known]
     averages = np.array([moments.averages for at in theirs if (moments := other.nodes[at].moments)])
     ratios, partners = [], []
-    for node, moved in zip(flow.nodes, _nudged(side, flow), strict=True):
+    for node, moved in zip(flow.nodes, noises, strict=True):
         ratio, partner = math.inf, 0
         if node.moments and _is_telling(node) and theirs:
             start = max(0, int(np.searchsorted(sizes, node.moments.averages[0])) - _NEIGHBOURS)
@@ -132,10 +135,10 @@ def _ratios(side: Side, flow: Flow, other: Flow) -> tuple[list[float], list[int]
     return ratios, partners
 
 
-def _nudged(side: Side, flow: Flow) -> list[float]:
+def _nudged(side: Side, flow: Flow, attention: _Setting = contextlib.nullcontext) -> list[float]:
     """How far last bits move each node's averages."""
     plain, moved = Flow(side.runner), Flow(side.runner)
-    with plain_attention() if flow.opens_attention else contextlib.nullcontext(), contextlib.suppress(Unavailable):
+    with attention(), contextlib.suppress(Unavailable):
         if flow.nodes:
             side.float64.again([FirstSteps(1), plain])
             side.nudged(Nudge(0), [FirstSteps(1), moved])

@@ -27,7 +27,6 @@ from gm.run.nudge import LAST_BIT, Nudge
 from gm.same.constants import Reference, reconciled
 from gm.same.gradients import largest_gradient
 from gm.same.pair import Pair
-from gm.same.side import Side
 from gm.schema import Limit
 from gm.tensors.kinds import comparable, is_inexact, widened
 
@@ -115,13 +114,13 @@ class _Judge:
     def _limit(self, output: Output, least: float) -> Limit:
         if output.path not in self._limits:
             own = self._own.setdefault(output.path, output)
-            rough = [trial for side, trial in self._rough if _is_rough(own, trial)]
+            rough = [trial for trial in self._rough if _is_rough(own, trial)]
             calibration = Calibration("fp32", exact_rows=True, local=not rough, least=least)
             self._limits[output.path] = limit_from(own, [*self._pair.nudges, *rough], calibration)
         return self._limits[output.path]
 
     @functools.cached_property
-    def _rough(self) -> list[tuple[Side, Trial]]:
+    def _rough(self) -> list[Trial]:
         """The rounding of kernels that gm cannot see: what is left of a nudge one way and the same nudge back."""
         found = []
         for side in (each for each in (self._pair.actual, self._pair.expected) if each.sight == "part"):
@@ -133,7 +132,7 @@ class _Judge:
                 for path, own in self._own.items()
                 if all(path in each for each in (up, down, plain))
             }
-            found.append((side, Trial("kernel", True, Outputs(side.exact.layout, moved))))
+            found.append(Trial("kernel", True, Outputs(side.exact.layout, moved)))
         return found
 
 

@@ -15,23 +15,21 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import at_site
 from gm.compare.kernel import clipped, find_worst
 from gm.compare.outputs import Output, Outputs
-from gm.judge.errors import FEW, error_at_most, error_of, fetched, is_judged, largest
+from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
 from gm.judge.steps import ZERO_GRADIENT
 from gm.limits import FLOAT32_UNIT, HIDDEN_FLOAT32, MODULE, SIDE_FLOAT32, SIDE_GAIN, TensorRule
 from gm.measure.trials import Trial, limit_from
 from gm.result import UNBOUNDED, Difference
 from gm.run.nudge import LAST_BIT
+from gm.same.gaps import NO_ERROR, count_not_finite_alike, finite_in, gain_of, is_identical, slice_norms, tensor_of
 from gm.same.gradients import largest_gradient
 from gm.same.pair import Pair
 from gm.same.side import Side
 from gm.schema import Limit, RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, comparable, is_inexact, widened
-from gm.tensors.moments import MASK
+from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 
-_NONE = RelativeError(0.0, 0.0)
-_BY_POSITION = ("elementwise", "masked")
 _ROUNDINGS = 2  # of each weight and input: they move a result about as far as rounding all that is computed of them
-_IN_A_SLICE, _SLICE_ROOM = 4, 2  # elements at least, whose error may by luck be half of what is usual
+_SLICE_ROOM = 2  # the error of a few elements may by luck be half of what is usual
 _ZERO_SLICE = 1e-9  # of the largest: such a slice is zero but for float64's rounding
 _MANY = 4 * FEW  # elements: one sample of the error of fewer can be far too small
 
@@ -85,7 +83,7 @@ class Rounding:
 
     def _beyond(self, own: Tensor, wide: Tensor, error: RelativeError, trusted: RelativeError) -> _Excess | None:
         limit, most_gain = self._rule.limit(trusted, self.unit), self._most_gain(trusted)
-        if count := _not_finite_alike(own, wide):
+        if count := count_not_finite_alike(own, wide):
             return _Excess(
                 UNBOUNDED, 1.0, f"{count:,} of {own.numel():,} are NaN, infinite or masked on one side alone"
             )
@@ -98,7 +96,7 @@ class Rounding:
         if (
             error.rms > most_gain
             and wide.numel() >= _MANY
-            and most_gain < abs(gain := _gain(own, wide)) <= 2 * error.rms
+            and most_gain < abs(gain := gain_of(own, wide)) <= 2 * error.rms
         ):
             way = "larger" if (gain > 0) == (self.side is self.pair.actual) else "smaller"
             return _Excess(abs(gain), most_gain, f"is {_percent(abs(gain))} {way} overall")
@@ -106,17 +104,17 @@ class Rounding:
 
     def _in_a_slice(self, path: str, own: Tensor, wide: Tensor) -> _Excess | None:
         """A row, column or channel may be far smaller than the others, which then hide its error."""
-        rule, sizes = self._rule.worst, _slice_norms(wide, torch.zeros_like(wide))
-        limits, errors = sizes * rule.floor(self.unit), _slice_norms(own, wide)
+        rule, sizes = self._rule.worst, slice_norms(wide, torch.zeros_like(wide))
+        limits, errors = sizes * rule.floor(self.unit), slice_norms(own, wide)
         counts = sizes > _ZERO_SLICE * sizes.max() if len(sizes) else sizes.bool()
         if (theirs := self._tensors_at(path, self.trusted)) and theirs[0].shape == own.shape:
-            limits = torch.maximum(limits, _SLICE_ROOM * rule.margin * _slice_norms(*theirs))
+            limits = torch.maximum(limits, _SLICE_ROOM * rule.margin * slice_norms(*theirs))
         if not (counts & (errors > limits)).any():
             return None
         if (side := self.pair.probed) is not None:
             exact, factor = self.pair.laid_out(side, side.exact), rule.margin * _ROUNDINGS * self.unit / LAST_BIT
             for moved in filter(None, (self._tensors_at(path, (trial.outputs, exact)) for trial in self.pair.nudges)):
-                limits = torch.maximum(limits, factor * _slice_norms(*moved))
+                limits = torch.maximum(limits, factor * slice_norms(*moved))
         at = int((errors / limits).nan_to_num(0).mul(counts).argmax())
         error, limit = float(errors[at] / sizes[at]), float(limits[at] / sizes[at])
         return _Excess(error, limit, f"a row, column or channel is off by {_percent(error)} of its size")
@@ -155,22 +153,22 @@ class Rounding:
     def _noise(self, path: str) -> RelativeError:
         side = self.pair.probed
         if side is None:
-            return _NONE
+            return NO_ERROR
         exact = self.pair.laid_out(side, side.exact)
         found = (self._error_at(path, (trial.outputs, exact)) for trial in self.pair.nudges)
         return largest(found).times(_ROUNDINGS * self.unit / LAST_BIT)
 
     def _error_at(self, path: str, results: tuple[Outputs, Outputs] | None) -> RelativeError:
         real, exact = (each.by_path.get(path) for each in results) if results else (None, None)
-        return self._error(real, exact) if real and exact else _NONE
+        return self._error(real, exact) if real and exact else NO_ERROR
 
     def _error(self, real: Output, exact: Output) -> RelativeError:
         """A gradient that is zero but for rounding is measured against the largest one."""
         own, wide = tensor_of(real, exact), tensors_of(exact.fields).get("")
         if own is None or wide is None:
-            return _NONE
+            return NO_ERROR
         terms = wide.new_full((), self._largest) if self._is_zero(exact) else None
-        return fetched([error_of(own, wide, terms=terms, counted=_finite_in(own))])[0]
+        return fetched([error_of(own, wide, terms=terms, counted=finite_in(own))])[0]
 
     def _is_zero(self, exact: Output) -> bool:
         is_gradient = exact.site.role == "gradient"
@@ -204,78 +202,6 @@ def over_tolerance(actual: Outputs, expected: Outputs) -> list[Difference]:
             own = other.comparator.differences(output.path, output.fields, other.fields, limit)
             found += at_site(output.site, (each for each in own if each.failed))
     return found
-
-
-def gap_between(actual: Output, expected: Output) -> RelativeError | None:
-    """None if that is no number, as for other integers or a new NaN."""
-    if is_identical(actual, expected):
-        return _NONE
-    own, other = tensor_of(actual, expected), tensors_of(expected.fields).get("")
-    if own is None or other is None or not is_inexact(other) or _not_finite_alike(own, other):
-        return None
-    if other.is_complex() or bool(other.isfinite().all() & (other.min() > MASK)):
-        return fetched([error_at_most(own, other)])[0]
-    return fetched([error_of(own, other, counted=_finite_in(own))])[0]
-
-
-def tensor_of(output: Output, like: Output) -> Tensor | None:
-    """Its one floating-point tensor, if that can be set against the other's element by element."""
-    if output.comparator.kind not in _BY_POSITION:
-        return None
-    own, other = (each.get("") for each in (output.comparator.lined_up(output.fields, like.fields), like.fields))
-    if not isinstance(own, Tensor) or not isinstance(other, Tensor) or not is_judged(own):
-        return None
-    return own if (own.shape, own.is_complex()) == (other.shape, other.is_complex()) else None
-
-
-def is_identical(first: Output, second: Output) -> bool:
-    def is_same(own: object, other: object) -> bool:
-        if not isinstance(own, Tensor) or not isinstance(other, Tensor):
-            return isinstance(own, str) and isinstance(other, str) and own == other
-        return own.dtype == other.dtype and torch.equal(comparable(own), comparable(other))
-
-    return first.fields.keys() == second.fields.keys() and all(
-        is_same(leaf, second.fields[name]) for name, leaf in first.fields.items()
-    )
-
-
-def _slice_norms(own: Tensor, wide: Tensor) -> Tensor:
-    """Of their difference in each slice of each axis that has enough elements, without masks and underflow."""
-    info, wide = torch.finfo(own.dtype), widened(wide)
-    underflow = info.tiny * (info.eps if own.dtype == torch.float16 else 1)
-    error = ((widened(own) - wide).abs() - underflow).clamp_(min=0).nan_to_num_(0, 0)
-    squares = error.masked_fill_((wide.real < MASK) | (own.real < MASK), 0).square_()
-    axes = (axis for axis, extent in enumerate(own.shape) if own.numel() >= _IN_A_SLICE * extent)
-    return torch.cat(
-        [squares.new_zeros(0), *(squares.movedim(axis, 0).reshape(own.shape[axis], -1).sum(1) for axis in axes)]
-    ).sqrt()
-
-
-def _finite_in(tensor: Tensor) -> Tensor | None:
-    return None if tensor.is_complex() or bool(tensor.sum().isfinite()) else tensor.isfinite()
-
-
-def _not_finite_alike(own: Tensor, wide: Tensor) -> int:
-    """Errors leave out masks and what is not finite, so those have to be the same here."""
-    if own.is_complex():
-        return int((own.isfinite() != wide.isfinite()).sum())
-    if bool(own.sum().isfinite() & wide.sum().isfinite() & (wide.min() > MASK)):
-        return 0
-    first, second = widened(own), widened(wide)
-    largest_held = torch.finfo(own.dtype).max
-    is_near = (first == second) | (
-        (first - second).abs() <= second.abs() * 4 * torch.finfo(own.dtype).eps + second.abs() * 1e-3
-    )
-    is_beyond = (first.abs() >= largest_held) & (second.abs() >= largest_held) & (first.sign() == second.sign())
-    is_plain = first.isfinite() & second.isfinite() & (second > MASK)
-    return int((~(is_plain | is_near | is_beyond | (first.isnan() & second.isnan()))).sum())
-
-
-def _gain(own: Tensor, exact: Tensor) -> float:
-    wide = widened(exact).flatten()
-    counted = wide.isfinite() & (wide.real > MASK)
-    wide, error = wide[counted], (widened(own).flatten() - wide)[counted]
-    return float((error @ wide.conj()).real / wide.abs().square().sum())
 
 
 def _percent(share: float) -> str:

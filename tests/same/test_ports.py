@@ -41,7 +41,8 @@ def test_a_wrong_gradient_is_placed_in_the_backward_pass():
     assert gm.assert_same(*ported("gradient")).cause is None
     report = failure(*ported("gradient"), backward=True)
     assert (report.cause, report.phase, report.where) == ("model", "backward", "cells.1")
-    assert line_at(report.source).startswith("active = active * 1.01")
+    is_numbered = torch.__version__ >= (2, 2)  # an older torch does not say which node of the graph is running
+    assert line_at(report.source).startswith("active = active * 1.01" if is_numbered else "def forward")
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from gm.same.explain import explain
 from gm.same.handing import Given
 from gm.same.judgement import judge
 from gm.same.pair import Pair
-from gm.same.side import started
+from gm.same.start import started
 
 
 def by_value(runs: FormRuns, conditions: Conditions) -> Diagnosis | None:
@@ -49,7 +49,7 @@ def by_value(runs: FormRuns, conditions: Conditions) -> Diagnosis | None:
             found = explain(judge(Pair(*sides))).diagnosis
         except Exception:  # the form has failed already, and stays without a place
             return None
-    if found.module is None or found.source is None:
+    if found.module is None:
         return None
     mine, others = (side.runner.parts.modules() for side in sides)
     if found.module not in mine and found.expected_where in others:  # a graph has no modules of its own

@@ -16,7 +16,8 @@ from torch import Tensor
 from gm.run.blame import GM, TORCH
 from gm.run.operators import Call
 from gm.run.runner import Runner
-from gm.run.stream import Interceptor, Proceed, next_autograd_node, running_autograd_node
+from gm.run.stream import NUMBERS_NODES, Crossing, Interceptor, Proceed, next_autograd_node, running_autograd_node
+from gm.run.trace.owners import Owners
 from gm.tensors.kinds import has_memory, is_inexact, without_repeats
 from gm.tensors.moments import Moments, moments_of
 from gm.tensors.storages import ByStorage
@@ -59,7 +60,6 @@ class Flow(Interceptor):
     is_outermost = True
 
     def __init__(self, runner: Runner) -> None:
-        self.opens_attention = False
         self.nodes: list[Node] = []
         self.results: dict[str, int] = {}  # by path
         self.gradient_nodes: dict[str, int] = {}  # by the name of the parameter or input
@@ -70,6 +70,7 @@ class Flow(Interceptor):
         self._unread: set[int] = set()
         self._escaped: _Origin | None = None  # where a tensor last went to another library
         self._forward: list[tuple[int, Line | None]] = []  # autograd's nodes before each number are of that line
+        self._owners = Owners()
 
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
@@ -108,6 +109,11 @@ class Flow(Interceptor):
             else:
                 self._made.set(tensor, self._add(tensor, operator.label, origin, known, varies, weights))
         return result
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        if not NUMBERS_NODES:
+            self._owners.claim(crossing, value)
+        return value
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         if is_inexact(tensor) and not is_copy:
@@ -160,6 +166,9 @@ class Flow(Interceptor):
     def _origin(self, call: Call) -> _Origin:
         """torch's own backward code has no line, so it gets that of its forward pass."""
         own, of_torch = _lines_of(call.frame)
+        if self._owners.running:
+            module, line = self._owners.running[-1]
+            return _Origin(module, own or line, True)
         if (running := running_autograd_node()) is not None:
             at = bisect.bisect_right(self._forward, running, key=lambda each: each[0])
             return _Origin(call.module, own or (self._forward[at][1] if at < len(self._forward) else None), True)
