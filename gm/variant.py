@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from gm.key import Precision
 
-BUILT_IN_FORMS = ("compile", "export", "script", "onnx", "ddp", "fsdp", "alone", "cached")
+AGAINST_ITSELF = ("alone", "cached")  # these convert nothing
+BUILT_IN_FORMS = ("compile", "export", "script", "onnx", "ddp", "fsdp", *AGAINST_ITSELF)
 EAGER = "eager"  # what `--form` calls the model as it is
 
 

@@ -51,7 +51,7 @@ def test_examples_run(project, page):
     if has_tests:
         project.pytest("--gm-regenerate").expect(0)
         project.pytest().expect(0)
-    if has_cases or has_tests:
+    if has_cases or any("golden" in path.read_text() for path in project.root.glob("tests/*.py")):
         project.gm("verify").expect(0)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from gm.remedies import remedy
 from gm.report import commands
 from gm.result import Result
+from gm.variant import AGAINST_ITSELF
 from gm.workflows.history.changes import Changes
 
 
@@ -69,6 +70,8 @@ def about_own_values(case: str) -> str:
 def _failed(result: Result) -> list[Advice]:
     if result.form and result.cause == "inconclusive":
         return []  # its summary has the remedy
+    if result.form in AGAINST_ITSELF:
+        return [Advice("Fix the model, which disagrees with itself. Recording cannot accept that.")]
     if result.form:
         return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
     if not result.recordable:

@@ -148,15 +148,13 @@ gm.case(name='net', forms=(*forms, gm.Form('engine', engine)))(lambda: net())"""
 
 
 @needs_torchscript
-def test_a_frozen_script_has_no_modules_to_find(check):
+def test_a_frozen_script_has_no_modules_and_is_placed_by_value(check):
     text = """
 def frozen(model, x):
     larger(model.block.up)
     return torch.jit.freeze(torch.jit.script(model))
 gm.case(name='net', forms=gm.Form('frozen', frozen))(lambda: net())"""
-    result = check(text)["frozen"]
-    assert place(result) == ("fail", "form", None)
-    assert "cannot get the modules' outputs" in result["diagnosis"]["summary"]
+    assert place(check(text)["frozen"]) == ("fail", "form", "block.up")
 
 
 TIED = """

@@ -134,6 +134,7 @@ def test_both_are_forms_of_a_case_and_of_its_reports(project, check):
     assert results["right"]["status"] == "pass" and results["right"]["source"] is None
     page = (project.root / "report.html").read_text()
     assert f"actual: cells.1 at {port['source']}" in page and "last agreed: cells.1" in page
+    assert "Fix the model, which disagrees with itself" in page and "--form alone" not in page
 
 
 @pytest.mark.parametrize("leaks", [False, True])
