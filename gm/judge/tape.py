@@ -27,12 +27,10 @@ from gm.run.trace.recorder import Recorder
 from gm.schema import RESULT, Site
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
-from gm.tensors.spill import LARGE
 from gm.tensors.tree import tensors_in
 
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
-_SPARE = 8  # times the tape: with so much free memory, a device keeps the tensors that would else go to a file
 _DEPTH = 5  # of the containers that are looked into
 
 _Kept = TypeVar("_Kept")
@@ -80,7 +78,7 @@ class _Checkpoints(Recorder[_Kept]):
 
 
 class Tape(_Checkpoints[list[Tensor | None]]):
-    """Keeps the real pass's tensors, mostly on the CPU. None stands for one that float64 has been given already."""
+    """Keeps the real pass's tensors, large ones on the CPU. None stands for one that float64 has been given already."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,13 +109,9 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         own = without_repeats(tensor.detach())
-        size = own.numel() * own.element_size()
-        if own.device == CPU:
+        if own.device == CPU or own.numel() > ON_DEVICE or self._on_device > _ASK_EVERY:
             return kept(own)
-        is_small = own.numel() <= ON_DEVICE and self._on_device <= _ASK_EVERY
-        if not is_small and not (size >= LARGE and fits(_SPARE * (self._on_device + size), own.device)):
-            return kept(own)
-        self._on_device += size
+        self._on_device += own.numel() * own.element_size()
         return own.clone()
 
     def _is_known(self, tensor: Tensor) -> bool:

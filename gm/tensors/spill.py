@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 _SMALL = 1 << 18  # bytes: a thousand such tensors take no more than the budget, so they are not counted
-LARGE = 32 << 20  # bytes: from here on, the twenty copies that a recording makes of a tensor would exceed the budget
+_LARGE = 32 << 20  # bytes: from here on, the twenty copies that a recording makes of a tensor would exceed the budget
 _BUDGET = 256 << 20  # bytes of copies that stay in memory: about what importing torch takes
 _FILE = 256 << 20  # bytes at least, since each file holds two of the 1,024 descriptors that a process often has
 _FREE_DISK = 1 << 30  # bytes that are left for the candidate and for other programs
@@ -68,7 +68,7 @@ def page_out() -> None:
 
 def is_too_large(size: int) -> bool:
     """Whether a further copy of so many bytes belongs in a file."""
-    return size >= LARGE or (size >= _SMALL and _in_memory + size > _BUDGET)
+    return size >= _LARGE or (size >= _SMALL and _in_memory + size > _BUDGET)
 
 
 def counted(tensor: Tensor) -> Tensor:

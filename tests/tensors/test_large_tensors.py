@@ -33,7 +33,7 @@ def wide():
 def all_are_large(monkeypatch):
     for module, name in ((blocks, "BLOCK"), (magnitudes, "BLOCK"), (kernel, "_EXACT_PIECE"), (errors, "_PIECE")):
         monkeypatch.setattr(module, name, 4_000)
-    monkeypatch.setattr(spill, "LARGE", 40_000)
+    monkeypatch.setattr(spill, "_LARGE", 40_000)
 
 
 def memory_of(tensor):
