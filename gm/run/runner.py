@@ -40,6 +40,8 @@ from gm.tensors.kinds import copy_on, is_inexact, laid_out_like
 from gm.tensors.spill import page_out
 from gm.tensors.tree import flatten
 
+NEEDS_GRAD = "does not require grad"  # in the error of a model that calls autograd while gradients are off
+
 Context = AbstractContextManager[Any] | Interceptor
 Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
 
@@ -179,7 +181,7 @@ class Runner:
             if "device type for generator" in str(error) and not self._has_misplaced_generator:
                 self.draws, self._has_misplaced_generator = "portable", True  # which serve every device
                 return self._run(flags)
-            if self._needs_grad or "does not require grad" not in str(error):
+            if self._needs_grad or NEEDS_GRAD not in str(error):
                 raise
             self._needs_grad = self._is_stateful = True  # the model calls autograd itself
             return self._run(flags)

@@ -9,11 +9,14 @@ from typing import Any
 import msgspec
 
 from gm.compare.outputs import Output
+from gm.errors import GmError
 from gm.limits import MODULE
 from gm.measure.reference import is_finite
 from gm.result import Diagnosis
 from gm.run.blame import Unavailable
+from gm.run.inputs import Inputs
 from gm.run.options import Options
+from gm.run.runner import NEEDS_GRAD
 from gm.run.settings import setting
 from gm.same import variations
 from gm.same.explain import Finding, explain
@@ -82,12 +85,23 @@ def _failures(pair: Pair, *, sizes: bool) -> Iterator[tuple[Variation, Judgement
 
 def _varied(pair: Pair, variation: Variation) -> Pair | None:
     """None if a side refuses it."""
-    inputs = variation.of(pair.actual.runner.inputs)
+    inputs, expected = variation.of(pair.actual.runner.inputs), None
     try:
         expected = pair.expected.varied(variation, inputs)  # first, since it may refuse what would crash a kernel
         return Pair(pair.actual.varied(variation, inputs), expected)
     except Unavailable:
+        if expected and variation.is_ordinary_use:
+            _require_forward(pair.actual, variation, inputs)
         return None
+
+
+def _require_forward(side: Side, variation: Variation, inputs: Inputs) -> None:
+    """It may refuse two calls before one backward pass, as a CUDA graph does, and may call autograd itself."""
+    try:
+        side.varied(dataclasses.replace(variation, no_grad=True), inputs)
+    except Unavailable as error:
+        if NEEDS_GRAD not in str(error):
+            raise GmError(f"`{side.name}` raised {error}\n  exposed by: {variation.name}") from error.__cause__
 
 
 def _looks_alike(pair: Pair, variation: Variation) -> bool:

@@ -71,7 +71,9 @@ def _first_pass(name: str, runner: SideRunner, given: Given, flags: Flags) -> Ou
                 return outputs
             doubtful = runner.model, outputs
         except GmError as error:
-            raise UsageError(f"`{name}` cannot be compared. {error}") from error.__cause__
+            if not (errors or doubtful):
+                raise UsageError(f"`{name}` cannot be compared. {error}") from error.__cause__
+            errors.append((handing, error))  # it is about a way that gm chose, and must not hide the side's own error
         except Unavailable as error:
             problem = f"`{name}` draws random numbers, and gm cannot give it the other side's: {error}."
             raise UsageError(problem) from error

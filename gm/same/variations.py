@@ -38,6 +38,11 @@ class Variation:
     def keeps_values(self) -> bool:
         return not (self.is_second or self.is_even or self.no_grad or self.cut)
 
+    @property
+    def is_ordinary_use(self) -> bool:
+        """Code may insist on a layout or a size, but not on being called only once, or only with gradients."""
+        return (self.is_second or self.no_grad) and not (self.inputs or self.upstream or self.fills or self.cut)
+
     def of(self, given: Inputs) -> Inputs:
         inputs = with_other_values(given) if self.is_second else given
 

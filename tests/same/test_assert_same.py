@@ -41,6 +41,20 @@ def test_a_side_that_raises_is_named(name):
     assert isinstance(caught.value.__cause__, RuntimeError)
 
 
+def test_the_error_of_a_backward_pass_is_shown_although_the_forward_pass_takes_arrays():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+
+        @staticmethod
+        def backward(context, upstream):
+            raise RuntimeError("no kernel")
+
+    with pytest.raises(gm.GmError, match=r"^`actual` raised RuntimeError: no kernel"):
+        gm.assert_same(Double.apply, lambda x: x * 2, gm.randn(2, 3), backward=True)
+
+
 @pytest.mark.parametrize(
     ("actual", "words"),
     [

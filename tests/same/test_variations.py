@@ -113,6 +113,36 @@ def test_a_variation_that_a_side_refuses_is_left_out():
     assert gm.assert_same(strict, formula, inputs(), backward=True, sizes=True).cause is None
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_side_that_raises_in_its_second_call_does_not_pass(backward):
+    class Once(torch.nn.Module):
+        is_used = False
+
+        def forward(self, x):
+            if self.is_used:
+                raise RuntimeError("it is full")
+            self.is_used = True
+            return x.tanh()
+
+    with pytest.raises(gm.GmError, match=r"^`actual` raised RuntimeError: it is full\n  exposed by: a second call"):
+        gm.assert_same(Once(), torch.tanh, gm.randn(4, 8), backward=backward)
+
+
+def test_a_side_that_raises_without_gradients_does_not_pass():
+    def kernel(x):
+        return x.tanh() if torch.is_grad_enabled() else x @ x
+
+    with pytest.raises(gm.GmError, match=r"(?s)^`actual` raised RuntimeError.*exposed by: .*no_grad"):
+        gm.assert_same(kernel, torch.tanh, gm.randn(4, 8), backward=True)
+
+
+def test_a_side_that_calls_autograd_may_need_gradients():
+    def slope(x):
+        return torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+
+    assert gm.assert_same(slope, torch.cos, gm.randn(4, 8), backward=True).cause is None
+
+
 def test_labels_stay_valid_when_the_classes_are_cut():
     def strict(scores, labels):
         return F.cross_entropy(scores, labels.clamp(max=scores.shape[1] - 1) * (labels.max() < scores.shape[1]))
