@@ -14,6 +14,7 @@ from gm.run.operators import Call
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
+from gm.tensors.blocks import some_of
 from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import tensors_in
@@ -108,13 +109,11 @@ class Scores(Follower):
         return (values.amax if name == "argmax" else values.amin)(() if axis is None else axis)
 
     def _keep(self, values: Tensor) -> int:
-        flat = values.detach().reshape(-1)
-        self._scores.append(widened(flat[:: len(flat) // _KEPT | 1][: 2 * _KEPT]).clone())
+        self._scores.append(widened(some_of(values, _KEPT)[: 2 * _KEPT]).clone())
         return len(self._scores) - 1
 
 
 def _holds_steps(tensor: Tensor) -> bool:
     if not is_inexact(tensor) or is_float8(tensor):
         return True
-    flat = tensor.reshape(-1)
-    return not tensor.is_complex() and not flat[:: len(flat) // _LOOKED_AT | 1].double().frac().any()
+    return not tensor.is_complex() and not some_of(tensor, _LOOKED_AT).double().frac().any()

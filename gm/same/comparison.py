@@ -20,7 +20,7 @@ from gm.run.runner import NEEDS_GRAD
 from gm.run.settings import setting
 from gm.same import variations
 from gm.same.explain import Finding, explain
-from gm.same.gaps import gap_between
+from gm.same.gaps import NO_ERROR, gap_between
 from gm.same.handing import Given
 from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
@@ -28,7 +28,6 @@ from gm.same.side import Side
 from gm.same.start import started
 from gm.same.structure import require_values
 from gm.same.variations import Variation
-from gm.schema import RelativeError
 from gm.tensors.kinds import is_inexact
 
 
@@ -130,7 +129,7 @@ def _is_as_near(pair: Pair, actual: Side, expected: Side) -> bool:
         if (gap := gap_between(own[path], theirs[path])) is None:
             return False
         if gap.over(MODULE.floor(unit)) > 1:
-            then = gap_between(before[path], their_before[path]) or RelativeError(0.0, 0.0)
+            then = gap_between(before[path], their_before[path]) or NO_ERROR
             if gap.over(MODULE.limit(then, unit)) > 1:
                 return False
     return True

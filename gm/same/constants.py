@@ -26,13 +26,14 @@ from gm.run.placement import placed
 from gm.run.runner import Context
 from gm.run.stream import Interceptor, Proceed
 from gm.same.side import Side
+from gm.tensors.blocks import some_of
 from gm.tensors.kinds import SIXTEEN_BITS, has_memory, unit_of, without_repeats
 from gm.tensors.moments import gaps, moments_of
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
 _EQUAL = 1e-8  # of their averages: float32's constants move them by less, and a fault of 1e-5 by more
-_LOOKED_AT = 64  # elements of a weight
+
 _MARGIN = 2  # times a nudge by one rounding, which is 1.4 to 2 times what a real rounding does
 _DEVIATIONS = 5  # of a gain: chance goes beyond them once in a million
 _TABLE = 1 << 20  # elements: a larger tensor is a weight, and no table that the other side would compute
@@ -110,7 +111,7 @@ def _rounded(side: Side, other: Side, short: Sequence[Tensor]) -> Reference:
     has_weights = any(isinstance(each, nn.Parameter) for each in short)
     changed = {}
     for tensor in (each for each in _held(side) if each.element_size() > 2):
-        some = tensor.detach().reshape(-1)[:: tensor.numel() // _LOOKED_AT | 1].float().cpu()
+        some = some_of(tensor).float().cpu()
         is_held = any(torch.isin(some, each.detach().float().cpu()).all() for each in wide)
         to = dtype if isinstance(tensor, nn.Parameter) and has_weights else tables.dtype_of(tensor.detach())
         if to and not is_held:
@@ -133,7 +134,7 @@ class _Tables(Interceptor):
     def dtype_of(self, tensor: Tensor) -> torch.dtype | None:
         if not 0 < tensor.numel() <= _TABLE:
             return None
-        some = tensor.reshape(-1)[:: tensor.numel() // _LOOKED_AT | 1]
+        some = some_of(tensor)
         for dtype, values, table in self._tables:
             if not torch.isin(some.to(dtype).double().cpu(), values).all():
                 continue

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
+from gm.compare.kernel import is_equal
 from gm.compare.outputs import Output
 from gm.judge.errors import error_at_most, error_of, fetched, is_judged
 from gm.schema import RelativeError
-from gm.tensors.kinds import comparable, is_inexact, widened
+from gm.tensors.kinds import is_inexact, widened
 from gm.tensors.moments import MASK
 
 NO_ERROR = RelativeError(0.0, 0.0)
@@ -43,7 +44,7 @@ def is_identical(first: Output, second: Output) -> bool:
     def is_same(own: object, other: object) -> bool:
         if not isinstance(own, Tensor) or not isinstance(other, Tensor):
             return isinstance(own, str) and isinstance(other, str) and own == other
-        return own.dtype == other.dtype and torch.equal(comparable(own), comparable(other))
+        return (own.dtype, own.shape) == (other.dtype, other.shape) and is_equal(own, other)
 
     return first.fields.keys() == second.fields.keys() and all(
         is_same(leaf, second.fields[name]) for name, leaf in first.fields.items()

@@ -18,10 +18,10 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
 from gm.judge.steps import ZERO_GRADIENT
+from gm.tensors.blocks import some_of
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _SAME = 1e-4  # of their size: references are nearer than this, and the gradients of two biases in a row are not
-_LOOKED_AT = 64  # elements of a weight, to tell it from others
 
 _Weights = dict[str, Tensor]  # by the path of the gradient
 
@@ -93,7 +93,7 @@ class Pairing:
         laid = {p: w.t() if is_transposed else w for p, w in theirs.items() if w.ndim == 2 or not is_transposed}
         for place, weights in enumerate((mine, laid)):
             for path, weight in weights.items():
-                groups[(weight.numel(), *_some_of(weight).tolist())][place].append(path)
+                groups[(weight.numel(), *some_of(weight).tolist())][place].append(path)
 
         def are_equal(own: str, their: str) -> bool:
             return torch.equal(mine[own].reshape(-1), laid[their].reshape(-1).to(mine[own].device))
@@ -148,7 +148,7 @@ def _not_zero(outputs: Outputs, paths: Iterable[str]) -> list[Output]:
 
 def _is_even(weight: Tensor) -> bool:
     """As zeros, ones and an identity matrix are."""
-    return len(_some_of(weight).real.double().unique()) < min(3, weight.numel() + 1)
+    return len(some_of(weight).cpu().real.double().unique()) < min(3, weight.numel() + 1)
 
 
 def _is_paired(output: Output) -> bool:
@@ -177,17 +177,13 @@ def _joined(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([each.reshape(-1).cpu() for each in tensors])
 
 
-def _some_of(weight: Tensor) -> Tensor:
-    return weight.reshape(-1)[:: weight.numel() // _LOOKED_AT | 1].cpu()
-
-
 def _count(weights: Mapping[str, Tensor], paths: list[str]) -> int:
     return sum(weights[path].numel() for path in paths)
 
 
 def _among(weights: _Weights, others: _Weights) -> list[str]:
     held = _joined(others.values()).double().unique()
-    return [path for path, each in weights.items() if torch.isin(_some_of(each).double(), held).all()]
+    return [path for path, each in weights.items() if torch.isin(some_of(each).cpu().double(), held).all()]
 
 
 def _sorted(weights: _Weights, outputs: Outputs, paths: list[str]) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ from gm.same.constants import Reference, reconciled
 from gm.same.gradients import largest_gradient
 from gm.same.pair import Pair
 from gm.schema import Limit
+from gm.tensors.blocks import some_of
 from gm.tensors.kinds import comparable, is_inexact, widened
 
 _CLOSE = FINE.floor(FLOAT32_UNIT)  # no measured limit is tighter, so results that are this close need none
@@ -172,7 +173,7 @@ def _is_each_close(actual: Tensor, expected: Tensor, least: float) -> bool:
     if all_close(actual, expected, _CLOSE, least, equal_nan=True):
         return True
     size = expected.abs().nan_to_num_(0, 0)
-    some = size.reshape(-1)[:: size.numel() // _SAMPLED | 1]
+    some = some_of(size, _SAMPLED)
     scale = some[some > 0].median().nan_to_num(0)
     for axis in range(size.ndim if size.ndim > 1 else 0):
         scale = torch.minimum(scale, size.mean([each for each in range(size.ndim) if each != axis], keepdim=True))

@@ -18,6 +18,11 @@ BLOCK = 1 << 18  # elements: a block's temporaries stay in the processor's cache
 _PAGED_IN = 1 << 21  # elements of each spilled tensor that may be in memory at once: 16 MB in float64
 
 
+def some_of(tensor: Tensor, count: int = 64) -> Tensor:
+    """About so many elements, evenly spread. The step is odd, so that they keep to no few channels."""
+    return tensor.detach().reshape(-1)[:: tensor.numel() // count | 1]
+
+
 def blocks(shape: Sequence[int], size: int | None = None) -> Iterator[Block]:
     """Indices that divide a tensor into parts of at most `size` elements, in the order of the flattened tensor."""
     whole, size = tuple(slice(0, extent) for extent in shape), size or BLOCK
