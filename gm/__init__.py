@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gm.errors import GmError, Mismatch
     from gm.pytest_plugin.fixture import GoldenFixture
     from gm.pytest_plugin.mixin import GoldenMixin
+    from gm.run.kernels.declared import reference
     from gm.schema import Tolerance
 
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "gm.errors": ("GmError", "Mismatch"),
     "gm.pytest_plugin.fixture": ("GoldenFixture",),
     "gm.pytest_plugin.mixin": ("GoldenMixin",),
+    "gm.run.kernels.declared": ("reference",),
     "gm.schema": ("Tolerance",),
     "gm.cases.declare": ("case",),
     "gm.cases.forms": ("Form",),
@@ -63,6 +65,7 @@ __all__ = [
     "lookup",
     "rand",
     "randn",
+    "reference",
     "seeded",
 ]
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from gm.schema import RelativeError
 
 FLOAT32_UNIT, TF32_UNIT = 2.0**-24, 2.0**-11
+EQUAL = RelativeError(1e-12, 1e-12)  # the limit of integers
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ SIDE_FLOAT32 = MODULE.with_margins(FINE.margin, FINE.margin)
 # The same for one that gm cannot see into, of which this is the only check. XLA and Triton reach 10 roundings.
 HIDDEN_FLOAT32 = TensorRule(Rule(16, 64), Rule(16, 640))
 SIDE_GAIN = Rule(1, 1.5)  # a factor that is rounded once is a gain of one rounding
+
+# A kernel, against its formula in the same dtypes. In float32 it gets `SIDE_FLOAT32` too, up to a limit of 0.1%.
+KERNEL = TensorRule(Rule(3, 2, 3e-5), Rule(4, 16, 3e-4))
+# Its gain, once a golden has measured that. Other last bits move the rounding of a row's scale by about this share.
+KNOWN_GAIN = Rule(3, share=5e-4)
 
 # A result's distance from float64, against the golden's. Rounding took the sweep's outputs at most 1.1% from float64 at
 # tf32 and fp16, and 8.1% at bf16.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Literal
 
 from gm.errors import Waiver
@@ -37,6 +38,8 @@ Bluntness = Literal[
     "tolerance",
     "earlier format",
     "kernel",
+    "formula",
+    "unmeasured",
     "chosen",
     "autocast",
     "switched off",
@@ -53,6 +56,8 @@ _SHARPER: dict[Bluntness, str] = {
     "switched off": "The deep checks, which see far smaller ones, were switched off.",
     "no reference": "There is no float64 reference: {}. Keep a case at fp32, with float32 weights, beside it.",
     "kernel": "That is in {}, whose 16-bit code the reference does not run, and which is held only to its rounding.",
+    "formula": "That is in {}, whose own rounding hides a smaller one. A case in float32 is sharper.",
+    "unmeasured": "That is in {}, which the golden has not measured on this device. `gm regenerate` adds that.",
     "chosen": "The result is discrete, and gm cannot see what {} chooses it by. Let the case return that too.",
     "autocast": "The model looks at dtypes, and this device's autocast gives other ones. Record a golden for it.",
     "no copy": "The form could not be checked as a float32 copy ({}). Let `convert` take a model in float32 too.",
@@ -78,6 +83,17 @@ def form_without_copy(why: str) -> str:
     return (
         f"Rounding would hide a fault of the form, and a copy with more bits could not be checked ({why}). Let "
         '`convert` take such a model too. To keep a check this blunt, pass allow=("blunt",).'
+    )
+
+
+def formula_stood_in(kernel: str, why: str) -> str:
+    return f"The kernel {kernel} was not checked: its formula stood in, since it cannot run here ({why})."
+
+
+def without_formula(kernels: Sequence[str]) -> str:
+    return (
+        f"Nothing independent has checked {', '.join(kernels)}, so a fault that is there already is recorded. "
+        "Declare the plain torch code of each, with `gm.reference(kernel, formula)`."
     )
 
 

@@ -132,6 +132,7 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     variation: str | None = None
     renamed_from: str | None = None  # for `missing`: a case that nothing checks any more, whose golden this passes
     unchecked: Unchecked | None = None
+    stood_in: tuple[str, ...] = ()  # kernels that could not run, and whose formulas ran in their place
     recordable: bool = True  # False for a failure whose result gm would refuse to record
 
     @property

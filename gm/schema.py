@@ -172,6 +172,7 @@ class Accuracy(Value, frozen=True):
     decisions: dict[str, float] | None = None  # by module: how far its own rounding moved what it decides by
     phases: dict[Phase, float] = {}  # for a run: the limit of each step's gap to float64, in the phases that have one
     gaps: dict[Phase, dict[str, float]] = {}  # that of each module and weight for which it is wider
+    kernels: dict[str, dict[str, float]] = {}  # those that ran beside a formula: the gain of each result and gradient
 
 
 class Column(Value, frozen=True, array_like=True):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,7 @@ import torch
 
 from gm.cases import streams
 from gm.cases.declare import Case
-from gm.cases.discover import discover, working_in
-from gm.config import Project
+from gm.cases.discover import working_in
 from gm.environment.flags import STRICT, float32_flags
 from gm.errors import UsageError
 from gm.run.model_parts import ModelParts
@@ -45,20 +43,6 @@ def made(case: Case) -> tuple[Callable[..., Any], object]:
             "one value, a tuple of positional arguments or a dict of keywords."
         )
     return pair[0], pair[1]
-
-
-def modules_of(root: str, name: str) -> Callable[[str, torch.dtype | None], dict[str, torch.nn.Module]]:
-    """For the scripts of `--repro`: loads a case, and gives a function that builds its modules on a device."""
-    case = discover(Project.at(Path(root))).cases[name]
-
-    def modules(device: str, dtype: torch.dtype | None) -> dict[str, torch.nn.Module]:
-        with built(case, torch.device("cpu")) as runner:
-            for module in runner.parts.roots.values():
-                module.to(device, dtype)
-            return runner.parts.modules()
-
-    modules("cpu", None)  # building it may register kernels
-    return modules
 
 
 def seed_everything() -> None:

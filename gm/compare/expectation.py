@@ -38,6 +38,12 @@ class Expectation:
         records = (each.record for each in (self.golden, self.baseline) if each)
         return [record.accuracy[self.precision] for record in records if self.precision in record.accuracy]
 
+    def kernels_on(self, device: str) -> dict[str, dict[str, float]]:
+        """As in `Accuracy`, if the golden was recorded on that kind of device. Others run other kernels."""
+        record = self.golden.record
+        is_alike = (record.key.backend == "cpu") == (device == "cpu") and self.precision in record.accuracy
+        return record.accuracy[self.precision].kernels if is_alike else {}
+
     def least_seen(self, outputs: Outputs, slack: float | None) -> float:
         """The smallest relative change that fails. `slack` widens the reference's limit; None leaves that out.
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gm.compare.outputs import Outputs
+from gm.diagnosis import kernels
 from gm.diagnosis.backend import cured_by_a_switch
 from gm.diagnosis.investigation import Explanation, Investigation
 from gm.diagnosis.switches import Switch
-from gm.judge.faults import Fault, OperatorFault
+from gm.judge.faults import AnyFault, Fault, KernelFault, OperatorFault
 from gm.judge.operators import Screen
 from gm.judge.shadow import SKIPPED
 from gm.judge.verdict import DeepVerdict, by_the_operators
@@ -46,7 +47,9 @@ def _is_sound_without(investigation: Investigation, switch: Switch) -> bool:
     return not verdict.failed and not verdict.unavailable
 
 
-def finding_of(runner: Runner, fault: Fault | OperatorFault) -> Explanation:
+def finding_of(runner: Runner, fault: AnyFault) -> Explanation:
+    if isinstance(fault, KernelFault):
+        return kernels.finding_of(runner, fault)
     module, how_far = runner.parts.label(fault.site.module), _how_far(fault.error, fault.limit)
     if isinstance(fault, OperatorFault):
         place = " in ".join(filter(None, [fault.operator, module]))

@@ -15,12 +15,14 @@ from gm.diagnosis import (
     fingerprints,
     impurity,
     inconclusive,
+    kernels,
     nondeterministic,
     precision,
     reference,
     structure,
 )
 from gm.diagnosis.investigation import Explanation, Investigation
+from gm.judge.faults import KernelFault, OperatorFault
 from gm.result import Diagnosis, Difference
 from gm.schema import Phase
 
@@ -52,6 +54,7 @@ def _if_outputs_tell(find: Find) -> Find:
 
 CAUSES: tuple[Find, ...] = (
     inconclusive.find,
+    kernels.find,
     fingerprints.dtypes,
     structure.find,
     fingerprints.weights,
@@ -121,6 +124,8 @@ def _moment_of(investigation: Investigation) -> tuple[int | None, Phase | None]:
     site = investigation.deep.site if investigation.deep else None
     if site and investigation.runner.yields:
         return site.step or 0, site.phase
+    if site and investigation.deep and isinstance(investigation.deep.fault, (KernelFault, OperatorFault)):
+        return None, site.phase
     return min((each.site.step for each in investigation.differences if each.site.step is not None), default=None), None
 
 

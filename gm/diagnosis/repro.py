@@ -13,10 +13,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from gm.diagnosis.kernel_repro import SHOWS, kernel_script
 from gm.diagnosis.switches import SWITCHES
 from gm.environment.flags import Flags
 from gm.errors import UsageError
 from gm.judge.faults import OperatorFault
+from gm.judge.kernels.findings import Biases
 from gm.judge.operators import unsound_operators
 from gm.key import Key
 from gm.limits import MODULE, TF32_UNIT
@@ -27,7 +29,6 @@ from gm.schema import RelativeError
 from gm.tensors.kinds import SIXTEEN_BITS, unit_of
 from gm.tensors.tree import items_of, mapped
 
-_SHOWS = "DIFFERS"
 _SCRIPT = '''\
 """{title} differs from float64 on {environment}.
 
@@ -76,7 +77,7 @@ is_off = differs({device!r}, run({device!r}))
 {cure}sys.exit(is_off)
 '''
 _CASE = """
-from gm.cases.build import modules_of  # the fault is in the project's own code, which the case file loads
+from gm.cases.for_scripts import modules_of  # the fault is in the project's own code, which the case file loads
 
 with torch.backends.__allow_nonbracketed_mutation():  # the flags stay free, whatever the case imports
     modules = modules_of({root!r}, {case!r})
@@ -103,9 +104,17 @@ class _Shown:
 
 
 def write_repro(
-    folder: Path, runner: Runner, flags: Flags, key: Key, diagnosis: Diagnosis, source: CaseAddress | None = None
+    folder: Path,
+    runner: Runner,
+    flags: Flags,
+    key: Key,
+    diagnosis: Diagnosis,
+    source: CaseAddress | None = None,
+    recorded: Biases | None = None,
 ) -> Path:
-    """A script for the operator at fault, or else for the module that the diagnosis names."""
+    """A script for the kernel or the operator at fault, or else for the module that the diagnosis names."""
+    if shown := kernel_script(runner, flags, key, recorded or {}, (str(source.root), source.case) if source else None):
+        return _write(folder, *shown)
     repro = _Repro(folder, runner, flags, key, source)
     for exact_on_cpu in dict.fromkeys([False, runner.device.type != "cpu"]):
         if faults := unsound_operators(runner, flags, exact_on_cpu=exact_on_cpu):
@@ -119,8 +128,6 @@ def write_repro(
 
 
 class _Repro:
-    """Writes a script, and runs it to see that it shows the fault."""
-
     def __init__(self, folder: Path, runner: Runner, flags: Flags, key: Key, source: CaseAddress | None) -> None:
         self._folder, self._runner, self._flags, self._key, self._source = folder, runner, flags, key, source
 
@@ -147,32 +154,41 @@ class _Repro:
         return [_CASE.format(root=str(self._source.root), case=self._source.case)] if self._source else []
 
     def _first_that_shows(self, shown: _Shown, setups: list[str], switch: str | None) -> Path:
-        script, tensors = self._folder / "repro.py", dict[str, Tensor]()
+        tensors = dict[str, Tensor]()
         arguments = [_code(value, tensors) for value in shown.args]
         arguments += [f"{name}={_code(value, tensors)}" for name, value in shown.kwargs.items()]
         device = self._runner.device.type
         cures = [s for s in SWITCHES if s.name == switch and not s.is_one_operator]
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / "tensors.safetensors").write_bytes(safetensors.torch.save(tensors))
-            for setup in setups:
-                text = _SCRIPT.format(
-                    **vars(shown),
-                    environment=self._key.environment,
-                    flags=self._flags,
-                    setup=setup,
-                    arguments=", ".join(arguments),
-                    shows=_SHOWS,
-                    device=device,
-                    cure="".join(f"{s.code}\ndiffers({f'without {s.name}'!r}, run({device!r}))\n" for s in cures),
-                )
-                script.write_text(text, encoding="utf-8")
-                ran = subprocess.run([sys.executable, script], stdin=subprocess.DEVNULL, capture_output=True, text=True)
-                if _SHOWS in ran.stdout:
-                    return script
-        except OSError as error:
-            raise UsageError(f"The script could not be written to {self._folder}: {error.strerror}.") from error
-        raise UsageError(f"{script} makes the call that is at fault, but on its own that does not show the difference.")
+        texts = [
+            _SCRIPT.format(
+                **vars(shown),
+                environment=self._key.environment,
+                flags=self._flags,
+                setup=setup,
+                arguments=", ".join(arguments),
+                shows=SHOWS,
+                device=device,
+                cure="".join(f"{s.code}\ndiffers({f'without {s.name}'!r}, run({device!r}))\n" for s in cures),
+            )
+            for setup in setups
+        ]
+        return _write(self._folder, texts, tensors)
+
+
+def _write(folder: Path, texts: list[str], tensors: dict[str, Tensor]) -> Path:
+    """Each script is run, and the first that shows the fault stays."""
+    script = folder / "repro.py"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tensors.safetensors").write_bytes(safetensors.torch.save(tensors))
+        for text in texts:
+            script.write_text(text, encoding="utf-8")
+            ran = subprocess.run([sys.executable, script], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if SHOWS in ran.stdout:
+                return script
+    except OSError as error:
+        raise UsageError(f"The script could not be written to {folder}: {error.strerror}.") from error
+    raise UsageError(f"{script} makes the call that is at fault, but on its own that does not show the difference.")
 
 
 class _Inputs(Interceptor):

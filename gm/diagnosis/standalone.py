@@ -15,6 +15,7 @@ from gm.diagnosis.causes import diagnose, diagnosis_of
 from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT, Flags
+from gm.judge.faults import AnyFault
 from gm.judge.operators import unsound_operators
 from gm.judge.passes import Passes
 from gm.measure.golden import Measurement
@@ -32,9 +33,31 @@ def diagnose_model(runner: Runner) -> tuple[Diagnosis, list[Difference]]:
         run = runner.run(Flags.current(runner.device))
         if impure := impurity.finding_in(runner, run):
             return Diagnosis(cause=impure.cause, where=impure.where, summary=impure.summary, passes=runner.passes), []
+        if fault := Passes(runner, runner.device).kernels(run.flags).fault:
+            return _diagnosis_of(fault, runner), []
         return _against_the_cpu(runner, runner.with_draws(run, "torch" if runner.reach.is_compiled else "portable"))
     finally:
         runner.rewind()
+
+
+def diagnose_kernels(passes: Passes, run: RealPass) -> Diagnosis | None:
+    """A kernel or an operator that is unsound, which takes no golden to show."""
+    fault = passes.kernels(run.flags).fault or next(iter(passes.examination(run.flags).operators or ()), None)
+    return _diagnosis_of(fault, passes.runner) if fault else None
+
+
+def _diagnosis_of(fault: AnyFault, runner: Runner) -> Diagnosis:
+    found = finding_of(runner, fault)
+    return Diagnosis(
+        cause=found.cause,
+        where=found.where,
+        summary=found.summary,
+        passes=runner.passes,
+        module=found.module,
+        operator=found.operator,
+        step=fault.site.step,
+        phase=fault.site.phase,
+    )
 
 
 def _against_the_cpu(runner: Runner, run: RealPass) -> tuple[Diagnosis, list[Difference]]:

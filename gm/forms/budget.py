@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 import torch
@@ -18,7 +19,7 @@ from gm.compare.recorded import as_recorded
 from gm.key import Precision
 from gm.names import output_name
 from gm.result import UNBOUNDED, Difference
-from gm.schema import Bound, Golden
+from gm.schema import GRADIENTS, Bound, Golden, Site
 from gm.tensors.kinds import comparable, is_inexact, widened
 
 _BY_POSITION = ("elementwise", "masked", "sketch")  # comparators whose fields line up element by element
@@ -26,6 +27,7 @@ _LOSSLESS = 1e-6  # an RMS error that float32's own rounding explains
 _PART_BUDGETS = 8  # times the budget: with int8 or int4 weights, that of three models was 1.5 to 4.5 times the whole's
 _MOST_OF_A_PART = 0.75  # of its size, so that one which is lost fails under any usual budget
 _LEAST_IN_A_PART = 4  # elements
+_FAINT = 0.02  # of the typical gradient: five roundings of bfloat16
 _DEVIATIONS = 4  # rows are matched under a limit for each element, and 1 normal error in 16,000 exceeds 4 RMS
 
 
@@ -35,12 +37,28 @@ def spent(outputs: Outputs, golden: Golden, precision: Precision, budget: float)
     loose = outputs.without_tolerance()
     if broken := [each for each in failures(loose, golden, precision, check_dtypes=False) if each.kind == "structure"]:
         return broken
+    stored = stored_outputs(golden, metrics_of(outputs))
+    gradients = (
+        each for output in stored if output.site.role == "gradient" for each in tensors_of(output.fields).values()
+    )
+    typical = _typical(filter(is_inexact, gradients))
     found = [
         msgspec.structs.replace(difference, source="budget", site=expected.site)
-        for expected in stored_outputs(golden, metrics_of(outputs))
-        for difference in _differences(outputs.by_path[expected.path], expected, precision, budget)
+        for expected in stored
+        for difference in _differences(
+            outputs.by_path[expected.path], expected, precision, budget, typical * (expected.site.role == "gradient")
+        )
     ]
     return sorted(found, key=lambda difference: -difference.ratio)
+
+
+def spent_by_gradients(own: Mapping[str, Tensor], eager: Mapping[str, Tensor], budget: float) -> list[Difference]:
+    """The same for the first step of a run. A weight that the form has frozen or renamed shows in what that yields."""
+    typical, found = _typical(eager.values()), []
+    for name in (name for name in eager if name in own):
+        difference = _of_values(f"{GRADIENTS}.{name}", own[name], eager[name], budget, typical)
+        found.append(msgspec.structs.replace(difference, source="budget", site=Site.of_gradient(name, 0)))
+    return found
 
 
 def doubts(outputs: Outputs, used: Sequence[Difference], budget: float) -> Iterator[str]:
@@ -78,7 +96,9 @@ def squared_error(outputs: Outputs, exact: Outputs) -> float:
     return total
 
 
-def _differences(actual: Output, expected: Output, precision: Precision, budget: float) -> Iterator[Difference]:
+def _differences(
+    actual: Output, expected: Output, precision: Precision, budget: float, typical: float
+) -> Iterator[Difference]:
     comparator, limit = expected.comparator, expected.limits[precision]
     if comparator.kind not in _BY_POSITION:
         floats = {field: tensor for field, tensor in tensors_of(expected.fields).items() if field in limit.bounds}
@@ -92,13 +112,25 @@ def _differences(actual: Output, expected: Output, precision: Precision, budget:
         if not isinstance(leaf, Tensor) or not isinstance(before, Tensor) or not before.numel():
             yield leaf_difference(path, leaf, before, None, "budget")
         elif is_inexact(before):
-            whole = _over(path, _error(leaf, before), budget, "an RMS error of {} of its size")
-            most = max(min(_PART_BUDGETS * budget, _MOST_OF_A_PART), 2 * budget)
-            part = _over(path, _worst_part(leaf, before), most, "an RMS error of {} in one row, column or channel")
-            yield part if part.failed and not whole.failed else whole
+            yield _of_values(path, leaf, before, budget, typical)
         else:
             share = float((comparable(leaf) != comparable(before)).double().mean())
             yield _over(path, share, budget, "{} of its elements differ")
+
+
+def _of_values(path: str, actual: Tensor, expected: Tensor, budget: float, typical: float) -> Difference:
+    """A gradient that is zero but for rounding, as that of a key's bias, is set against the `typical` one."""
+    if rms_of(expected) < _FAINT * typical:
+        error = float(widened(actual).sub(widened(expected)).abs().square().mean().sqrt().nan_to_num(math.inf))
+        return _over(path, error / typical, budget, "an RMS error of {} of a typical gradient")
+    whole = _over(path, _error(actual, expected), budget, "an RMS error of {} of its size")
+    most = max(min(_PART_BUDGETS * budget, _MOST_OF_A_PART), 2 * budget)
+    part = _over(path, _worst_part(actual, expected), most, "an RMS error of {} in one row, column or channel")
+    return part if part.failed and not whole.failed else whole
+
+
+def _typical(gradients: Iterable[Tensor]) -> float:
+    return statistics.median_high([*map(rms_of, gradients)] or [0.0])
 
 
 def _over(path: str, error: float, budget: float, words: str) -> Difference:

@@ -16,10 +16,11 @@ from gm.forms.execute import Mode, Product, execute
 from gm.forms.sharp import sharp_golden
 from gm.forms.source import Conditions, Source, prepared
 from gm.limits import TF32_UNIT
+from gm.run.compiler import eagerly
 from gm.run.decisions import Decisions
 from gm.run.inputs import Inputs
 from gm.run.other_values import with_other_values
-from gm.run.runner import Runner, eagerly
+from gm.run.runner import Runner
 from gm.schema import Golden
 from gm.tensors.fingerprint import fingerprint
 from gm.tensors.kinds import SIXTEEN_BITS, unit_of

@@ -33,4 +33,4 @@ class Engine:
     def of(cls, form: str | Form) -> Engine:
         if isinstance(form, str):
             return importlib.import_module(f"gm.forms.builtin.{form}").ENGINE
-        return cls(form, has_gradients=form.budget is None, is_built_in=False)
+        return cls(form, is_built_in=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -23,11 +24,14 @@ from gm.forms.engine import Caveat, Engine
 from gm.forms.localise.taps import Taps, tapped
 from gm.forms.naming import parameters_of
 from gm.forms.source import Conditions, Model, Source, prepared
-from gm.forms.steps.weights import FormWeights, take
+from gm.forms.steps.weights import FirstGradients, FormWeights, take
+from gm.remedies import formula_stood_in
 from gm.run.blame import theirs
 from gm.run.compiler import fresh_compiler
 from gm.run.gathering import gathered
 from gm.run.inputs import Inputs
+from gm.run.kernels.declared import routed
+from gm.run.kernels.routing import Kernels
 from gm.run.model_parts import ModelParts
 from gm.run.other_values import with_other_values
 from gm.run.runner import weighting
@@ -77,12 +81,14 @@ def execute(engine: Engine, source: Source, conditions: Conditions, device: torc
         model, inputs = stack.enter_context(prepared(source, conditions, device))
         stack.enter_context(fresh_compiler())
         stack.enter_context(float32_flags(conditions.flags))
+        stack.enter_context(routed((kernels := Kernels(device.type)).router(device.type)))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         wants_grad = any(tensor.requires_grad for tensor in Inputs.of(inputs).tensors().values())
         stack.enter_context(torch.set_grad_enabled(mode.backward or mode.yields or wants_grad))
         product = _Pass(engine, model, inputs, device, mode).product(conditions)
     caveats = dict.fromkeys(str(each.message) for each in caught if each.category is Caveat)
+    caveats |= dict.fromkeys(formula_stood_in(*each) for each in kernels.stood_in.items())
     baked = next((each for each in caught if each.category is torch.jit.TracerWarning), None)
     if baked and not engine.is_built_in:
         caveats[_BAKED.format(f"{Path(baked.filename).name}:{baked.lineno}")] = None
@@ -108,6 +114,10 @@ class _Pass:
             if conditions.tapping:
                 return Product(taps=tapped(conditions.tapping, self._model, self._convert, self._briefly))
             converted = self._convert(self._model)
+        if self._engine.form.budget and self._mode.backward and not self._is_trainable(converted):
+            self._mode = replace(self._mode, backward=False)
+            self._use(Inputs.of(self._given))
+            torch.set_grad_enabled(bool(self._leaves))  # until `execute` ends
         first = self._once(converted, conditions)
         if second:
             self._use(second)
@@ -115,6 +125,11 @@ class _Pass:
             self._use(Inputs.of(self._given))
         first = replace(first, calls=self._calls(code, converted, replace(conditions, is_second=False)))
         return replace(found, first=first) if second else first
+
+    def _is_trainable(self, converted: Model) -> bool:
+        """A form that has quantised weights away is for inference, and its kernels may have no backward pass."""
+        own = (each for each in ModelParts.of(converted).state().values() if each.requires_grad)
+        return sum(map(Tensor.numel, own)) * self._engine.form.processes >= sum(map(math.prod, self._shapes.values()))
 
     def _use(self, inputs: Inputs) -> None:
         leaves = inputs.map(self._leaf)
@@ -126,8 +141,10 @@ class _Pass:
         with autocast(self._device, conditions.flags.autocast):
             value = self._call(converted)
             if self._mode.yields:
-                held = [Hold(conditions.held)] if conditions.held else []
-                value, prints = take(value, self._device, FormWeights(models, self._shapes), held)
+                held, first = [Hold(conditions.held)] if conditions.held else [], FirstGradients()
+                followers = [*held, *[first] * conditions.keeps_gradients]
+                value, prints = take(value, self._device, FormWeights(models, self._shapes), followers)
+                gradients = first.kept or None
         tree = flatten(gathered(value))
         if self._mode.backward and _backward(tree, models):
             known = self._trained(converted)

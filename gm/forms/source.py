@@ -37,6 +37,7 @@ class Conditions:
     tapping: Tapping | None = None
     no_grad: bool = False  # even if the case has a backward pass
     is_second: bool = False  # the result is that of a second call, with other values
+    keeps_gradients: bool = False  # of a run's first step, whole
     held: range | None = None  # the steps of a chaotic run that all start from one state
 
 

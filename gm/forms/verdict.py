@@ -15,7 +15,7 @@ from gm.compare.kernel import clipped
 from gm.compare.outputs import stored_outputs
 from gm.compare.recorded import with_values
 from gm.environment.flags import Flags
-from gm.forms.budget import doubts, spent
+from gm.forms.budget import doubts, spent, spent_by_gradients
 from gm.forms.comparison import Comparison, EagerPass, FormRuns, FormVerdict
 from gm.forms.deep import by_rounding, check_exactly
 from gm.forms.diagnosis import in_modules
@@ -33,6 +33,7 @@ from gm.schema import SUFFIXES
 _SECOND_BUDGET = 2  # times the budget, which was set for the first inputs, as a quantiser's ranges may have been
 _UNMOVED_BUDGET = 0.1  # of the budget: a change of that size moves some element by a step of its quantiser
 _NO_GRADIENTS = "The form's output is outside of autograd, so its gradients were not checked."
+_FOR_INFERENCE = "The form has weights that cannot be trained, so its gradients were not checked."
 _ONLY_ONCE = "The other values that gm made for the inputs do not suit the model, so the form was called only once."
 _KEPT = "gm has no other values for {}, so a form that keeps that from its conversion would pass."
 _ONLY_EAGER = (
@@ -44,6 +45,9 @@ _ONLY_EAGER = (
 def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
     engine, eager, precision = runs.engine, runs.eager, passed.expected.precision
     conditions = eager.in_float32 if engine.is_float32_only else Conditions(Flags.of(precision))
+    conditions = replace(
+        conditions, keeps_gradients=bool(eager.yields and engine.form.budget) and engine.form.processes == 1
+    )
     second = None if eager.yields else _second_call(runs, conditions)  # a run calls its model in each step
     products = [each.first or each for each in runs.products(second or conditions)]
     caveats = [caveat for product in products for caveat in product.caveats]
@@ -52,11 +56,14 @@ def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
         caveats.append(_KEPT.format(" and ".join(f"input.{path}" for path in kept)))
     if not engine.is_built_in and len(products) == 1 and products[0].gradients is None:
         runs.has_gradients = False
-        caveats += [_NO_GRADIENTS] * (eager.options.backward and not engine.form.budget)
+        caveats += [_FOR_INFERENCE if engine.form.budget else _NO_GRADIENTS] * eager.options.backward
     golden = runs.covered(passed.expected.golden)
     golden = runs.beside(conditions, golden) if eager.draws or eager.yields else golden
     if budget := engine.form.budget:
         lossy = runs.compare(conditions, golden, functools.partial(spent, precision=precision, budget=budget))
+        if conditions.keeps_gradients:
+            own, theirs = products[0].gradients or {}, eager.product(conditions).gradients or {}
+            lossy = replace(lossy, by_rank=[[*lossy.by_rank[0], *spent_by_gradients(own, theirs, budget)]])
         verdict = FormVerdict(lossy, ("output",), budget)
         if not lossy.failed:
             caveats += doubts(stored_outputs(golden, metrics_of(lossy.ranks[0])), lossy.differences, budget)
@@ -66,7 +73,7 @@ def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
         verdict = _also_with_other_values(verdict, runs, second, passed)
     if not verdict.decisive.failed and not budget and are_all_discrete(verdict.decisive.ranks[0]):
         verdict = _also_by_its_modules(verdict, runs, passed)
-    if engine.has_gradients and eager.options.backward and not verdict.decisive.failed:
+    if engine.has_gradients and eager.options.backward and not budget and not verdict.decisive.failed:
         verdict = _also_without_autograd(verdict, runs.without_gradients(), conditions, passed)
     if not verdict.decisive.failed and eager.is_all_that_ran(products[0], conditions):
         caveats.append(_ONLY_EAGER)

@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch import Tensor
+
+from gm.run.kernels.arguments import Part
 from gm.run.operators import Call
 from gm.schema import RelativeError, Site
 
@@ -12,6 +16,7 @@ from gm.schema import RelativeError, Site
 # eager code. gap: a result is not as far from float64 as it was. step: one of a run has lost accuracy.
 # overflow: a run holds NaN or infinity.
 Kind = Literal["module", "kernel", "compiled", "gap", "step", "overflow"]
+_NO_SIZE = RelativeError(0, 0)
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,31 @@ class OperatorFault:
     @property
     def operator(self) -> str:
         return self.call.operator.label
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The tensors of the call at fault."""
+
+    arguments: dict[str, Tensor]
+    wanted: set[str]  # those that need a gradient
+    autocast: torch.dtype | None
+    upstream: dict[Part, Tensor]
+    expected: Tensor | None  # what the part that is off should be. None if it should have stayed as it was
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    # error, gain: a part is too far from the formula's. shift: its gain is not what a golden has measured.
+    # overwrite: the kernel writes into it, and the formula does not. read: and other code goes on to use it.
+    kind: Literal["error", "gain", "shift", "overwrite", "read"]
+    operator: str  # the kernel's name
+    site: Site
+    part: Part
+    error: RelativeError = _NO_SIZE
+    limit: RelativeError = _NO_SIZE
+    number: int = 0  # among that kernel's calls in the pass
+    is_region: bool = False  # of compiled code
+
+
+AnyFault = Fault | OperatorFault | KernelFault

@@ -76,7 +76,8 @@ def _trusted(operator: Operator, unit: float, is_on_cpu: bool) -> float:
         return _NORMS_IN_FLOAT32 * ("running_mean" in parameters or operator.name in _NORMS)
     if operator.factors and is_on_cpu and TORCH_RELEASE < (2, 2):
         return _TERM_BY_TERM  # as these releases multiply matrices there
-    return _AT_16_BITS.get(operator.name, _TERM_BY_TERM if operator.is_backward or "reduction" in parameters else 0)
+    is_summed = (operator.is_backward and not operator.is_attention) or "reduction" in parameters
+    return _AT_16_BITS.get(operator.name, _TERM_BY_TERM * is_summed)
 
 
 @functools.cache

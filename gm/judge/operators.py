@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -13,20 +14,22 @@ from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.judge.errors import error_at_most, error_of, fetched, is_each_within, is_judged
 from gm.judge.faults import OperatorFault
+from gm.judge.gain import Gain, gain_in
 from gm.judge.operator_limits import has_one_right_result, limit_of
-from gm.limits import OPERATOR
+from gm.limits import EQUAL, OPERATOR, SIDE_GAIN
 from gm.run.decisions import likeness_of
 from gm.run.exact import Exact, NoKernel
 from gm.run.formulas.attention import bias_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.formulas.optimizers import is_fused_step
+from gm.run.kernels.nodes import running_autograd_node
 from gm.run.nudge import Nudge
 from gm.run.operators import Call
 from gm.run.runner import Runner
 from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import RelativeError
-from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, widened
+from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, unit_of, widened
 from gm.tensors.moments import MASK
 
 # The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
@@ -56,7 +59,10 @@ class Screen(Follower):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)
+        is_due = is_due and not (call.in_kernel and call.operator.is_foreign)  # the kernel check answers for it
         limit = limit_of(call) if is_due and not self._leaves_out(call) else None
+        if call.operator.name == "_int_mm" and not call.operator.writes:
+            return self._of_integers(call, proceed)
         if limit is None:
             return proceed(call)
         before = call.with_copies_to_write()
@@ -67,7 +73,20 @@ class Screen(Follower):
             if not _is_plainly_within(real, wide, limit, counted := _counted(call, wide)):
                 (error,) = fetched([error_of(real, wide, terms=self._terms(before, exact, at), counted=counted)])
                 self._note(before, at, error, limit)
+            if call.operator.is_attention and real.dtype in SIXTEEN_BITS:
+                self._note_gain(before, at, gain_in(real, wide, unit_of(real.dtype), counted), unit_of(real.dtype))
         return result
+
+    def _of_integers(self, call: Call, proceed: Proceed) -> Tensor:
+        (exact,), result = self._exact(call), proceed(call)
+        (error,) = fetched([error_of(result.to(exact.device).double(), exact.double())])
+        self._note(call, 0, error, EQUAL)
+        return result
+
+    def _note_gain(self, call: Call, at: int, gain: Gain, unit: float) -> None:
+        """An error is set against the terms, which hides a gain where those cancel, as in a query's gradient."""
+        limit = max(SIDE_GAIN.floor(unit), gain.chance)
+        self._note(call, at, RelativeError(gain.size, gain.size), RelativeError(limit, limit))
 
     def _leaves_out(self, call: Call) -> bool:
         """Other shapes or numbers may choose another kernel, so such a call is never left out."""
@@ -77,7 +96,7 @@ class Screen(Follower):
         if not self._thins or call.module is None:
             return False
         likeness = likeness_of(call)
-        if likeness in self._judged and not _is_power_of_four(self._calls[call.module]):
+        if likeness in self._judged and not is_power_of_four(self._calls[call.module]):
             self.thinned.add(call.module)
             return True
         self._judged.add(likeness)
@@ -87,6 +106,7 @@ class Screen(Follower):
         known = self.faults.get(call.operator.label)
         if error.over(limit) > max(1.0, _CLEARLY_WORSE * known.error.over(known.limit) if known else 0):
             site = self.progress.site(call.module)
+            site = msgspec.structs.replace(site, phase="backward") if running_autograd_node() is not None else site
             self.faults[call.operator.label] = OperatorFault(call.map(copy_on_cpu), site, at, error, limit)
 
     def _exact(self, call: Call, nudge: Nudge | None = None) -> list[Tensor]:
@@ -104,7 +124,7 @@ class Screen(Follower):
         return (squares * 1.5 / _SAMPLES).sqrt()  # each factor of a product moves by an RMS of `_STEP / sqrt(3)`
 
 
-def _is_power_of_four(count: int) -> bool:
+def is_power_of_four(count: int) -> bool:
     return count.bit_count() == 1 and count.bit_length() % 2 == 1
 
 
@@ -125,7 +145,7 @@ def exact_results(
     There are none if no other kernel than the call's own gives them. A pass with twins then runs the operator as it
     is, or enters it, so that the reference and the module around it answer for it.
     """
-    exact = Exact(nudge)
+    exact = Exact(nudge, prefers_formulas=True)
     if on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
         call = call.map(copy_on_cpu)
     has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())

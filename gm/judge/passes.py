@@ -12,6 +12,8 @@ from torch import Tensor
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
 from gm.judge.examination import Examination, Examiner
+from gm.judge.kernels.check import check_kernels, check_regions
+from gm.judge.kernels.findings import Findings
 from gm.judge.operators import Screen
 from gm.judge.shadow import Gap, Shadow
 from gm.run.blame import Unavailable
@@ -43,6 +45,8 @@ class Passes:
         self._replays: dict[Flags, Replayed | None] = {}
         self.digests: dict[Flags, str | None] = {}
         self._gaps: dict[Flags, list[Gap]] = {}
+        self._kernels: dict[Flags, Findings] = {}
+        self._regions: dict[Flags, Findings] = {}
 
     def float64(self, flags: Flags, held: range | None = None) -> Float64:
         """Of the flags, only autocast changes what the model itself can see."""
@@ -65,6 +69,25 @@ class Passes:
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Of another pass than the real one."""
         return Examiner(run, screen).finish(self.float64(flags))
+
+    def kernels(self, flags: Flags) -> Findings:
+        """Of the kernels that have a formula."""
+        if flags not in self._kernels:
+            is_due = self.runner.may_call_kernels and self.device == self.runner.device
+            self._kernels[flags] = (
+                check_kernels(functools.partial(self._real, flags)).findings if is_due else Findings()
+            )
+        return self._kernels[flags]
+
+    def regions(self, flags: Flags) -> Findings:
+        """Of compiled code, once an eager pass has shown whether there is any. A compiler uses TF32 where it likes."""
+        runner = self.runner
+        if not runner.has_compiled_code or runner.draws == "portable" or self.device != runner.device:
+            return Findings()
+        if flags not in self._regions:
+            is_judged = flags.precision != "tf32"
+            self._regions[flags] = check_regions(runner, flags).findings if is_judged else Findings(obstacle="TF32")
+        return self._regions[flags]
 
     def digest(self, flags: Flags) -> str | None:
         if flags not in self.digests:

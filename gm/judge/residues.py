@@ -112,7 +112,12 @@ def _blocks_of(tensor: Tensor) -> Iterable[Block]:
 
 
 def _has_exact(call: Call) -> bool:
-    if call.operator.kind in ("blank", "random") or kind_of(call) not in (None, "gate") or starts_anew(call):
+    if (
+        call.in_kernel
+        or call.operator.kind in ("blank", "random")
+        or kind_of(call) not in (None, "gate")
+        or starts_anew(call)
+    ):
         return False
     given = call.tensors()
     return has_one_right_result(call) and any(map(is_narrow, given)) and all(map(has_memory, given))

@@ -7,8 +7,9 @@ step to step: there the real gradients drive an exact optimizer.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +24,10 @@ from gm.judge.tape import judged_in, starts_anew
 from gm.result import UNBOUNDED
 from gm.run.decisions import kind_of
 from gm.run.formulas.optimizers import is_fused_step
+from gm.run.kernels.routing import KernelCall
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
-from gm.run.stream import Crossing, Proceed
+from gm.run.stream import Crossing, Launch, Proceed
 from gm.run.trace.prints import size_of
 from gm.schema import Site
 from gm.tensors.fingerprint import fingerprint
@@ -78,6 +80,17 @@ class Shadow(Follower):
             self._measure_state(tensor)
         return self._residues.follow(call, proceed, self._epoch, self.progress.step)
 
+    def kernel(self, call: KernelCall, proceed: Launch) -> Any:
+        """The kernel check answers for it. It may write where no operator sees, so no residue goes through it."""
+        given = [each for each in call.tensors().values() if not isinstance(each, torch.nn.Parameter)]
+        with call.aside():
+            self._measure(call.module, judged_in(given) if self.progress.phase == "forward" else [])
+        self._forget(call.aside, given)
+        self._forget(call.aside, result := proceed(call))
+        for node in call.nodes:
+            node.register_hook(functools.partial(self._forget, call.aside))
+        return result
+
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase == "forward":  # a checkpoint calls its modules again in the backward pass
             tensors = judged_in(value)
@@ -123,6 +136,11 @@ class Shadow(Follower):
         for tensor in judged_in(value):
             self._measure_state(tensor, is_result=True)
         self._fetch(updates)
+
+    def _forget(self, aside: Callable[[], Any], value: Any, *_: Any) -> None:
+        with aside():
+            for tensor in judged_in(value):
+                self._residues.forget(tensor)
 
     def _measure_left_over(self, module: str | None, tensor: Tensor) -> None:
         """What an earlier step has rounded since it last crossed a module's boundary, as when it stores a cache."""

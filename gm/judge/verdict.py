@@ -17,8 +17,9 @@ from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
 from gm.judge.examination import Examination
 from gm.judge.excuses import coarser_decision, is_drift, tie_behind
-from gm.judge.faults import Fault, OperatorFault
+from gm.judge.faults import AnyFault, Fault, OperatorFault
 from gm.judge.gaps import result_fault, step_fault
+from gm.judge.kernels.findings import Biases
 from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
 from gm.judge.passes import Passes
 from gm.judge.reference import check_reference, float64_for
@@ -38,11 +39,12 @@ from gm.schema import Accuracy, Golden, Site
 class DeepVerdict:
     checks: tuple[Check, ...] = ()  # those that ran
     departure: Departure | None = None  # from the reference
-    fault: Fault | OperatorFault | None = None
+    fault: AnyFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
     drifts: bool = False  # the output check of a run has failed by rounding alone
     slack: float = 1.0  # of the reference's limit
     kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
+    formulas: dict[str, float] = field(default_factory=dict)  # the same for kernels and regions, in both directions
     unavailable: dict[Check, str] = field(default_factory=dict)  # why a check that was due could not run, or not wholly
 
     @classmethod
@@ -113,7 +115,8 @@ def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Ke
     record = expected.golden.record
     if record.digest is None or record.key != key or passes.runner.reach.is_compiled:
         return False
-    return is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
+    is_same = is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
+    return is_same and not passes.runner.has_compiled_code
 
 
 def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:
@@ -126,12 +129,17 @@ def check_deeply(
     passes: Passes, run: RealPass, expected: Expectation, differences: Sequence[Difference]
 ) -> DeepVerdict:
     """`differences` are those of the output check. The first check that fails or cannot run settles the verdict."""
+    recorded = expected.kernels_on(passes.device.type)
+    of_kernels = by_the_kernels(passes, run, recorded)
+    if of_kernels.failed or of_kernels.unavailable:
+        return of_kernels
     if expected.accuracies and not differences:
         passes.expect_examination(run.flags)
-    verdict = _by_the_reference(passes, run, expected, bool(differences))
+    verdict = replace(_by_the_reference(passes, run, expected, bool(differences)), formulas=of_kernels.formulas)
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [
         lambda so_far: by_the_operators(so_far, passes.examination(run.flags), expected),
         lambda so_far: _by_the_gaps(so_far, passes, run, expected),
+        lambda so_far: by_the_regions(so_far, passes, run, recorded),
         lambda so_far: by_the_compiled_code(so_far, passes, run) if "reference" in so_far.checks else so_far,
         lambda so_far: _by_its_course(so_far, passes, run, expected) if "reference" in so_far.checks else so_far,
         lambda so_far: _with_excuse(so_far, passes, run, expected, differences) if differences else so_far,
@@ -140,6 +148,33 @@ def check_deeply(
         if not verdict.failed and not verdict.unavailable:
             verdict = check(verdict)
     return verdict
+
+
+def has_other_kernels(passes: Passes, run: RealPass, expected: Expectation) -> bool:
+    """Whether one runs that the golden has not measured, or one that it has does not. No output settles that."""
+    recorded = expected.kernels_on(passes.device.type)
+    return any(name not in recorded for name in run.kernels) or any(name in recorded for name in run.stood_in)
+
+
+def by_the_kernels(passes: Passes, run: RealPass, recorded: Biases) -> DeepVerdict:
+    """It comes first, since the reference runs a kernel's formula and says nothing of the kernel."""
+    for name in (name for name in run.stood_in if name in recorded):
+        why = f"{name} ran when the golden was recorded, and now raises {run.stood_in[name]}"
+        return DeepVerdict(unavailable={"operators": why})
+    found = passes.kernels(run.flags)
+    if fault := found.first_fault(recorded):
+        return DeepVerdict(("operators",), fault=fault)
+    return DeepVerdict(
+        formulas=found.sees(recorded), unavailable={"operators": found.obstacle} if found.obstacle else {}
+    )
+
+
+def by_the_regions(verdict: DeepVerdict, passes: Passes, run: RealPass, recorded: Biases) -> DeepVerdict:
+    """A region that cannot be judged is left to the checks of the whole model, and `sees` is theirs."""
+    found = passes.regions(run.flags)
+    unseen = {"the compiled model": UNBOUNDED} if found.obstacle else {}
+    formulas = verdict.formulas | found.sees(recorded)
+    return replace(verdict, fault=found.first_fault(recorded), formulas=formulas, kernels=unseen | verdict.kernels)
 
 
 def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) -> OperatorFault | None:

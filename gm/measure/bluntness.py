@@ -48,7 +48,7 @@ def require_sharp(outputs: Iterable[Output], limits: Mapping[str, Limit], precis
 def why_wide(float64: Float64) -> str:
     """Why the limit of a reference may be that wide."""
     if modules := sorted(float64.runner.parts.label(name) or "the model" for name in float64.run().coarse):
-        return f"{modules[0]} runs a 16-bit kernel that gm cannot see"
+        return f"{modules[0]} runs a 16-bit kernel that gm cannot see, and that `gm.reference` has given no formula"
     return "even in float64, last bits move it so far"
 
 

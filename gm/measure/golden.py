@@ -33,6 +33,7 @@ from gm.measure.steps import StepNoise, require_checkable, with_neighbours, with
 from gm.measure.survey import Survey
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
+from gm.remedies import without_formula
 from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.run.trace.calls import Trace
@@ -122,7 +123,7 @@ class Measurement:
     def _digest(self, golden: Golden, outputs: Outputs) -> str | None:
         """It spares later checks the deep ones, if those would be due and all that the model runs is an operator."""
         flags = Flags.of(golden.record.key.precision)
-        if golden.reference is None or golden.reference.record.unavailable or self._runner.reach.is_compiled:
+        if golden.reference is None or golden.reference.record.unavailable or self._runner.has_compiled_code:
             return None
         if self._passes.examination(flags).kernels or not needs_deep(outputs, Expectation(golden, flags.precision), ()):
             return None
@@ -233,6 +234,9 @@ class Measurement:
         operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
         decisions = examination.modules.decisions if examination.modules else None
         found = Accuracy(unit, modules, operators, replayed.tipped if replayed else None, decisions)
+        if is_real:
+            biases = self._passes.kernels(flags).biases() | self._passes.regions(flags).biases()
+            found = msgspec.structs.replace(found, kernels=biases)
         if unit is None or not self._runner.yields:
             return found
         try:
@@ -265,6 +269,8 @@ class Measurement:
 
     def _warn(self, limits: Limits) -> None:
         self.warnings += self._unused
+        if kernels := self._without_formula():
+            self.warnings.append(without_formula(kernels))
         if self._noise.own_rounding == "tf32":
             self.warnings.append("The model switches TF32 on for itself, so a new golden gets the limits of tf32.")
         for output in self._outputs:
@@ -272,6 +278,16 @@ class Measurement:
                 own, samples = effective(output, limit), samples_of(output, self._fine)
                 if not all(output.comparator.agrees(sample.fields, output.fields, own) for sample in samples):
                     self.warnings.append(f"Your tolerance for {output.name} is below its rounding noise.")
+
+    def _without_formula(self) -> list[str]:
+        """Other libraries' operators, and the kernels that are no operators, by the class of their module."""
+        modules, run = self._runner.parts.modules(), self._float64.run() if self._reference else None
+        owners = (
+            modules.get(name) if name is not None else None for name in (run.unseen | run.replaced if run else ())
+        )
+        kinds = {"the model" if module is None else type(module).__name__ for module in owners}
+        watch = self._noise.watch
+        return [*sorted(watch.foreign if watch else ()), *(f"a kernel in {kind}" for kind in sorted(kinds))]
 
     @functools.cached_property
     def _unused(self) -> list[str]:

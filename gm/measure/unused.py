@@ -22,11 +22,12 @@ from gm.judge.errors import error_at_most
 from gm.measure.probes.nudge import nudged_copy
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
+from gm.run.kernels.routing import KernelCall
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.operators import Call
 from gm.run.runner import Context, Runner
 from gm.run.steps.progress import FirstSteps, Follower
-from gm.run.stream import Proceed
+from gm.run.stream import Launch, Proceed
 from gm.run.trace.prints import StepOutputs
 from gm.schema import Site
 from gm.tensors.kinds import comparable, is_dense, is_inexact
@@ -81,6 +82,15 @@ class Uses(Follower):
         given = set() if is_fresh else set(map(_memory, call.tensors()))
         for memory in map(_memory, made):
             self._sources[memory] = sources | (self._sources.get(memory, 0) if memory in given else 0)
+        return result
+
+    def kernel(self, call: KernelCall, proceed: Launch) -> Any:
+        """No operator shows what it reads, or which of its arguments it writes."""
+        given, result = list(call.tensors().values()), proceed(call)
+        sources = self._of(given)
+        self._used |= sources if result is None else 0
+        for memory in map(_memory, tensors_in(result)):
+            self._sources[memory] = self._sources.get(memory, 0) | sources
         return result
 
     def forward_ends(self, value: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 from gm.environment.flags import STRICT, Flags
 from gm.run.operators import Call
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import SIXTEEN_BITS
+from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 from gm.tensors.tree import tensors_in
 
 
@@ -21,6 +21,7 @@ class Watch(Interceptor):
         self.rounds_to: set[torch.dtype] = set()  # 16-bit dtypes; storing or widening such a tensor rounds nothing
         self.computes_in_16_bits = False
         self.sets_tf32 = False
+        self.foreign: set[str] = set()  # other libraries' operators that compute something, and have no formula
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result, operator = proceed(call), call.operator
@@ -30,6 +31,8 @@ class Watch(Interceptor):
                 self.device_types.add(tensor.device.type)
             if tensor.dtype in SIXTEEN_BITS:
                 self._note_16_bits(call, tensor.dtype)
+        if operator.is_foreign and not call.in_kernel and any(map(is_inexact, call.tensors())):
+            self.foreign.add(operator.label)
         if operator.factors:
             flags = Flags.current(self._device)
             self.sets_tf32 |= (flags.cudnn_tf32, flags.matmul) != (STRICT.cudnn_tf32, STRICT.matmul)

@@ -45,6 +45,8 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
         ]
     if result.status == "missing" or (result.status == "fail" and result.message and result.cause is None):
         return [Advice("To record it", commands.regenerate(result))]
+    if result.cause == "backend" and result.operator and (result.status == "refused" or not result.recordable):
+        return [Advice("For a script that shows it", commands.repro(result))]
     return _failed(result) if result.status == "fail" else []
 
 

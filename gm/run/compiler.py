@@ -1,11 +1,15 @@
-"""Keeping torch.compile from running a model eagerly without a word."""
+"""Keeping torch.compile from running a model eagerly without a word, and making it do so for a probe."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
+
+from gm.run.settings import setting
 
 _LIMITS = ("cache_size_limit", "accumulated_cache_size_limit", "recompile_limit", "accumulated_recompile_limit")
 _NO_LIMIT = 100_000  # compilations of one function
@@ -30,6 +34,26 @@ def fresh_compiler(*, resets: bool = True) -> Iterator[None]:
     finally:
         if graphs_compiled() != before:
             dynamo.reset()
+
+
+@contextlib.contextmanager
+def eagerly(on_compiled_code: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Probes look inside the model, and each would cost a compilation. From torch 2.6 on, each such call is told."""
+    dynamo: Any = sys.modules.get("torch._dynamo")
+    with contextlib.ExitStack() as stack:
+        if dynamo is not None and hasattr(getattr(torch, "compiler", None), "set_stance"):
+            choose = dynamo.eval_frame._callback_from_stance
+
+            def noticing(callback: Any) -> Any:
+                if callback is not None:  # as it is for `torch.compiler.disable`
+                    on_compiled_code()
+                return choose(callback)
+
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(setting(dynamo.eval_frame, "_callback_from_stance", noticing))
+        elif dynamo is not None and hasattr(dynamo.config, "disable"):
+            stack.enter_context(dynamo.config.patch(disable=True))
+        yield
 
 
 def graphs_compiled() -> int:

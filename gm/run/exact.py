@@ -12,7 +12,7 @@ from torch import Tensor
 from gm.run.blame import Unavailable, brief, is_theirs
 from gm.run.formulas import formula_of, piece_of
 from gm.run.nudge import Nudge
-from gm.run.operators import Call, described
+from gm.run.operators import Call, Operator, described
 from gm.run.settings import by_default
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import SIXTEEN_BITS, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
@@ -33,8 +33,9 @@ class Exact(Interceptor):
     The tensors that a call writes into have to be wide already.
     """
 
-    def __init__(self, nudge: Nudge | None = None) -> None:
-        self._nudge = nudge
+    def __init__(self, nudge: Nudge | None = None, *, prefers_formulas: bool = False) -> None:
+        """The CPU's attention takes float64, and is faster than its formula. But it cannot be its own judge."""
+        self._nudge, self._prefers_formulas = nudge, prefers_formulas
         self._constants = ByStorage[dict[Hashable, Tensor | None]]()  # by view. None after its first use
         self._in_float64: set[str] = set()
         self.in_float32: set[str] = set()  # operators that have no float64 kernel
@@ -81,7 +82,7 @@ class Exact(Interceptor):
             return self.widen(proceed(call))  # one row of a table needs no more than that
         if operator.name in ("mm", "addmm") and not operator.writes and _is_large(call.args[operator.factors[1]]):
             return self._by_columns(call, proceed)
-        if formula := formula_of(call):
+        if (formula := formula_of(call)) and (self._prefers_formulas or not _is_cpus_attention(operator)):
             return formula(call, self.widen)
         result = self._widest(call, proceed)
         if self._nudge and operator.name in _CONSTANT_MAKERS and is_inexact(result):
@@ -131,6 +132,10 @@ class Exact(Interceptor):
                 piece = piece.with_argument(0, call.args[0][..., start : start + width])
             results.append(self._widest(piece, proceed))
         return torch.cat(results, 1)
+
+
+def _is_cpus_attention(operator: Operator) -> bool:
+    return operator.is_attention and "for_cpu" in operator.name
 
 
 def _attempt(call: Call, proceed: Proceed) -> Any:

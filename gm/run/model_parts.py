@@ -8,6 +8,7 @@ import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from gm.environment.libraries import is_installed
 from gm.key import Precision
 from gm.run.inputs import Inputs
 from gm.run.reach import Reach
-from gm.tensors.kinds import is_inexact
+from gm.tensors.kinds import holds_values, is_inexact
 from gm.tensors.tree import items_of, length_of
 
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
@@ -52,13 +53,21 @@ class ModelParts:
 
     def named_tensors(self) -> dict[str, Tensor]:
         """Parameters, buffers and tensors closed over, under every name that they have."""
+        held = (pair for name, tensor in self._held().items() for pair in _unwrapped(name, tensor))
+        return {name: tensor for name, tensor in held if is_plain(tensor)}
+
+    def wrappers(self) -> list[Tensor]:
+        """Quantised weights, whose codes and scales are among the named tensors in their place."""
+        return list({id(each): each for each in self._held().values() if _is_wrapper(each)}.values())
+
+    def _held(self) -> dict[str, Tensor]:
         named = {
             f"{prefix}.{name}" if prefix else name: tensor
             for prefix, module in self.modules().items()
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            if tensor is not None
         }
-        loose = {name + "'" * (name in named): tensor for name, tensor in self.loose.items()}
-        return {name: tensor for name, tensor in (named | loose).items() if tensor is not None and is_plain(tensor)}
+        return named | {name + "'" * (name in named): tensor for name, tensor in self.loose.items()}
 
     def state(self) -> dict[str, Tensor]:
         """The same, each once by its first name."""
@@ -180,5 +189,17 @@ def _items(value: object) -> list[tuple[str, object]]:
     return [(str(place if isinstance(key, Tensor) else key), item) for place, (key, item) in items]
 
 
+def _is_wrapper(tensor: Tensor) -> bool:
+    """One that is trained keeps its name for its gradient, and a sharded one is gathered."""
+    is_whole = tensor.requires_grad or tensor.is_nested or hasattr(tensor, "device_mesh")
+    return not is_whole and hasattr(tensor, "__tensor_flatten__") and not holds_values(type(tensor))
+
+
+def _unwrapped(name: str, tensor: Any) -> list[tuple[str, Tensor]]:
+    if not _is_wrapper(tensor):
+        return [(name, tensor)]
+    return [pair for at in tensor.__tensor_flatten__()[0] for pair in _unwrapped(f"{name}.{at}", getattr(tensor, at))]
+
+
 def is_plain(tensor: Tensor) -> bool:
-    return not isinstance(tensor, _LAZY) and not tensor.is_meta and not tensor.is_nested
+    return not _is_wrapper(tensor) and not isinstance(tensor, _LAZY) and not tensor.is_meta and not tensor.is_nested

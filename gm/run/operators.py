@@ -36,6 +36,17 @@ _PRODUCTS = {
     **dict.fromkeys(("convolution", "_convolution", "deform_conv2d", "_cudnn_rnn"), (0, 1)),
     "convolution_backward": (0, 1, 2),
 }
+_TORCHS_OWN = (
+    "aten",
+    "prims",
+    "quantized",
+    "mkldnn",
+    "profiler",
+    "c10d",
+    "c10d_functional",
+    "_c10d_functional",
+    "fsdp",
+)
 _ATTENTION = re.compile(r"aten\._(scaled_dot_product_(flash|efficient|cudnn|fused)|flash|efficient)_attention\w*")
 # Their results after the first are for their own backward pass, and may be left unwritten.
 _WITH_WORKSPACE = ("log_sigmoid_forward", "_ctc_loss", "_cudnn_ctc_loss", "cudnn_batch_norm", "miopen_batch_norm")
@@ -62,6 +73,11 @@ class Operator:
         return self.label.startswith("aten.")
 
     @property
+    def is_foreign(self) -> bool:
+        """Whether another library has registered it."""
+        return self.label.partition(".")[0] not in _TORCHS_OWN
+
+    @property
     def is_backward(self) -> bool:
         return "backward" in self.name
 
@@ -76,6 +92,7 @@ class Call:
     enter: Callable[[Call], Any] | None = None  # runs a call so that the operators inside it are part of the stream
     has_gradient: bool = False  # its first argument needs one, which that argument's twin does not say
     reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
+    in_kernel: bool = False  # it is made by a kernel that has a formula, forward or backward
     _tensors: list[Tensor] | None = None
 
     @property
@@ -119,9 +136,8 @@ class Call:
         return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return Call(
-            self.operator, args, kwargs, self.module, self.frame, self.enter, self.has_gradient, self.reads_bits
-        )
+        marks = self.has_gradient, self.reads_bits, self.in_kernel
+        return Call(self.operator, args, kwargs, self.module, self.frame, self.enter, *marks)
 
     def with_argument(self, place: int, value: Any) -> Call:
         return self.with_arguments((*self.args[:place], value, *self.args[place + 1 :]), self.kwargs)

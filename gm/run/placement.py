@@ -23,8 +23,11 @@ def placed(
         yield
         return
     attributes, reach = Attributes(parts), parts.reach()
-    moved = []
+    moved: list[tuple[Tensor, Tensor, Tensor | None]] = []
     try:
+        for wrapper in parts.wrappers() if device else ():  # it only has to name the device of what it wraps
+            moved.append((wrapper, wrapper.data, None))
+            _rebind(wrapper, theirs(wrapper.data.to, device), None)
         for tensor in parts.all_tensors(reach):
             own = tensor.data
             stays = device is None or (id(tensor) in reach.on_host and own.device.type == "cpu")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,9 +20,12 @@ from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
 from gm.progress import Clock
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
+from gm.run.compiler import eagerly, graphs_compiled
 from gm.run.draws.interceptor import PortableDraws
 from gm.run.draws.odds import Odds
 from gm.run.inputs import Change, Inputs
+from gm.run.kernels.declared import SWITCH
+from gm.run.kernels.routing import Kernels
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.placement import placed
@@ -54,6 +56,8 @@ class RealPass:
     value: Any
     outputs: Outputs
     impurity: Impurity | None  # the first change that the case does not allow
+    kernels: frozenset[str] = frozenset()  # those with a formula that it ran
+    stood_in: dict[str, str] = field(default_factory=dict)  # and those that it could not, with the reason
 
 
 class Runner:
@@ -90,6 +94,8 @@ class Runner:
         self._is_stateful = False
         self._weights = {name: Weight(each) for name, each in self.parts.state().items() if each.requires_grad}
         self.yields = False  # whether the model is a run of steps, which its first pass shows
+        self.kernels = Kernels(device.type)
+        self.has_compiled_code = self.reach.is_compiled  # or a pass has met some, as inside a `forward`
         self.upstream: Callable[[str, Tensor], Tensor] = weighting  # gives the gradient of each output
 
     @property
@@ -101,8 +107,17 @@ class Runner:
         """Whether a pass changes the model's tensors or computes their gradients."""
         return self.changes_weights or self._needs_grad
 
+    @property
+    def may_call_kernels(self) -> bool:
+        """Of those that have a formula. Compiled code hides their calls."""
+        return self.kernels.have_run or (SWITCH.is_used and graphs_compiled() > 0)
+
     def run(self, flags: Flags) -> RealPass:
         """A generator that a lazy import or a compilation drew from once is not the model's doing."""
+        self.kernels.ran, self.kernels.stood_in = set(), {}
+        if SWITCH.is_used and self.reach.is_compiled:  # the compiler has to be told which kernels cannot run here
+            with eagerly():
+                self._run(flags)
         run = self._run(flags)
         return self._run(flags) if run.impurity and run.impurity.word == "random" else run
 
@@ -142,7 +157,7 @@ class Runner:
         """
         self.rewind()
         elsewhere = None if device == self.device else device
-        with warnings.catch_warnings(), contextlib.nullcontext() if compiled else eagerly():
+        with warnings.catch_warnings(), contextlib.nullcontext() if compiled else eagerly(self._meet_compiled_code):
             warnings.simplefilter("ignore")
             try:
                 with placed(self.parts, elsewhere):
@@ -188,7 +203,12 @@ class Runner:
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
         refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
-        return RealPass(flags, value, outputs, next(refused, None))
+        return RealPass(
+            flags, value, outputs, next(refused, None), frozenset(self.kernels.ran), dict(self.kernels.stood_in)
+        )
+
+    def _meet_compiled_code(self) -> None:
+        self.has_compiled_code = True
 
     def _prepare_for_steps(self) -> None:
         self.rewind()
@@ -221,7 +241,8 @@ class Runner:
     ) -> tuple[Any, Outputs]:
         self.passes += 1
         page_out()
-        self.clock.start("float64" if any(isinstance(each, Values) for each in within) else "real")
+        has_twins = any(isinstance(each, Values) for each in within)
+        self.clock.start("float64" if has_twins else "real")
         advance(self.clock)
         target = elsewhere or (self.device if self._move_inputs else None)
         made: dict[str, Tensor] = {}
@@ -247,7 +268,8 @@ class Runner:
                 if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
                     within = [odds, *within, stack.enter_context(self._portable_draws(device))]
                 interceptors = [each for each in within if isinstance(each, Interceptor)]
-                stream = Stream(self.parts, interceptors, None if driver else self._step)
+                router = self.kernels.router(device.type, has_twins=has_twins)
+                stream = Stream(self.parts, interceptors, None if driver else self._step, router)
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 if self.options.backward:  # the model may work in place, which autograd forbids on a leaf
@@ -322,13 +344,3 @@ def weighting(path: str, output: Tensor) -> Tensor:
 def _current(device: torch.device) -> AbstractContextManager[Any]:
     """A model that makes tensors on plain `cuda` then makes them on this GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """Probes look inside the model, and each would cost a compilation."""
-    dynamo = sys.modules.get("torch._dynamo")
-    if dynamo is None:
-        return contextlib.nullcontext()
-    if hasattr(getattr(torch, "compiler", None), "set_stance"):
-        return torch.compiler.set_stance("force_eager")
-    return dynamo.config.patch(disable=True) if hasattr(dynamo.config, "disable") else contextlib.nullcontext()

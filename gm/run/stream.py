@@ -23,6 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from gm.run.blame import is_theirs, theirs
 from gm.run.entering import is_composite, may_be_composite, run_higher_order, run_kernel, with_causal_bias
+from gm.run.graphs import Graphs
+from gm.run.kernels.declared import routed
+from gm.run.kernels.nodes import next_autograd_node, running_autograd_node
+from gm.run.kernels.routing import KernelCall, Kernels, Router
 from gm.run.model_parts import ModelParts
 from gm.run.operators import Call, operator_of
 from gm.run.settings import setting
@@ -30,6 +34,7 @@ from gm.tensors.kinds import has_memory, holds_values, is_narrow
 from gm.tensors.storages import ByStorage
 
 Proceed = Callable[[Call], Any]
+Launch = Callable[[KernelCall], Any]
 _FROM_NUMBERS = ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1))  # with the numbers' place
 
 
@@ -79,6 +84,10 @@ class Interceptor:
     def operator(self, call: Call, proceed: Proceed) -> Any:
         return proceed(call)
 
+    def kernel(self, call: KernelCall, proceed: Launch) -> Any:
+        """A real call of a kernel that has a formula. The operators inside it are part of the stream too."""
+        return proceed(call)
+
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         """A tensor goes to Python as a list, which is a copy, or to another library. The result goes in its place."""
         return tensor
@@ -101,10 +110,14 @@ class Stream:
     """The first interceptor is the nearest to the model, and the last the nearest to the kernels."""
 
     def __init__(
-        self, parts: ModelParts, interceptors: Sequence[Interceptor], on_call: Callable[[], None] | None = None
+        self,
+        parts: ModelParts,
+        interceptors: Sequence[Interceptor],
+        on_call: Callable[[], None] | None = None,
+        router: Router | None = None,
     ) -> None:
-        """`on_call` is told when an outermost module has returned."""
-        self._parts, self._on_call = parts, on_call
+        """`on_call` is told when an outermost module has returned. Without a `router`, every kernel is just called."""
+        self._parts, self._on_call, self._router = parts, on_call, router or Kernels("").router("")
         self._interceptors = sorted(interceptors, key=lambda each: not each.is_outermost)
         self.values = next((each for each in interceptors if isinstance(each, Values)), Values())
         self._stack: list[str] = []
@@ -121,8 +134,12 @@ class Stream:
                 interceptor.values = self.values
                 stack.callback(vars(interceptor).pop, "values", None)  # or it would keep the twins alive
                 stack.enter_context(interceptor.settings())
+            stack.enter_context(routed(self._router))
             if self._interceptors:
                 stack.enter_context(setting(nn.Module, "__call__", self._module_call(nn.Module.__call__)))
+                graphs = Graphs(Dispatch, lambda: self._is_aside, has_twins=type(self.values) is not Values)
+                stack.enter_context(graphs.interpreted())
+                self._router.proceed, self._router.is_aside = self._kernel_call(graphs), lambda: self._is_aside
             for name in ("numpy", "__dlpack__", "tolist") if self._listeners("escape") else ():
                 stack.enter_context(setting(Tensor, name, self._escape(getattr(Tensor, name), name == "tolist")))
             for owner, name, place in _FROM_NUMBERS if self._listeners("numbers") else ():
@@ -162,6 +179,27 @@ class Stream:
         finally:
             self._is_aside = before
 
+    @contextlib.contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
+        with setting(self, "_is_aside", True), _unwatched():
+            yield
+
+    def _kernel_call(self, graphs: Graphs) -> Launch:
+        def launch(call: KernelCall) -> Any:
+            with setting(self, "_is_aside", False):
+                return graphs.launch(call)
+
+        chain: Launch = launch
+        for listener in reversed(self._listeners("kernel")):
+            chain = functools.partial(listener, proceed=chain)
+
+        def follow(call: KernelCall) -> Any:
+            call.module = self._stack[-1] if self._stack else self._running_module()  # a checkpoint calls it again
+            call.aside = self._stepping_aside
+            return self._aside(chain, call)
+
+        return follow
+
     def _mode(self) -> Dispatch:
         chain: Proceed = Call.run
         for listener in reversed(self._listeners("operator")):
@@ -190,6 +228,7 @@ class Stream:
                 return theirs(overload, *args, **kwargs)
             has_gradient = bool(args) and getattr(args[0], "requires_grad", False)
             call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter, has_gradient)
+            call.in_kernel = self._router.is_in_a_kernel
             if is_composite(call):
                 return enter(call)
             return self._aside(follow, call)
@@ -272,19 +311,6 @@ class Stream:
             at = bisect.bisect_right(self._first_nodes, number)
             return self._node_owners[at - 1] if at else None
         return self._stack[-1] if self._stack else None
-
-
-NUMBERS_NODES = hasattr(torch._C, "_current_autograd_node") and hasattr(torch._C._autograd, "_get_sequence_nr")
-
-
-def next_autograd_node() -> int | None:
-    """The number that autograd will give to the next node of its graph, if it builds one and tells."""
-    return torch._C._autograd._get_sequence_nr() if NUMBERS_NODES and torch.is_grad_enabled() else None
-
-
-def running_autograd_node() -> int | None:
-    node = torch._C._current_autograd_node() if NUMBERS_NODES else None
-    return None if node is None else node._sequence_nr()
 
 
 class Dispatch(TorchDispatchMode):

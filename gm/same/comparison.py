@@ -37,6 +37,9 @@ def compare_callables(
     given = Given.of(inputs)
     with started("expected", expected, given, options) as theirs, started("actual", actual, given, options) as own:
         require_values(theirs)
+        for side in (own, theirs):
+            for name, why in side.runner.kernels.stood_in.items():
+                raise GmError(f"`{side.name}` cannot run its kernel {name} here: {why}")
         pair = Pair(own, theirs)
         found = judge(pair)
         if found.failure:

@@ -14,10 +14,11 @@ from gm.compare.outputs import Outputs
 from gm.environment.flags import STRICT, Flags
 from gm.errors import UsageError
 from gm.run.blame import theirs
+from gm.run.blanks import NanInNewMemory
 from gm.run.inputs import Inputs
 from gm.run.runner import Context, Runner
 from gm.run.state import GlobalRandom
-from gm.same.variations import AS_GIVEN, NanInNewMemory, Variation
+from gm.same.variations import AS_GIVEN, Variation
 
 
 class SideRunner(Runner):

@@ -47,6 +47,7 @@ def started(
     options = dataclasses.replace(options, allow=frozenset({"random"}))
     runner = SideRunner(model, given.inputs, options, device, move_inputs=False, copy_parameters=copies, parts=parts)
     runner.upstream, runner.only_marked = AS_GIVEN.gradient, any(each.requires_grad for each in tensors)
+    runner.kernels.are_trusted = False  # a kernel is what is being compared, and no formula may speak for it
     flags = flags or _without_default_tf32(Flags.current(device))
     try:
         with fresh_compiler(resets=runner.reach.is_compiled):

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gm.run.inputs import Inputs
-from gm.run.operators import Call
 from gm.run.other_values import with_other_values
 from gm.run.runner import weighting
-from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import has_memory, is_inexact, is_narrow, is_opaque
+from gm.tensors.kinds import has_memory, is_inexact, is_opaque
 
 _GAP = 16  # elements between two rows: kernels may rely on rows that start at a multiple of 16 bytes
 _OF_A_LOSS = 0.75  # its upstream gradient: a fused loss may take that for 1
@@ -59,17 +56,6 @@ class Variation:
             return torch.ones_like(output) * (1 if self.is_even else _OF_A_LOSS)
         values = weighting(path, output)
         return self.upstream(values) if self.upstream else values
-
-
-class NanInNewMemory(Interceptor):
-    is_outermost = True
-
-    def operator(self, call: Call, proceed: Proceed) -> Any:
-        result = proceed(call)
-        is_new = call.operator.kind == "blank" and "empty" in call.operator.name and isinstance(result, Tensor)
-        if is_new and has_memory(result) and (is_narrow(result) or result.dtype == torch.float64):
-            self.values.assign(result, result.new_full((), math.nan).expand(result.shape))
-        return result
 
 
 def _transposed(tensor: Tensor) -> Tensor:

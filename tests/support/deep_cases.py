@@ -19,12 +19,12 @@ def case():
 class Changed:
     """`build(changed)` gives the model and its inputs: as recorded, or with a fault or a refactor."""
 
-    def __init__(self, project, monkeypatch, build, *flags, **options):
+    def __init__(self, project, monkeypatch, build, *flags, records=True, **options):
         self.project, self._build, self._current = project, build, types.SimpleNamespace(options=options)
         monkeypatch.setitem(sys.modules, "current_case", self._current)
         project.cases(CASE)
         self.use(False)
-        self.recorded = project.record(*flags).results
+        self.recorded = project.record(*flags).results if records else []
 
     def use(self, changed):
         self._current.build = lambda: self._build(changed)

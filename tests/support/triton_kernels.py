@@ -21,3 +21,11 @@ def norm(gain=1.0, is_dense=lambda x: x.stride(1) == 1):
         return out
 
     return kernel
+
+
+@triton.jit
+def scale_rows(x, out, width, gain, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * width + tl.arange(0, BLOCK)
+    inside = tl.arange(0, BLOCK) < width
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / width + 1e-6) * gain, inside)

@@ -15,9 +15,9 @@ from gm.forms.engine import Engine
 from gm.forms.pieces import Cursor, Piece, Program, Split
 from gm.names import output_name
 from gm.run.blame import theirs
+from gm.run.compiler import eagerly
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
-from gm.run.runner import eagerly
 from gm.run.state import Attributes
 from gm.tensors.tree import flatten, rebuild
 

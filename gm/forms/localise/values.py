@@ -15,10 +15,10 @@ from gm.forms.naming import views
 from gm.forms.source import Conditions, Model, prepared
 from gm.result import Diagnosis
 from gm.run.blame import theirs
+from gm.run.compiler import eagerly
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.other_values import with_other_values
-from gm.run.runner import eagerly
 from gm.same.explain import explain
 from gm.same.handing import Given
 from gm.same.judgement import judge

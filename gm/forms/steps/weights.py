@@ -17,6 +17,7 @@ from gm.run.steps.drive import Driver
 from gm.run.steps.progress import Follower
 from gm.run.steps.weights import Weights
 from gm.run.trace.prints import Prints
+from gm.tensors.kinds import dense
 
 
 class FormWeights(Weights):
@@ -41,6 +42,19 @@ class FormWeights(Weights):
     def whole(self, tensor: Tensor) -> Tensor:
         with torch.no_grad():
             return gathered(tensor)
+
+
+class FirstGradients(Follower):
+    """Keeps those of the first backward pass that does not overflow. Later ones come from weights that have drifted."""
+
+    def __init__(self) -> None:
+        self.kept: dict[str, Tensor] = {}
+
+    def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
+        if not self.kept:
+            own = {name: dense(each).detach().cpu() / self.progress.scale for name, each in gradients.items()}
+            if not self.progress.is_scaled or all(each.isfinite().all() for each in own.values()):
+                self.kept = own
 
 
 def take(

@@ -45,7 +45,7 @@ class PortableDraws(Interceptor):
             self.first, self.unportable = self.first or _UNSEEN, self.unportable or _UNSEEN
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        if not _draws(call):
+        if not is_draw(call):
             return proceed(call) if call.operator.is_torchs else self._foreign(call, proceed)
         recipe = RECIPES.get(call.operator.name) if call.operator.is_torchs else None
         if call.operator.is_attention:
@@ -72,7 +72,7 @@ class PortableDraws(Interceptor):
         return result
 
 
-def _draws(call: Call) -> bool:
+def is_draw(call: Call) -> bool:
     operator = call.operator
     if operator.is_backward or operator.name in _CHOOSES_ONLY:
         return False

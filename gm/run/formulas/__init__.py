@@ -18,4 +18,4 @@ Formula = Callable[[Call, Widen], Any]
 def formula_of(call: Call) -> Formula | None:
     if call.operator.is_attention:
         return attention.formula_of(call)
-    return products.formula_of(call) if call.operator.factors else optimizers.formula_of(call)
+    return products.formula_of(call) or optimizers.formula_of(call)

@@ -68,11 +68,8 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def formula_of(call: Call) -> Callable[[Call, Widen], Any] | None:
-    """The CPU's kernel takes float64 itself."""
     others = (call.argument(name) for name in _WITHOUT_FORMULA)
-    if "for_cpu" in call.operator.name or call.operator.writes:
-        return None
-    if any(isinstance(each, Tensor) or each for each in others):
+    if call.operator.writes or any(isinstance(each, Tensor) or each for each in others):
         return None
     return (backward if call.operator.is_backward else forward) if all(map(is_dense, call.tensors())) else None
 

@@ -1,4 +1,4 @@
-"""Scaled and grouped matrix products."""
+"""Scaled, grouped and quantised matrix products."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def formula_of(call: Call) -> Callable[[Call, Widen], Any] | None:
     name = call.operator.name
     if name == "_grouped_mm":
         return _grouped
+    if name in _QUANTISED and not call.operator.writes:
+        return _QUANTISED[name]
     if name not in ("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm") or call.operator.writes:
         return None
     scales = [scale for side in "ab" for scale in _scales(call, side)]
@@ -40,6 +42,38 @@ def _scaled(call: Call, widen: Widen) -> Any:
         most = torch.finfo(dtype).max
         result = result.clamp(-most, most).to(dtype)
     return (result, None) if call.operator.results > 1 else result
+
+
+def _of_integers(call: Call, _: Widen) -> Tensor:
+    """float64 holds every sum of products of 8 bits."""
+    return (call.args[0].double() @ call.args[1].double()).int()
+
+
+def _by_int8(call: Call, widen: Widen) -> Tensor:
+    rows, codes, scales = call.args
+    return widen(rows) @ codes.double().T * widen(scales)
+
+
+def _by_int4(call: Call, widen: Widen) -> Tensor:
+    """Each device packs the codes in its own order, so the kernel is asked for them: with scales of 1, for an identity.
+
+    They are whole numbers up to 8, which a kernel that is off by under 6% still gives away.
+    """
+    rows, packed, group, scales_and_zeros = call.args
+    width, plain = rows.shape[-1], torch.zeros_like(scales_and_zeros, dtype=torch.bfloat16)
+    plain[..., 0] = 1
+    identity = torch.eye(width, dtype=torch.bfloat16, device=rows.device)
+    codes = call.with_arguments((identity, packed, group, plain), {}).run().double().round_().clamp_(-8, 7)
+    scales, zeros = widen(scales_and_zeros)[:, None].unbind(-1)
+    return widen(rows) @ (codes.view(-1, group, codes.shape[-1]) * scales + zeros).flatten(0, 1)
+
+
+_QUANTISED = {
+    "_int_mm": _of_integers,
+    "_weight_int8pack_mm": _by_int8,
+    "_weight_int4pack_mm": _by_int4,
+    "_weight_int4pack_mm_for_cpu": _by_int4,
+}
 
 
 def _scales(call: Call, side: str) -> list[Tensor]:

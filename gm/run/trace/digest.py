@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.kernels.routing import KernelCall
 from gm.run.operators import Call, described
-from gm.run.stream import Interceptor, Proceed
+from gm.run.stream import Interceptor, Launch, Proceed
 from gm.tensors.kinds import bits_of, has_memory, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
@@ -53,6 +54,10 @@ class Digest(Interceptor):
             for tensor in call.written() or made[:1]:  # the others may be workspace, and count where they are used
                 self._sum(tensor)
         return result
+
+    def kernel(self, call: KernelCall, proceed: Launch) -> Any:
+        self._is_whole = False
+        return proceed(call)
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         self.result(tensor)

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gm.run.blame import GM, TORCH
+from gm.run.kernels.nodes import NUMBERS_NODES, next_autograd_node, running_autograd_node
 from gm.run.operators import Call
 from gm.run.runner import Runner
-from gm.run.stream import NUMBERS_NODES, Crossing, Interceptor, Proceed, next_autograd_node, running_autograd_node
+from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.trace.owners import Owners
 from gm.tensors.kinds import has_memory, is_inexact, without_repeats
 from gm.tensors.moments import Moments, moments_of

@@ -128,6 +128,9 @@ def amended(old: Golden, new: Golden) -> Golden:
     refused = {p: refusal for p, refusal in (new.record.refused | old.record.refused).items() if p not in precisions}
     record = msgspec.structs.replace(old.record, outputs=outputs, precisions=precisions, refused=refused)
     accuracy = {p: found for p, found in new.record.accuracy.items() if p in precisions} | old.record.accuracy
+    if old.record.key == new.record.key and (at := old.record.key.precision) in new.record.accuracy:
+        kernels = new.record.accuracy[at].kernels | accuracy[at].kernels
+        accuracy[at] = msgspec.structs.replace(accuracy[at], kernels=kernels)
     if set(old.record.lacks) <= set(new.record.lacks) or old.record.origin != "run":
         same = Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
         if old.reference is None or new.reference is None:

@@ -15,6 +15,7 @@ from gm.diagnosis.causes import diagnosis_of
 from gm.diagnosis.investigation import experiment_of
 from gm.diagnosis.localise import locate_at_fp32
 from gm.diagnosis.repro import CaseAddress, write_repro
+from gm.diagnosis.standalone import diagnose_kernels
 from gm.environment.detect import resolve_device
 from gm.errors import UsageError
 from gm.result import Result
@@ -85,6 +86,8 @@ def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result
         verdict.diagnosis = msgspec.structs.replace(
             verdict.diagnosis or diagnosis_of(investigation, None, 1), layers=tuple(investigation.layers)
         )
+    if verdict.expectation is None:  # gm may have refused to record it
+        verdict.diagnosis = diagnose_kernels(check.passes, run)
     result = check.result(verdict)
     result = msgspec.structs.replace(result, sees=checked.result.sees, warnings=checked.result.warnings)
     if repro is None:
@@ -93,7 +96,8 @@ def _evidence(check: ModelCheck, variant: Variant, repro: Path | None) -> Result
         return result.warned("No script was written: --repro is for a failure whose cause is `backend`.")
     try:
         source = CaseAddress(check.subject.store.project.root, check.subject.case)
-        script = write_repro(repro, check.runner, run.flags, verdict.key, result.diagnosis, source)
+        recorded = verdict.expectation.kernels_on(check.runner.device.type) if verdict.expectation else {}
+        script = write_repro(repro, check.runner, run.flags, verdict.key, result.diagnosis, source, recorded)
     except UsageError as error:
         return result.warned(str(error))
     return msgspec.structs.replace(result, message=f"{script} shows the difference.")

@@ -20,9 +20,10 @@ from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
 from gm.judge.passes import Passes
-from gm.judge.verdict import DeepVerdict, check_deeply, is_as_recorded, needs_deep
+from gm.judge.verdict import DeepVerdict, check_deeply, has_other_kernels, is_as_recorded, needs_deep
 from gm.key import Key, Precision
 from gm.progress import DEEP_CHECK
+from gm.remedies import formula_stood_in
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import RealPass, Runner
 from gm.schema import Golden
@@ -65,7 +66,7 @@ class ModelCheck:
 
     def is_deep_due(self, run: RealPass, expected: Expectation, differences: Sequence[Difference]) -> bool:
         """At a recording, where the output check is not enough, or as the user says."""
-        if self.policy.deep or self.policy.mode == "regenerate":
+        if self.policy.deep or self.policy.mode == "regenerate" or has_other_kernels(self.passes, run, expected):
             return True
         is_needed = needs_deep(run.outputs, expected, differences)
         return is_needed and not is_as_recorded(self.passes, run, expected, self.key(run.flags.precision))
@@ -98,7 +99,9 @@ class ModelCheck:
         result = verdict.result(exact=self.policy.exact, context=context).warned(
             *warnings_on_draws(self.runner, self.policy)
         )
-        return msgspec.structs.replace(result, weights=self.runner.parts.short_precision())
+        stood_in = self.runs[Variant(verdict.key.precision)].stood_in
+        result = result.warned(*(formula_stood_in(name, why) for name, why in stood_in.items()))
+        return msgspec.structs.replace(result, weights=self.runner.parts.short_precision(), stood_in=tuple(stood_in))
 
     def with_worth(self, result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None) -> Result:
         return with_worth(result, outputs, expected, deep, "switched off" if self.policy.deep is False else None)

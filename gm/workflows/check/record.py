@@ -13,13 +13,20 @@ from gm.diagnosis.accuracy import finding_of
 from gm.diagnosis.investigation import Explanation
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
-from gm.judge.faults import Fault, OperatorFault
-from gm.judge.verdict import DeepVerdict, by_the_compiled_code, unaccepted
+from gm.judge.faults import AnyFault, Fault
+from gm.judge.verdict import (
+    DeepVerdict,
+    by_the_compiled_code,
+    by_the_kernels,
+    by_the_regions,
+    has_other_kernels,
+    unaccepted,
+)
 from gm.measure.refusals import refusal
 from gm.progress import FURTHER_PRECISION, RECORDING
 from gm.result import Check, Diagnosis, Difference, Result
 from gm.run.runner import RealPass
-from gm.schema import Golden
+from gm.schema import Golden, Site
 from gm.store.format import hash_of
 from gm.store.pending import Candidate
 from gm.variant import Variant
@@ -70,7 +77,12 @@ def _is_wanted(check: ModelCheck, verdict: Verdict) -> bool:
         return False
     if wants_candidate(verdict, check.policy, check.declared if is_strict_cpu(verdict.key) else ()):
         return True
-    return check.policy.mode == "regenerate" and baseline_is_behind(check, verdict.outputs)
+    if check.policy.mode != "regenerate":
+        return False
+    run, expected = check.runs[Variant(verdict.key.precision)], verdict.expectation
+    return baseline_is_behind(check, verdict.outputs) or bool(
+        expected and has_other_kernels(check.passes, run, expected)
+    )
 
 
 class _Recording:
@@ -84,6 +96,8 @@ class _Recording:
     def record(self, variant: Variant, result: Result) -> Checked:
         """Measure, choose the baseline, and build the candidates."""
         check, run, verdict = self._check, self._check.runs[variant], self._check.verdicts[variant]
+        if refused := _if_against_its_formula(check, run, result):
+            return Checked(refused)
         measured = self._measure(run)
         if refused := _if_unsound(check, run, verdict, result):
             return Checked(refused)
@@ -130,30 +144,43 @@ class _Recording:
         return Candidate(golden, provenance), result
 
 
+def _if_against_its_formula(check: ModelCheck, run: RealPass, result: Result) -> Result | None:
+    """A refusal that nothing waives: the golden would hold one function, and its reference another."""
+    found = check.passes.kernels(run.flags)
+    if found.fault is None and found.obstacle:
+        raise Refusal(None, "output", f"A kernel cannot be set against its formula: {found.obstacle}.")
+    if found.fault is None:
+        return None
+    if result.status == "fail" and not check.policy.records and result.cause == "backend":
+        return msgspec.structs.replace(result, recordable=False)
+    return _refused_as(check, result, finding_of(check.runner, found.fault), found.fault.site, "")
+
+
+def _refused_as(check: ModelCheck, result: Result, found: Explanation, site: Site, remedy: str) -> Result:
+    unsound = Refusal(None, found.where or "output", f"{found.summary} {remedy}".rstrip())
+    refused = Checked.refused(result, unsound, check.policy).result
+    if refused.status != "refused":
+        return refused
+    return msgspec.structs.replace(
+        refused, cause=found.cause, operator=found.operator, step=site.step, phase=site.phase
+    )
+
+
 def _if_unsound(check: ModelCheck, run: RealPass, verdict: Verdict, result: Result) -> Result | None:
     """A refusal, if an operator is unsound and no failed check has said so."""
     if check.policy.deep is False or (verdict.deep and _is_of_a_kernel(verdict.deep.fault)):
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
-    fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted)
-    found = finding_of(check.runner, fault) if fault else _compiled_finding(check, run)
-    if found is None:
-        return None
-    unsound = Refusal(
-        None,
-        found.where or "output",
-        f"{found.summary} To record it all the same, add --no-deep (--gm-no-deep in pytest).",
-    )
-    refused = Checked.refused(result, unsound, check.policy).result
-    is_refused = refused.status == "refused"
-    return msgspec.structs.replace(refused, cause=found.cause, operator=found.operator) if is_refused else refused
+    fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted) or _compiled_fault(check, run)
+    remedy = "To record it all the same, add --no-deep (--gm-no-deep in pytest)."
+    return _refused_as(check, result, finding_of(check.runner, fault), fault.site, remedy) if fault else None
 
 
-def _is_of_a_kernel(fault: Fault | OperatorFault | None) -> bool:
-    return isinstance(fault, OperatorFault) or (fault is not None and fault.kind == "compiled")
+def _is_of_a_kernel(fault: AnyFault | None) -> bool:
+    return fault is not None and (not isinstance(fault, Fault) or fault.kind == "compiled")
 
 
-def _compiled_finding(check: ModelCheck, run: RealPass) -> Explanation | None:
+def _compiled_fault(check: ModelCheck, run: RealPass) -> AnyFault | None:
     deep = by_the_compiled_code(DeepVerdict(), check.passes, run)
     if deep.unavailable:
         raise refusal(
@@ -161,7 +188,7 @@ def _compiled_finding(check: ModelCheck, run: RealPass) -> Explanation | None:
             "torch.compile",
             f"Rounding would hide a fault of the compiled code, and {deep.unavailable['operators']}.",
         )
-    return finding_of(check.runner, deep.fault) if deep.fault else None
+    return check.passes.regions(run.flags).fault or deep.fault
 
 
 def _with_checks(check: ModelCheck, run: RealPass, result: Result, golden: Golden) -> Result:
@@ -170,8 +197,10 @@ def _with_checks(check: ModelCheck, run: RealPass, result: Result, golden: Golde
     checks = dict.fromkeys([*result.checks, *(name for name, found in ran.items() if found)])
     expected = Expectation(golden, golden.record.key.precision)
     result = msgspec.structs.replace(result, checks=tuple(checks))
-    deep = DeepVerdict(kernels=check.passes.examination(run.flags).kernels)
-    deep = by_the_compiled_code(deep, check.passes, run)
+    recorded = expected.kernels_on(check.runner.device.type)
+    deep = by_the_kernels(check.passes, run, recorded)
+    deep = dataclasses.replace(deep, kernels=check.passes.examination(run.flags).kernels)
+    deep = by_the_regions(by_the_compiled_code(deep, check.passes, run), check.passes, run, recorded)
     return with_worth(result, run.outputs, expected, deep, None)
 
 

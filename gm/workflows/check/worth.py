@@ -26,7 +26,12 @@ def with_worth(
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)
     through_kernel = _seen_through(kernels[kernel], outputs, expected) if kernel else 0.0
-    result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel):.2g}") or None)
+    declared, by_formula = max((deep.formulas if deep else {}).items(), key=lambda item: item[1], default=("", 0.0))
+    by_formula = by_formula and min(by_formula, expected.least_seen(outputs, None) or UNBOUNDED)
+    result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel, by_formula):.2g}") or None)
+    if by_formula > max(seen, through_kernel, BLUNT):
+        is_measured = declared in expected.kernels_on(result.key.backend if result.key else "")
+        return result.warned(bluntness(by_formula, "formula" if is_measured else "unmeasured", declared))
     if kernel and through_kernel > max(seen, BLUNT):
         is_chosen = kernels[kernel] == UNBOUNDED and not expected.least_seen(outputs, None)
         return result.warned(bluntness(through_kernel, "chosen" if is_chosen else "kernel", kernel))
