@@ -86,8 +86,10 @@ def _fault(kernel, phase):
         launch = getattr(_home(kernel), f"{kernel}_{phase}")
 
         def faulty(*args, **kwargs):
-            return tuple(
-                enlarge(result) if result is not None and (phase == "backward" or place in results) else result
+            return tuple(  # in place, since a result may lie in an argument
+                result.copy_(enlarge(result))
+                if result is not None and (phase == "backward" or place in results)
+                else result
                 for place, result in enumerate(launch(*args, **kwargs))
             )
 
