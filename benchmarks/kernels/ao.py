@@ -5,7 +5,6 @@ Its kernels are torch's operators, so that is where the faults go. It is importe
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import itertools
 from collections import OrderedDict
@@ -42,16 +41,6 @@ def int4(model):
     return model
 
 
-def int4_product(x, packed, group, scales_and_zeros):
-    """`_weight_int4pack_mm`, for the layout of NVIDIA's tensor cores."""
-    codes = (packed[..., None] >> torch.arange(0, 32, 4, device=x.device)) & 15
-    # A tile has 8 rows of 4 lanes. A word has the even and then the odd columns, of 2 halves of 2 tiles.
-    codes = codes.view(*packed.shape[:2], 8, 4, -1, 2, 2, 2).permute(0, 2, 1, 4, 6, 7, 3, 5)
-    scales, zeros = scales_and_zeros.permute(2, 1, 0)[..., None]
-    weight = (codes.reshape(8 * len(packed), -1, group) - 8).to(x.dtype) * scales + zeros
-    return x @ weight.flatten(1).T
-
-
 def _fault(operator, phase, first_dtype):
     """Only calls whose first argument has this dtype go wrong. In FP8, gradients are e5m2 and all else is e4m3."""
 
@@ -79,16 +68,6 @@ def _mlp(convert, device):
 def _training(convert, device):
     model, x = _mlp(convert, device)
     return Trainer(model, lambda model, x: nn.functional.mse_loss(model(x).float(), x.float())).run, x
-
-
-def _declared_int4(device):
-    _declare_int4()
-    return _mlp(int4, device)
-
-
-@functools.cache
-def _declare_int4():
-    gm.reference(torch.ops.aten._weight_int4pack_mm, int4_product)
 
 
 def _fp8_form(model, inputs):
@@ -151,5 +130,4 @@ def trials() -> dict[str, Trial]:
         "fp8-form-training": form(_training),
         "int8": tested(int8, {}, [_fault("mm", "forward", torch.bfloat16)]),
         "int4": tested(int4, {}, int4_faults(), portable=False),
-        "int4-formula": dataclasses.replace(tested(int4, {}, int4_faults(), portable=False), build=_declared_int4),
     }

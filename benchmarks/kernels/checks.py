@@ -24,7 +24,6 @@ from gm.workflows.request import Decision, Policy, Request
 from . import ao, liger
 from .trial import Fault
 
-# A worker goes on to further trials, and a formula stays declared in it. So `int4-formula` is the last.
 TRIALS = liger.trials() | ao.trials()
 LADDER = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 RECORD, VERIFY, OWN_TEST = "first recording", "against a golden", "own test"

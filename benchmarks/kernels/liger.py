@@ -72,11 +72,7 @@ def _liger():
     """Liger's layers, with the formulas declared. It is imported late, so that other trials run without it."""
     for kernel, (function, formula, _) in KERNELS.items():
         gm.reference(getattr(_home(kernel), function), formula)
-    layers = importlib.import_module("liger_kernel.transformers")
-    # Liger fills its registry in the first call. Outside site-packages, gm would empty that again after each pass.
-    for kernel in ("layer_norm", "rope"):
-        importlib.import_module("liger_kernel.backends").available_impls(kernel)
-    return layers
+    return importlib.import_module("liger_kernel.transformers")
 
 
 def _fault(kernel, phase):

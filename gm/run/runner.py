@@ -31,6 +31,7 @@ from gm.run.options import Options
 from gm.run.placement import placed
 from gm.run.settings import plain_attention
 from gm.run.state import Impurity, State, Tensors
+from gm.run.state.imports import imports_last
 from gm.run.state.objects import Containers
 from gm.run.steps.drive import Driver, Yields
 from gm.run.steps.weights import Weights
@@ -264,7 +265,7 @@ class Runner:
             if driver:
                 within = [*driver.interceptors, *within]
                 driver.informs(odds)
-            with contextlib.ExitStack() as stack:
+            with imports_last(self._state.shared), contextlib.ExitStack() as stack:
                 if self.draws == "portable" and (self._has_misplaced_generator or not is_ordinary):
                     within = [odds, *within, stack.enter_context(self._portable_draws(device))]
                 interceptors = [each for each in within if isinstance(each, Interceptor)]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import importlib
 import itertools
 import os
 import random
@@ -182,6 +183,21 @@ def test_state_among_the_inputs_stands_where_one_pass_leaves_it():
 def test_passes_that_still_differ_are_refused(source, reason):
     with pytest.raises(Refusal, match=reason.replace("`held", "`.*held")):
         Recorded(lambda x: x * source(), gm.randn(4, 8))
+
+
+def test_what_an_import_registers_lasts_and_the_rest_is_restored(tmp_path, monkeypatch):
+    (tmp_path / "lazy_backend.py").write_text("import lazy_front\nlazy_front.KERNELS['twice'] = lambda x: 2 * x\n")
+    (tmp_path / "lazy_front.py").write_text(
+        "KERNELS, CALLS = {}, []\n"
+        "def run(x):\n"
+        "    CALLS.append(1)\n"
+        "    import lazy_backend\n"
+        "    return KERNELS['twice'](x) * len(CALLS)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    x = gm.randn(4, 8)
+    recorded = Recorded(importlib.import_module("lazy_front").run, x)
+    assert recorded.passes(2 * x)
 
 
 def test_a_sum_in_another_order_each_time_is_noise():

@@ -21,12 +21,14 @@ class State:
     kinds: tuple[Saved, ...]
     tensors: Tensors | None
     generators: PrivateRandom
+    shared: tuple[Containers, Variables]  # the kinds that an import can change
 
     @classmethod
     def capture(cls, parts: ModelParts, reach: Reach, device: torch.device, tensors: Tensors | None) -> State:
         generators = PrivateRandom(reach.generators)
-        objects = Attributes(parts), Containers(reach.containers), Variables(reach.variables), Arrays(reach.arrays)
-        return cls((*objects, *filter(None, [tensors]), generators, GlobalRandom(device)), tensors, generators)
+        shared = Containers(reach.containers), Variables(reach.variables)
+        objects = Attributes(parts), *shared, Arrays(reach.arrays)
+        return cls((*objects, *filter(None, [tensors]), generators, GlobalRandom(device)), tensors, generators, shared)
 
     def impurities(self) -> list[Impurity]:
         return [found for kind in self.kinds if (found := kind.impurity())]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,16 @@ class Containers:
 
     def restore(self) -> None:
         for container, saved in self._saved:
-            now = _contents(container)
-            if len(now) != len(saved) or not all(map(operator.is_, now, saved)):
+            if not _holds(container, saved):
                 _refill(container, saved)
+
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        """A container that is changed inside is restored to what it holds afterwards."""
+        before = [_contents(container) for container, _ in self._saved]
+        yield
+        pairs = zip(self._saved, before, strict=True)
+        self._saved = [(each, saved if _holds(each, was) else _contents(each)) for (each, saved), was in pairs]
 
 
 class Attributes(Containers):
@@ -59,6 +67,13 @@ class Variables:
                 else:
                     kind.__setattr__(variable.owner, variable.name, saved)  # type: ignore[arg-type]
 
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        before = [value_of(variable) for variable, _ in self._saved]
+        yield
+        pairs = zip(self._saved, before, strict=True)
+        self._saved = [(each, saved if value_of(each) is was else value_of(each)) for (each, saved), was in pairs]
+
 
 class Arrays:
     """The values of NumPy arrays."""
@@ -85,6 +100,11 @@ def _contents(container: Any) -> list[Any]:
     """For a dict, its keys and then its values."""
     kind = dict if type(container) is dict else _base_of(container)
     return [*kind.keys(container), *kind.values(container)] if issubclass(kind, dict) else [*kind.__iter__(container)]
+
+
+def _holds(container: Any, contents: list[Any]) -> bool:
+    now = _contents(container)
+    return len(now) == len(contents) and all(map(operator.is_, now, contents))
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
