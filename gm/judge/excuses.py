@@ -1,8 +1,10 @@
-"""The experiments that can explain a failed output check: a tie, or the drift of a run."""
+"""The experiments that can explain a failed output check: a tie, a kernel that is rough by design, or drift."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -12,12 +14,39 @@ from gm.compare.outputs import Outputs
 from gm.compare.recorded import as_recorded, with_values
 from gm.judge.faults import Fault
 from gm.judge.modules import ModuleErrors
+from gm.judge.operator_limits import FILTER, has_cudnn, winograd_limit
+from gm.judge.operators import exact_results
 from gm.judge.passes import COMPARED_STEPS, Passes
 from gm.judge.ties import may_be_a_tie, may_be_drift, tipped_in
 from gm.result import Difference
+from gm.run.operators import Call
 from gm.run.runner import RealPass
 from gm.run.steps.progress import FirstSteps
+from gm.run.stream import Interceptor, Proceed
 from gm.schema import Golden
+
+
+class _WithoutWinograd(Interceptor):
+    def __init__(self) -> None:
+        self.has_changed = False
+
+    def operator(self, call: Call, proceed: Proceed) -> Any:
+        result = proceed(call)
+        if winograd_limit(call):
+            pairs = zip(call.results_of(result), exact_results(call), strict=True)
+            result[FILTER].copy_(next(exact for own, exact in pairs if own is result[FILTER]))
+            self.has_changed = True
+        return result
+
+
+def without_winograd(passes: Passes, run: RealPass, differences: Sequence[Difference]) -> RealPass | None:
+    """The pass with exact gradients for the filters that cuDNN is rough on, if it has any. That pass is eager."""
+    runner, mending = passes.runner, _WithoutWinograd()
+    if not (runner.options.backward and has_cudnn(passes.device) and may_be_drift(differences)):
+        return None
+    outputs = runner.again(run.flags, device=passes.device, within=[mending])
+    is_due = mending.has_changed and not runner.has_compiled_code
+    return dataclasses.replace(run, outputs=outputs) if is_due else None
 
 
 def tie_behind(

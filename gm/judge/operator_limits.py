@@ -30,6 +30,11 @@ _AT_16_BITS = {
 }
 _NORMS = ("native_layer_norm", "native_layer_norm_backward", "native_group_norm", "native_group_norm_backward")
 _NORMS_IN_FLOAT32 = 32  # batch norms too. Some take the variance as E[x²] - E[x]², and reach 4,200 roundings
+# By a filter's size: the RMS error of cuDNN's Winograd kernel for its gradient, in roundings of float32, over the root
+# of the number of terms. On an H200 it reached 0.84 and 360, which is 0.3% for 5 x 5 in a batch of 32 x 52 x 52.
+_WINOGRAD, _WINOGRAD_WORST = {(3, 3): 1, (5, 5): 400}, 30  # the worst element was up to 27 times as far off
+_WITH_CUDNN = ("cuda",)
+FILTER = 1  # the place of that gradient in what the operator returns
 # These have many right results, as with the signs of eigenvectors, or jump, or lose accuracy by design, or are whole
 # layers. The module around them is judged.
 _NOT_JUDGED = re.compile(
@@ -60,6 +65,22 @@ def limit_of(call: Call) -> RelativeError | None:
         if flags.matmul == "high" or (flags.cudnn_tf32 and "conv" in operator.name):
             return TF32_PRODUCT.floor(TF32_UNIT)
     return _limit(operator, unit, tensors[0].device == CPU)
+
+
+def has_cudnn(device: torch.device) -> bool:
+    return device.type in _WITH_CUDNN
+
+
+def winograd_limit(call: Call) -> RelativeError | None:
+    """Of the filter's gradient, if this is a convolution for which cuDNN may take that kernel by default."""
+    if call.operator.name != "convolution_backward" or not call.operator.is_torchs:
+        return None
+    upstream, weight = call.argument("grad_output"), call.argument("weight")
+    is_taken = has_cudnn(weight.device) and weight.dtype == torch.float32 and weight.shape[2:] in _WINOGRAD
+    if not is_taken or {*call.argument("stride"), *call.argument("dilation")} != {1}:
+        return None
+    rms = _WINOGRAD[weight.shape[2:]] * (upstream.numel() / upstream.shape[1]) ** 0.5 * unit_of(torch.float32)
+    return OPERATOR.limit(RelativeError(rms, _WINOGRAD_WORST * rms)) if call.argument("output_mask")[FILTER] else None
 
 
 @functools.cache

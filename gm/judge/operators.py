@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
-from gm.judge.errors import error_at_most, error_of, fetched, is_each_within, is_judged
+from gm.judge.errors import error_at_most, error_of, fetched, is_each_within, is_judged, largest
 from gm.judge.faults import OperatorFault
 from gm.judge.gain import Gain, gain_in
-from gm.judge.operator_limits import has_one_right_result, limit_of
+from gm.judge.operator_limits import FILTER, has_one_right_result, limit_of, winograd_limit
 from gm.limits import EQUAL, OPERATOR, SIDE_GAIN
 from gm.run.decisions import likeness_of
 from gm.run.exact import Exact, NoKernel
@@ -69,12 +69,15 @@ class Screen(Follower):
         exact, result = self._exact(before), proceed(call)
         if exact and not call.operator.is_torchs and any(each.dtype in SIXTEEN_BITS for each in call.tensors()):
             self.foreign[call.operator.label] = limit.rms
-        for at, real, wide in _pairs(call.results_of(result), exact):
-            if not _is_plainly_within(real, wide, limit, counted := _counted(call, wide)):
+        for at, real, wide in _pairs(results := call.results_of(result), exact):
+            rough, counted = winograd_limit(call), _counted(call, wide)
+            rough = rough if rough and results[at] is result[FILTER] else None
+            if not _is_plainly_within(real, wide, own := largest([limit, rough or limit]), counted):
                 (error,) = fetched([error_of(real, wide, terms=self._terms(before, exact, at), counted=counted)])
-                self._note(before, at, error, limit)
-            if call.operator.is_attention and real.dtype in SIXTEEN_BITS:
-                self._note_gain(before, at, gain_in(real, wide, unit_of(real.dtype), counted), unit_of(real.dtype))
+                self._note(before, at, error, own)
+            if rough or (call.operator.is_attention and real.dtype in SIXTEEN_BITS):
+                least = limit.rms if rough else SIDE_GAIN.floor(unit_of(real.dtype))
+                self._note_gain(before, at, gain_in(real, wide, unit_of(real.dtype), counted), least)
         return result
 
     def _of_integers(self, call: Call, proceed: Proceed) -> Tensor:
@@ -83,9 +86,9 @@ class Screen(Follower):
         self._note(call, 0, error, EQUAL)
         return result
 
-    def _note_gain(self, call: Call, at: int, gain: Gain, unit: float) -> None:
-        """An error is set against the terms, which hides a gain where those cancel, as in a query's gradient."""
-        limit = max(SIDE_GAIN.floor(unit), gain.chance)
+    def _note_gain(self, call: Call, at: int, gain: Gain, least: float) -> None:
+        """A wide limit hides a gain. So does one that is set against terms which cancel, as in a query's gradient."""
+        limit = max(least, gain.chance)
         self._note(call, at, RelativeError(gain.size, gain.size), RelativeError(limit, limit))
 
     def _leaves_out(self, call: Call) -> bool:

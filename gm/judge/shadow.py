@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gm.judge.errors import FEW, is_judged
 from gm.judge.modules import OUTSIDE
+from gm.judge.operator_limits import FILTER, winograd_limit
 from gm.judge.optimizers import FUSED_SHARE
 from gm.judge.residues import Residue, Residues
 from gm.judge.tape import judged_in, starts_anew
@@ -78,7 +79,10 @@ class Shadow(Follower):
             self._measure_left_over(call.module, tensor)
         for tensor in call.tensors() if self.progress.phase == "update" else ():
             self._measure_state(tensor)
-        return self._residues.follow(call, proceed, self._epoch, self.progress.step)
+        result = self._residues.follow(call, proceed, self._epoch, self.progress.step)
+        if winograd_limit(call):  # the operator check answers for it
+            self._residues.forget(result[FILTER])
+        return result
 
     def kernel(self, call: KernelCall, proceed: Launch) -> Any:
         """The kernel check answers for it. It may write where no operator sees, so no residue goes through it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gm.compare.differences import is_identical
+from gm.compare.differences import failures, is_identical
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
@@ -16,7 +16,7 @@ from gm.judge.behind import behind_the_result
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
 from gm.judge.examination import Examination
-from gm.judge.excuses import coarser_decision, is_drift, tie_behind
+from gm.judge.excuses import coarser_decision, is_drift, tie_behind, without_winograd
 from gm.judge.faults import AnyFault, Fault, OperatorFault
 from gm.judge.gaps import result_fault, step_fault
 from gm.judge.kernels.findings import Biases
@@ -41,7 +41,7 @@ class DeepVerdict:
     departure: Departure | None = None  # from the reference
     fault: AnyFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
-    drifts: bool = False  # the output check of a run has failed by rounding alone
+    drifts: bool = False  # the output check has failed by rounding alone: a run's, or a rough kernel's
     slack: float = 1.0  # of the reference's limit
     kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
     formulas: dict[str, float] = field(default_factory=dict)  # the same for kernels and regions, in both directions
@@ -293,6 +293,10 @@ def _with_excuse(
         return replace(verdict, drifts=drifts, tie=verdict.tie if drifts else None)
     if "reference" not in verdict.checks or modules is None:
         return replace(verdict, tie=None)
+    if mended := without_winograd(passes, run, differences):
+        run, differences = mended, failures(mended.outputs, expected.golden, expected.precision)
+        if not differences:
+            return replace(verdict, drifts=True, tie=None)
     tie = tie_behind(passes, run, expected, differences, verdict.tie)
     fault = coarser_decision(modules, passes, expected) if tie else None
     return replace(verdict, tie=None if fault else tie, fault=fault)

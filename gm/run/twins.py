@@ -178,6 +178,7 @@ class Twins(Interceptor, Values):
             return
         rounded, word = twin.to(own.dtype), WORDS[own.element_size()]
         stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
+        stale &= ~(rounded.isnan() & own.isnan())  # a cast keeps no NaN's bits
         twin.copy_(torch.where(stale, own.double(), twin))
         self._unseen[key] = stale.any() | self._unseen.get(key, False)
 

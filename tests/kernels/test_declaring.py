@@ -82,6 +82,24 @@ def test_an_operator_that_is_wrong_in_every_dtype(at_first, is_declared):
         assert "gm.reference" in warning
 
 
+def test_a_kernel_that_fills_a_new_16_bit_tensor(changed):
+    def fill(x, out, gain):
+        out.copy_(x.float().tanh() * gain)
+
+    kernel = gm.reference(fill, lambda x, out, gain: fill(x, out, 1.0))
+
+    def build(gain):
+        def layer(x, *_):
+            kernel(x, out := torch.empty_like(x), gain or 1.0)
+            return out
+
+        return around(Layer(layer))
+
+    case = changed(build)
+    assert case.result(False, "--deep")["status"] == "pass"
+    assert verdict(case.result(1.003)) == ("fail", "backend", "norm")
+
+
 def in_place(fault, *, marks):
     class Halves(torch.autograd.Function):
         @staticmethod

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gm
+from gm.judge import operator_limits
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="torch cannot wrap its kernels")
 GPU = pytest.mark.gpu
@@ -59,6 +60,55 @@ def test_the_backward_kernel_of_attention(changed, backend, operator, key):
         f"aten.{operator}",
         "backward",
     )
+
+
+def convolutions(_):
+    layers = nn.Conv2d(4, 16, 5), nn.ReLU(), nn.Conv2d(16, 16, 5), nn.SiLU(), nn.Conv2d(16, 4, 1)
+    return gm.seeded(nn.Sequential(*layers)), gm.rand(8, 4, 24, 24)
+
+
+def with_filter(change):
+    def changed(found):
+        return (
+            found[0],
+            change(found[1]) if found[1].shape[-1] == 5 and found[1].dtype == torch.float32 else found[1],
+            found[2],
+        )
+
+    return wrong("convolution_backward", "CPU", changed)
+
+
+def noisy(share):
+    return lambda x: x + share * x.square().mean().sqrt() * torch.arange(x.numel()).view(x.shape).square().sin()
+
+
+@pytest.mark.filterwarnings("ignore:.*verriding a previously registered")
+@pytest.mark.parametrize("is_run", [False, True])
+def test_a_filters_gradient_may_be_as_rough_as_cudnns_and_no_more(changed, monkeypatch, is_run):
+    case = changed(lambda _: trained(*convolutions(_)) if is_run else convolutions(_), backward=not is_run)
+    with with_filter(noisy(5e-4)):
+        assert case.result()["operator"] == "aten.convolution_backward"
+        monkeypatch.setattr(operator_limits, "_WITH_CUDNN", ("cpu",))
+        assert case.result()["status"] == "pass"
+    for change in (noisy(0.05), lambda x: x * 1.0005):
+        with with_filter(change):
+            assert case.result()["operator"] == "aten.convolution_backward"
+
+
+@GPU
+@pytest.mark.parametrize("is_run", [False, True])
+def test_cudnns_filter_gradients_pass_against_a_cpus(changed, is_run):
+    def build(_):
+        model, x = (
+            gm.seeded(nn.Sequential(nn.Conv2d(256, 256, 5), nn.ReLU(), nn.Conv2d(256, 4, 1))),
+            gm.randn(8, 256, 28, 28),
+        )
+        return trained(model, x) if is_run else (model, x)
+
+    case = changed(build, "--device", "cpu", backward=not is_run)
+    assert case.result(False)["status"] == "pass"
+    case.use(False).record()
+    assert case.result(False, "--deep")["status"] == "pass"
 
 
 def _int4(x):
