@@ -153,12 +153,17 @@ def check_deeply(
 def has_other_kernels(passes: Passes, run: RealPass, expected: Expectation) -> bool:
     """Whether one runs that the golden has not measured, or one that it has does not. No output settles that."""
     recorded = expected.kernels_on(passes.device.type)
-    return any(name not in recorded for name in run.kernels) or any(name in recorded for name in run.stood_in)
+    return bool(run.kernels - recorded.keys() or _lost(run, recorded))
+
+
+def _lost(run: RealPass, recorded: Biases) -> list[str]:
+    """A kernel may run in one dtype and not in another."""
+    return [name for name in run.stood_in if name in recorded and name not in run.kernels]
 
 
 def by_the_kernels(passes: Passes, run: RealPass, recorded: Biases) -> DeepVerdict:
     """It comes first, since the reference runs a kernel's formula and says nothing of the kernel."""
-    for name in (name for name in run.stood_in if name in recorded):
+    for name in _lost(run, recorded):
         why = f"{name} ran when the golden was recorded, and now raises {run.stood_in[name]}"
         return DeepVerdict(unavailable={"operators": why})
     found = passes.kernels(run.flags)

@@ -43,6 +43,8 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
             ),
             Advice("Else, to record it", commands.regenerate(result)),
         ]
+    if result.status == "missing" and result.cause == "backend":
+        return [Advice("Mend that first: gm refuses to record it.")]
     if result.status == "missing" or (result.status == "fail" and result.message and result.cause is None):
         return [Advice("To record it", commands.regenerate(result))]
     if result.cause == "backend" and result.operator and (result.status == "refused" or not result.recordable):

@@ -65,7 +65,8 @@ def test_a_compiled_case_gets_the_eager_limits(project):
     """
     project.cases(text.format(gain=1.001))
     refused = project.gm("regenerate", "--json").expect(1).result
-    assert refused["status"] == "refused" and "differs from the eager one" in refused["message"]
+    assert (refused["status"], refused["cause"], refused["where"]) == ("refused", "backend", "torch.compile")
+    assert "differs from the eager one" in project.gm("regenerate", "--no-deep", "--json").expect(1).result["message"]
     project.cases(text.format(gain=1 + 2**-21))
     project.record()
     assert project.gm("verify", "--json").expect(0).result["sees"] < 1e-4

@@ -188,11 +188,11 @@ def test_the_default_eps_of_rmsnorm_is_no_noise():
 
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="torch is older than torch.compile")
-def test_a_compiled_model_is_compiled_once():
+def test_a_model_is_compiled_once_as_it_is_and_once_for_its_regions():
     graphs = []
     model = torch.compile(mlp(), backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
     golden = Recorded(model, X, also=("bf16",))
-    assert len(graphs) == 1 and not golden.record.unavailable and golden.record.weights[0] == "0.weight"
+    assert len(graphs) == 2 and not golden.record.unavailable and golden.record.weights[0] == "0.weight"
     assert not golden.passes(golden.value * 1.001)
 
 

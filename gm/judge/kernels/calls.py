@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.judge.faults import Evidence, KernelFault
 from gm.judge.kernels.findings import Findings
@@ -83,12 +84,16 @@ class _Call:
         _require_alike(self._name, leaves, formula.plain.values)
         self._unit = _unit_of([*arguments.values(), *results.values()], self._snapshot)
         written = {part: arguments[part.name] for part in formula.plain.values if part.role == "argument"}
-        counts = {p: torch.tensor(x, dtype=torch.float64) for p, x in leaves.items() if isinstance(x, numbers.Real)}
+        counts = {
+            p: torch.tensor(x, dtype=torch.float64, device=CPU)
+            for p, x in leaves.items()
+            if isinstance(x, numbers.Real)
+        }
         with torch.no_grad():
             self._read(formula, self._site, {p: t for p, t in (results | written | counts).items() if has_memory(t)})
         self._show_write(None)
         spoilt = self._spoilt(call, arguments, list(results.values()), list(written.values()))
-        anchor = torch.zeros((), requires_grad=True)
+        anchor = torch.zeros((), device=CPU, requires_grad=True)
         needing = formula.plain.differentiable
         handed = {id(t): _as_handed(t, arguments, spoilt, anchor, p in needing) for p, t in results.items()}
         if not torch.is_grad_enabled():

@@ -17,9 +17,7 @@ class Findings:
     fault: KernelFault | None = None  # the first that no golden may hold
     obstacle: str | None = None  # why some call was not judged
     are_regions: bool = False
-    readings: list[tuple[str, Site, int, Reading]] = field(
-        default_factory=list
-    )  # with the kernel and the call's number
+    readings: list[tuple[str, Site, int, Reading]] = field(default_factory=list)  # with the kernel, and which call
 
     def biases(self) -> dict[str, dict[str, float]]:
         """For a golden. Most parts have none."""

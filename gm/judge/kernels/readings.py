@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gm.environment.detect import CPU
 from gm.judge.errors import error_of, fetched, largest
 from gm.judge.gain import Gain, gain_in
 from gm.judge.kernels.formula import Evaluation, Formula
@@ -120,7 +121,9 @@ class Readings:
         value = evaluation.values.get(part)
         if value is None:
             value = self._formula.snapshot.tensors[part.name] if part.role == "argument" else torch.zeros_like(like)
-        value = _as_numbers(torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None))
+        value = _as_numbers(
+            value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device=CPU)
+        )
         return value if evaluation is self._formula.plain else widened(value)
 
     def _terms(self, part: Part, exact: Tensor) -> Tensor:

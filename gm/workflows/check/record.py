@@ -13,7 +13,7 @@ from gm.diagnosis.accuracy import finding_of
 from gm.diagnosis.investigation import Explanation
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
-from gm.judge.faults import AnyFault, Fault
+from gm.judge.faults import AnyFault, Fault, OperatorFault
 from gm.judge.verdict import (
     DeepVerdict,
     by_the_compiled_code,
@@ -172,7 +172,7 @@ def _if_unsound(check: ModelCheck, run: RealPass, verdict: Verdict, result: Resu
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
     fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted) or _compiled_fault(check, run)
-    remedy = "To record it all the same, add --no-deep (--gm-no-deep in pytest)."
+    remedy = "To record it all the same, add --no-deep (--gm-no-deep in pytest)." * isinstance(fault, OperatorFault)
     return _refused_as(check, result, finding_of(check.runner, fault), fault.site, remedy) if fault else None
 
 
