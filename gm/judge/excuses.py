@@ -39,14 +39,20 @@ class _WithoutWinograd(Interceptor):
         return result
 
 
-def without_winograd(passes: Passes, run: RealPass, differences: Sequence[Difference]) -> RealPass | None:
-    """The pass with exact gradients for the filters that cuDNN is rough on, if it has any. That pass is eager."""
+def with_plain_gradients(passes: Passes, run: RealPass, differences: Sequence[Difference]) -> RealPass | None:
+    """The pass as eager code makes it, with exact gradients for the filters that cuDNN is rough on.
+
+    None unless one of the two could explain the differences. Each region of compiled code must have been judged, with
+    its own ties, which gm cannot replay.
+    """
     runner, mending = passes.runner, _WithoutWinograd()
-    if not (runner.options.backward and has_cudnn(passes.device) and may_be_drift(differences)):
+    if not may_be_drift(differences) or any(each.site.role != "gradient" for each in differences):
+        return None
+    may_tip = runner.has_compiled_code and bool(passes.examination(run.flags).decisions.taken)
+    if not (may_tip or has_cudnn(passes.device)) or passes.regions(run.flags).obstacle:
         return None
     outputs = runner.again(run.flags, device=passes.device, within=[mending])
-    is_due = mending.has_changed and not runner.has_compiled_code
-    return dataclasses.replace(run, outputs=outputs) if is_due else None
+    return dataclasses.replace(run, outputs=outputs) if may_tip or mending.has_changed else None
 
 
 def tie_behind(

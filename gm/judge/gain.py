@@ -38,3 +38,11 @@ def gain_in(real: Tensor, exact: Tensor, unit: float, counted: Tensor | None = N
     )
     deviation = torch.stack([lone, *map(torch.linalg.vector_norm, (shares, shares.sum(0), shares.sum(1)))]).max()
     return Gain(*torch.stack([gain.abs(), _DEVIATIONS * deviation, rest]).tolist())
+
+
+def gain_of(own: Tensor, exact: Tensor) -> float:
+    """The size alone, with its sign."""
+    wide = widened(exact).flatten()
+    counted = wide.isfinite() & (wide.real > MASK)
+    wide, error = wide[counted], (widened(own).flatten() - wide)[counted]
+    return float((error @ wide.conj()).real / wide.abs().square().sum())

@@ -17,6 +17,7 @@ from gm.judge.kernels.findings import Findings
 from gm.judge.operators import Screen
 from gm.judge.shadow import Gap, Shadow
 from gm.run.blame import Unavailable
+from gm.run.compiler import fresh_compiler
 from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
@@ -122,8 +123,8 @@ class Passes:
         *,
         compiled: bool = False,
     ) -> Outputs:
-        """A real pass with each weight and input changed."""
-        within = [placed(self.runner.parts, None, change), *within]
+        """A real pass with each weight and input changed. The guards of compiled code may miss that."""
+        within = [placed(self.runner.parts, None, change), *([fresh_compiler()] if compiled else []), *within]
         return self.runner.again(
             flags, device=self.device, within=within, change=lambda _, x: change(x), compiled=compiled
         )

@@ -11,9 +11,9 @@ from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.judge.errors import FEW, error_at_most, is_judged
 from gm.judge.faults import Fault
+from gm.judge.gain import gain_of
 from gm.limits import COMPILED, COMPILED_FEW, COMPILED_GAIN
 from gm.result import UNBOUNDED
-from gm.tensors.kinds import widened
 
 _MANY = 256  # elements: the RMS error of fewer varies more than its margin allows
 _MOST_OFF = 0.25  # an output that eager code gets no better is noise, as is a gradient that is zero but for rounding
@@ -36,7 +36,7 @@ def worse_rounding(
             continue
         error, theirs = (float(error_at_most(each, wide)[0]) for each in (own, trusted[place][1]))
         rule = COMPILED if wide.numel() >= _MANY and not output.is_beside else COMPILED_FEW
-        limit, gain = rule.limit(theirs, unit * may_round_more), _gain(own, wide)
+        limit, gain = rule.limit(theirs, unit * may_round_more), abs(gain_of(own, wide))
         most_gain = max(COMPILED_GAIN.limit(theirs, unit), _MOSTLY * error)
         if theirs < _MOST_OFF and (gain > most_gain or (error > limit and not may_tip)):
             found = (gain, most_gain) if gain > most_gain else (error, limit)
@@ -45,12 +45,6 @@ def worse_rounding(
             is_known = math.isfinite(error + theirs) and not may_tip
             seen.append(math.sqrt(max(0, limit**2 - error**2)) if is_known else UNBOUNDED)
     return None, max(seen, default=UNBOUNDED)
-
-
-def _gain(own: Tensor, exact: Tensor) -> float:
-    """The part of the error that is in the direction of the exact values, as a share of those."""
-    wide = widened(exact).flatten()
-    return float(((widened(own).flatten() - wide) @ wide.conj()).abs() / wide.abs().square().sum())
 
 
 def pairs(real: Outputs, exact: Outputs) -> Iterator[tuple[tuple[str, str], Pair]]:

@@ -16,7 +16,7 @@ from gm.judge.behind import behind_the_result
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
 from gm.judge.departure import Departure, reference_failures
 from gm.judge.examination import Examination
-from gm.judge.excuses import coarser_decision, is_drift, tie_behind, without_winograd
+from gm.judge.excuses import coarser_decision, is_drift, tie_behind, with_plain_gradients
 from gm.judge.faults import AnyFault, Fault, OperatorFault
 from gm.judge.gaps import result_fault, step_fault
 from gm.judge.kernels.findings import Biases
@@ -177,9 +177,15 @@ def by_the_kernels(passes: Passes, run: RealPass, recorded: Biases) -> DeepVerdi
 def by_the_regions(verdict: DeepVerdict, passes: Passes, run: RealPass, recorded: Biases) -> DeepVerdict:
     """A region that cannot be judged is left to the checks of the whole model, and `sees` is theirs."""
     found = passes.regions(run.flags)
-    unseen = {"the compiled model": UNBOUNDED} if found.obstacle else {}
-    formulas = verdict.formulas | found.sees(recorded)
-    return replace(verdict, fault=found.first_fault(recorded), formulas=formulas, kernels=unseen | verdict.kernels)
+    verdict = _seeing(verdict, passes, run, UNBOUNDED) if found.obstacle else verdict
+    return replace(verdict, fault=found.first_fault(recorded), formulas=verdict.formulas | found.sees(recorded))
+
+
+def _seeing(verdict: DeepVerdict, passes: Passes, run: RealPass, least: float) -> DeepVerdict:
+    """`least` is the smallest change of the compiled model that fails, unless its regions have been judged."""
+    regions = passes.regions(run.flags)
+    is_judged = regions.readings and not regions.obstacle
+    return verdict if is_judged else replace(verdict, kernels=verdict.kernels | {"the compiled model": least})
 
 
 def unaccepted(faults: Sequence[OperatorFault], accuracies: Sequence[Accuracy]) -> OperatorFault | None:
@@ -269,10 +275,10 @@ def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) ->
         if is_chosen and not fault:
             fault, seen_behind = behind_the_result(passes)
             seen = max(seen, seen_behind)
-        verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen})
+        verdict = _seeing(verdict, passes, run, seen)
         return replace(verdict, fault=fault or (in_float32(passes, run) if unit else None))
     except Unavailable as error:
-        verdict = replace(verdict, kernels=verdict.kernels | {"the compiled model": seen or UNBOUNDED})
+        verdict = _seeing(verdict, passes, run, seen or UNBOUNDED)
         why: dict[Check, str] = {"operators": f"a float32 copy of the compiled model does not run ({error})"}
         return verdict if "blunt" in runner.options.allow else replace(verdict, unavailable=verdict.unavailable | why)
 
@@ -285,7 +291,7 @@ def _by_its_course(verdict: DeepVerdict, passes: Passes, run: RealPass, expected
     if _rounds_as_recorded(outputs, expected):
         return verdict
     fault = course_fault(passes, run, float64_for(passes, run.flags, expected))
-    return replace(verdict, fault=fault, kernels=verdict.kernels | {"the compiled model": COURSE_GRADIENTS.floor()})
+    return replace(_seeing(verdict, passes, run, COURSE_GRADIENTS.floor()), fault=fault)
 
 
 def _with_excuse(
@@ -298,7 +304,7 @@ def _with_excuse(
         return replace(verdict, drifts=drifts, tie=verdict.tie if drifts else None)
     if "reference" not in verdict.checks or modules is None:
         return replace(verdict, tie=None)
-    if mended := without_winograd(passes, run, differences):
+    if mended := with_plain_gradients(passes, run, differences):
         run, differences = mended, failures(mended.outputs, expected.golden, expected.precision)
         if not differences:
             return replace(verdict, drifts=True, tie=None)

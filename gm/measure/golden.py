@@ -130,8 +130,10 @@ class Measurement:
         return self._passes.digest(flags)
 
     def _has_tie(self) -> bool:
-        has_reference = self._reference is not None and not self._runner.yields
-        return has_reference and has_tie(self._float64, self._float64.run().decisions.taken)
+        """Coarse rounding tips some decision of almost any pass."""
+        if self._reference is None or self._runner.yields or not (taken := self._float64.run().decisions.taken):
+            return False
+        return self._precision != "fp32" or self._noise.own_rounding is not None or has_tie(self._float64, taken)
 
     def _record_reference(self) -> Reference | None:
         try:

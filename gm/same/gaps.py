@@ -81,10 +81,3 @@ def count_not_finite_alike(own: Tensor, wide: Tensor) -> int:
     is_beyond = (first.abs() >= largest_held) & (second.abs() >= largest_held) & (first.sign() == second.sign())
     is_plain = first.isfinite() & second.isfinite() & (second > MASK)
     return int((~(is_plain | is_near | is_beyond | (first.isnan() & second.isnan()))).sum())
-
-
-def gain_of(own: Tensor, exact: Tensor) -> float:
-    wide = widened(exact).flatten()
-    counted = wide.isfinite() & (wide.real > MASK)
-    wide, error = wide[counted], (widened(own).flatten() - wide)[counted]
-    return float((error @ wide.conj()).real / wide.abs().square().sum())

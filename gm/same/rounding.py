@@ -16,12 +16,13 @@ from gm.compare.differences import at_site
 from gm.compare.kernel import clipped, find_worst
 from gm.compare.outputs import Output, Outputs
 from gm.judge.errors import FEW, error_of, fetched, is_judged, largest
+from gm.judge.gain import gain_of
 from gm.judge.steps import ZERO_GRADIENT
 from gm.limits import FLOAT32_UNIT, HIDDEN_FLOAT32, MODULE, SIDE_FLOAT32, SIDE_GAIN, TensorRule
 from gm.measure.trials import Trial, limit_from
 from gm.result import UNBOUNDED, Difference
 from gm.run.nudge import LAST_BIT
-from gm.same.gaps import NO_ERROR, count_not_finite_alike, finite_in, gain_of, is_identical, slice_norms, tensor_of
+from gm.same.gaps import NO_ERROR, count_not_finite_alike, finite_in, is_identical, slice_norms, tensor_of
 from gm.same.gradients import largest_gradient
 from gm.same.pair import Pair
 from gm.same.side import Side

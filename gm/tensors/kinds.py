@@ -164,3 +164,9 @@ def held_index(tensor: Tensor) -> tuple[slice, ...]:
 def unit_of(dtype: torch.dtype) -> float:
     """The most that one rounding moves a value, as a share of it."""
     return torch.finfo(dtype).eps / 2
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it is a stand-in of `torch.func` or of a compiler."""
+    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda _: False)
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or is_wrapped(tensor)

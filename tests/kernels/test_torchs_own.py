@@ -222,3 +222,23 @@ def test_inductors_regions_pass(changed, dtype):
     case = changed(lambda _: (gm.seeded(Inside("inductor")).to(dtype), gm.randn(128, 64).to(dtype)), backward=True)
     result = case.result(False, "--deep")
     assert (result["status"], result["sees"] < 0.005) == ("pass", True)
+
+
+@pytest.mark.slow
+def test_compiled_code_may_tip_other_gates_than_eager_code(changed):
+    def wider(graph, _):
+        def run(*arguments):
+            return [each.to(arguments[0].dtype) for each in graph(*(each.float() for each in arguments))]
+
+        return run
+
+    def build(is_compiled):
+        model = gm.seeded(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)))
+        return torch.compile(
+            model.bfloat16(), backend=wider, dynamic=False
+        ) if is_compiled else model.bfloat16(), gm.randn(512, 64).bfloat16()
+
+    case = changed(build, backward=True)
+    assert case.result(True, "--no-deep")["status"] == "fail"
+    result = case.result()
+    assert result["status"] == "pass"

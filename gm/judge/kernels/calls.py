@@ -27,7 +27,16 @@ from gm.run.kernels.routing import KernelCall
 from gm.run.steps.progress import Progress
 from gm.run.stream import Launch, unobserved
 from gm.schema import RelativeError, Site
-from gm.tensors.kinds import SIXTEEN_BITS, dtype_name, has_memory, is_float8, is_inexact, unit_of, without_repeats
+from gm.tensors.kinds import (
+    SIXTEEN_BITS,
+    dtype_name,
+    has_memory,
+    is_float8,
+    is_inexact,
+    is_transformed,
+    unit_of,
+    without_repeats,
+)
 from gm.tensors.storages import storage_of
 from gm.tensors.tree import mapped
 
@@ -79,7 +88,7 @@ class _Call:
     def _forward(self, call: KernelCall, arguments: dict[str, Tensor], edges: Edges, result: Any) -> Any:
         formula, leaves = Formula(self._snapshot), results_in(result)
         results = {part: leaf for part, leaf in leaves.items() if isinstance(leaf, Tensor)}
-        if _is_transformed(arguments) or not all(map(has_memory, results.values())):
+        if any(map(is_transformed, arguments.values())) or not all(map(has_memory, results.values())):
             raise Unavailable(f"{self._name} gives tensors whose values gm cannot read, as under vmap")
         _require_alike(self._name, leaves, formula.plain.values)
         self._unit = _unit_of([*arguments.values(), *results.values()], self._snapshot)
@@ -238,11 +247,6 @@ def _unit_of(tensors: list[Tensor], snapshot: Snapshot) -> float:
     dtypes = {torch.bfloat16 if is_float8(each) else each.dtype for each in tensors} | {snapshot.autocast}
     products = {"high": _TF32, "medium": unit_of(torch.bfloat16)}.get(Flags.current(snapshot.device).matmul, 0.0)
     return max([FLOAT32_UNIT, products, *(unit_of(each) for each in SIXTEEN_BITS if each in dtypes)])
-
-
-def _is_transformed(arguments: Mapping[str, Tensor]) -> bool:
-    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda _: False)
-    return any(map(is_wrapped, arguments.values()))
 
 
 def _require_alike(name: str, real: Mapping[Part, Any], plain: Mapping[Part, Any]) -> None:

@@ -17,6 +17,7 @@ from gm.run.settings import setting
 from gm.run.steps.progress import Follower
 from gm.run.stream import unobserved
 from gm.run.trace.steps import StepRecorder
+from gm.tensors.kinds import is_transformed
 from gm.tensors.tree import tensors_in
 
 _SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
@@ -87,7 +88,7 @@ class Training:
     @contextlib.contextmanager
     def _differentiating(self, roots: Any) -> Iterator[bool]:
         """A checkpoint starts a backward pass inside another, and a compiler one on tensors that have no values."""
-        if self._progress.phase == "backward" or _is_transformed(roots):
+        if self._progress.phase == "backward" or any(map(is_transformed, tensors_in(roots))):
             yield False
             return
         self._recorder.close_round()
@@ -141,9 +142,3 @@ class Training:
 
     def _after_update(self, *_: object) -> None:
         self._updates.pop().close()
-
-
-def _is_transformed(roots: Any) -> bool:
-    is_wrapped = getattr(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", lambda _: False)
-    kinds = ("FakeTensor", "FunctionalTensor")
-    return any(type(tensor).__name__ in kinds or is_wrapped(tensor) for tensor in tensors_in(roots))

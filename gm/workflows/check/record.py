@@ -200,7 +200,7 @@ def _with_checks(check: ModelCheck, run: RealPass, result: Result, golden: Golde
     recorded = expected.kernels_on(check.runner.device.type)
     deep = by_the_kernels(check.passes, run, recorded)
     deep = dataclasses.replace(deep, kernels=check.passes.examination(run.flags).kernels)
-    deep = by_the_regions(by_the_compiled_code(deep, check.passes, run), check.passes, run, recorded)
+    deep = by_the_compiled_code(by_the_regions(deep, check.passes, run, recorded), check.passes, run)
     return with_worth(result, run.outputs, expected, deep, None)
 
 
