@@ -75,6 +75,11 @@ SIDE_GAIN = Rule(1, 1.5)  # a factor that is rounded once is a gain of one round
 KERNEL = TensorRule(Rule(3, 2, 3e-5), Rule(4, 16, 3e-4))
 # Its gain, once a golden has measured that. Other last bits move the rounding of a row's scale by about this share.
 KNOWN_GAIN = Rule(3, share=5e-4)
+# The gain of one row or column, against the formula's. Its elements may share the roundings of a scale and a sum.
+SLICE_GAIN = Rule(4, 2.5)
+# A whole model, against itself with formulas. Each kernel may be 3 times as rough, and those errors can add up.
+WHOLE_MODEL = Rule(8, share=0.01)
+WHOLE_BY_LUCK = Rule(8, share=0.1)  # for few elements, and for a run, whose decisions are not replayed
 
 # A result's distance from float64, against the golden's. Rounding took the sweep's outputs at most 1.1% from float64 at
 # tf32 and fp16, and 8.1% at bf16.

@@ -74,9 +74,8 @@ def remedy(word: Waiver, path: str = "output") -> str:
 def bluntness(sees: float, why: Bluntness, detail: str = "") -> str:
     """The warning of a check that would pass a change of more than 0.1%."""
     size = "any size" if sees >= 1 else f"up to {100 * sees:.2g}%"
-    return f"This check is blunt: a change of {size} in a row, column or channel could pass. " + _SHARPER[why].format(
-        detail
-    )
+    where = "a whole result" if why in ("formula", "unmeasured") else "a row, column or channel"
+    return f"This check is blunt: a change of {size} in {where} could pass. {_SHARPER[why].format(detail)}"
 
 
 def form_without_copy(why: str) -> str:

@@ -114,6 +114,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             _stop("Interrupted.", as_json, INTERRUPTED)
         except SystemExit as error:  # a command ends by `typer.Exit`, so this is the user's code
+            if isinstance(error.__context__, BrokenPipeError):  # or Rich's answer to a reader that has gone
+                raise typer.Exit(1) from None
             traceback.print_exc()
             _stop(f"The code above raised {error!r}. Take that out, and run the command again.", as_json, 1)
         except (GmError, OSError) as error:

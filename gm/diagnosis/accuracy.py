@@ -64,6 +64,10 @@ def finding_of(runner: Runner, fault: AnyFault) -> Explanation:
         case "compiled":
             summary = f"The compiled code is unsound, and the eager code is not: for {name}, {how_far}."
             return Explanation("backend", "torch.compile", summary)
+        case "whole":
+            found = f"Each call of a kernel agrees with its formula, and the model does not: for {name}, {how_far}."
+            hint = "a workspace that calls share, a write beyond a tensor, or a backward pass that is differentiated"
+            return Explanation("backend", fault.path, f"{found} Look for {hint}.")
         case "gap":
             moved = f"{name} is {fault.error.rms:.2g} of its size from float64, and was {fault.limit.rms:.2g}"
             hint = "Look for a change in code that relies on rounding, such as adding a huge constant or a mask."

@@ -55,6 +55,7 @@ with torch.set_grad_enabled({has_grad}), torch.autocast(device, {autocast}, enab
 {backward}
 name, actual = {title!r}, {actual}
 expected = {expected}
+{line}\
 actual, expected = actual.detach().cpu().double().flatten(), expected.double().flatten()
 actual, expected = actual[expected.isfinite()], expected[expected.isfinite()]
 error, size = actual - expected, expected.abs()
@@ -66,6 +67,7 @@ print("torch", torch.__version__)
 print(f"{{name}}: relative error {{rms:.2g}}, gain {{gain:.2g}}, worst element {{worst:.2g}}: {{verdict}}")
 sys.exit(is_off)
 '''
+_LINE = "actual, expected = (x.reshape(-1, x.shape[-1])[{index}] for x in (actual, expected))\n"
 _BACKWARD = """\
 ends = {found[role][name]: gradient for (role, name), gradient in upstream.items() if found[role][name].requires_grad}
 torch.autograd.backward(list(ends), list(ends.values()))
@@ -108,6 +110,7 @@ def kernel_script(
         backward=_BACKWARD * bool(evidence.upstream),
         title=f"{fault.operator}, {fault.part}",
         shows=SHOWS,
+        line=_LINE.format(index=":, " * (fault.line.kind == "column") + str(fault.line.number)) if fault.line else "",
         **_comparison(fault, evidence, tensors),
     )
     return [text], tensors

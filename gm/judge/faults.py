@@ -8,14 +8,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from gm.judge.gain import Line
 from gm.run.kernels.arguments import Part
 from gm.run.operators import Call
 from gm.schema import RelativeError, Site
 
 # module: its code has lost accuracy. kernel: it runs one that gm cannot see. compiled: that code rounds worse than the
 # eager code. gap: a result is not as far from float64 as it was. step: one of a run has lost accuracy.
-# overflow: a run holds NaN or infinity.
-Kind = Literal["module", "kernel", "compiled", "gap", "step", "overflow"]
+# overflow: a run holds NaN or infinity. whole: with its kernels, the model is not what it is with their formulas.
+Kind = Literal["module", "kernel", "compiled", "gap", "step", "overflow", "whole"]
 _NO_SIZE = RelativeError(0, 0)
 
 
@@ -68,6 +69,7 @@ class KernelFault:
     limit: RelativeError = _NO_SIZE
     number: int = 0  # among that kernel's calls in the pass
     is_region: bool = False  # of compiled code
+    line: Line | None = None  # the one row or column that has the gain
 
 
 AnyFault = Fault | OperatorFault | KernelFault

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from gm.tensors.moments import MASK
 
 _DEVIATIONS = 6  # of chance: once in 500 million calls
 _TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
+_MOSTLY = 0.9  # of a norm
+_LINES: tuple[tuple[int, Literal["row", "column"]], ...] = ((1, "row"), (0, "column"))  # with the axis along each
 
 
 class Gain(NamedTuple):
@@ -21,6 +23,38 @@ class Gain(NamedTuple):
     size: float
     chance: float  # the most that errors without a direction would give
     rest: float  # the RMS of the error beside it
+
+
+class Line(NamedTuple):
+    """A row or a column of a tensor whose last axis counts the columns."""
+
+    kind: Literal["row", "column"]
+    number: int
+
+    def norms_in(self, tensor: Tensor) -> Tensor:
+        """Of all the lines of its kind."""
+        return tensor.nan_to_num(0, 0, 0).reshape(-1, tensor.shape[-1]).norm(dim=int(self.kind == "row"))
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, tensor.shape[-1]).select(int(self.kind == "column"), self.number)
+
+
+def worst_line(real: Tensor, exact: Tensor) -> tuple[float, Line | None]:
+    """The largest gain of one row or column, among those whose error is little else."""
+    if exact.ndim < 2 or exact.is_complex():
+        return 0.0, None
+    real, exact = (widened(each).reshape(-1, exact.shape[-1]) for each in (real, exact))
+    left_out = ~((exact > MASK) & exact.isfinite() & real.isfinite())
+    error, exact = (real - exact).masked_fill_(left_out, 0), exact.masked_fill(left_out, 0)
+    found: list[tuple[float, Line | None]] = [(0.0, None)]
+    for axis, kind in (each for each in _LINES if exact.shape[each[0]] >= FEW):
+        size, whole = (torch.linalg.vector_norm(each, dim=axis) for each in (exact, error))
+        along = (error * exact).sum(axis).abs() / size
+        is_spread = exact.abs().amax(axis) < _MOSTLY * size  # or one element's error would be the line's gain
+        is_gain = is_spread & (along > _MOSTLY * whole) & (along > 2 * whole.median())
+        gain, at = (along / size).masked_fill_(~is_gain, 0).max(0)
+        found.append((float(gain), Line(kind, int(at))))
+    return max(found, key=lambda each: each[0])
 
 
 def gain_in(real: Tensor, exact: Tensor, unit: float, counted: Tensor | None = None) -> Gain:

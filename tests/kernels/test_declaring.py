@@ -251,3 +251,38 @@ def test_a_form_says_that_a_formula_stood_in(changed):
     form = case.use(False).gm("verify", "--json").expect(0).results[-1]
     assert form["form"] == "same"
     assert any("its formula stood in" in each for each in form["warnings"])
+
+
+def test_a_kernel_that_runs_for_some_sizes_does_not_hide_behind_its_formula(at_first):
+    def even(x):
+        assert x.shape[1] % 2 == 0, "the width is odd"
+        return x.tanh() * 1.1
+
+    kernel = gm.reference(even, lambda x: x.tanh())
+    result = at_first(lambda _: around(Layer(lambda x, *_: kernel(x[:, :1]) + kernel(x)), torch.float32))
+    assert result["status"] == "error"
+    assert "the width is odd" in result["message"]
+
+
+def test_a_wrong_kernel_gives_no_baseline_through_a_precision_at_which_it_cannot_run(at_first, project):
+    def kernel(x):
+        assert x.dtype == torch.float32
+        return x.tanh() * 1.1
+
+    declared = gm.reference(kernel, lambda x: x.tanh())
+    at_first(lambda _: around(Layer(lambda x, *_: declared(x)), torch.float32), precisions=("fp32", "bf16"))
+    assert not list(project.root.glob("goldens/*/*.dvc"))
+
+
+@pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="needs custom_op")
+def test_an_operator_stays_declared_when_its_file_is_loaded_again(at_first):
+    def load():
+        @torch.library.custom_op("gm_declared::twice", mutates_args=())
+        def twice(x: torch.Tensor) -> torch.Tensor:
+            return x * 2.2
+
+        return gm.reference(twice, lambda x: x * 2)
+
+    first, _ = load(), load()
+    result = at_first(lambda _: around(Layer(lambda x, *_: first(x)), torch.float32))
+    assert verdict(result) == ("refused", "backend", "norm")

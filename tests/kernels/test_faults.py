@@ -6,6 +6,7 @@ import pytest
 import torch
 from deep_cases import sums_16_bits_soundly, verdict
 from own_kernels import Layer, around, norm_function, rms_norm, trained, with_norm
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gm
@@ -146,7 +147,7 @@ def test_ties_inside_a_kernel_are_no_fault(changed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["result", "weight", "unwritten", "scratch", "strides", "reuses"])
+@pytest.mark.parametrize("fault", ["result", "row", "weight", "unwritten", "scratch", "strides", "reuses"])
 def test_the_script_shows_the_fault_until_it_is_mended(project, fault, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     monkeypatch.setenv("FAULT", fault)
@@ -176,3 +177,85 @@ def test_the_script_shows_the_fault_until_it_is_mended(project, fault, monkeypat
 def test_diagnose_needs_no_golden():
     report = gm.diagnose(*with_norm("x"), backward=True)
     assert (report.cause, report.where, report.phase) == ("backend", "norm", "backward")
+
+
+def with_activation(kernel, formula=F.silu, dtype=torch.bfloat16):
+    declared = gm.reference(kernel, formula)
+    return around(Layer(lambda x, *_: declared(x)), dtype)
+
+
+@pytest.mark.parametrize(("index", "words"), [(-1, "row 255"), ((..., 3), "column 3")])
+def test_one_row_or_column_that_is_off(at_first, index, words):
+    def kernel(x):
+        gains = torch.ones(x.shape)
+        gains[index] = 1.015
+        return (F.silu(x.float()) * gains).to(x.dtype)
+
+    result = at_first(lambda _: with_activation(kernel))
+    assert verdict(result) == ("refused", "backend", "norm")
+    assert words in result["message"]
+
+
+def sharing_a_workspace():
+    workspace = torch.zeros(256, 64)
+    kernel = gm.reference(lambda x: workspace.copy_(x * 2), lambda x: x * 2)
+    return around(Layer(lambda x, *_: kernel(x) + kernel(x.sin())), torch.float32)
+
+
+def writing_beyond():
+    def clear(part):
+        part.as_strided((len(part) + 8, 64), (64, 1)).zero_()
+
+    def formula(part):
+        part.zero_()
+
+    kernel = gm.reference(clear, formula)
+    return around(Layer(lambda x, *_: kernel(x[:16]) or x), torch.float32)
+
+
+def without_a_second_derivative():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * upstream * ctx.saved_tensors[0].detach()
+
+    gm.reference(Square, lambda x: x * x)
+    penalty = Layer(lambda x, *_: torch.autograd.grad(Square.apply(x).sin().sum(), x, create_graph=True)[0])
+    return trained(*around(penalty, torch.float32))
+
+
+@pytest.mark.parametrize("build", [sharing_a_workspace, writing_beyond, without_a_second_derivative])
+def test_a_fault_that_no_single_call_shows(at_first, build):
+    result = at_first(lambda _: build())
+    assert (result["status"], result["cause"]) == ("refused", "backend")
+
+
+@pytest.mark.parametrize("is_written", [True, False])
+def test_padding_may_stay_unwritten_if_the_formula_leaves_it(at_first, is_written):
+    def padded(x, fill=torch.empty):
+        result = fill(len(x) + 8, 64)
+        result[: len(x)] = x.tanh()
+        return result
+
+    kernel = gm.reference(lambda x: padded(x), lambda x: padded(x, torch.zeros if is_written else torch.empty))
+    result = at_first(lambda _: around(Layer(lambda x, *_: kernel(x)[: len(x)]), torch.float32))
+    assert result["status"] == ("refused" if is_written else "written")
+
+
+@pytest.mark.skipif(not hasattr(F, "scaled_dot_product_attention"), reason="needs fused attention")
+def test_flash_attention_may_start_its_backward_pass_from_its_rounded_result(changed):
+    def formula(q, k, v):
+        return ((q.float() @ k.float().mT / 4).softmax(-1) @ v.float()).to(q.dtype)
+
+    def build(gain):
+        kernel = gm.reference(lambda q, k, v: F.scaled_dot_product_attention(q, k, v) * (gain or 1), formula)
+        return around(Layer(lambda x, *_: kernel(*(x + 3).view(1, 4, 64, 4, 16).unbind(3)[:3]).repeat(1, 1, 1, 4)))
+
+    case = changed(build, backward=True)
+    assert case.result(False, "--deep")["status"] == "pass"
+    assert verdict(case.result(1.01)) == ("fail", "backend", "norm")

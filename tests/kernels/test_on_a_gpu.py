@@ -32,6 +32,20 @@ def as_launch(gain):
     return kernel
 
 
+def as_tuned(gain):
+    import triton
+    from triton_kernels import scale_rows
+
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 128)], key=["width"])(scale_rows)
+    gm.reference(tuned, lambda x, out, width, gain: out.copy_(normed(x)))
+
+    def kernel(x):
+        tuned[(len(x),)](x, out := torch.empty_like(x), x.shape[1], gain)
+        return out
+
+    return kernel
+
+
 def build_with(way):
     def build(gain):
         kernel = way(gain or 1.0)
@@ -40,7 +54,7 @@ def build_with(way):
     return build
 
 
-@pytest.mark.parametrize("way", [as_function, as_launch])
+@pytest.mark.parametrize("way", [as_function, as_launch, as_tuned])
 def test_a_model_that_needs_triton_is_recorded_on_a_cpu(changed, way):
     pytest.importorskip("triton")
     case = changed(build_with(way))
@@ -49,7 +63,7 @@ def test_a_model_that_needs_triton_is_recorded_on_a_cpu(changed, way):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", [as_function, as_launch])
+@pytest.mark.parametrize("way", [as_function, as_launch, as_tuned])
 def test_that_baseline_checks_the_kernel(changed, way):
     case = changed(build_with(way), "--device", "cpu")
     result = case.result(False)

@@ -22,7 +22,7 @@ from gm.limits import FLOAT32_UNIT, TF32_UNIT
 from gm.run.blame import Unavailable
 from gm.run.kernels.arguments import Part, results_in
 from gm.run.kernels.gradients import Backward, GradientTap
-from gm.run.kernels.nodes import Edges, base_of
+from gm.run.kernels.nodes import Edges, base_of, running_autograd_node
 from gm.run.kernels.routing import KernelCall
 from gm.run.steps.progress import Progress
 from gm.run.stream import Launch, unobserved
@@ -67,6 +67,8 @@ class _Call:
     def __init__(self, judge: Judge, call: KernelCall, number: int) -> None:
         self._judge, self._number, self._aside, self._name = judge, number, call.aside, call.kernel.name
         self._site = judge.progress().site(call.module)
+        if running_autograd_node() is not None:  # a backward pass launches it
+            self._site = self._backward_site()
         with self._aside():
             self._snapshot = Snapshot(call)
         self._unit, self._leaves = FLOAT32_UNIT, dict[str, Tensor]()
@@ -90,7 +92,7 @@ class _Call:
         results = {part: leaf for part, leaf in leaves.items() if isinstance(leaf, Tensor)}
         if any(map(is_transformed, arguments.values())) or not all(map(has_memory, results.values())):
             raise Unavailable(f"{self._name} gives tensors whose values gm cannot read, as under vmap")
-        _require_alike(self._name, leaves, formula.plain.values)
+        _require_alike(self._name, leaves, formula.plain.values, self._snapshot.autocast)
         self._unit = _unit_of([*arguments.values(), *results.values()], self._snapshot)
         written = {part: arguments[part.name] for part in formula.plain.values if part.role == "argument"}
         counts = {
@@ -185,6 +187,7 @@ class _Call:
     ) -> None:
         judge, readings = self._judge, Readings(formula, self._unit)
         for reading in readings.of(real):
+            judge.findings.may_tip |= formula.takes_decisions
             judge.findings.readings.append((self._name, site, self._number, reading))
             gain, most = (RelativeError(each, each) for each in (reading.gain.size, reading.most_gain))
             is_gain = gain.over(most) > 1 and reading.gain.size > reading.gain.rest
@@ -192,6 +195,9 @@ class _Call:
                 self._fault("error", site, reading.part, reading.error, reading.limit)
             elif gain.over(most) > 1:
                 self._fault("gain", site, reading.part, gain, most)
+            elif reading.line:
+                sizes = (RelativeError(each, each) for each in reading.line[1:])
+                judge.note(replace(self._about("gain", site, reading.part, *sizes), line=reading.line[0]))
             if self._is_shown(reading.part):
                 judge.evidence.append(self._evidence(upstream, readings.expected(reading.part, real[reading.part])))
 
@@ -249,7 +255,9 @@ def _unit_of(tensors: list[Tensor], snapshot: Snapshot) -> float:
     return max([FLOAT32_UNIT, products, *(unit_of(each) for each in SIXTEEN_BITS if each in dtypes)])
 
 
-def _require_alike(name: str, real: Mapping[Part, Any], plain: Mapping[Part, Any]) -> None:
+def _require_alike(
+    name: str, real: Mapping[Part, Any], plain: Mapping[Part, Any], autocast: torch.dtype | None
+) -> None:
     """Or the model would compute something else wherever the formula runs in the kernel's place."""
     own = {part.name: _described(leaf) for part, leaf in real.items()}
     theirs = {part.name: _described(leaf) for part, leaf in plain.items() if part.role == "result"}
@@ -258,6 +266,8 @@ def _require_alike(name: str, real: Mapping[Part, Any], plain: Mapping[Part, Any
         raise NoFormula(
             f"{name} gives {first or 'nothing'}, and its formula gives {second or 'nothing'}. Make the formula return "
             "the same shapes and dtypes, in the same order."
+            + " It runs under autocast, as the model does."
+            * bool(autocast)
         )
 
 

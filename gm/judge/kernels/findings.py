@@ -17,6 +17,7 @@ class Findings:
     fault: KernelFault | None = None  # the first that no golden may hold
     obstacle: str | None = None  # why some call was not judged
     are_regions: bool = False
+    may_tip: bool = False  # some formula takes a decision
     readings: list[tuple[str, Site, int, Reading]] = field(default_factory=list)  # with the kernel, and which call
 
     def biases(self) -> dict[str, dict[str, float]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from gm.environment.flags import autocast, autocast_dtype
 from gm.errors import UsageError
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
+from gm.run.blanks import NanInNewMemory
 from gm.run.compiler import eagerly
 from gm.run.decisions import Decisions, Replay, SteadyOrder
 from gm.run.draws.interceptor import is_draw
@@ -71,7 +72,8 @@ class Formula:
 
     @functools.cached_property
     def plain(self) -> Evaluation:
-        return self._evaluate([] if self._upstream else [_NoDraws(self.snapshot.kernel.name)])
+        """What it leaves unwritten is NaN, and zero in `exact`."""
+        return self._evaluate([NanInNewMemory(), *[_NoDraws(self.snapshot.kernel.name)] * (not self._upstream)])
 
     @functools.cached_property
     def exact(self) -> Evaluation:
@@ -85,9 +87,14 @@ class Formula:
     def takes_decisions(self) -> bool:
         return bool(self.exact and self._decisions.taken)
 
-    def nudged(self, nudge: Nudge, *, replays: bool = True) -> Evaluation:
+    @property
+    def may_tip(self) -> bool:
+        """Whether a decision can move more than a gradient."""
+        return self.takes_decisions and self._decisions.can_move_values
+
+    def nudged(self, nudge: Nudge | None, *others: Interceptor, replays: bool = True) -> Evaluation:
         replay = [Replay(self._decisions.taken)] if replays and self.takes_decisions else []
-        return self._evaluate([Twins(sees_all=True), *replay, SteadyOrder(), Exact(nudge)])
+        return self._evaluate([Twins(sees_all=True), *replay, SteadyOrder(), *others, Exact(nudge)])
 
     def _evaluate(self, interceptors: Sequence[Interceptor]) -> Evaluation:
         snapshot, has_twins = self.snapshot, any(isinstance(each, Twins) for each in interceptors)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.judge.errors import error_of, fetched, largest
-from gm.judge.gain import Gain, gain_in
+from gm.judge.gain import Gain, Line, gain_in, worst_line
+from gm.judge.kernels.coarse import AsOnTensorCores
 from gm.judge.kernels.formula import Evaluation, Formula
-from gm.limits import EQUAL, FLOAT32_UNIT, KERNEL, KNOWN_GAIN, SIDE_FLOAT32, SIDE_GAIN
+from gm.limits import EQUAL, FLOAT32_UNIT, KERNEL, KNOWN_GAIN, SIDE_FLOAT32, SIDE_GAIN, SLICE_GAIN
 from gm.result import UNBOUNDED
 from gm.run.kernels.arguments import Part
 from gm.run.nudge import Nudge
@@ -36,6 +37,7 @@ class Reading:
     limit: RelativeError
     gain: Gain
     most_gain: float  # for a kernel that has not been measured
+    line: tuple[Line, float, float] | None = None  # one whose own gain is too large, with that and its limit
 
     @property
     def bias(self) -> float:
@@ -71,16 +73,22 @@ class Readings:
         exact, plain = (self._value(each, part, tensor) for each in (self._formula.exact, self._formula.plain))
         real, is_whole = _as_numbers(tensor.detach().to(exact.device)), not is_inexact(tensor)
         start = self._start(part, exact)
+        if not is_whole and (is_unset := plain.isnan().to(exact.device) & (exact == 0)).any():  # by the formula too
+            real, plain = (each.to(exact.device).masked_fill(is_unset, 0) for each in (real, plain))
         counted = None if start is None else (real != start) | (exact != start)
         measure = functools.partial(_errors, exact=exact, counted=counted)
         error, trusted = measure(real, plain)
         reading = Reading(part, error, self._limit(trusted, is_whole), *self._gains(real, plain, exact, start, trusted))
         if not is_whole and not exact.is_complex() and _loses_a_mask(real, plain, exact):
             return replace(reading, error=RelativeError(UNBOUNDED, UNBOUNDED))
+        if not is_whole and self._unit > FLOAT32_UNIT:
+            reading = replace(reading, line=self._line(part, real, plain, exact))
         if error.over(reading.limit) <= 1:
             return reading
         measure = functools.partial(measure, terms=None if is_whole else self._terms(part, exact))
         error, trusted = measure(real, plain)
+        if error.over(self._limit(trusted, is_whole)) > 1 and self._unit > FLOAT32_UNIT:
+            trusted = largest([trusted, *measure(self._value(self._coarse, part, exact))])
         if error.over(self._limit(trusted, is_whole)) > 1 and self._formula.takes_decisions:
             tipped = (
                 exact + self._value(free, part, exact) - self._value(held, part, exact) for free, held in self._tips
@@ -90,6 +98,16 @@ class Readings:
         if ratio <= 1:
             return replace(reading, limit=largest([reading.limit, reading.error.times(1 / max(ratio, 1e-9))]))
         return replace(reading, limit=reading.error.times(1 / ratio)) if reading.error.rms < _OVERFLOWN else reading
+
+    def _line(self, part: Part, real: Tensor, plain: Tensor, exact: Tensor) -> tuple[Line, float, float] | None:
+        """A decision that tips may scale a row. So may a sum that cancels, if all its terms point the same way."""
+        gain, line = worst_line(real, exact)
+        if line is None or gain <= SLICE_GAIN.floor(self._unit) or self._formula.may_tip:
+            return None
+        size, rough = line.of(exact).norm(), line.norms_in(self._value(self._coarse, part, exact) - exact).max()
+        trusted = max(worst_line(plain.to(exact.device), exact)[0], float(rough / size))
+        limit = SLICE_GAIN.limit(trusted, self._unit * max(1, float(line.of(self._terms(part, exact)).norm() / size)))
+        return (line, gain, limit) if gain > limit else None
 
     def _limit(self, trusted: RelativeError, is_whole: bool) -> RelativeError:
         if is_whole:
@@ -134,6 +152,10 @@ class Readings:
     @functools.cached_property
     def _moved(self) -> list[Evaluation]:
         return [self._formula.nudged(Nudge(sample, _STEP, spares_round=False)) for sample in range(_SAMPLES)]
+
+    @functools.cached_property
+    def _coarse(self) -> Evaluation:
+        return self._formula.nudged(None, AsOnTensorCores(self._unit))
 
     @functools.cached_property
     def _tips(self) -> list[tuple[Evaluation, Evaluation]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -44,7 +44,7 @@ class Kernel:
             )
             raise UsageError(
                 f"{self.name} was called with ({given}), and its formula takes ({', '.join(signature.parameters)}): "
-                f"{error}. Give the formula the kernel's own parameters."
+                f"{error}. Give the formula the parameters that the kernel is called with."
             ) from None
 
     def by_formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +81,7 @@ def reference(kernel: _Kernel, formula: Function) -> _Kernel:
         raise UsageError(f"The formula has to be another function, in plain torch code, and not {formula!r}.")
     if isinstance(kernel, nn.Module):
         raise UsageError(f"Give the module's class: `gm.reference({type(kernel).__name__}, lambda module, x: ...)`.")
-    if not callable(kernel):
+    if not callable(kernel) and not _is_launched(kernel):
         raise UsageError(
             f"The kernel is {kernel!r}, which cannot be called. If its library may be missing, give a function that "
             "imports it when it is called."
@@ -89,7 +89,7 @@ def reference(kernel: _Kernel, formula: Function) -> _Kernel:
     SWITCH.is_used = True
     target, patch = _patch_for(kernel, formula)
     if patch is None:
-        call = diverted(Kernel(_name_of(kernel), formula), kernel)
+        call = diverted(Kernel(_name_of(kernel), formula), cast(Function, kernel))
         return call if isinstance(kernel, FunctionType) else functools.partial(call)  # type: ignore[return-value]
     SWITCH.patches[target] = patch
     if SWITCH.installed:  # a model may import its kernels at its first call
@@ -121,13 +121,19 @@ def routed(route: Route) -> Iterator[None]:
         yield
 
 
+def _is_launched(kernel: Any) -> bool:
+    """Whether it is a `triton.jit` function, maybe with autotuning or heuristics around it."""
+    return hasattr(kernel, "run") and hasattr(kernel, "arg_names")
+
+
 def _patch_for(kernel: Any, formula: Function) -> tuple[object, Callable[[], AbstractContextManager[Any]] | None]:
     operator = getattr(kernel, "_opoverload", kernel)  # of `torch.library.custom_op`
     if isinstance(operator, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         packet: Any = getattr(operator, "overloadpacket", operator)
         overloads = [getattr(packet, name) for name in packet.overloads()]
         owners = [packet, *overloads] if operator is packet or len(overloads) == 1 else [operator]
-        return str(owners[0]), functools.partial(_patched, Kernel(str(packet), formula), owners, "_op")
+        # By identity: a case file that is loaded again makes another operator of the same name.
+        return id(owners[0]), functools.partial(_patched, Kernel(str(packet), formula), owners, "_op")
     if isinstance(kernel, type):
         declared = Kernel(kernel.__name__, formula)
         if issubclass(kernel, nn.Module):
@@ -135,7 +141,7 @@ def _patch_for(kernel: Any, formula: Function) -> tuple[object, Callable[[], Abs
         if issubclass(kernel, torch.autograd.Function):
             return kernel, functools.partial(_patched_function, declared, kernel)
         raise UsageError(f"{kernel.__name__} is a class, but no module and no autograd.Function. Give its function.")
-    if hasattr(kernel, "run") and hasattr(kernel, "arg_names"):
+    if _is_launched(kernel):
         launch = Kernel(_name_of(kernel), formula, tuple(kernel.arg_names))
         return id(kernel), functools.partial(_patched, launch, [kernel], "run")
     return kernel, None

@@ -15,6 +15,7 @@ from gm.run.blame import brief, is_theirs, theirs
 from gm.run.kernels.arguments import named_tensors
 from gm.run.kernels.declared import SWITCH, Function, Kernel
 from gm.run.kernels.nodes import Edges
+from gm.run.settings import setting
 from gm.tensors.tree import tensors_in
 
 _LAPTOPS = ("cpu", "mps")  # kinds of device. On any other, a kernel that raises is at fault
@@ -50,6 +51,12 @@ class Kernels:
     ran: set[str] = field(default_factory=set)  # these two are of the passes since they were last emptied
     stood_in: dict[str, str] = field(default_factory=dict)  # with the reason
     _obstacles: dict[Hashable, str | None] = field(default_factory=dict)
+    _tried: set[Hashable] = field(default_factory=set)  # the calls that have raised, with their shapes
+    _are_off: bool = False
+
+    def by_formulas(self) -> AbstractContextManager[None]:
+        """No kernel runs in the passes that are made inside."""
+        return setting(self, "_are_off", True)
 
     @property
     def have_run(self) -> bool:
@@ -79,19 +86,26 @@ class Router:
             return theirs(function, *args, **kwargs)
         if kernel in self._formulas:
             raise UsageError(f"The formula of {kernel.name} calls that kernel. Write it in plain torch code.")
-        kernels, dtypes = self._kernels, frozenset(each.dtype for each in tensors_in((args, kwargs), 2))
-        if self._has_twins and kernels.are_trusted:
+        kernels, tensors = self._kernels, list(tensors_in((args, kwargs), 2))
+        if kernels._are_off or (self._has_twins and kernels.are_trusted):
             return self.by_formula(kernel, args, kwargs)
-        kind = kernel, self._device, dtypes
+        kind = kernel, self._device, frozenset(each.dtype for each in tensors)
+        obstacle, shapes = kernels._obstacles.get(kind), tuple(each.shape for each in tensors if not each.is_nested)
         if self._device != kernels.home:  # a GPU's kernel may crash the process if it is given a CPU's memory
             kernels._obstacles[kind] = f"it is checked on the {kernels.home} device"
-        if kernels._obstacles.get(kind) is None:
+        elif obstacle is None or (kind, shapes) not in kernels._tried:
             try:
-                return self._really(KernelCall(kernel, function, args, kwargs), kind)
+                result = self._really(KernelCall(kernel, function, args, kwargs), kind)
             except Exception as error:
-                if kind in kernels._obstacles or self._device not in _LAPTOPS or not is_theirs(error):
+                has_run = obstacle is None and kind in kernels._obstacles
+                if has_run or self._device not in _LAPTOPS or not is_theirs(error):
                     raise
-                kernels._obstacles[kind] = brief(error)
+                kernels._obstacles[kind] = obstacle or brief(error)
+                kernels._tried.add((kind, shapes))
+            else:
+                if obstacle:
+                    raise UsageError(f"{kernel.name} runs here, and yet an earlier call of it raised {obstacle}")
+                return result
         kernels.stood_in[kernel.name] = kernels._obstacles[kind] or ""
         SWITCH.absent.add(kernel.name)
         return self.by_formula(kernel, args, kwargs)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from gm.compare.outputs import Outputs
+from gm.diagnosis.kernels import finding_of
 from gm.environment.detect import CPU, detect_context
+from gm.environment.flags import STRICT
 from gm.errors import Refusal
 from gm.key import Key, Precision
 from gm.run.blame import Unavailable
@@ -29,6 +31,9 @@ class BaselineChoice:
             self._has_cpu = False
         if not is_needed or self.golden is not None or self.takes(key):
             return []
+        if self._check.runner.device == CPU and (fault := self._check.passes.kernels(STRICT).fault):
+            found = finding_of(self._check.runner, fault)
+            raise Refusal(None, found.where or "output", f"The baseline is recorded at fp32. {found.summary}")
         try:
             on_cpu = measure_on_cpu(self._check)
         except Unavailable as error:

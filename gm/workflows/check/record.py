@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from gm.diagnosis.investigation import Explanation
 from gm.environment.detect import detect_context
 from gm.errors import Refusal
 from gm.judge.faults import AnyFault, Fault, OperatorFault
+from gm.judge.kernels.whole import fault_in_the_whole
 from gm.judge.verdict import (
     DeepVerdict,
     by_the_compiled_code,
@@ -25,6 +27,7 @@ from gm.judge.verdict import (
 from gm.measure.refusals import refusal
 from gm.progress import FURTHER_PRECISION, RECORDING
 from gm.result import Check, Diagnosis, Difference, Result
+from gm.run.blame import Unavailable
 from gm.run.runner import RealPass
 from gm.schema import Golden, Site
 from gm.store.format import hash_of
@@ -172,6 +175,8 @@ def _if_unsound(check: ModelCheck, run: RealPass, verdict: Verdict, result: Resu
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
     fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted) or _compiled_fault(check, run)
+    with contextlib.suppress(Unavailable):  # without a reference, the case is refused or has waived that
+        fault = fault or fault_in_the_whole(check.passes, run)
     remedy = "To record it all the same, add --no-deep (--gm-no-deep in pytest)." * isinstance(fault, OperatorFault)
     return _refused_as(check, result, finding_of(check.runner, fault), fault.site, remedy) if fault else None
 
