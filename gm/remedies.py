@@ -13,7 +13,8 @@ NO_ODDS = (
     "folder in goldens/ and record it again."
 )
 NO_GAPS = "The golden does not say how each step rounded, so lost accuracy could pass. `gm regenerate` adds that."
-ONLY_YIELDS = "Without a run in float64, only what the run yields is checked, and not its gradients and weights."
+ONLY_YIELDS = "Without a run in float64, only what the run gives is checked, and not its gradients and weights."
+NO_STEPS = "The golden holds only what this training returns. `gm regenerate` adds each step's gradients and weights."
 SKETCHED = " It keeps a sketch, which sees less than the whole tensor would."  # ends a warning of bluntness
 _REMEDIES: dict[Waiver, str] = {
     "nonfinite": "Fix what overflows, or return only the finite part. For logits masked with -inf on purpose, pass",

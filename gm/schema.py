@@ -23,7 +23,7 @@ FINGERPRINT_SIZE = 5  # a norm and four projections
 PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
 STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
 # The last part of the path of an output that gm adds to a result.
-SUFFIXES = {"odds": "(odds)", "scores": "(scores)", "written": "(written)"}
+SUFFIXES = {"odds": "(odds)", "scores": "(scores)", "written": "(written)", "loss": "(loss)"}
 GRADIENTS = "grad"  # the first part of a gradient's path
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
@@ -45,8 +45,9 @@ Cause = Literal[
 ]
 Phase = Literal["forward", "backward", "update"]
 # result: what the program returns or yields. odds, scores: what its samples and its discrete values came from.
-# written: what it changes in place. input, output: of a module. gradient, update: of a tensor that it holds.
-Role = Literal["result", "odds", "scores", "written", "input", "output", "gradient", "update"]
+# written: what it changes in place. loss: what a step differentiates, if the program does not yield.
+# input, output: of a module. gradient, update: of a tensor that it holds.
+Role = Literal["result", "odds", "scores", "written", "loss", "input", "output", "gradient", "update"]
 ColumnKind = Literal["input", "output", "gradient", "update", "yield"]
 # What a golden of an earlier release may be without. twins: its reference kept the model's dtypes.
 Lack = Literal["twins", "dtypes", "draws", "ties"]
@@ -60,7 +61,7 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 class Site(Value, frozen=True, kw_only=True):
     """Where in a program's run a tensor is."""
 
-    step: int | None = None  # None if the program does not yield
+    step: int | None = None  # None if the program is no run
     phase: Phase = "forward"
     module: str | None = None
     call: int = 0  # how many updates the step has made before it, or in a pass how many calls the module has had
@@ -216,6 +217,7 @@ class Steps(Value, frozen=True):
     tensors: tuple[str, ...] = ()  # all that the model holds, whether they change or not
     held_from: int | None = None  # of a chaotic run: each later step starts from the state that this one had
     lost_at: int | None = None  # the step from which last bits decide the run all the same
+    returns: bool = False  # its steps end at an optimizer's, and its outputs are what it returns. In both records
 
 
 class Refused(Value, frozen=True):
@@ -273,7 +275,7 @@ class Record(Value, frozen=True, kw_only=True):
     modules: dict[str, str] = {}  # name: class, in the order that the `trace/events` tensor counts them
     dtypes: dict[str, str] = {}  # of the weights and inputs that are tensors, but not float32
     accuracy: dict[Precision, Accuracy] = {}
-    steps: Steps | None = None  # if the model yields
+    steps: Steps | None = None  # if the model is a run
     digest: str | None = None  # of all that the real pass computed, if equal outputs would not settle a check
     draws: Draws | None = None  # None if the model draws nothing from torch
     unportable: str | None = None  # the first draw that kept torch's own numbers among portable ones

@@ -17,10 +17,10 @@ from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.compare.recorded import as_recorded
 from gm.key import Precision
 from gm.result import Difference
-from gm.schema import Golden, Limit, Site, tensor_name
+from gm.schema import Golden, Limit, Node, Site, tensor_name
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import WORDS, comparable, dtype_name, is_inexact
-from gm.tensors.tree import Leaf
+from gm.tensors.tree import Leaf, descend
 
 # Autocast on a GPU and on a CPU differ in what they keep in float32, such as softmax. cuDNN's RNNs run in float16
 # even under bfloat16.
@@ -101,14 +101,23 @@ def _differences(
     if changed := list(_other_outputs(actual, golden)):
         yield from changed
         return
+    numbers = _numbers_in(actual.layout) ^ _numbers_in(golden.record.layout)  # `loss.item()` in place of `loss`
     for expected in stored_outputs(golden, metrics_of(actual)):
         output = actual.by_path[expected.path]
         limit, site = limit_for(output, expected, precision), output.site if output.is_beside else expected.site
-        if check_dtypes and (recast := list(_other_dtypes(output, expected, precision, golden))):
+        if (
+            check_dtypes
+            and expected.path not in numbers
+            and (recast := list(_other_dtypes(output, expected, precision, golden)))
+        ):
             yield from at_site(site, recast)
         elif thorough or not expected.comparator.agrees(output.fields, expected.fields, limit):
             found = expected.comparator.differences(expected.path, output.fields, expected.fields, limit)
             yield from at_site(site, found)
+
+
+def _numbers_in(layout: Node) -> set[str]:
+    return {node.path for node in descend(layout) if node.kind == "number"}
 
 
 def _other_outputs(actual: Outputs, golden: Golden) -> Iterator[Difference]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -26,6 +26,7 @@ from gm.tensors.tree import ROOT, Leaf, Tree, descend, flatten, item_path, itemi
 
 _DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
+_Outputs = TypeVar("_Outputs", bound="Outputs")
 
 
 class MetricNeeded(UsageError):
@@ -72,7 +73,10 @@ class Outputs:
         own = (replace(o, weight=weights.get(o.site.name)) if o.site.role == "gradient" else o for o in self)
         return replace(self, by_path={output.path: output for output in own})
 
-    def with_beside(self, role: Role, values: Mapping[int, Tensor]) -> Outputs:
+    def in_step(self, step: int) -> Outputs:
+        return replace(self, by_path={o.path: replace(o, site=Site(step=step, name=o.path)) for o in self})
+
+    def with_beside(self: _Outputs, role: Role, values: Mapping[int, Tensor]) -> _Outputs:
         """With one more output in each of these steps."""
         by_path, is_run = dict(self.by_path), self.is_run
         for step, tensor in values.items():

@@ -34,7 +34,7 @@ def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
     if recorded == actual.by_path.keys():
         by_path = _gradients_as_in(golden, actual.by_path)
         return actual if by_path is actual.by_path else replace(actual, by_path=by_path)
-    added: list[Role] = ["odds", "scores"] if golden.record.has_twins else ["odds", "scores", "written"]
+    added: list[Role] = ["odds", "scores", "loss"] if golden.record.has_twins else ["odds", "scores", "loss", "written"]
     absent = [role for role in added if not golden.record.has(role)]
     by_path = {output.path: output for output in actual if output.site.role not in absent}
     for node in descend(actual.layout):

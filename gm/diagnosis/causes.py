@@ -122,7 +122,7 @@ def diagnosis_of(investigation: Investigation, finding: Explanation | None, pass
 def _moment_of(investigation: Investigation) -> tuple[int | None, Phase | None]:
     """The step and the phase at which a run fails, whatever the cause. Only the deep checks can tell the phase."""
     site = investigation.deep.site if investigation.deep else None
-    if site and investigation.runner.yields:
+    if site and investigation.runner.is_run:
         return site.step or 0, site.phase
     if site and investigation.deep and isinstance(investigation.deep.fault, (KernelFault, OperatorFault)):
         return None, site.phase

@@ -72,7 +72,7 @@ class Investigation:
     @property
     def has_drifted(self) -> bool:
         """Whether the deep checks have failed a run, on whose real values no experiment then says anything."""
-        return self.runner.yields and self.deep is not None and self.deep.failed
+        return self.runner.is_run and self.deep is not None and self.deep.failed
 
     @property
     def golden(self) -> Golden:

@@ -63,7 +63,7 @@ def _in_a_run(investigation: Investigation, found: Departure, start: Site) -> _P
 
 def _at(investigation: Investigation, found: Departure, site: Site) -> _Place:
     parts, name = investigation.runner.parts, site.name
-    if site.role == "result":
+    if site.role in ("result", "loss"):
         path = found.differences[0].path
         return path, None, f"{output_name(path)} differs first, although no module's output does"
     if site.role == "input":

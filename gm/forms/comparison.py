@@ -19,7 +19,7 @@ from gm.forms.execute import Execute, Product
 from gm.forms.localise.shards import split_axis
 from gm.forms.source import Conditions
 from gm.result import Check, Difference
-from gm.run.trace.prints import StepOutputs
+from gm.run.steps.drive import run_outputs
 from gm.schema import Golden
 
 
@@ -123,9 +123,10 @@ class FormRuns:
         found: list[Outputs] = []
         for product, own in zip(products, gradients, strict=True):
             assert product.tree is not None
-            outputs = split_tree(product.tree, options.rules, own, inputs=inputs, is_run=self.eager.yields)
-            outputs = outputs.with_weights(product.weights)
-            found.append(StepOutputs(outputs.layout, outputs.by_path, product.prints) if product.prints else outputs)
+            if self.eager.step_end and product.prints:
+                found.append(run_outputs(self.eager.step_end, product.tree, product.prints, options.rules, inputs))
+            else:
+                found.append(split_tree(product.tree, options.rules, own, inputs=inputs).with_weights(product.weights))
         return found
 
     def _whole_gradients(self, products: Sequence[Product]) -> list[dict[str, torch.Tensor]]:

@@ -36,9 +36,9 @@ _MANY = 64  # elements: fewer can have the same 16 bits by luck, as a loss often
 def check_exactly(runs: FormRuns, conditions: Conditions, golden: Golden, passed: EagerPass) -> FormVerdict:
     """The output check. Where that is blunt, or may fail by rounding alone, the deep checks too."""
     eager, precision = runs.eager, passed.expected.precision
-    is_coarse = eager.unit(conditions) is not None or eager.yields
+    is_coarse = eager.unit(conditions) is not None or eager.is_run
     same_dtypes = (
-        conditions.dtype is None and not (eager.is_elsewhere and conditions.flags.autocast) and not eager.yields
+        conditions.dtype is None and not (eager.is_elsewhere and conditions.flags.autocast) and not eager.is_run
     )
     judge = functools.partial(failures, precision=precision, check_dtypes=same_dtypes)
     real = runs.compare(conditions, golden, judge)
@@ -47,20 +47,20 @@ def check_exactly(runs: FormRuns, conditions: Conditions, golden: Golden, passed
     sees = Expectation(golden, precision).least_seen(real.ranks[0], None)
     if real.failed and not is_coarse and passed.deep is not False:
         real = replace(real, tie=shown_tie(runs, real, precision))
-    is_needed = is_coarse if real.failed else passed.deep or sees > BLUNT or eager.yields
+    is_needed = is_coarse if real.failed else passed.deep or sees > BLUNT or eager.is_run
     if passed.deep is False or not is_needed:
         return FormVerdict(real, ("output",), sees, tie=real.tie)
     try:
-        sharp = in_float64(runs, passed.expected) if eager.yields else _in_float32(runs, conditions, passed.expected)
+        sharp = in_float64(runs, passed.expected) if eager.is_run else _in_float32(runs, conditions, passed.expected)
     except Exception as error:  # the model or the form does not run with more bits
         return FormVerdict(real, ("output",), sees, brief(error), tie=real.tie)
-    if sharp.failed and not eager.yields:
+    if sharp.failed and not eager.is_run:
         sharp = replace(sharp, tie=shown_tie(runs, sharp, "fp32"))
     if sharp.failed:
         return FormVerdict(sharp, ("output", "reference"), sees)
-    slack = FLOAT32_SLACK if eager.yields else 1.0
+    slack = FLOAT32_SLACK if eager.is_run else 1.0
     sharply = Expectation(golden.with_reference(sharp.golden), precision).least_seen(real.ranks[0], slack)
-    if eager.yields:
+    if eager.is_run:
         seen = sharply if eager.unit(conditions) is None else COURSE_GRADIENTS.floor()
         found = _without_drift(runs, real, sharp.conditions)
         return FormVerdict(found, ("output", "reference", "operators"), seen, is_coarse=seen > sharply)

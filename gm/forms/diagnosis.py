@@ -22,7 +22,7 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     """`eager` are the eager model's outputs. Without `runs_again` only what the outputs show is said."""
     failing = [each for own in found.by_rank for each in own if each.failed and found.failed]
     first = min(failing, key=lambda each: each.site.order, default=None)  # each phase's come in their order
-    step, phase = (first.site.step or 0, first.site.phase) if first and runs.eager.yields else (None, None)
+    step, phase = (first.site.step or 0, first.site.phase) if first and runs.eager.is_run else (None, None)
     reshaped = [each for each in failing if each.kind == "structure"]
     recorded = {record.path for record in found.golden.record.outputs}
     if returned := [each for each in reshaped if each.site.role != "gradient"]:
@@ -32,7 +32,7 @@ def diagnose_form(runs: FormRuns, found: Comparison, eager: Outputs, *, runs_aga
     elif lost := [each for each in reshaped if each.path not in as_recorded(found.ranks[0], found.golden).by_path]:
         located = _without_gradient(runs, lost)
     elif first and (step or first.site.phase != "forward"):
-        located = _in_a_step(runs, first) if runs.eager.yields else _in_a_gradient(runs, found, failing, eager)
+        located = _in_a_step(runs, first) if runs.eager.is_run else _in_a_gradient(runs, found, failing, eager)
         if runs_again and not step and first.site.phase == "backward":
             located = _by_value(runs, found.conditions, located, is_open=True)
     else:

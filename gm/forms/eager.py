@@ -33,7 +33,8 @@ class Eager:
 
     def __init__(self, runner: Runner, source: Source, device: torch.device) -> None:
         """`runner` has made its check. `device` is that of the forms, and may be the CPU where the check's is not."""
-        self.source, self.options, self.device, self.yields = source, runner.options, device, runner.yields
+        self.source, self.options, self.device = source, runner.options, device
+        self.step_end, self.is_run = runner.step_end, runner.is_run
         self.is_elsewhere = device != runner.device
         self.draws = bool(runner.draws or runner.seeds or "random" in runner.options.allow)
         self.inputs, self.weights = runner.inputs.tensors(), runner.parts.short_precision()
@@ -89,7 +90,7 @@ class Eager:
 
     def _product(self, conditions: Conditions, engine: Engine = _AS_IT_IS) -> Product:
         with eagerly():
-            return execute(engine, self.source, conditions, self.device, Mode(self.options.backward, self.yields))
+            return execute(engine, self.source, conditions, self.device, Mode(self.options.backward, self.step_end))
 
 
 def _fingerprints(product: Product) -> list[object]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType
@@ -35,6 +35,7 @@ from gm.run.kernels.routing import Kernels
 from gm.run.model_parts import ModelParts
 from gm.run.other_values import with_other_values
 from gm.run.runner import weighting
+from gm.run.steps.drive import StepEnd, steps_of
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
 from gm.run.steps.weights import Weights
@@ -67,7 +68,7 @@ class Mode:
     """What a pass of the case involves."""
 
     backward: bool
-    yields: bool
+    step_end: StepEnd | None
 
 
 def execute(engine: Engine, source: Source, conditions: Conditions, device: torch.device, mode: Mode) -> Product:
@@ -85,7 +86,7 @@ def execute(engine: Engine, source: Source, conditions: Conditions, device: torc
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         wants_grad = any(tensor.requires_grad for tensor in Inputs.of(inputs).tensors().values())
-        stack.enter_context(torch.set_grad_enabled(mode.backward or mode.yields or wants_grad))
+        stack.enter_context(torch.set_grad_enabled(mode.backward or bool(mode.step_end) or wants_grad))
         product = _Pass(engine, model, inputs, device, mode).product(conditions)
     caveats = dict.fromkeys(str(each.message) for each in caught if each.category is Caveat)
     caveats |= dict.fromkeys(formula_stood_in(*each) for each in kernels.stood_in.items())
@@ -139,12 +140,15 @@ class _Pass:
     def _once(self, converted: Model, conditions: Conditions) -> Product:
         models, prints, gradients, weights = [converted, self._model], None, None, dict[str, Weight]()
         with autocast(self._device, conditions.flags.autocast):
-            value = self._call(converted)
-            if self._mode.yields:
+            if end := self._mode.step_end:
                 held, first = [Hold(conditions.held)] if conditions.held else [], FirstGradients()
                 followers = [*held, *[first] * conditions.keeps_gradients]
-                value, prints = take(value, self._device, FormWeights(models, self._shapes), followers)
+                value, prints = take(
+                    end, lambda: self._call(converted), self._device, FormWeights(models, self._shapes), followers
+                )
                 gradients = first.kept or None
+            else:
+                value = self._call(converted)
         tree = flatten(gathered(value))
         if self._mode.backward and _backward(tree, models):
             known = self._trained(converted)
@@ -180,7 +184,7 @@ class _Pass:
         """A user's conversion runs with gradients on, as it does outside of gm."""
         engine = self._engine
         with torch.set_grad_enabled(torch.is_grad_enabled() or not engine.is_built_in):
-            is_hidden_run = engine.is_built_in and self._mode.yields and not yields(model)
+            is_hidden_run = engine.is_built_in and self._mode.step_end and not yields(model)
             converted = engine.form.convert(_as_generator(model) if is_hidden_run else model, self._given)
         if not callable(converted):
             raise UsageError(
@@ -195,13 +199,14 @@ class _Pass:
 
     def _briefly(self, model: Model) -> Any:
         """One pass, or the first step of a run."""
-        value = self._call(model)
-        return take(value, self._device, Weights(ModelParts()), [FirstSteps(1)])[0] if self._mode.yields else value
+        if (end := self._mode.step_end) is None:
+            return self._call(model)
+        return take(end, lambda: self._call(model), self._device, Weights(ModelParts()), [FirstSteps(1)])[0]
 
 
 def _as_generator(model: Model) -> Model:
-    def steps(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from model(*args, **kwargs)
+    def steps(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
+        return (yield from steps_of(model, *args, **kwargs))
 
     return steps
 

@@ -46,19 +46,19 @@ def judge_form(runs: FormRuns, passed: EagerPass) -> FormVerdict:
     engine, eager, precision = runs.engine, runs.eager, passed.expected.precision
     conditions = eager.in_float32 if engine.is_float32_only else Conditions(Flags.of(precision))
     conditions = replace(
-        conditions, keeps_gradients=bool(eager.yields and engine.form.budget) and engine.form.processes == 1
+        conditions, keeps_gradients=bool(eager.is_run and engine.form.budget) and engine.form.processes == 1
     )
-    second = None if eager.yields else _second_call(runs, conditions)  # a run calls its model in each step
+    second = None if eager.is_run else _second_call(runs, conditions)  # a run calls its model in each step
     products = [each.first or each for each in runs.products(second or conditions)]
     caveats = [caveat for product in products for caveat in product.caveats]
-    caveats += [_ONLY_ONCE] * (not second and not eager.yields)
+    caveats += [_ONLY_ONCE] * (not second and not eager.is_run)
     if second and not engine.is_built_in and (kept := left_as_they_are(eager.inputs)):
         caveats.append(_KEPT.format(" and ".join(f"input.{path}" for path in kept)))
     if not engine.is_built_in and len(products) == 1 and products[0].gradients is None:
         runs.has_gradients = False
         caveats += [_FOR_INFERENCE if engine.form.budget else _NO_GRADIENTS] * eager.options.backward
     golden = runs.covered(passed.expected.golden)
-    golden = runs.beside(conditions, golden) if eager.draws or eager.yields else golden
+    golden = runs.beside(conditions, golden) if eager.draws or eager.is_run else golden
     if budget := engine.form.budget:
         lossy = runs.compare(conditions, golden, functools.partial(spent, precision=precision, budget=budget))
         if conditions.keeps_gradients:
@@ -125,7 +125,7 @@ def _tie_in_a_second_call(runs: FormRuns, failed: Comparison, precision: Precisi
 def _also_by_its_modules(verdict: FormVerdict, runs: FormRuns, passed: EagerPass) -> FormVerdict:
     """Labels and tokens stay as they are under a small fault. A user's own form may compute otherwise inside."""
     eager = runs.eager
-    can_tap = runs.engine.is_built_in and passed.deep is not False and not (eager.draws or eager.yields)
+    can_tap = runs.engine.is_built_in and passed.deep is not False and not (eager.draws or eager.is_run)
     layers = in_modules(runs, eager.in_float32).layers if can_tap else ()
     if not layers:
         return replace(verdict, caveats=(*verdict.caveats, bluntness(UNBOUNDED, "chosen", "the form")))

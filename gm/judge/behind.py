@@ -63,7 +63,7 @@ def _returned(
 
     def keep(name: str, _: object, args: object, kwargs: object, output: object) -> None:
         is_traced = torch._dynamo.is_compiling()  # a hook inside a graph would change the graph
-        if not is_traced and not (passes.runner.yields and found[name]):
+        if not is_traced and not (passes.runner.is_run and found[name]):
             given = [each.detach().clone() for each in tensors_in((args, kwargs), 2) if has_memory(each)]
             found[name] += [_Return(given, each.detach().clone()) for each in judged_in(output)[:1]]
 

@@ -58,7 +58,7 @@ class Passes:
     def expect_examination(self, flags: Flags) -> None:
         """Make its real pass now. In float32, the plain float64 pass can then mostly stand in for its other one."""
         float64 = self.float64(flags)
-        if flags.precision == "fp32" and not (self.runner.yields or float64.has_run or flags in self._examiners):
+        if flags.precision == "fp32" and not (self.runner.is_run or float64.has_run or flags in self._examiners):
             float64.guests += self._examiner(flags).guests()
 
     def examination(self, flags: Flags) -> Examination:
@@ -108,7 +108,7 @@ class Passes:
     def replayed(self, flags: Flags) -> Replayed | None:
         """None if the pass takes no decision, or float64 cannot follow it, as when a run has drifted away."""
         if flags not in self._replays:
-            self._replays[flags] = None if self.runner.yields else self._replay(flags)
+            self._replays[flags] = None if self.runner.is_run else self._replay(flags)
         return self._replays[flags]
 
     def moved(self, flags: Flags, perturbation: Perturbation, within: Sequence[Context] = ()) -> Outputs:
@@ -131,7 +131,7 @@ class Passes:
 
     def _examiner(self, flags: Flags) -> Examiner:
         if flags not in self._examiners:
-            screen = Screen(thins=flags.precision == "fp32" and not self.runner.yields)
+            screen = Screen(thins=flags.precision == "fp32" and not self.runner.is_run)
             self._examiners[flags] = Examiner(functools.partial(self._real, flags), screen)
         return self._examiners[flags]
 

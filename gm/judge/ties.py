@@ -65,7 +65,7 @@ def without_ties(
         if found and found.step <= step:
             return first, None
         taken = decisions.taken | dict(fixed)
-        places.append(f"{place} at step {step}" if float64.runner.yields else place)
+        places.append(f"{place} at step {step}" if float64.runner.is_run else place)
     return found, None if found else places[0]
 
 

@@ -210,7 +210,7 @@ def _by_the_reference(passes: Passes, run: RealPass, expected: Expectation, diff
         found = check_reference(float64, expected)
     except Unavailable as error:
         return DeepVerdict(unavailable={"reference": str(error)})
-    is_in_doubt = found.departure and (passes.runner.yields or not differs)
+    is_in_doubt = found.departure and (passes.runner.is_run or not differs)
     if is_in_doubt and is_of_other_dtypes(float64, expected, found.slack):
         return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
     return DeepVerdict(("reference",), found.departure, tie=found.tie, slack=found.slack)
@@ -299,7 +299,7 @@ def _with_excuse(
 ) -> DeepVerdict:
     """For a failed output check, when all the other checks have passed."""
     modules = passes.examination(run.flags).modules
-    if "reference" in verdict.checks and passes.runner.yields:
+    if "reference" in verdict.checks and passes.runner.is_run:
         drifts = is_drift(passes, run, expected, differences)
         return replace(verdict, drifts=drifts, tie=verdict.tie if drifts else None)
     if "reference" not in verdict.checks or modules is None:

@@ -61,7 +61,7 @@ class Measurement:
             passes.expect_examination(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
         survey = Survey(passes, Flags.of(precision), in_full=not quick, wants_digest=self._may_need_digest())
-        self._noise = (StepNoise if self._runner.yields else Noise)(
+        self._noise = (StepNoise if self._runner.is_run else Noise)(
             passes, Flags.of(precision), outputs, self._reference, survey
         )
         self.warnings: list[str] = []
@@ -72,7 +72,7 @@ class Measurement:
 
     def golden(self, key: Key, outputs: Outputs, also: Collection[Precision] = ()) -> Golden:
         """`outputs` is the result at the key's precision. A refusal at one of the others is recorded, not raised."""
-        prints = outputs.prints if isinstance(outputs, StepOutputs) else None
+        prints, returns = (outputs.prints, outputs.returns) if isinstance(outputs, StepOutputs) else (None, False)
         if prints and (site := prints.first_not_finite()) and "nonfinite" not in self._allow:
             raise refusal("nonfinite", site.name, f"{site.name} holds NaN or infinity after step {site.step}.")
         require_finite(outputs, self._allow, "" if key.precision == "fp32" else f" at {key.precision}")
@@ -99,7 +99,7 @@ class Measurement:
         record = msgspec.structs.replace(
             bare.record,
             refused=refused,
-            steps=Steps(len(prints.values), digest=prints.digest) if prints else None,
+            steps=Steps(len(prints.values), digest=prints.digest, returns=returns) if prints else None,
             unavailable=self._unavailable | self._noise.unavailable,
             rounds_itself=self._noise.own_rounding is not None,
             draws=self._runner.draws,
@@ -131,7 +131,7 @@ class Measurement:
 
     def _has_tie(self) -> bool:
         """Coarse rounding tips some decision of almost any pass."""
-        if self._reference is None or self._runner.yields or not (taken := self._float64.run().decisions.taken):
+        if self._reference is None or self._runner.is_run or not (taken := self._float64.run().decisions.taken):
             return False
         return self._precision != "fp32" or self._noise.own_rounding is not None or has_tie(self._float64, taken)
 
@@ -239,7 +239,7 @@ class Measurement:
         if is_real:
             biases = self._passes.kernels(flags).biases() | self._passes.regions(flags).biases()
             found = msgspec.structs.replace(found, kernels=biases)
-        if unit is None or not self._runner.yields:
+        if unit is None or not self._runner.is_run:
             return found
         try:
             phases, gaps = step_limits(gaps_of(emulation[0]) if emulation else self._passes.gaps(flags), unit)
@@ -252,7 +252,7 @@ class Measurement:
     @functools.cached_property
     def _trace(self) -> Trace | None:
         noise, parts = self._noise, self._runner.parts
-        if self._quick or not parts.roots or self._runner.yields:  # a run's trace is in its reference
+        if self._quick or not parts.roots or self._runner.is_run:  # a run's trace is in its reference
             return None
         try:
             run = functools.partial(self._runner.again, noise.flags, device=noise.device)

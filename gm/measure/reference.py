@@ -50,7 +50,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     The nudged passes take the plain one's decisions, so no tie widens a limit.
     """
     float64.expect_trace()
-    run, trials, tipped, is_run = float64.run(), list[Trial](), [], float64.runner.yields
+    run, trials, tipped, is_run = float64.run(), list[Trial](), [], float64.runner.is_run
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
     moved_trace = None if float64.has_backward else Tracer(False)  # tracing gradients changes the pass
@@ -74,8 +74,8 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         accuracy={"fp32": Accuracy(tipped=next(filter(None, tipped)))} if tie else {},
     )
     golden = Golden(record, bare.tensors | (trace.tensors() if trace else {}))
-    if is_run:
-        golden = with_steps(golden, prints_of(run.outputs), [prints_of(trial.outputs) for trial in trials])
+    if isinstance(run.outputs, StepOutputs):
+        golden = with_steps(golden, run.outputs, [prints_of(trial.outputs) for trial in trials])
         golden = with_bounds(golden, float64.held.start if float64.held else None, first_wider(golden, 1))
         return Reference(golden, True, frozenset(stored.by_path))
     return Reference(

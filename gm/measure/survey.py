@@ -24,7 +24,7 @@ class Survey:
     def __init__(self, passes: Passes, flags: Flags, *, in_full: bool = False, wants_digest: bool = False) -> None:
         """Without `in_full`, and of a run, only `watch` and `decisions` are wanted."""
         self._passes, self._flags = passes, flags
-        self._in_full, self._wants_digest = in_full and not passes.runner.yields, wants_digest
+        self._in_full, self._wants_digest = in_full and not passes.runner.is_run, wants_digest
         self.watch, self.decisions = Watch(passes.device), Decisions()
         self.uses: Uses | None = None
         self.tracer: Tracer | None = None
@@ -32,7 +32,7 @@ class Survey:
     def run(self) -> Outputs:
         runner, device = self._passes.runner, self._passes.device
         if not self._in_full:
-            within: list[Context] = [FirstSteps(COMPARED_STEPS)] if runner.yields else [self.decisions]
+            within: list[Context] = [FirstSteps(COMPARED_STEPS)] if runner.is_run else [self.decisions]
             return runner.again(self._flags, device=device, within=[self.watch, *within])
         can_trace = runner.parts.roots and not any(isinstance(each, _FUSED) for each in runner.parts.modules().values())
         uses, tracer, digest = (

@@ -128,7 +128,7 @@ def unused_warnings(
     if run.unseen or run.replaced or not (inputs or _parameters(runner)):
         return []
     flow = uses or _followed(runner, flags, device, [FirstSteps(1)])
-    if runner.yields and flow.unused():
+    if runner.is_run and flow.unused():
         flow = _followed(runner, flags, device, [])
     if flow.is_lost:
         return []
@@ -153,7 +153,7 @@ def _is_numb(float64: Float64, again: Callable[..., Outputs], real: Outputs) -> 
     """Whether the inputs reach the outputs, but too faintly to matter. Their last bits show that, in float64."""
     run, given = float64.run(), float64.runner.inputs.tensors().values()
     can_move = all(each.dtype == torch.float32 and is_dense(each) and bool(each.mul(8).frac().any()) for each in given)
-    if not can_move or float64.runner.yields or run.decisions.taken or run.in_float32:
+    if not can_move or float64.runner.is_run or run.decisions.taken or run.in_float32:
         return False
     try:
         if _has_mostly_moved(again(change=lambda _, tensor: nudged_copy(tensor, 0)), real):  # which is far quicker

@@ -73,7 +73,7 @@ class Float64:
 
     @property
     def has_backward(self) -> bool:
-        return self.runner.options.backward or self.runner.yields
+        return self.runner.options.backward or self.runner.is_run
 
     @property
     def has_run(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -33,7 +34,8 @@ from gm.run.settings import plain_attention
 from gm.run.state import Impurity, State, Tensors
 from gm.run.state.imports import imports_last
 from gm.run.state.objects import Containers
-from gm.run.steps.drive import Driver, Yields
+from gm.run.steps.drive import Driver, StepEnd, Yields
+from gm.run.steps.updates import Updates, noticed
 from gm.run.steps.weights import Weights
 from gm.run.stream import Interceptor, Stream, Values
 from gm.run.written import Writes, with_written
@@ -94,10 +96,14 @@ class Runner:
         self._needs_grad = options.backward or any(t.requires_grad for t in self.inputs.tensors().values())
         self._is_stateful = False
         self._weights = {name: Weight(each) for name, each in self.parts.state().items() if each.requires_grad}
-        self.yields = False  # whether the model is a run of steps, which its first pass shows
+        self.step_end: StepEnd | None = None  # if the model is a run of steps, which its first pass shows
         self.kernels = Kernels(device.type)
         self.has_compiled_code = self.reach.is_compiled  # or a pass has met some, as inside a `forward`
         self.upstream: Callable[[str, Tensor], Tensor] = weighting  # gives the gradient of each output
+
+    @property
+    def is_run(self) -> bool:
+        return self.step_end is not None
 
     @property
     def changes_weights(self) -> bool:
@@ -189,9 +195,10 @@ class Runner:
     def _run(self, flags: Flags) -> RealPass:
         self.rewind()
         try:
-            value, outputs = self._pass(flags, is_ordinary=True)
-        except Yields:
-            self._prepare_for_steps()
+            with noticed() if self._may_train else contextlib.nullcontext():
+                value, outputs = self._pass(flags, is_ordinary=True)
+        except (Yields, Updates) as found:
+            self._prepare_for_steps("yield" if isinstance(found, Yields) else "update")
             return self._run(flags)
         except RuntimeError as error:
             if "device type for generator" in str(error) and not self._has_misplaced_generator:
@@ -203,7 +210,7 @@ class Runner:
             return self._run(flags)
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
-        refused = (found for found in impurities if found.word not in self.options.allow and not self.yields)
+        refused = (found for found in impurities if found.word not in self.options.allow and not self.is_run)
         return RealPass(
             flags, value, outputs, next(refused, None), frozenset(self.kernels.ran), dict(self.kernels.stood_in)
         )
@@ -211,9 +218,15 @@ class Runner:
     def _meet_compiled_code(self) -> None:
         self.has_compiled_code = True
 
-    def _prepare_for_steps(self) -> None:
+    @property
+    def _may_train(self) -> bool:
+        """With `backward=True`, an optimizer is part of the function that is differentiated."""
+        return not self.is_run and not self.options.backward
+
+    def _prepare_for_steps(self, end: StepEnd) -> None:
+        self.clock.is_run = self._needs_grad = self._is_stateful = True
+        self.step_end = end
         self.rewind()
-        self.yields = self.clock.is_run = self._needs_grad = self._is_stateful = True
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=True)
         self._state = State.capture(self.parts, self.reach, self.device, self.tensors)
 
@@ -261,7 +274,9 @@ class Runner:
         device, gradients = elsewhere or self.device, None
         with float32_flags(flags), _current(device), torch.set_grad_enabled(self._needs_grad):
             inputs = self.inputs.map(prepare, target)
-            driver = Driver(Weights(self.parts), self.options, device, within, self._step) if self.yields else None
+            driver = self.step_end and Driver(
+                self.step_end, Weights(self.parts), self.options, device, within, self._step
+            )
             if driver:
                 within = [*driver.interceptors, *within]
                 driver.informs(odds)
@@ -282,10 +297,9 @@ class Runner:
                 written = Writes(lambda: handed, None if change else self.inputs.tensors())
                 kept = Writes(self.parts.saved_buffers if keeps_state else dict, None)
                 with autocast(device, flags.autocast):
-                    value = theirs(self.model, *inputs.args, **inputs.kwargs)
-                    if driver:
-                        value = driver.take(value)
-                    elif isinstance(value, Iterator):
+                    call = functools.partial(theirs, self.model, *inputs.args, **inputs.kwargs)
+                    value = driver.take(call) if driver else call()
+                    if isinstance(value, Iterator):
                         raise Yields
                 stream.finish(value)
                 if self.options.backward:

@@ -18,6 +18,7 @@ from gm.run.blanks import NanInNewMemory
 from gm.run.inputs import Inputs
 from gm.run.runner import Context, Runner
 from gm.run.state import GlobalRandom
+from gm.run.steps.drive import StepEnd
 from gm.same.variations import AS_GIVEN, Variation
 
 
@@ -71,7 +72,11 @@ class SideRunner(Runner):
         self._is_used = True
         return super()._pass(*args, **kwargs)
 
-    def _prepare_for_steps(self) -> None:
+    @property
+    def _may_train(self) -> bool:
+        return False
+
+    def _prepare_for_steps(self, end: StepEnd) -> None:
         raise UsageError("It returns an iterator. Collect its values, as in `lambda x: list(steps(x))`.")
 
     def _wants_gradient(self, given: Tensor) -> bool:

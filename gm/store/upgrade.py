@@ -50,6 +50,8 @@ def _throughout(
 def _site_of(output: OutputRecord, record: Record) -> Site:
     first, _, rest = output.path.partition(".")
     step = int(first) if record.steps and first.isdecimal() else None
+    if not output.is_beside and record.steps and record.steps.returns:
+        return Site(step=record.steps.count - 1, name=output.path)
     if not output.is_beside:
         return RESULT if step is None else Site(step=step, name=rest)
     if first == GRADIENTS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -45,9 +45,10 @@ def convert(model: Model, inputs: object) -> Model:
         require_graph()
         return value
 
-    def steps(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from compiled(*args, **kwargs)
+    def steps(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
+        value = yield from compiled(*args, **kwargs)
         require_graph()
+        return value
 
     return steps if yields(model) else call
 

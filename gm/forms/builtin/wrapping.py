@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from torch import nn
@@ -60,9 +60,10 @@ def methods_in_place(model: Model, convert: Callable[[nn.Module], Mapping[str, M
         require_used()
         return value
 
-    def steps(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from model(*args, **kwargs)
+    def steps(*args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
+        value = yield from model(*args, **kwargs)
         require_used()
+        return value
 
     return steps if is_run else call
 

@@ -44,7 +44,7 @@ def by_value(runs: FormRuns, conditions: Conditions) -> Diagnosis | None:
             sides = []
             for name, each in (("the form", converted), ("the eager model", original)):
                 parts = ModelParts.of(each, given.inputs)
-                program = functools.partial(_first_step, each, parts) if eager.yields else each
+                program = functools.partial(_first_step, each, parts) if eager.is_run else each
                 sides.append(stack.enter_context(started(name, program, given, options, conditions.flags, parts)))
             found = explain(judge(Pair(*sides))).diagnosis
         except Exception:  # the form has failed already, and stays without a place

@@ -17,7 +17,7 @@ from gm.forms.source import Conditions
 from gm.judge.departure import FLOAT32_SLACK, departure
 from gm.measure.step_limits import with_bounds, with_steps
 from gm.run.nudge import LAST_BIT, Perturbation
-from gm.run.trace.prints import Prints, lined_up, prints_of
+from gm.run.trace.prints import Prints, StepOutputs, lined_up, prints_of
 
 _SAMPLES = 2  # as for the stored reference
 
@@ -33,7 +33,9 @@ def in_float64(runs: FormRuns, expected: Expectation) -> Comparison:
     moved = [
         prints_of(runs.of_eager(replace(conditions, move=Perturbation(sample, LAST_BIT)))) for sample in range(_SAMPLES)
     ]
-    golden = with_steps(with_values(limited, eager), _shared(prints_of(eager), prints_of(ranks[0])), moved)
+    assert isinstance(eager, StepOutputs)
+    shared = replace(eager, prints=_shared(eager.prints, prints_of(ranks[0])))
+    golden = with_steps(with_values(limited, eager), shared, moved)
     golden = with_bounds(golden, None, limited.record.steps.lost_at if limited.record.steps else None)
     found = (departure(outputs, golden, FLOAT32_SLACK) for outputs in ranks)
     return Comparison(conditions, golden, ranks, [each.differences if each else [] for each in found])

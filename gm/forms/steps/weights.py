@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from gm.forms.source import Model
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.steps.drive import Driver
+from gm.run.steps.drive import Driver, StepEnd
 from gm.run.steps.progress import Follower
+from gm.run.steps.timings import without_timings
 from gm.run.steps.weights import Weights
 from gm.run.trace.prints import Prints
 from gm.tensors.kinds import dense
@@ -58,8 +59,8 @@ class FirstGradients(Follower):
 
 
 def take(
-    steps: Iterator[Any], device: torch.device, weights: Weights, followers: Sequence[Follower]
-) -> tuple[list[Any], Prints]:
-    """What the steps yield. As for the eager run, backward passes and optimizers are outside of autocast."""
-    driver = Driver(weights, Options(), device, followers)
-    return driver.take(steps), driver.prints()
+    end: StepEnd, call: Callable[[], object], device: torch.device, weights: Weights, followers: Sequence[Follower]
+) -> tuple[Any, Prints]:
+    """What the run gives. As for the eager run, backward passes and optimizers are outside of autocast."""
+    driver = Driver(end, weights, Options(), device, followers)
+    return without_timings(driver.take(call)), driver.prints()

@@ -34,7 +34,7 @@ def fault_in_the_whole(passes: Passes, run: RealPass) -> Fault | None:
     doubted = {place: error for place, error, rule in _errors(run.outputs, exact) if rule.floor() < error < math.inf}
     if not doubted:
         return None
-    alike = FirstSteps(1) if runner.yields else Replay(passes.examination(run.flags).decisions.taken)
+    alike = FirstSteps(1) if runner.is_run else Replay(passes.examination(run.flags).decisions.taken)
     with runner.kernels.by_formulas():
         plain = runner.again(run.flags, device=passes.device, within=[alike])
     for place, trusted, rule in _errors(plain, exact):

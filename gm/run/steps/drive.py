@@ -1,19 +1,22 @@
-"""Taking a run's steps, and keeping what each of them yields."""
+"""Taking a run's steps, and keeping what each of them gives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from gm.compare.outputs import split_tree
+from gm.compare.outputs import Outputs, split_tree
 from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.blame import theirs
 from gm.run.options import Options
+from gm.run.steps import updates
 from gm.run.steps.progress import FirstSteps, Follower, Progress
+from gm.run.steps.timings import timings_marked, without_timings
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
 from gm.run.stream import Crossing, Interceptor, unobserved
@@ -21,13 +24,18 @@ from gm.run.trace.prints import Prints, StepOutputs
 from gm.run.trace.steps import StepRecorder
 from gm.run.twins import Twins
 from gm.schema import MAX_DEPTH
-from gm.tensors.tree import flatten, items_of, with_items
+from gm.tensors.tree import Tree, flatten, items_of, with_items
 
 MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
+StepEnd = Literal["yield", "update"]  # what ends a step
 
 
 class Yields(Exception):
     """The model turns out to be a run of steps. None of them has been taken."""
+
+
+class _Enough(BaseException):
+    """Ends a function that does not yield. No `except Exception` of a trainer's may catch this."""
 
 
 class Driver:
@@ -35,6 +43,7 @@ class Driver:
 
     def __init__(
         self,
+        end: StepEnd,
         weights: Weights,
         options: Options,
         device: torch.device,
@@ -43,71 +52,130 @@ class Driver:
     ) -> None:
         if options.backward:
             raise UsageError("A callable that yields computes its own gradients. Remove `backward=True`.")
-        self._rules, self._progress = options.rules, Progress(weights)
+        self._end, self._rules, self._progress = end, options.rules, Progress(weights)
         self._followers = [each for each in within if isinstance(each, Follower)]
         self._count = min((each.count for each in within if isinstance(each, FirstSteps)), default=None)
         self._device, self._on_step = device, on_step
         self._exact = any(isinstance(each, Twins) for each in within)
         self._relay = _Relay(self._progress)
+        self._updated: list[Optimizer] = []  # in the last step
         self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
 
     def informs(self, follower: Follower) -> None:
         """Tell one more interceptor of the pass how far the run has come."""
         follower.progress = self._progress
 
-    def take(self, steps: object) -> list[Any]:
-        """What each step has yielded, as it was at that moment."""
+    def take(self, call: Callable[[], object]) -> Any:
+        """What each step has yielded, as it was at that moment. Or else what the function returns."""
+        steps = call() if self._end == "yield" else steps_of(call)
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
         recorder = self._recorder = StepRecorder(self._progress, self._relay.values)
         self._relay.recorder = recorder if self._exact else None
         for follower in self._followers:
             follower.progress = self._progress
-        taken: list[Any] = []
         with Training(recorder, self._followers, self._device).followed(), torch.enable_grad():
             try:
-                while len(taken) < (self._count or MAX_STEPS + 1):
-                    taken.append(self._keep(steps, theirs(next, steps)))
-            except StopIteration as end:
-                if end.value is not None:
-                    raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
-                recorder.close_run()
+                value = self._by_yields(steps) if self._end == "yield" else self._by_updates(steps)
             finally:
                 getattr(steps, "close", lambda: None)()
-        if not taken:
-            raise UsageError("The run ended before its first `yield`, so it checks nothing. Yield once in each step.")
-        if len(taken) > MAX_STEPS:
-            raise UsageError(
-                f"The run has not ended after {MAX_STEPS:,} steps. End its loop sooner, or yield less often."
-            )
-        return taken
+        if self._progress.step > MAX_STEPS:
+            how = ", or yield less often" * (self._end == "yield")
+            raise UsageError(f"The run has not ended after {MAX_STEPS:,} steps. End its loop sooner{how}.")
+        return value
 
-    def outputs(self, taken: list[Any], inputs: Mapping[str, Tensor]) -> StepOutputs:
-        tree = flatten(taken)
+    def outputs(self, value: Any, inputs: Mapping[str, Tensor]) -> StepOutputs:
+        tree, prints = flatten(without_timings(value)), self.prints()
         try:
-            outputs = split_tree(tree, self._rules, inputs=inputs, is_run=True)
+            outputs = run_outputs(self._end, tree, prints, self._rules, inputs)
         except UsageError:
             if self._count is None:
                 raise
-            outputs = split_tree(tree, Rules(), inputs=inputs, is_run=True)  # a rule names a later step
-        return StepOutputs(outputs.layout, outputs.by_path, self.prints())
+            outputs = run_outputs(self._end, tree, prints, Rules(), inputs)  # a rule names a later step
+        if self._end == "yield":
+            return outputs
+        losses = {step: prints.loss_of(step) for step in sorted({step for step, *_ in prints.losses})}
+        own = StepOutputs(outputs.layout, {} if self._is_cut_short else outputs.by_path, prints, returns=True)
+        return own.with_beside("loss", {step: each for step, each in losses.items() if step < len(prints.values)})
 
     def prints(self) -> Prints:
         return self._recorder.prints()
 
+    @property
+    def _is_cut_short(self) -> bool:
+        return self._progress.step >= (self._count or MAX_STEPS + 1)
+
+    def _by_yields(self, steps: Iterator[Any]) -> list[Any]:
+        taken = []
+        try:
+            while not self._is_cut_short:
+                taken.append(self._keep(steps, theirs(next, steps)))
+        except StopIteration as end:
+            if end.value is not None:
+                raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
+            self._recorder.close_run()
+        if not taken:
+            raise UsageError("The run ended before its first `yield`, so it checks nothing. Yield once in each step.")
+        return taken
+
+    def _by_updates(self, steps: Iterator[Any]) -> Any:
+        try:
+            with updates.after_each(self._after_update), timings_marked():
+                theirs(next, steps)
+        except _Enough:
+            return None
+        except StopIteration as end:
+            value = end.value
+        else:
+            raise Yields
+        if not self._progress.step:
+            raise UsageError("The model stepped an optimizer in one pass and not in the next. Make it do so each time.")
+        self._recorder.close_run()
+        self._progress.step -= 1  # the result belongs to the last step
+        self._tell(value)
+        return value
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        """Several optimizers may share one backward pass, and so one step."""
+        if self._updated and optimizer not in self._updated and not self._recorder.has_gradients:
+            self._updated.append(optimizer)
+            self._recorder.extend_step()
+            self._progress.phase = "forward"
+            return
+        self._updated = [optimizer]
+        self._keep(iter(()), self._recorder.loss())
+        if self._is_cut_short:
+            raise _Enough
+
     def _keep(self, steps: Iterator[Any], value: Any) -> Any:
-        with unobserved():
-            for follower in self._followers:
-                follower.forward_ends(value)
-                follower.step_ends(value)
+        self._tell(value)
         self._recorder.close_step(value)
-        kept = _snapshot(value, MAX_DEPTH)
+        kept = _snapshot(value, MAX_DEPTH) if self._end == "yield" else None
         for follower in self._followers:
             if follower.between_steps(steps, value):
                 self._recorder.rebase()
         self._progress.step, self._progress.phase = self._progress.step + 1, "forward"
         self._on_step()
         return kept
+
+    def _tell(self, value: Any) -> None:
+        with unobserved():
+            for follower in self._followers:
+                follower.forward_ends(value)
+                follower.step_ends(value)
+
+
+def steps_of(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generator[Any, None, Any]:
+    """Any model as a generator. That of a function which does not yield only returns."""
+    value = theirs(model, *args, **kwargs)
+    return (yield from value) if isinstance(value, Iterator) else value
+
+
+def run_outputs(end: StepEnd, tree: Tree, prints: Prints, rules: Rules, inputs: Mapping[str, Tensor]) -> StepOutputs:
+    """What a function returns keeps its paths, and belongs to the last step."""
+    found: Outputs = split_tree(tree, rules, inputs=inputs, is_run=end == "yield")
+    found = found if end == "yield" else found.in_step(len(prints.values) - 1)
+    return StepOutputs(found.layout, found.by_path, prints, returns=end == "update")
 
 
 class _Relay(Interceptor):

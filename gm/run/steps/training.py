@@ -15,12 +15,11 @@ from gm.environment.flags import autocast, autocast_dtype
 from gm.run.blame import theirs
 from gm.run.settings import setting
 from gm.run.steps.progress import Follower
+from gm.run.steps.updates import SCALER
 from gm.run.stream import unobserved
 from gm.run.trace.steps import StepRecorder
 from gm.tensors.kinds import is_transformed
 from gm.tensors.tree import tensors_in
-
-_SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 
 class Training:
@@ -37,7 +36,7 @@ class Training:
             stack.enter_context(setting(torch.autograd, "backward", self._backward(torch.autograd.backward)))
             stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
             stack.enter_context(setting(Optimizer, "add_param_group", self._adding(Optimizer.add_param_group)))
-            stack.enter_context(setting(_SCALER, "scale", self._scale(_SCALER.scale)))
+            stack.enter_context(setting(SCALER, "scale", self._scale(SCALER.scale)))
             with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
                 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 

@@ -29,6 +29,9 @@ class Prints:
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
 
+    def loss_of(self, step: int) -> Tensor:
+        return self.values.new_tensor(sum(loss for own, _, loss in self.losses if own == step))
+
     @property
     def digest(self) -> str:
         """The same only if all gradients and weights are."""
@@ -45,6 +48,7 @@ class StepOutputs(Outputs):
     """What a run has yielded, with its fingerprints."""
 
     prints: Prints
+    returns: bool = False  # the outputs are what a function has returned, with each step's loss beside them
     is_run: ClassVar[bool] = True
 
 

@@ -38,8 +38,19 @@ class StepRecorder(Recorder[Tensor]):
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
         self._losses: list[tuple[int, int, Tensor]] = []
-        self._round, self._may_update = 0, False
+        self._round, self._last_round, self._may_update = 0, 0, False
         self._take_updates()
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether the step at hand has had a backward pass."""
+        return any(site.role == "gradient" for site in self.kept)
+
+    def loss(self) -> Tensor | None:
+        """The sum of the numbers that the step at hand has differentiated."""
+        own = [loss for step, _, loss in self._losses if step == self.progress.step]
+        with unobserved():
+            return torch.stack([each.reshape(()).to(own[0].device) for each in own]).sum() if own else None
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
@@ -99,30 +110,34 @@ class StepRecorder(Recorder[Tensor]):
 
     def close_step(self, yielded: Any) -> None:
         self._take_updates()
-        self._round = _ROUNDS - 1
+        self._round, self._last_round = _ROUNDS - 1, self._round
         self.take(self.site(None, "result"), None, self.pick(yielded, leaving=True))
         with unobserved():
             self._rows.append((self._places_of(map(Column.of, self.kept)), _stacked(list(self.kept.values()))))
         self.kept, self._round, self._may_update = {}, 0, False
 
     def close_run(self) -> None:
-        """What changes the weights after the last `yield` is one more round of the last step."""
+        """What changes the weights after the last step is one more round of it."""
+        self._add_to_last_step(_ROUNDS)
+
+    def extend_step(self) -> None:
+        """A further optimizer has updated weights from the gradients of the last step."""
+        self._add_to_last_step(self._last_round)
+
+    def _add_to_last_step(self, round: int) -> None:
         self._take_updates()
-        with unobserved():
-            changes: dict[Column, Tensor] = {}
-            for site, row in self.kept.items():
-                if site.role == "update":
-                    last = Column(_ROUNDS, "update", site.name)
-                    changes[last] = changes[last] + row if last in changes else row
-            if self._rows and changes:
-                places, rows = self._rows.pop()
-                self._rows.append((places + self._places_of(changes), _stacked([*rows, *changes.values()])))
+        changes = {site: self.kept.pop(site) for site in list(self.kept) if site.role == "update"}
+        if self._rows and changes:
+            places, rows = self._rows.pop()
+            places += self._places_of(Column(round, "update", site.name) for site in changes)
+            with unobserved():
+                self._rows.append((places, _stacked([*rows, *changes.values()])))
 
     def prints(self) -> Prints:
         """After the run."""
         values = torch.zeros(len(self._rows), len(self._places), PROJECTIONS, dtype=torch.float64, device="cpu")
         for step, (places, row) in enumerate(self._rows):
-            values[step, places] = row.cpu()
+            values[step].index_add_(0, torch.tensor(places, dtype=torch.int64, device="cpu"), row.cpu())
         is_used = values.ne(0).any(2).any(0).tolist()
         used = (column for column, place in self._places.items() if is_used[place])
         columns = sorted(used, key=lambda column: column.order)

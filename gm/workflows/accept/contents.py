@@ -131,7 +131,8 @@ def amended(old: Golden, new: Golden) -> Golden:
     if old.record.key == new.record.key and (at := old.record.key.precision) in new.record.accuracy:
         kernels = new.record.accuracy[at].kernels | accuracy[at].kernels
         accuracy[at] = msgspec.structs.replace(accuracy[at], kernels=kernels)
-    if set(old.record.lacks) <= set(new.record.lacks) or old.record.origin != "run":
+    is_whole = set(old.record.lacks) <= set(new.record.lacks) and (old.record.steps or not new.record.steps)
+    if is_whole or old.record.origin != "run":
         same = Golden(msgspec.structs.replace(record, accuracy=accuracy), old.tensors)
         if old.reference is None or new.reference is None:
             return same
@@ -152,6 +153,7 @@ def amended(old: Golden, new: Golden) -> Golden:
         draws=new.record.draws,
         unportable=new.record.unportable,
         lacks=new.record.lacks,
+        steps=old.record.steps or new.record.steps,
     )
     written = tuple(output for output in new.record.outputs if output.site.role == "written")
     tensors = {name: new.tensors[name] for name in (tensor_name(output.path, "") for output in written)}

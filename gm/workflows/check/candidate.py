@@ -84,7 +84,7 @@ def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Coll
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    lacks_reference = origin == "run" and not record.has_twins
+    lacks_reference = origin == "run" and (not record.has_twins or (outputs.is_run and not record.steps))
     return (
         record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
     )

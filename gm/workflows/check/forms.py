@@ -122,7 +122,7 @@ class _Forms:
         form = engine.form
         if engine.absent:
             return engine.absent
-        if not engine.has_steps and self.check.runner.yields:
+        if not engine.has_steps and self.check.runner.is_run:
             return "the form cannot take a run of steps"
         if not engine.has_draws and self._eager_on(self.check.runner.device).draws:
             return "the form would draw other random numbers than the eager model"
@@ -144,7 +144,7 @@ class _Forms:
 
     def _runs_of(self, engine: Engine) -> FormRuns:
         device, runner = self._device_of(engine), self.check.runner
-        mode = Mode(runner.options.backward, runner.yields)
+        mode = Mode(runner.options.backward, runner.step_end)
 
         def here(conditions: Conditions) -> list[Product]:
             return [execute(engine, self._fresh, conditions, device, mode)]
@@ -225,7 +225,7 @@ class _Forms:
             warnings.append(f"The ranks ran on the CPU, as there are not {engine.form.processes} GPUs with NCCL.")
         if not passed:
             return warnings
-        if verdict.obstacle and self.check.runner.yields:
+        if verdict.obstacle and self.check.runner.is_run:
             warnings.append(ONLY_YIELDS)
         if verdict.tie:
             warnings.append(f"The form differs by a tie: rounding tipped {verdict.tie} the other way.")

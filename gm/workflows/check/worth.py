@@ -9,7 +9,7 @@ import msgspec
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
-from gm.remedies import NO_GAPS, NO_ODDS, ONLY_YIELDS, SKETCHED, Bluntness, bluntness, lost_steps
+from gm.remedies import NO_GAPS, NO_ODDS, NO_STEPS, ONLY_YIELDS, SKETCHED, Bluntness, bluntness, lost_steps
 from gm.result import BLUNT, UNBOUNDED, Result
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ def _left_out(outputs: Outputs, expected: Expectation, shallow: Shallow | None) 
     from gm.run.trace.prints import StepOutputs
 
     assert isinstance(outputs, StepOutputs)
+    if expected.golden.record.steps is None and outputs.returns:
+        return [NO_STEPS]
     steps = expected.reference.record.steps if expected.reference else None
     is_followed = steps is not None and (not shallow or is_unchanged(outputs, expected.golden))
     if not is_followed and outputs.prints.of_kind("update").any():

@@ -1,0 +1,85 @@
+"""The steps of a function that trains and does not yield. Each ends at an optimizer's step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch.optim import Optimizer
+
+from gm.run.blame import theirs
+from gm.run.settings import setting
+
+SCALER = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+Listener = Callable[[Optimizer], None]
+
+
+class Updates(BaseException):
+    """The model is about to step an optimizer. No `except Exception` of a trainer's may catch this."""
+
+
+def noticed() -> contextlib.AbstractContextManager[None]:
+    """Raises `Updates` before any weight has changed."""
+
+    def stop(_: Optimizer) -> NoReturn:
+        raise Updates
+
+    return _hooks(stop, lambda _: None)
+
+
+@contextlib.contextmanager
+def after_each(listener: Listener) -> Iterator[None]:
+    """Also after a step that a GradScaler skips, since other rounding would not skip it. Nested ones count once."""
+    running: list[Optimizer] = []
+    original, count = SCALER.step, 0
+
+    def end(optimizer: Optimizer) -> None:
+        nonlocal count
+        del running[-1:]
+        if not running:
+            count += 1
+            listener(optimizer)
+
+    @functools.wraps(original)
+    def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        before, result = count, theirs(original, scaler, optimizer, *args, **kwargs)
+        if count == before and not running:
+            listener(optimizer)
+        return result
+
+    with _hooks(running.append, end), setting(SCALER, "step", step):
+        yield
+
+
+@contextlib.contextmanager
+def _hooks(before: Listener, after: Listener) -> Iterator[None]:
+    hooks: Any = sys.modules["torch.optim.optimizer"]
+    if not hasattr(hooks, "register_optimizer_step_pre_hook"):
+        with _by_the_profiler(before, after):
+            yield
+        return
+    with (
+        hooks.register_optimizer_step_pre_hook(lambda optimizer, *_: before(optimizer)),
+        hooks.register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer)),
+    ):
+        yield
+
+
+def _by_the_profiler(before: Listener, after: Listener) -> contextlib.AbstractContextManager[None]:
+    """torch 1.13 has no hooks, and labels each step for its profiler."""
+    original = torch.autograd.profiler.record_function
+
+    @contextlib.contextmanager
+    def around(optimizer: Optimizer) -> Iterator[None]:
+        before(optimizer)
+        yield
+        after(optimizer)
+
+    def record_function(name: str, *args: Any) -> Any:
+        return around(sys._getframe(1).f_locals["obj"]) if name.startswith("Optimizer.step#") else original(name, *args)
+
+    return setting(torch.autograd.profiler, "record_function", record_function)
