@@ -93,7 +93,7 @@ class Measurement:
         if not self._quick:
             self._warn(limits[key.precision])
         bare, trace = assemble(key, "run", outputs, limits), self._trace
-        self.warnings += require_as_eager(self._runner, bare, outputs, eager, self._has_tie)
+        self.warnings += require_as_eager(self._runner, bare, outputs, eager, lambda: self._has_tie(key.precision))
         self._runner.rewind()
         weights, inputs = weights_of(self._runner), inputs_of(self._runner)
         record = msgspec.structs.replace(
@@ -129,11 +129,11 @@ class Measurement:
             return None
         return self._passes.digest(flags)
 
-    def _has_tie(self) -> bool:
+    def _has_tie(self, precision: Precision) -> bool:
         """Coarse rounding tips some decision of almost any pass."""
         if self._reference is None or self._runner.is_run or not (taken := self._float64.run().decisions.taken):
             return False
-        return self._precision != "fp32" or self._noise.own_rounding is not None or has_tie(self._float64, taken)
+        return precision != "fp32" or self._noise.own_rounding is not None or has_tie(self._float64, taken)
 
     def _record_reference(self) -> Reference | None:
         try:

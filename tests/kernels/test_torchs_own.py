@@ -105,7 +105,7 @@ def test_cudnns_filter_gradients_pass_against_a_cpus(changed, is_run):
         )
         return trained(model, x) if is_run else (model, x)
 
-    case = changed(build, "--device", "cpu", backward=not is_run)
+    case = changed(build, "--device", "cpu", backward=not is_run, compare=None if is_run else {"*": gm.Sketch()})
     assert case.result(False)["status"] == "pass"
     case.use(False).record()
     assert case.result(False, "--deep")["status"] == "pass"
