@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gm.pytest_plugin.fixture import GoldenFixture
     from gm.pytest_plugin.mixin import GoldenMixin
     from gm.run.kernels.declared import reference
+    from gm.run.scripts.script import Script
     from gm.schema import Tolerance
 
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "gm.pytest_plugin.fixture": ("GoldenFixture",),
     "gm.pytest_plugin.mixin": ("GoldenMixin",),
     "gm.run.kernels.declared": ("reference",),
+    "gm.run.scripts.script": ("Script",),
     "gm.schema": ("Tolerance",),
     "gm.cases.declare": ("case",),
     "gm.cases.forms": ("Form",),
@@ -55,6 +57,7 @@ __all__ = [
     "Metric",
     "Mismatch",
     "Report",
+    "Script",
     "Sketch",
     "Tolerance",
     "Unordered",

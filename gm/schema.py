@@ -218,6 +218,7 @@ class Steps(Value, frozen=True):
     held_from: int | None = None  # of a chaotic run: each later step starts from the state that this one had
     lost_at: int | None = None  # the step from which last bits decide the run all the same
     returns: bool = False  # its steps end at an optimizer's, and its outputs are what it returns. In both records
+    losses: int = 0  # how many numbers its first step has differentiated, if that is known
 
 
 class Refused(Value, frozen=True):

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from gm.cases import streams
@@ -18,12 +16,24 @@ from gm.errors import UsageError
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
 from gm.run.runner import Runner
+from gm.run.scripts.runner import ScriptRunner
+from gm.run.scripts.script import Script
+from gm.run.state.generators import seed_globals
 
 
 @contextlib.contextmanager
-def built(case: Case, device: torch.device) -> Iterator[Runner]:
-    """Cases may share a model, so it goes back to the CPU, and to the state it had, afterwards."""
-    model, inputs = made(case)
+def built(case: Case, device: torch.device, deadline: float | None = None) -> Iterator[Runner]:
+    """Cases may share a model, so it goes back to the CPU, and to the state it had, afterwards.
+
+    A script is stopped before the `deadline`, which is on the clock of `time.monotonic`.
+    """
+    if isinstance(program := _program_of(case), Script):
+        if case.forms:
+            raise UsageError(f"The case {case.name} returns a script, which takes no forms. Declare another case.")
+        with working_in(case.root):
+            yield ScriptRunner(program, case.options, device, deadline)
+        return
+    model, inputs = _as_pair(case, program)
     with working_in(case.root), placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):
         runner = Runner(model, inputs, case.options, device)
         try:
@@ -34,21 +44,26 @@ def built(case: Case, device: torch.device) -> Iterator[Runner]:
 
 def made(case: Case) -> tuple[Callable[..., Any], object]:
     """The model and the inputs, as the case returns them."""
+    return _as_pair(case, _program_of(case))
+
+
+def _program_of(case: Case) -> object:
     seed_everything()
     with working_in(case.root), float32_flags(STRICT):
-        pair = case.build()
+        return case.build()
+
+
+def _as_pair(case: Case, pair: object) -> tuple[Callable[..., Any], object]:
     if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not callable(pair[0]):
         raise UsageError(
             f"The case {case.name} returned {_described(pair)}. It must return `(model, inputs)`, where `inputs` is "
-            "one value, a tuple of positional arguments or a dict of keywords."
+            "one value, a tuple of positional arguments or a dict of keywords. Or it returns a `gm.Script` alone."
         )
     return pair[0], pair[1]
 
 
 def seed_everything() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+    seed_globals()
     streams.restart()
 
 

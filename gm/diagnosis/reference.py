@@ -8,10 +8,12 @@ from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_module, locate_in
 from gm.environment.detect import CPU
 from gm.judge.departure import Departure, departure
+from gm.judge.steps import is_split_otherwise
 from gm.judge.ties import tipped_in
 from gm.names import output_name
 from gm.result import Experiment
 from gm.run.blame import Unavailable
+from gm.run.trace.prints import prints_of
 from gm.schema import Site
 from gm.tensors.kinds import SIXTEEN_BITS
 
@@ -69,6 +71,9 @@ def _at(investigation: Investigation, found: Departure, site: Site) -> _Place:
     if site.role == "input":
         module = parts.label(site.module)
         return module, module, f"the input of {module} differs, by the code before that call"
+    outputs, stored = investigation.run.outputs, investigation.expected.reference
+    if site.role == "gradient" and stored and is_split_otherwise(prints_of(outputs), stored):
+        return name, _owner_of(investigation, name), f"the gradient of {name} differs, with the batch in other parts"
     traced = _traced(investigation) if site.step == 0 and site.role != "update" and not site.call else None
     if site.role == "output":
         module = traced or parts.label(site.module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Iterable
 from importlib import metadata
@@ -41,7 +42,8 @@ def _version(name: str) -> str | None:
 
 @functools.cache
 def _distributions(package: str, root: Path | None) -> tuple[str, ...]:
-    file = getattr(sys.modules.get(package), "__file__", None)
+    spec = None if package in sys.modules else importlib.util.find_spec(package)  # only a script has imported it
+    file = spec.origin if spec else getattr(sys.modules.get(package), "__file__", None)
     if package in _NEVER or package in sys.stdlib_module_names or not file:
         return ()
     if not is_installed(file) and root is not None and Path(file).resolve().is_relative_to(root):

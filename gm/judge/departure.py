@@ -10,7 +10,7 @@ import msgspec
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.judge.steps import first_over, stored_prints
+from gm.judge.steps import first_over, is_split_otherwise, stored_prints
 from gm.result import Difference
 from gm.run.nudge import LAST_BIT
 from gm.run.trace.prints import StepOutputs
@@ -47,7 +47,8 @@ def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: fl
     if not found:
         return None
     step = step_of(found[0].site)
-    if start and start.role == "gradient" and (loss := next((d for d in found if _is_loss(d, outputs, start)), None)):
+    is_of_gradients = start and start.role == "gradient" and not is_split_otherwise(outputs.prints, reference)
+    if start and is_of_gradients and (loss := next((d for d in found if _is_loss(d, outputs, start)), None)):
         return Departure([loss, *(each for each in found if each is not loss)], step, loss.site)
     return Departure(found, step, start or Site(step=step))
 

@@ -33,8 +33,15 @@ def first_over(
         for at in (over & binds)[step : step + 1].nonzero()[:, 1].tolist()
     ]
     in_modules = torch.tensor([each.kind in ("input", "output") for each in columns], dtype=torch.bool, device="cpu")
+    in_modules &= not is_split_otherwise(outputs.prints, reference)
     first = (over & (binds | in_modules))[: step + 1].nonzero()[:1].tolist()
     return found, columns[first[0][1]].at(first[0][0]) if first else None
+
+
+def is_split_otherwise(prints: Prints, reference: Golden) -> bool:
+    """Whether a batch is taken in another number of parts, so that no module's output can be set against its former."""
+    counts = {prints.first_losses, reference.record.steps.losses if reference.record.steps else 0}
+    return len(counts - {0}) > 1
 
 
 def step_ratios(new: Golden, old: Golden) -> list[float]:

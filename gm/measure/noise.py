@@ -17,7 +17,7 @@ from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
 from gm.judge.passes import Passes
 from gm.key import Precision
-from gm.measure.probes.nudge import nudged, nudged_copy
+from gm.measure.probes.nudge import NudgedLate, nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
 from gm.measure.reference import Reference
@@ -129,7 +129,8 @@ class Noise:
             return tensor if tensor.dtype in exact else nudged_copy(tensor, sample)
 
         self.runner.rewind()
-        weights = nudged((t for t in self.runner.parts.state().values() if t.dtype not in exact), sample)
+        own = [tensor for tensor in self.runner.parts.state().values() if tensor.dtype not in exact]
+        weights = nudged(own, sample) if own else NudgedLate(sample, exact)
         return self._again(self.flags, within=[weights, *within], change=change)
 
     def _in_float64(self) -> list[Trial]:

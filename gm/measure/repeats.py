@@ -125,7 +125,4 @@ def _refusal(runner: Runner, path: str, gap: float) -> Refusal:
 def _reason(runner: Runner) -> str:
     if iterators := runner.reach.iterators:
         return f"gm cannot rewind the iterator `{iterators[0]}`. Make it inside the callable, or use a list."
-    return (
-        "It depends on something that gm cannot rewind: a generator without a seed, the clock, a file, or state inside "
-        "a library. Seed or reset that inside the callable, or pass its value as an input."
-    )
+    return runner.unrewound

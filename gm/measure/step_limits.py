@@ -27,7 +27,9 @@ _ROUNDED_UP = 1 + 2**-7  # so that storing a limit in bfloat16 never lowers it
 def with_steps(golden: Golden, outputs: StepOutputs, moved: Sequence[Prints]) -> Golden:
     """With a run's gradients and updates, under the limits that `moved` call for."""
     limits = _limits(prints := outputs.prints, moved)
-    steps = Steps(len(limits), columns=prints.columns, tensors=tuple(prints.sizes), returns=outputs.returns)
+    steps = Steps(
+        len(limits), "", prints.columns, tuple(prints.sizes), returns=outputs.returns, losses=prints.first_losses
+    )
     tensors = {STEP_PRINTS: prints.values.float(), STEP_LIMITS: (limits * _ROUNDED_UP).bfloat16()}
     return Golden(msgspec.structs.replace(golden.record, steps=steps), golden.tensors | tensors)
 

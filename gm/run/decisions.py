@@ -237,4 +237,6 @@ def line_of(call: Call) -> Hashable:
     frame = call.frame
     while frame and (frame.f_code.co_filename.startswith(TORCH) or frame.f_code.co_name == "__torch_function__"):
         frame = frame.f_back
-    return None if frame is None or frame.f_code.co_filename.startswith(GM) else (frame.f_code, frame.f_lineno)
+    return (
+        None if frame is None or frame.f_code.co_filename.startswith(GM) else (frame.f_code.co_filename, frame.f_lineno)
+    )

@@ -26,7 +26,7 @@ from gm.run.scores import Scores
 from gm.run.settings import setting, without_fused_transformer
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
-from gm.run.stream import Interceptor, Proceed
+from gm.run.stream import Interceptor, Proceed, unobserved
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
@@ -176,10 +176,10 @@ class Float64:
 
         weights = functools.partial(with_twin, source=exact) if runner.changes_weights else widened
         kernels = _PlainKernels()
+        is_changed = state and (runner.changes_weights or way.in_float32)
         contexts: list[Context] = [
-            kernels.off(),
-            placed(runner.parts, None, weights if runner.changes_weights or way.in_float32 else None),
-            without_fused_transformer(),
+            *([kernels.off(), placed(runner.parts, None, weights)] if is_changed else []),
+            _LateWeights(exact),
             *([Hold(self.held)] if self.held else []),
         ]
         scores, unrounded = [Scores()] * self.has_scores, [Unrounded()] * may_give_images()
@@ -204,11 +204,28 @@ def _constant(runner: Runner, exact: Exact) -> Iterator[None]:
         yield
 
 
+class _LateWeights(Interceptor):
+    """Those that the pass has made are nudged once too."""
+
+    def __init__(self, exact: Exact) -> None:
+        self._exact = exact
+
+    def appear(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in (each for each in tensors if has_memory(each) and is_narrow(each)):
+            with unobserved():
+                self.values.assign(tensor, self._exact.moved(self.values.of(tensor).detach()))
+
+
 class _PlainKernels(Interceptor):
     """The recurrent layers and norms of oneDNN and cuDNN keep workspace in a layout of their dtype's own."""
 
     def __init__(self) -> None:
         self._were_on = {library: library.enabled for library in (torch.backends.mkldnn, torch.backends.cudnn)}
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        with self.off(), without_fused_transformer():
+            yield
 
     @contextlib.contextmanager
     def off(self, *, is_off: bool = True) -> Iterator[None]:

@@ -8,7 +8,7 @@ import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class ModelParts:
     packages: set[str] = field(default_factory=set)  # top-level, of the callables on the way
     kinds: set[type] = field(default_factory=set)  # the classes on the way, and those of its objects
     starts: dict[str, object] = field(default_factory=dict)  # the model, and the inputs that no pass gets a copy of
+    are_found_late: ClassVar[bool] = False  # as a script's are, which each pass makes anew
 
     @classmethod
     def of(cls, model: object, inputs: object = ()) -> ModelParts:
@@ -41,6 +42,10 @@ class ModelParts:
         if len(found.roots) == 1:
             found.roots = {"": next(iter(found.roots.values()))}
         return found
+
+    def meet(self, module: nn.Module) -> list[Tensor] | None:
+        """A pass calls a module that is none of these. If it has become one, the tensors that came with it."""
+        return None
 
     def modules(self) -> dict[str, nn.Module]:
         """Each module once, by its first name. `torch.compile`'s wrapper does not count."""

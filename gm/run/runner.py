@@ -66,6 +66,11 @@ class RealPass:
 class Runner:
     """The model is on `device` already. With `move_inputs`, each pass puts its copies of the inputs there too."""
 
+    unrewound = (  # why two passes may differ, and what to do
+        "It depends on something that gm cannot rewind: a generator without a seed, the clock, a file, or state inside "
+        "a library. Seed or reset that inside the callable, or pass its value as an input."
+    )
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -235,7 +240,10 @@ class Runner:
         draws = PortableDraws(device)
         try:
             # torch compiles nothing under a dispatch mode.
-            with eagerly(), plain_attention() if self._draws_in_attention else contextlib.nullcontext():
+            with (
+                eagerly(self._meet_compiled_code),
+                plain_attention() if self._draws_in_attention else contextlib.nullcontext(),
+            ):
                 yield draws
         finally:
             self.first_draw = self.first_draw or draws.first

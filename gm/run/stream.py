@@ -99,6 +99,12 @@ class Interceptor:
         """`value` is `(args, kwargs)` or the output, and the module or its caller goes on with what is returned."""
         return value
 
+    def returned(self, value: Any) -> None:
+        """An outermost module has, and all interceptors have seen that."""
+
+    def appear(self, tensors: Sequence[Tensor]) -> None:
+        """Those of a model that the pass itself has made, before its first call."""
+
     def result(self, value: Any) -> None:
         """What the model returned, before any backward pass."""
 
@@ -283,6 +289,12 @@ class Stream:
             return value
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if id(module) not in names and not self._is_aside and (new := self._parts.meet(module)) is not None:
+                names.clear()
+                names.update({id(each): name for name, each in self._parts.modules().items()})
+                with _unwatched():
+                    for listener in reversed(self._listeners("appear")):
+                        self._aside(listener, new)
             name = names.get(id(module))
             if name is None or self._is_aside:
                 return theirs(original, module, *args, **kwargs)
@@ -297,7 +309,11 @@ class Stream:
                 self._own_next_nodes(caller)
             if caller is None and self._on_call:
                 self._aside(self._on_call)
-            return cross(Crossing(name, module, True, caller), output)
+            output = cross(Crossing(name, module, True, caller), output)
+            for listener in self._listeners("returned") if caller is None and not _is_transforming() else ():
+                with _unwatched():
+                    self._aside(listener, output)
+            return output
 
         return call
 

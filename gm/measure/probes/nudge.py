@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from gm.run.stream import Interceptor
 from gm.tensors import portable_rng
 from gm.tensors.kinds import chunks_of, is_dense
 
@@ -35,6 +36,18 @@ def nudged(tensors: Iterable[Tensor], sample: int) -> Iterator[None]:
     finally:
         for number, chunk in enumerate(flipped):
             _flip(chunk, sample, number)
+
+
+class NudgedLate(Interceptor):
+    """The same for the weights that a pass makes itself."""
+
+    def __init__(self, sample: int, spared: Collection[torch.dtype]) -> None:
+        self._sample, self._spared = sample, spared
+
+    def appear(self, tensors: Sequence[Tensor]) -> None:
+        own = (tensor for tensor in tensors if tensor.dtype not in self._spared)
+        for number, chunk in enumerate(chunk for tensor in own for chunk in _chunks(tensor)):
+            _flip(chunk, self._sample, number)
 
 
 def nudged_copy(tensor: Tensor, sample: int) -> Tensor:

@@ -15,6 +15,12 @@ from gm.run.draws.positions import is_fresh
 from gm.run.state.saved import Impurity
 
 
+def seed_globals() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
 class GlobalRandom:
     """The generators that torch, NumPy and Python draw from unless they are given another."""
 

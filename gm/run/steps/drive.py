@@ -14,6 +14,7 @@ from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.blame import theirs
 from gm.run.options import Options
+from gm.run.settings import setting
 from gm.run.steps import updates
 from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.timings import timings_marked, without_timings
@@ -24,14 +25,18 @@ from gm.run.trace.prints import Prints, StepOutputs
 from gm.run.trace.steps import StepRecorder
 from gm.run.twins import Twins
 from gm.schema import MAX_DEPTH
-from gm.tensors.tree import Tree, flatten, items_of, with_items
+from gm.tensors.tree import Tree, flatten, items_of, mapped, with_items
 
 MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
-StepEnd = Literal["yield", "update"]  # what ends a step
+StepEnd = Literal["yield", "update", "call"]  # what ends a step. The last is an outermost module's, in a script
 
 
 class Yields(Exception):
     """The model turns out to be a run of steps. None of them has been taken."""
+
+
+class NoSteps(UsageError):
+    """A program that does not yield has ended before its first step."""
 
 
 class _Enough(BaseException):
@@ -59,7 +64,8 @@ class Driver:
         self._exact = any(isinstance(each, Twins) for each in within)
         self._relay = _Relay(self._progress)
         self._updated: list[Optimizer] = []  # in the last step
-        self.interceptors: list[Interceptor] = [self._relay] if self._exact or self._followers else []
+        is_heard = self._exact or self._followers or weights.appear_late
+        self.interceptors: list[Interceptor] = [self._relay] if is_heard else []
 
     def informs(self, follower: Follower) -> None:
         """Tell one more interceptor of the pass how far the run has come."""
@@ -71,12 +77,12 @@ class Driver:
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
         recorder = self._recorder = StepRecorder(self._progress, self._relay.values)
-        self._relay.recorder = recorder if self._exact else None
+        self._relay.recorder, self._relay.keeps_modules = recorder, self._exact
         for follower in self._followers:
             follower.progress = self._progress
         with Training(recorder, self._followers, self._device).followed(), torch.enable_grad():
             try:
-                value = self._by_yields(steps) if self._end == "yield" else self._by_updates(steps)
+                value = {"yield": self._by_yields, "update": self._by_updates, "call": self._by_calls}[self._end](steps)
             finally:
                 getattr(steps, "close", lambda: None)()
         if self._progress.step > MAX_STEPS:
@@ -92,7 +98,7 @@ class Driver:
             if self._count is None:
                 raise
             outputs = run_outputs(self._end, tree, prints, Rules(), inputs)  # a rule names a later step
-        if self._end == "yield":
+        if self._end != "update":
             return outputs
         losses = {step: prints.loss_of(step) for step in sorted({step for step, *_ in prints.losses})}
         own = StepOutputs(outputs.layout, {} if self._is_cut_short else outputs.by_path, prints, returns=True)
@@ -119,21 +125,38 @@ class Driver:
         return taken
 
     def _by_updates(self, steps: Iterator[Any]) -> Any:
+        with updates.after_each(self._after_update), timings_marked():
+            value = self._to_its_end(steps)
+        if not self._is_cut_short:
+            self._tell(value, self._progress.step - 1)  # the result belongs to the last step
+        return value
+
+    def _by_calls(self, steps: Iterator[Any]) -> list[Any]:
+        taken, values = [], self._relay.values
+
+        def after_call(output: Any) -> None:
+            with unobserved():
+                own = mapped(lambda x: values.of(x).detach().clone() if isinstance(x, Tensor) else None, output)
+            taken.append(own)
+            self._end_step(output)
+
+        self._relay.after_call = after_call
+        self._to_its_end(steps)
+        return taken
+
+    def _to_its_end(self, steps: Iterator[Any]) -> Any:
         try:
-            with updates.after_each(self._after_update), timings_marked():
-                theirs(next, steps)
+            theirs(next, steps)
         except _Enough:
             return None
         except StopIteration as end:
-            value = end.value
-        else:
-            raise Yields
-        if not self._progress.step:
-            raise UsageError("The model stepped an optimizer in one pass and not in the next. Make it do so each time.")
-        self._recorder.close_run()
-        self._progress.step -= 1  # the result belongs to the last step
-        self._tell(value)
-        return value
+            if not self._progress.step:
+                raise NoSteps(
+                    "The model stepped an optimizer in one pass and not in the next. Make it do so each time."
+                ) from None
+            self._recorder.close_run()
+            return end.value
+        raise Yields
 
     def _after_update(self, optimizer: Optimizer) -> None:
         """Several optimizers may share one backward pass, and so one step."""
@@ -143,12 +166,15 @@ class Driver:
             self._progress.phase = "forward"
             return
         self._updated = [optimizer]
-        self._keep(iter(()), self._recorder.loss())
+        self._end_step(self._recorder.loss())
+
+    def _end_step(self, value: Any) -> None:
+        self._keep(iter(()), value)
         if self._is_cut_short:
             raise _Enough
 
     def _keep(self, steps: Iterator[Any], value: Any) -> Any:
-        self._tell(value)
+        self._tell(value, self._progress.step)
         self._recorder.close_step(value)
         kept = _snapshot(value, MAX_DEPTH) if self._end == "yield" else None
         for follower in self._followers:
@@ -158,8 +184,8 @@ class Driver:
         self._on_step()
         return kept
 
-    def _tell(self, value: Any) -> None:
-        with unobserved():
+    def _tell(self, value: Any, step: int) -> None:
+        with unobserved(), setting(self._progress, "step", step):
             for follower in self._followers:
                 follower.forward_ends(value)
                 follower.step_ends(value)
@@ -173,22 +199,32 @@ def steps_of(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generat
 
 def run_outputs(end: StepEnd, tree: Tree, prints: Prints, rules: Rules, inputs: Mapping[str, Tensor]) -> StepOutputs:
     """What a function returns keeps its paths, and belongs to the last step."""
-    found: Outputs = split_tree(tree, rules, inputs=inputs, is_run=end == "yield")
-    found = found if end == "yield" else found.in_step(len(prints.values) - 1)
+    found: Outputs = split_tree(tree, rules, inputs=inputs, is_run=end != "update")
+    found = found.in_step(len(prints.values) - 1) if end == "update" else found
     return StepOutputs(found.layout, found.by_path, prints, returns=end == "update")
 
 
 class _Relay(Interceptor):
     """Tells the recorder of module calls. That is made only once the pass has placed the model's tensors."""
 
+    recorder: StepRecorder
+    keeps_modules = False
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self.recorder: StepRecorder | None = None
+        self.after_call: Callable[[Any], None] | None = None  # of an outermost module
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self._progress.phase == "update":
             self._progress.phase = "forward"
-        return self.recorder.module(crossing, value) if self.recorder else value
+        return self.recorder.module(crossing, value) if self.keeps_modules else value
+
+    def returned(self, value: Any) -> None:
+        if self.after_call and self._progress.phase != "backward":
+            self.after_call(value)
+
+    def appear(self, tensors: Sequence[Tensor]) -> None:
+        self.recorder.take_in(tensors)
 
 
 def _snapshot(value: Any, depth: int) -> Any:

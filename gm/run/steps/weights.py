@@ -18,10 +18,11 @@ class Weights:
     def __init__(self, parts: ModelParts) -> None:
         self._parts = parts
         self._adopted: dict[int, Tensor] = {}
+        self.appear_late = parts.are_found_late
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         known = set(map(id, self._parts.state().values()))
-        self._adopted |= {id(each): each for each in parameters if id(each) not in known}
+        self._adopted = {id(each): each for each in (*self._adopted.values(), *parameters) if id(each) not in known}
 
     def all(self) -> dict[str, Tensor]:
         return self._parts.state() | {f"parameter {at}": tensor for at, tensor in enumerate(self._adopted.values())}

@@ -24,7 +24,7 @@ _WAITING = 1_024  # sums that are fetched together
 
 class Digest(Interceptor):
     def __init__(self) -> None:
-        self._hash = hashlib.sha256()
+        self._text = bytearray()  # the hash of all before the last fetch, and what has come since
         self._numbers, self._count = ByStorage[int](), 0  # of each piece of memory, in the order of its first use
         self._read: set[tuple[Any, ...]] = set()  # the views of memory from before the pass that have been summed
         self._layouts: dict[tuple[Any, ...], int] = {}
@@ -34,7 +34,7 @@ class Digest(Interceptor):
     def hexdigest(self) -> str | None:
         """After the pass. None if that had a part which this does not cover."""
         self._fetch()
-        return self._hash.hexdigest()[:32] if self._is_whole else None
+        return self._text.hex()[:32] if self._is_whole else None
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         operator, given = call.operator, call.tensors()
@@ -42,7 +42,7 @@ class Digest(Interceptor):
         if not self._is_whole:
             return proceed(call)
         named = [self._named(each) for each in (*call.args, *call.kwargs.values())]
-        self._hash.update(f"{operator.code} {call.module} {[*call.kwargs]} {named}".encode())
+        self._text.extend(f"{operator.code} {call.module} {[*call.kwargs]} {named}".encode())
         result = proceed(call)
         made = [result] if isinstance(result, Tensor) else list(tensors_in(result))
         self._is_whole &= all(map(has_memory, made))
@@ -64,11 +64,11 @@ class Digest(Interceptor):
         return tensor
 
     def numbers(self, tensor: Tensor, given: Any) -> None:
-        self._hash.update(repr(mapped(self._named, given)).encode())
+        self._text.extend(repr(mapped(self._named, given)).encode())
 
     def result(self, value: Any) -> None:
         """No operator shows which of its tensors a pass hands on."""
-        self._hash.update(repr([self._named(each) for each in tensors_in(value) if has_memory(each)]).encode())
+        self._text.extend(repr([self._named(each) for each in tensors_in(value) if has_memory(each)]).encode())
 
     def _named(self, value: Any) -> Any:
         """A layout is spelled out once, since that takes longer than most operators do."""
@@ -79,7 +79,7 @@ class Digest(Interceptor):
         layout = value.storage_offset(), value.is_conj(), value.is_neg(), described(value)
         if (known := self._layouts.get(layout)) is None:
             known = self._layouts[layout] = len(self._layouts)
-            self._hash.update(repr(layout).encode())
+            self._text.extend(repr(layout).encode())
         name = self._number_of(value, is_made=False), known
         if name[0] < 0 and name not in self._read:
             self._read.add(name)
@@ -103,8 +103,8 @@ class Digest(Interceptor):
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for each in self._sums:
             groups.setdefault((each.device, each.dtype), []).append(each)
-        self._hash.update(repr([torch.stack(group).tolist() for group in groups.values()]).encode())
-        self._sums = []
+        self._text.extend(repr([torch.stack(group).tolist() for group in groups.values()]).encode())
+        self._text, self._sums = bytearray(hashlib.sha256(self._text).digest()), []
 
 
 _SPELLED = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)

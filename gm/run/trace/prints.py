@@ -29,6 +29,10 @@ class Prints:
     def of_kind(self, *kinds: ColumnKind) -> Tensor:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
 
+    @property
+    def first_losses(self) -> int:
+        return sum(step == 0 for step, *_ in self.losses)
+
     def loss_of(self, step: int) -> Tensor:
         return self.values.new_tensor(sum(loss for own, _, loss in self.losses if own == step))
 

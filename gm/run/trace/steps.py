@@ -57,6 +57,15 @@ class StepRecorder(Recorder[Tensor]):
         self.weights.adopt(parameters)
         self._weights |= {n: self._project(t) for n, t in self.weights.compared().items() if n not in self._weights}
 
+    def take_in(self, tensors: Iterable[Tensor]) -> None:
+        """Follow those of a model that has appeared. Under a name that another had, they start afresh."""
+        self.weights.adopt(())
+        new, before = set(map(id, tensors)), self._weights
+        self._weights = {
+            name: before[name] if name in before and id(tensor) not in new else self._project(tensor)
+            for name, tensor in self.weights.compared().items()
+        }
+
     def rebase(self) -> None:
         """gm has changed the weights, which is no update."""
         self._weights = {name: self._project(tensor) for name, tensor in self.weights.compared().items()}

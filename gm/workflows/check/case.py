@@ -75,7 +75,7 @@ def _check(
         case = dataclasses.replace(case, options=with_sketching(case.options, store.project, case.name, anew=True))
     if not request.policy.records and request.policy.leaves_candidates:
         _tell_of_missing(subject, variants)
-    with built(case, device) as runner:
+    with built(case, device, deadline) as runner:
         check = ModelCheck(subject, runner, request.policy, case.precisions, case.runs_on("cpu"))
         checked = check_model(check, variants)
         if forms := request.form_variants(case.forms, [variant.precision for variant in variants]):

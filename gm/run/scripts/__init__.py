@@ -1,0 +1,1 @@
+"""Programs that know nothing of gm. Each pass is a new process, in which the usual interceptors follow the program."""

@@ -1,0 +1,87 @@
+"""What gm and a script's process tell each other. Interceptors travel both ways, with what they have found."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pickle
+import types
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gm.compare.outputs import Outputs
+from gm.environment.flags import Flags
+from gm.run.operators import Call, Operator, operator_of
+from gm.run.options import Options
+from gm.run.scripts.found import Outline
+from gm.run.scripts.script import Script
+from gm.run.steps.drive import StepEnd
+from gm.run.steps.progress import Progress
+from gm.run.stream import Interceptor
+from gm.tensors.storages import ByStorage
+
+JOB, REPLY, LOG = "job", "reply", "log"  # the files of a pass
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Script
+    options: Options
+    flags: Flags
+    device: torch.device
+    step_end: StepEnd
+    within: Sequence[Interceptor]
+    draws_in_attention: bool
+
+
+@dataclass(frozen=True)
+class Reply:
+    outputs: Outputs
+    within: Sequence[Interceptor]
+    outline: Outline
+    devices: set[str]  # the kinds that hold its models
+    first_draw: str | None
+    unportable: str | None
+    draws_in_attention: bool
+    has_compiled_code: bool
+
+
+def send(path: Path, value: object) -> None:
+    """The file has its name only once it is whole."""
+    with (part := path.with_suffix(".part")).open("wb") as file:
+        _Pickler(file).dump(value)
+    part.rename(path)
+
+
+def receive(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """What only means something while a pass lasts stays behind."""
+        if isinstance(value, (ByStorage, Progress)):
+            return type(value), ()
+        if isinstance(value, weakref.ref):
+            return type(None), ()
+        if isinstance(value, types.ModuleType):
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, Call):
+            return Call, (value.operator, value.args, value.kwargs, value.module)
+        if isinstance(value, Operator):
+            return _operator, ({**vars(value), "function": None, "for_numbers": None},)
+        return NotImplemented
+
+
+def _operator(fields: dict[str, Any]) -> Operator:
+    """One that only the script registers can be named here, and not run."""
+    try:
+        return operator_of(functools.reduce(getattr, fields["code"].split(".")[1:], torch))
+    except AttributeError:
+        return Operator(**fields)
