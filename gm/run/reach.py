@@ -191,13 +191,23 @@ def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers, *([] if is_lazy else [vars(module)])]
 
 
+def _is_a(value: object, package: str, name: str) -> bool:
+    return any(kind.__name__ == name and _package(kind) == package for kind in type(value).__mro__)
+
+
 def _kept_on_host(value: object) -> Iterator[object]:
-    """An optimizer reads its count of steps in Python, and a scheduler of diffusers hands its tables to NumPy."""
+    """An optimizer reads its count of steps in Python, and a scheduler of diffusers hands its tables to NumPy.
+
+    A loader can neither pin what is on a GPU, nor read it in a worker.
+    """
+    is_loader = isinstance(value, torch.utils.data.DataLoader) and (value.pin_memory or value.num_workers)
+    if is_loader or _is_a(value, "transformers", "Trainer"):
+        yield from Reach.of({name: each for name, each in vars(value).items() if name.endswith("dataset")}).tensors
     if isinstance(value, torch.optim.Optimizer):
         for group in getattr(value, "param_groups", ()):
             if not group.get("capturable") and not group.get("fused"):
                 yield from (value.state.get(parameter, {}).get("step") for parameter in group["params"])
-    elif any(kind.__name__ == "SchedulerMixin" and _package(kind) == "diffusers" for kind in type(value).__mro__):
+    elif _is_a(value, "diffusers", "SchedulerMixin"):
         yield from vars(value).values()
 
 

@@ -20,6 +20,7 @@ from gm.errors import Refusal
 from gm.measure.golden import inputs_of
 from gm.run.float64 import Float64
 from gm.run.options import Options
+from gm.run.reach import Reach
 from gm.run.runner import Runner
 
 CALLS = 0
@@ -208,3 +209,10 @@ def test_a_sum_in_another_order_each_time_is_noise():
     x = gm.randn(20, 64)
     recorded = Recorded(cancelling, torch.cat([100 * x, -100 * x, x]))
     assert recorded.passes(recorded.value)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_data_of_a_loader_with_workers_stays_on_the_cpu(workers):
+    rows = [{"x": torch.ones(2)}]
+    reach = Reach.of({"": torch.utils.data.DataLoader(rows, num_workers=workers)})
+    assert (id(rows[0]["x"]) in reach.on_host) == bool(workers)
