@@ -26,6 +26,7 @@ from gm.forms.naming import parameters_of
 from gm.forms.source import Conditions, Model, Source, prepared
 from gm.forms.steps.weights import FirstGradients, FormWeights, take
 from gm.remedies import formula_stood_in
+from gm.run.backward import weighting
 from gm.run.blame import theirs
 from gm.run.compiler import fresh_compiler
 from gm.run.gathering import gathered
@@ -34,7 +35,6 @@ from gm.run.kernels.declared import routed
 from gm.run.kernels.routing import Kernels
 from gm.run.model_parts import ModelParts
 from gm.run.other_values import with_other_values
-from gm.run.runner import weighting
 from gm.run.steps.drive import StepEnd, steps_of
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps

@@ -20,6 +20,7 @@ from gm.compare.parameters import Weight
 from gm.environment.flags import STRICT, Flags, autocast, float32_flags
 from gm.errors import UsageError
 from gm.progress import Clock
+from gm.run.backward import gradients_of, weighting
 from gm.run.blame import Unavailable, brief, is_theirs, theirs
 from gm.run.compiler import eagerly, graphs_compiled
 from gm.run.draws.interceptor import PortableDraws
@@ -40,10 +41,8 @@ from gm.run.steps.weights import Weights
 from gm.run.stream import Interceptor, Stream, Values
 from gm.run.written import Writes, with_written
 from gm.schema import Draws
-from gm.tensors import portable_rng
 from gm.tensors.kinds import copy_on, is_inexact, laid_out_like
 from gm.tensors.spill import page_out
-from gm.tensors.tree import flatten
 
 NEEDS_GRAD = "does not require grad"  # in the error of a model that calls autograd while gradients are off
 
@@ -311,7 +310,7 @@ class Runner:
                         raise Yields
                 stream.finish(value)
                 if self.options.backward:
-                    gradients = _gradients(value, self.parts.state() | made, self.upstream)
+                    gradients = gradients_of(value, self.parts.state() | made, self.upstream)
                     stream.finish_backward(gradients)
                 value, gradients, *changed = map(
                     stream.values.final, (value, gradients, written.changed(), kept.changed())
@@ -331,37 +330,6 @@ class Runner:
     def _step(self) -> None:
         self.clock.step()
         advance(self.clock)
-
-
-def _gradients(
-    value: object, tensors: dict[str, Tensor], upstream: Callable[[str, Tensor], Tensor]
-) -> dict[str, Tensor]:
-    """Gradients of a fixed random weighting of the outputs. Those of their plain sum vanish behind a softmax."""
-    outputs = {path: t for path, t in flatten(value).leaves.items() if isinstance(t, Tensor) and t.requires_grad}
-    wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    if torch.is_inference_mode_enabled():
-        raise UsageError("`backward=True` needs gradients, and this runs in `torch.inference_mode()`. Move it out.")
-    if not outputs or not wanted:
-        raise UsageError("`backward=True` needs an output that depends on a parameter or a floating-point input.")
-    before = {name: tensor.grad for name, tensor in wanted.items() if tensor.is_leaf}
-    try:
-        for tensor in wanted.values():
-            tensor.retain_grad()
-            tensor.grad = None
-        # As training does. A reentrant checkpoint refuses `torch.autograd.grad`.
-        theirs(torch.autograd.backward, [*outputs.values()], [upstream(*each) for each in outputs.items()])
-        return {name: tensor.grad for name, tensor in wanted.items() if tensor.grad is not None}
-    finally:
-        for name, gradient in before.items():
-            wanted[name].grad = gradient
-
-
-def weighting(path: str, output: Tensor) -> Tensor:
-    """Multiples of 1/64 in [-1, 1), which every dtype holds exactly. A scalar is a loss, and gets 1."""
-    if output.numel() == 1:
-        return torch.ones_like(output)
-    steps = (portable_rng.words(f"gradient of {path}", output.numel()) >> 25).astype("int16") - 64
-    return torch.from_numpy(steps).to(output.device, output.dtype).view(output.shape) / 64
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gm.run.backward import weighting
 from gm.run.inputs import Inputs
 from gm.run.other_values import with_other_values
-from gm.run.runner import weighting
 from gm.tensors.kinds import has_memory, is_inexact, is_opaque
 
 _GAP = 16  # elements between two rows: kernels may rely on rows that start at a multiple of 16 bytes

@@ -100,9 +100,8 @@ class Driver:
             outputs = run_outputs(self._end, tree, prints, Rules(), inputs)  # a rule names a later step
         if self._end != "update":
             return outputs
-        losses = {step: prints.loss_of(step) for step in sorted({step for step, *_ in prints.losses})}
         own = StepOutputs(outputs.layout, {} if self._is_cut_short else outputs.by_path, prints, returns=True)
-        return own.with_beside("loss", {step: each for step, each in losses.items() if step < len(prints.values)})
+        return own.with_beside("loss", {step: prints.loss_of(step) for step in range(len(prints.values))})
 
     def prints(self) -> Prints:
         return self._recorder.prints()
