@@ -27,6 +27,7 @@ class _Here(Runner):
         self._found, self._job, self._lifeline = FoundParts(), job, lifeline
         super().__init__(_Program(job.script), (), job.options, job.device, parts=self._found)
         self._prepare_for_steps(job.step_end)
+        self._devices: set[str] = set()
         self.draws, self._draws_in_attention = "portable", job.draws_in_attention
 
     def reply(self) -> Reply:
@@ -34,12 +35,13 @@ class _Here(Runner):
         seed_globals()
         with self._found.watched():
             outputs = self._pass(self._job.flags, within=within)[1]
-        devices = {each.device.type for each in self._found.state().values()}
         draws = self.first_draw, self.unportable, self._draws_in_attention
-        return Reply(outputs, within, self._found.outline(), devices, *draws, self.has_compiled_code)
+        return Reply(outputs, within, self._found.outline(), self._devices, *draws, self.has_compiled_code)
 
     def _step(self) -> None:
+        """Lightning moves its model back to the CPU in the end."""
         self._found.has_stepped = True
+        self._devices |= {each.device.type for each in self._found.state().values()}
         os.write(self._lifeline, b".")
 
 

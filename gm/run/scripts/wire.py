@@ -44,7 +44,7 @@ class Reply:
     outputs: Outputs
     within: Sequence[Interceptor]
     outline: Outline
-    devices: set[str]  # the kinds that hold its models
+    devices: set[str]  # the kinds that have held its models at any step
     first_draw: str | None
     unportable: str | None
     draws_in_attention: bool
