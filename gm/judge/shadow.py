@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gm.judge.errors import FEW, is_judged
@@ -140,6 +141,13 @@ class Shadow(Follower):
         for tensor in judged_in(value):
             self._measure_state(tensor, is_result=True)
         self._fetch(updates)
+
+    def run_ends(self) -> None:
+        """The weights may have been rounded since."""
+        known = len(self.gaps)
+        self.step_ends(None)
+        last = (replace(gap.site, step=self.progress.step - 1) for gap in self.gaps[known:])
+        self.gaps[known:] = [Gap(site, gap.share, gap.unit) for site, gap in zip(last, self.gaps[known:], strict=True)]
 
     def _forget(self, aside: Callable[[], Any], value: Any, *_: Any) -> None:
         with aside():

@@ -1,5 +1,6 @@
 """Functions that train and do not yield. Each of their steps ends at an optimizer's."""
 
+import copy
 import time
 
 import pytest
@@ -49,6 +50,36 @@ def test_each_update_ends_a_step(changed):
     assert (*place(result), result["where"]) == ("fail", "model", 3, "forward", "score")
     with case.project.entered():
         assert gm.lookup("case").expected["speed"] is None
+
+
+def building(change=None):
+    model = gm.seeded(nn.Linear(8, 16))
+
+    def fit(x):
+        norm, average = nn.BatchNorm1d(16, momentum=0.11 if change == "momentum" else 0.1), copy.deepcopy(model)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in x:
+            optimizer.zero_grad()
+            losses = (model(batch) + norm(model(batch)).detach()).square().mean(1)
+            if change == "logged":
+                torch.autograd.grad(losses.mean(), model.weight, retain_graph=True)
+            losses.backward(torch.full((8,), 1 / 8)) if change == "weighted" else losses.mean().backward()
+            optimizer.step()
+            average.weight.data.lerp_(model.weight.data, 0.11 if change == "average" else 0.1)
+        if change == "rounded":
+            model.weight.data.copy_(model.weight.data.bfloat16())
+        return model
+
+    return fit, gm.randn(3, 8, 8)
+
+
+def test_what_a_function_builds_and_what_follows_its_last_step(changed):
+    case = changed(building)
+    for refactor in ("logged", "weighted"):
+        assert case.quickly(refactor, deep=True)["status"] == "pass"
+    assert case.quickly("momentum")["where"] == "BatchNorm1d.running_mean"
+    assert case.quickly("average")["where"] == "Linear.weight"
+    assert place(case.quickly("rounded")) == ("fail", "precision", 2, "update")
 
 
 def test_a_golden_from_before_there_were_such_steps_passes_until_it_gets_them(changed, monkeypatch):

@@ -13,9 +13,8 @@ from gm.forms.source import Model
 from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
-from gm.run.steps.drive import Driver, StepEnd
+from gm.run.steps.drive import Driver, StepEnd, checked_part_of
 from gm.run.steps.progress import Follower
-from gm.run.steps.timings import without_timings
 from gm.run.steps.weights import Weights
 from gm.run.trace.prints import Prints
 from gm.tensors.kinds import dense
@@ -63,4 +62,4 @@ def take(
 ) -> tuple[Any, Prints]:
     """What the run gives. As for the eager run, backward passes and optimizers are outside of autocast."""
     driver = Driver(end, weights, Options(), device, followers)
-    return without_timings(driver.take(call)), driver.prints()
+    return checked_part_of(driver.take(call)), driver.prints()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gm.compare.outputs import Outputs, split_tree
@@ -17,7 +17,7 @@ from gm.run.options import Options
 from gm.run.settings import setting
 from gm.run.steps import updates
 from gm.run.steps.progress import FirstSteps, Follower, Progress
-from gm.run.steps.timings import timings_marked, without_timings
+from gm.run.steps.timings import is_timing, timings_marked
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
 from gm.run.stream import Crossing, Interceptor, unobserved
@@ -91,7 +91,7 @@ class Driver:
         return value
 
     def outputs(self, value: Any, inputs: Mapping[str, Tensor]) -> StepOutputs:
-        tree, prints = flatten(without_timings(value)), self.prints()
+        tree, prints = flatten(checked_part_of(value)), self.prints()
         try:
             outputs = run_outputs(self._end, tree, prints, self._rules, inputs)
         except UsageError:
@@ -118,7 +118,7 @@ class Driver:
         except StopIteration as end:
             if end.value is not None:
                 raise UsageError("gm checks what a run yields, and not what it returns. Yield that too.") from None
-            self._recorder.close_run()
+            self._close_run()
         if not taken:
             raise UsageError("The run ended before its first `yield`, so it checks nothing. Yield once in each step.")
         return taken
@@ -153,7 +153,7 @@ class Driver:
                 raise NoSteps(
                     "The model stepped an optimizer in one pass and not in the next. Make it do so each time."
                 ) from None
-            self._recorder.close_run()
+            self._close_run()
             return end.value
         raise Yields
 
@@ -183,6 +183,12 @@ class Driver:
         self._on_step()
         return kept
 
+    def _close_run(self) -> None:
+        self._recorder.close_run()
+        with unobserved():
+            for follower in self._followers:
+                follower.run_ends()
+
     def _tell(self, value: Any, step: int) -> None:
         with unobserved(), setting(self._progress, "step", step):
             for follower in self._followers:
@@ -194,6 +200,11 @@ def steps_of(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Generat
     """Any model as a generator. That of a function which does not yield only returns."""
     value = theirs(model, *args, **kwargs)
     return (yield from value) if isinstance(value, Iterator) else value
+
+
+def checked_part_of(value: Any) -> Any:
+    """Of what a run gives. A module's weights have been followed already."""
+    return mapped(lambda leaf: None if is_timing(leaf) or isinstance(leaf, (nn.Module, Optimizer)) else leaf, value)
 
 
 def run_outputs(end: StepEnd, tree: Tree, prints: Prints, rules: Rules, inputs: Mapping[str, Tensor]) -> StepOutputs:

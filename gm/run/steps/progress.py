@@ -39,6 +39,9 @@ class Follower(Interceptor):
     def step_ends(self, value: Any) -> None:
         """`value` is what the step has yielded."""
 
+    def run_ends(self) -> None:
+        """After all that follows the last step, which has counted as the start of one more."""
+
     def between_steps(self, steps: Iterator[Any], value: Any) -> bool:
         """All of a step has been kept. Returns whether this has changed the weights."""
         return False

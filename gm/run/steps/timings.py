@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gm.run.settings import setting
-from gm.tensors.tree import mapped
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 
@@ -38,5 +37,5 @@ def timings_marked() -> Iterator[None]:
         yield
 
 
-def without_timings(value: Any) -> Any:
-    return mapped(lambda leaf: None if isinstance(leaf, _Timing) else leaf, value)
+def is_timing(value: object) -> bool:
+    return isinstance(value, _Timing)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from gm.environment.flags import autocast, autocast_dtype
 from gm.run.blame import theirs
 from gm.run.settings import setting
+from gm.run.steps.made import MadeModules
 from gm.run.steps.progress import Follower
 from gm.run.steps.updates import SCALER
 from gm.run.stream import unobserved
@@ -28,11 +29,13 @@ class Training:
     def __init__(self, recorder: StepRecorder, followers: Sequence[Follower], device: torch.device) -> None:
         self._recorder, self._followers, self._device = recorder, followers, device
         self._progress, self._weights = recorder.progress, recorder.weights
+        self._made = MadeModules()
         self._updates: list[contextlib.ExitStack] = []  # one for each optimizer that is in its `step`
 
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._made.watched())
             stack.enter_context(setting(torch.autograd, "backward", self._backward(torch.autograd.backward)))
             stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
             stack.enter_context(setting(Optimizer, "add_param_group", self._adding(Optimizer.add_param_group)))
@@ -51,7 +54,7 @@ class Training:
     def _backward(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            with self._differentiating(tensors) as is_outermost:
+            with self._differentiating(tensors, args[0] if args else kwargs.get("grad_tensors")) as is_outermost:
                 theirs(original, tensors, *args, **kwargs)
             if is_outermost:
                 self._take_gradients(lambda tensor: tensor.grad if tensor.is_leaf else None)
@@ -62,7 +65,9 @@ class Training:
         @functools.wraps(original)
         def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
-            with self._differentiating(outputs) as is_outermost:
+            with self._differentiating(
+                outputs, args[0] if args else kwargs.get("grad_outputs"), is_aside=True
+            ) as is_outermost:
                 found = theirs(original, outputs, inputs, *args, **kwargs)
             if is_outermost and isinstance(found, tuple):
                 by_tensor = dict(zip(map(id, tensors_in(inputs)), found, strict=False))
@@ -85,13 +90,16 @@ class Training:
         self._progress.scale = 1.0
 
     @contextlib.contextmanager
-    def _differentiating(self, roots: Any) -> Iterator[bool]:
+    def _differentiating(self, roots: Any, upstream: Any, *, is_aside: bool = False) -> Iterator[bool]:
         """A checkpoint starts a backward pass inside another, and a compiler one on tensors that have no values."""
         if self._progress.phase == "backward" or any(map(is_transformed, tensors_in(roots))):
             yield False
             return
         self._recorder.close_round()
-        self._recorder.take_loss(roots)
+        if made := self._made.new_roots():
+            self._weights.adopt_modules(made)
+            self._recorder.adopt(())
+        self._recorder.take_loss(roots, upstream, is_aside=is_aside)
         with unobserved():
             for follower in self._followers:
                 follower.forward_ends(None if self._progress.is_scaled else roots)  # a device may lack a scaler

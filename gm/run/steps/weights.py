@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gm.run.model_parts import ModelParts
-from gm.tensors.kinds import holds_values
+from gm.tensors.kinds import holds_values, is_inexact
+
+_OF_A_CLASS = 4  # modules that are followed: a run may copy its model in each step
 
 
 class Weights:
-    """Those of the model, and the parameters of optimizers that it does not hold, such as master copies."""
+    """Those of the model, those of modules that the run makes, and the parameters of optimizers that none holds."""
 
     read_at_update = False  # whether gradients count as an optimizer gets them, and not as `backward` leaves them
 
     def __init__(self, parts: ModelParts) -> None:
         self._parts = parts
         self._adopted: dict[int, Tensor] = {}
+        self._made: dict[str, Tensor] = {}
+        self._kinds = Counter[str]()
         self.appear_late = parts.are_found_late
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         known = set(map(id, self._parts.state().values()))
         self._adopted = {id(each): each for each in (*self._adopted.values(), *parameters) if id(each) not in known}
 
+    def adopt_modules(self, roots: Iterable[nn.Module]) -> None:
+        """Those that the run has made, such as an average of the weights. Each goes by its class."""
+        known = set(map(id, self.all().values()))
+        for root in roots:
+            kind = type(root).__name__
+            own = ModelParts({kind + "'" * self._kinds[kind]: root}).state().items()
+            new = {name: tensor for name, tensor in own if id(tensor) not in known and is_inexact(tensor)}
+            if new and self._kinds[kind] < _OF_A_CLASS:
+                self._kinds[kind] += 1
+                self._made |= new
+                known.update(map(id, new.values()))
+
     def all(self) -> dict[str, Tensor]:
-        return self._parts.state() | {f"parameter {at}": tensor for at, tensor in enumerate(self._adopted.values())}
+        own = self._parts.state() | {f"parameter {at}": tensor for at, tensor in enumerate(self._adopted.values())}
+        known = set(map(id, own.values())) if self._made else ()
+        return own | {name: each for name, each in self._made.items() if name not in own and id(each) not in known}
 
     def compared(self) -> dict[str, Tensor]:
         """Those whose gradients and updates are compared."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ class StepRecorder(Recorder[Tensor]):
         self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
-        self._losses: list[tuple[int, int, Tensor]] = []
+        self._losses: dict[int, list[tuple[bool, int, Tensor]]] = {}  # by step: whether it is aside, and its round
         self._round, self._last_round, self._may_update = 0, 0, False
         self._take_updates()
 
@@ -48,9 +49,9 @@ class StepRecorder(Recorder[Tensor]):
 
     def loss(self) -> Tensor | None:
         """The sum of the numbers that the step at hand has differentiated."""
-        own = [loss for step, _, loss in self._losses if step == self.progress.step]
+        own = [loss for _, loss in self._losses_of(self.progress.step)]
         with unobserved():
-            return torch.stack([each.reshape(()).to(own[0].device) for each in own]).sum() if own else None
+            return torch.stack([each.to(own[0].device) for each in own]).sum() if own else None
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
@@ -90,12 +91,22 @@ class StepRecorder(Recorder[Tensor]):
                 total = row if total is None else total.roll(1) + row.to(total.device)
         return total
 
-    def take_loss(self, roots: Any) -> None:
+    def take_loss(self, roots: Any, upstream: Any, *, is_aside: bool) -> None:
+        """One that is aside, as that of `autograd.grad` or of a part of the model, counts if the step has no other."""
+        weights = upstream if isinstance(upstream, (tuple, list)) else [upstream]
         with unobserved():
-            for root in (each for each in tensors_in(roots) if each.numel() == 1 and has_memory(each)):
-                self._losses.append(
-                    (self.progress.step, self._round, widened(self.values.of(root).detach()).real / self.progress.scale)
-                )
+            for root, weight in itertools.zip_longest(tensors_in(roots), weights):
+                if root is not None and has_memory(root):
+                    loss = widened(self.values.of(root).detach()).real / self.progress.scale
+                    if isinstance(weight, Tensor) and has_memory(weight) and weight.shape == root.shape:
+                        loss = loss * widened(self.values.of(weight).detach()).real.to(loss.device)
+                    entry = is_aside or root.numel() > 1, self._round, loss.sum()
+                    self._losses.setdefault(self.progress.step, []).append(entry)
+
+    def _losses_of(self, step: int) -> list[tuple[int, Tensor]]:
+        own = self._losses.get(step, [])
+        are_all_aside = all(is_aside for is_aside, *_ in own)
+        return [(round, loss) for is_aside, round, loss in own if is_aside == are_all_aside]
 
     def close_round(self) -> None:
         """Start a new round if the weights have changed since the last backward pass."""
@@ -150,7 +161,7 @@ class StepRecorder(Recorder[Tensor]):
         is_used = values.ne(0).any(2).any(0).tolist()
         used = (column for column, place in self._places.items() if is_used[place])
         columns = sorted(used, key=lambda column: column.order)
-        losses = [(step, round, float(loss)) for step, round, loss in self._losses]
+        losses = [(step, round, float(loss)) for step in self._losses for round, loss in self._losses_of(step)]
         sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
         return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses)
 
