@@ -176,7 +176,7 @@ class Float64:
 
         weights = functools.partial(with_twin, source=exact) if runner.changes_weights else widened
         kernels = _PlainKernels()
-        is_changed = state and (runner.changes_weights or way.in_float32)
+        is_changed = (runner.changes_weights or way.in_float32) and runner.parts.all_tensors(runner.reach)
         contexts: list[Context] = [
             *([kernels.off(), placed(runner.parts, None, weights)] if is_changed else []),
             _LateWeights(exact),

@@ -100,7 +100,7 @@ class Interceptor:
         return value
 
     def returned(self, value: Any) -> None:
-        """An outermost module has, and all interceptors have seen that."""
+        """The output of an outermost module, once all interceptors have seen it."""
 
     def appear(self, tensors: Sequence[Tensor]) -> None:
         """Those of a model that the pass itself has made, before its first call."""
