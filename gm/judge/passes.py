@@ -75,9 +75,8 @@ class Passes:
         """Of the kernels that have a formula."""
         if flags not in self._kernels:
             is_due = self.runner.may_call_kernels and self.device == self.runner.device
-            self._kernels[flags] = (
-                check_kernels(functools.partial(self._real, flags)).findings if is_due else Findings()
-            )
+            found = check_kernels(functools.partial(self._real, flags)).findings if is_due else Findings()
+            self._kernels[flags] = found if self.runner.kernels.have_run else Findings()  # another case's are declared
         return self._kernels[flags]
 
     def regions(self, flags: Flags) -> Findings:

@@ -195,7 +195,8 @@ def test_the_trainer_of_transformers(changed, tmp_path):
 @pytest.mark.slow
 @pytest.mark.extras
 @pytest.mark.filterwarnings("ignore")
-def test_the_trainer_of_lightning(changed):
+def test_the_trainer_of_lightning(changed, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # as its import does for good, after which nothing forks
     import lightning
 
     class Regression(lightning.LightningModule):

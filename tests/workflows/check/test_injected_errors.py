@@ -100,6 +100,7 @@ def test_a_model_that_stops_running_under_a_check_is_inconclusive(project, monke
 
 
 def test_draws_that_cannot_be_made_portable_are_not_recorded_unasked(project, monkeypatch):
+    monkeypatch.setattr(gm.run.runner.Runner, "may_call_kernels", True)  # as after a case that has declared one
     monkeypatch.setenv("SHY", "1")
     project.cases(UNWATCHABLE.format(noise=1, allow=()))
     result = project.gm("regenerate", "--json").expect(1).result
