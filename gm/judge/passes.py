@@ -76,7 +76,8 @@ class Passes:
         if flags not in self._kernels:
             is_due = self.runner.may_call_kernels and self.device == self.runner.device
             found = check_kernels(functools.partial(self._real, flags)).findings if is_due else Findings()
-            self._kernels[flags] = found if self.runner.kernels.have_run else Findings()  # another case's are declared
+            is_its_own = self.runner.kernels.have_run or self.runner.has_compiled_code  # or another case's are declared
+            self._kernels[flags] = found if is_its_own else Findings()
         return self._kernels[flags]
 
     def regions(self, flags: Flags) -> Findings:
