@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
@@ -101,15 +102,13 @@ def _differences(
     if changed := list(_other_outputs(actual, golden)):
         yield from changed
         return
-    numbers = _numbers_in(actual.layout) ^ _numbers_in(golden.record.layout)  # `loss.item()` in place of `loss`
+    # These are `loss.item()` in place of `loss`, or the reverse.
+    swapped = functools.cache(lambda: _numbers_in(actual.layout) ^ _numbers_in(golden.record.layout))
     for expected in stored_outputs(golden, metrics_of(actual)):
         output = actual.by_path[expected.path]
         limit, site = limit_for(output, expected, precision), output.site if output.is_beside else expected.site
-        if (
-            check_dtypes
-            and expected.path not in numbers
-            and (recast := list(_other_dtypes(output, expected, precision, golden)))
-        ):
+        recast = list(_other_dtypes(output, expected, precision, golden)) if check_dtypes else []
+        if recast and expected.path not in swapped():
             yield from at_site(site, recast)
         elif thorough or not expected.comparator.agrees(output.fields, expected.fields, limit):
             found = expected.comparator.differences(expected.path, output.fields, expected.fields, limit)

@@ -12,7 +12,7 @@ from gm.tensors.kinds import widened
 from gm.tensors.moments import MASK
 
 _DEVIATIONS = 6  # of chance: once in 500 million calls
-_TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
+TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _MOSTLY = 0.9  # of a norm
 _LINES: tuple[tuple[int, Literal["row", "column"]], ...] = ((1, "row"), (0, "column"))  # with the axis along each
 
@@ -67,9 +67,7 @@ def gain_in(real: Tensor, exact: Tensor, unit: float, counted: Tensor | None = N
     gain, whole = (error * exact).sum(), torch.linalg.vector_norm(error)
     shares = (error.sub_(gain * exact) * exact).reshape(-1, exact.shape[-1] if exact.ndim else 1)
     rest = torch.linalg.vector_norm(error)
-    lone = torch.linalg.vector_norm(exact.square()) * (whole if exact.numel() < FEW else rest).clamp(
-        min=_TYPICAL * unit
-    )
+    lone = torch.linalg.vector_norm(exact.square()) * (whole if exact.numel() < FEW else rest).clamp(min=TYPICAL * unit)
     deviation = torch.stack([lone, *map(torch.linalg.vector_norm, (shares, shares.sum(0), shares.sum(1)))]).max()
     return Gain(*torch.stack([gain.abs(), _DEVIATIONS * deviation, rest]).tolist())
 

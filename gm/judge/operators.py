@@ -69,10 +69,11 @@ class Screen(Follower):
         exact, result = self._exact(before), proceed(call)
         if exact and not call.operator.is_torchs and any(each.dtype in SIXTEEN_BITS for each in call.tensors()):
             self.foreign[call.operator.label] = limit.rms
-        for at, real, wide in _pairs(results := call.results_of(result), exact):
-            rough, counted = winograd_limit(call), _counted(call, wide)
-            rough = rough if rough and results[at] is result[FILTER] else None
-            if not _is_plainly_within(real, wide, own := largest([limit, rough or limit]), counted):
+        results, of_filter = call.results_of(result), winograd_limit(call)
+        for at, real, wide in _pairs(results, exact):
+            rough = of_filter if of_filter and results[at] is result[FILTER] else None
+            own, counted = largest([limit, rough]) if rough else limit, _counted(call, wide)
+            if not _is_plainly_within(real, wide, own, counted):
                 (error,) = fetched([error_of(real, wide, terms=self._terms(before, exact, at), counted=counted)])
                 self._note(before, at, error, own)
             if rough or (call.operator.is_attention and real.dtype in SIXTEEN_BITS):

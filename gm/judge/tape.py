@@ -17,6 +17,7 @@ from torch import Tensor
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.judge.errors import FEW, Errors, is_judged, largest
+from gm.judge.gain import TYPICAL
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
 from gm.run.decisions import ON_DEVICE, kind_of, likeness_of
@@ -29,7 +30,6 @@ from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
 from gm.tensors.tree import tensors_in
 
-_TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
 _DEPTH = 5  # of the containers that are looked into
 
@@ -159,7 +159,7 @@ class Playback(_Checkpoints[list[_Measured]]):
         for site, (owner, number, luck, unit) in measured:
             by_owner[owner].append(error := found[number].times(1 / luck))
             if site.role == "scores":
-                decisions[owner] = float(f"{max(error.rms, _TYPICAL * unit, decisions.get(owner, 0.0)):.2g}")
+                decisions[owner] = float(f"{max(error.rms, TYPICAL * unit, decisions.get(owner, 0.0)):.2g}")
         errors = {owner: largest(errors) for owner, errors in by_owner.items()}
         opaque, replaced = (set(map(_owner, each)) for each in (run.unseen | run.replaced, run.replaced))
         called = {_owner(site.module) for site in self.kept if _is_crossing(site)}

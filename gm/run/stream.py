@@ -278,7 +278,7 @@ class Stream:
 
     def _module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
         names = {id(module): name for name, module in self._parts.modules().items()}
-        listeners = self._listeners("module")
+        listeners, at_the_end = self._listeners("module"), self._listeners("returned")
 
         def cross(crossing: Crossing, value: Any) -> Any:
             if not listeners or _is_transforming():
@@ -310,7 +310,7 @@ class Stream:
             if caller is None and self._on_call:
                 self._aside(self._on_call)
             output = cross(Crossing(name, module, True, caller), output)
-            for listener in self._listeners("returned") if caller is None and not _is_transforming() else ():
+            for listener in at_the_end if caller is None and not _is_transforming() else ():
                 with _unwatched():
                     self._aside(listener, output)
             return output

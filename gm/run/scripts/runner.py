@@ -51,8 +51,6 @@ class ScriptRunner(Runner):
         try:
             reply = self._in_a_process(flags, self.device, ())
         except NoSteps:
-            if self.draws:
-                raise UsageError(f"{self._script.name} takes no step in a second pass. {self.unrewound}") from None
             if self.step_end == "call":
                 problem = "steps no optimizer and calls no module with weights, so gm has nothing to check"
                 raise UsageError(f"{self._script.name} {problem}. Only its own process is followed.") from None
@@ -80,8 +78,6 @@ class ScriptRunner(Runner):
             raise Unavailable("a script runs in a process of its own")
         try:
             return self._in_a_process(flags, device or self.device, interceptors).outputs
-        except NoSteps:
-            raise UsageError(f"{self._script.name} takes no step in a second pass. {self.unrewound}") from None
         except ScriptHangs:
             raise
         except ScriptError as error:
@@ -94,7 +90,12 @@ class ScriptRunner(Runner):
         self.clock.start("float64" if any(isinstance(each, Values) for each in within) else "real")
         advance(self.clock)
         job = Job(self._script, self.options, flags, device, self.step_end, within, self._draws_in_attention)
-        reply = in_a_process(job, self._step, self._deadline)
+        try:
+            reply = in_a_process(job, self._step, self._deadline)
+        except NoSteps:
+            if self.draws:  # an earlier pass has had some
+                raise UsageError(f"{self._script.name} takes no step in a second pass. {self.unrewound}") from None
+            raise
         self.clock.end()
         for own, returned in zip(within, reply.within, strict=True):
             vars(own).update(vars(returned))

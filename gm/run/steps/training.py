@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gm.environment.flags import autocast, autocast_dtype
 from gm.run.blame import theirs
 from gm.run.settings import setting
-from gm.run.steps.made import MadeModules
+from gm.run.steps.made import MadeModules, after
 from gm.run.steps.progress import Follower
 from gm.run.steps.updates import SCALER
 from gm.run.stream import unobserved
@@ -38,7 +38,7 @@ class Training:
             stack.enter_context(self._made.watched())
             stack.enter_context(setting(torch.autograd, "backward", self._backward(torch.autograd.backward)))
             stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
-            stack.enter_context(setting(Optimizer, "add_param_group", self._adding(Optimizer.add_param_group)))
+            stack.enter_context(after(Optimizer, "add_param_group", self._adopt))
             stack.enter_context(setting(SCALER, "scale", self._scale(SCALER.scale)))
             with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
                 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -110,13 +110,8 @@ class Training:
         finally:
             self._progress.phase = "update"
 
-    def _adding(self, original: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(original)
-        def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
-            theirs(original, optimizer, param_group)
-            self._recorder.adopt(optimizer.param_groups[-1]["params"])
-
-        return add_param_group
+    def _adopt(self, optimizer: Optimizer) -> None:
+        self._recorder.adopt(optimizer.param_groups[-1]["params"])
 
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
