@@ -16,7 +16,8 @@ from gm.key import Key
 from gm.report.advice import about_own_values
 from gm.report.text import evidence, message, printable
 from gm.result import TOO_BLUNT, Diagnosis, Difference, Experiment, Result
-from gm.schema import Cause, Phase, Tolerance
+from gm.run.scripts.script import Script
+from gm.schema import Cause, First, Phase, Tolerance
 from gm.tensors.tree import Tree, flatten
 
 if TYPE_CHECKING:
@@ -55,8 +56,8 @@ def assert_close(
 
 
 def assert_same(
-    actual: Callable[..., Any],
-    expected: Callable[..., Any],
+    actual: Callable[..., Any] | Script,
+    expected: Callable[..., Any] | Script,
     inputs: object = (),
     *,
     backward: bool = False,
@@ -68,7 +69,7 @@ def assert_same(
 
     It needs no golden and no tolerance, and leaves the models, the inputs and the random state as they were. `inputs`
     is one value, a tuple of positional arguments or a dict of keywords. `backward` also compares the gradients, and
-    `sizes` also cuts the inputs to other sizes.
+    `sizes` also cuts the inputs to other sizes. Two `gm.Script`s are compared step by step.
 
     >>> import gm, torch
     >>> gm.assert_same(lambda x: x * x.sigmoid(), torch.nn.SiLU(), gm.randn(4, 8), backward=True).cause is None
@@ -80,12 +81,19 @@ def assert_same(
 
     options = Options.parse(backward, compare, tolerance)
     try:
-        found = compare_callables(actual, expected, inputs, options, sizes=sizes)
+        if isinstance(actual, Script) or isinstance(expected, Script):
+            from gm.same.scripts import compare_scripts
+
+            found = compare_scripts(actual, expected, inputs, options, sizes=sizes)
+        else:
+            found = compare_callables(actual, expected, inputs, options, sizes=sizes)
     except GmError as error:
         raise error.with_traceback(None) from error.__cause__  # gm's own frames would hide those of the side
     report = Report(found.diagnosis, found.differences, sees=found.sees)
     if report.cause:
         raise Mismatch(f"actual differs from expected: {report}", report=report)
+    for caveat in found.caveats:
+        warnings.warn(caveat, stacklevel=2)
     if (report.sees or 0) > TOO_BLUNT:
         warnings.warn(
             f"Only 16-bit results were checked, so a change of {report.sees:.1%} could pass. Compare in float32 too.",
@@ -198,6 +206,7 @@ class Report:
         self.expected_source: str | None = found.expected_source
         self.step: int | None = found.step
         self.phase: Phase | None = found.phase
+        self.first: First | None = found.first
         self.variation: str | None = found.variation
         self.summary: str = found.summary
         self.probes: tuple[Experiment, ...] = found.probes
@@ -205,7 +214,10 @@ class Report:
 
     def __repr__(self) -> str:
         phase = self.phase if self.phase != "forward" else None
-        title = ", ".join(filter(None, [self.cause or "no fault found", phase, self.where]))
+        step = None if self.step is None else f"step {self.step}"
+        title = ", ".join(
+            filter(None, [self.cause or "no fault found", step, self.phase if step else phase, self.where])
+        )
         script = [f"{self._script} shows the difference."] if self._script else []
         return printable("\n  ".join([title, *evidence(self._diagnosis, self._differences), *script]))
 

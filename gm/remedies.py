@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from gm.errors import Waiver
@@ -106,3 +106,13 @@ def lost_steps(first: int) -> str:
 
 def tie(place: str) -> str:
     return f"The result differs by a tie: rounding tipped {place} the other way. The deep checks pass."
+
+
+def ranks_on_the_cpu(count: int) -> str:
+    return f"The ranks ran on the CPU, as there are not {count} GPUs with NCCL."
+
+
+def other_evaluations(paths: Collection[str]) -> str:
+    first = min(paths, key=lambda path: (len(path), path))
+    more = f" and {len(paths) - 1} more" * (len(paths) > 1)
+    return f"{first}{more} went unchecked: only one side evaluates there, or their outputs have other sizes."

@@ -11,7 +11,7 @@ from gm.choice import Choice
 from gm.errors import Waiver
 from gm.fallback import Match
 from gm.key import Key, Precision
-from gm.schema import RESULT, Cause, Phase, Site, Value
+from gm.schema import RESULT, Cause, First, Phase, Site, Value
 
 Status = Literal["pass", "fail", "missing", "error", "written", "unchanged", "pending", "refused", "unsupported"]
 Needs = Literal["reason", "choice"]
@@ -86,6 +86,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()  # those that are off, where the ranks of a form differ among themselves
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
+    first: First | None = None  # and what that starts with
     source: str | None = None  # as `file:line`
     expected_where: str | None = None  # the same place in what it was compared with
     expected_source: str | None = None

@@ -23,7 +23,7 @@ FINGERPRINT_SIZE = 5  # a norm and four projections
 PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
 STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
 # The last part of the path of an output that gm adds to a result.
-SUFFIXES = {"odds": "(odds)", "scores": "(scores)", "written": "(written)", "loss": "(loss)"}
+SUFFIXES = {role: f"({role})" for role in ("odds", "scores", "written", "loss", "evaluation")}
 GRADIENTS = "grad"  # the first part of a gradient's path
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
@@ -46,9 +46,15 @@ Cause = Literal[
 Phase = Literal["forward", "backward", "update"]
 # result: what the program returns or yields. odds, scores: what its samples and its discrete values came from.
 # written: what it changes in place. loss: what a step differentiates, if the program does not yield.
-# input, output: of a module. gradient, update: of a tensor that it holds.
-Role = Literal["result", "odds", "scores", "written", "loss", "input", "output", "gradient", "update"]
-ColumnKind = Literal["input", "output", "gradient", "update", "yield"]
+# evaluation: what a script's models give between steps. input, output: of a module.
+# gradient, update: of a tensor that it holds. clue: what a step starts from, such as its batch.
+Role = Literal[
+    "result", "odds", "scores", "written", "loss", "evaluation", "input", "output", "gradient", "update", "clue"
+]
+ColumnKind = Literal["input", "output", "gradient", "update", "yield", "clue"]
+# What differs first in a run. setting: one of the optimizer's, other than the learning rate. state: the optimizer's.
+First = Literal["weights", "batch", "output", "loss", "gradient", "learning rate", "setting", "state", "evaluation"]
+Settings = dict[str, dict[int, tuple[float, ...]]]  # by name, and by the step from which the groups have these values
 # What a golden of an earlier release may be without. twins: its reference kept the model's dtypes.
 Lack = Literal["twins", "dtypes", "draws", "ties"]
 NodeKind = Literal["tensor", "array", "image", "number", "numbers", "constant", "list", "tuple", "dict"]
@@ -195,6 +201,8 @@ class Column(Value, frozen=True, array_like=True):
     def at(self, step: int) -> Site:
         if self.kind == "yield":
             return Site(step=step)
+        if self.kind == "clue":  # only the gradient that an optimizer gets can fail a run
+            return Site(step=step, phase="update", role="gradient", name=self.name)
         place = {"name" if self.is_weight else "module": self.name}
         return Site(step=step, phase=self.phase, call=self.round, role=self.kind, **place)  # type: ignore[arg-type]
 
@@ -205,11 +213,11 @@ class Column(Value, frozen=True, array_like=True):
     @property
     def order(self) -> tuple[int, int]:
         """Sorts columns as a step computes them."""
-        return self.round, ("input", "output", "gradient", "update", "yield").index(self.kind) or 1
+        return self.round, ("input", "output", "gradient", "update", "yield", "clue").index(self.kind) or 1
 
 
 class Steps(Value, frozen=True):
-    """What a golden keeps of a run beside its outputs. All but `count` and `digest` are in the reference."""
+    """What a golden keeps of a run beside its outputs. The fields from `columns` to `settings` are the reference's."""
 
     count: int
     digest: str = ""  # of the real pass's gradients and weights
@@ -217,8 +225,12 @@ class Steps(Value, frozen=True):
     tensors: tuple[str, ...] = ()  # all that the model holds, whether they change or not
     held_from: int | None = None  # of a chaotic run: each later step starts from the state that this one had
     lost_at: int | None = None  # the step from which last bits decide the run all the same
-    returns: bool = False  # its steps end at an optimizer's, and its outputs are what it returns. In both records
+    settings: Settings = {}  # of its optimizers
+    returns: bool = False  # its steps end at an optimizer's, and its outputs are what it returns
     losses: int = 0  # how many numbers its first step has differentiated, if that is known
+    processes: int = 1
+    is_unreduced: bool = False  # each rank's backward pass leaves its own gradients, of which the mean is kept
+    evaluated: dict[str, int] = {}  # by the path of each evaluation: how many elements its outputs have had
 
 
 class Refused(Value, frozen=True):

@@ -28,10 +28,8 @@ def built(case: Case, device: torch.device, deadline: float | None = None) -> It
     A script is stopped before the `deadline`, which is on the clock of `time.monotonic`.
     """
     if isinstance(program := _program_of(case), Script):
-        if case.forms:
-            raise UsageError(f"The case {case.name} returns a script, which takes no forms. Declare another case.")
-        with working_in(case.root):
-            yield ScriptRunner(program, case.options, device, deadline)
+        with working_in(case.root), contextlib.closing(ScriptRunner(program, case.options, device, deadline)) as own:
+            yield own
         return
     model, inputs = _as_pair(case, program)
     with working_in(case.root), placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):

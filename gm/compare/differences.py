@@ -15,7 +15,7 @@ from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.comparators.masked import Masked, fits, is_binary
 from gm.compare.gain import has_overall_limit
 from gm.compare.outputs import Output, Outputs, stored_outputs
-from gm.compare.recorded import as_recorded
+from gm.compare.recorded import as_recorded, restricted
 from gm.key import Precision
 from gm.result import Difference
 from gm.schema import Golden, Limit, Node, Site, tensor_name
@@ -98,6 +98,8 @@ def metrics_of(outputs: Outputs) -> dict[str, Comparator]:
 def _differences(
     actual: Outputs, golden: Golden, precision: Precision, check_dtypes: bool, thorough: bool
 ) -> Iterator[Difference]:
+    if unlike := actual.unlike(golden.record.steps):
+        actual, golden = restricted(actual, golden, lambda path, _: path not in unlike)
     actual = as_recorded(actual, golden)
     if changed := list(_other_outputs(actual, golden)):
         yield from changed

@@ -19,7 +19,20 @@ from gm.compare.rules import Rules, comparator_from, patterns_for
 from gm.errors import UsageError
 from gm.key import Precision
 from gm.names import output_name, suggestion
-from gm.schema import GRADIENTS, RESULT, SUFFIXES, Golden, Limit, Node, OutputRecord, Role, Site, Tolerance, tensor_name
+from gm.schema import (
+    GRADIENTS,
+    RESULT,
+    SUFFIXES,
+    Golden,
+    Limit,
+    Node,
+    OutputRecord,
+    Role,
+    Site,
+    Steps,
+    Tolerance,
+    tensor_name,
+)
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import dense, dtype_name, is_inexact
 from gm.tensors.tree import ROOT, Leaf, Tree, descend, flatten, item_path, itemised, rebuild
@@ -61,6 +74,10 @@ class Outputs:
 
     def __iter__(self) -> Iterator[Output]:
         return iter(self.by_path.values())
+
+    def unlike(self, then: Steps | None) -> set[str]:
+        """The paths that cannot be set against those of a golden with these steps."""
+        return set()
 
     def without_tolerance(self) -> Outputs:
         return replace(self, by_path={output.path: replace(output, tolerance=None) for output in self})

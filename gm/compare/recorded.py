@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -12,7 +12,7 @@ from gm.compare.alignment import paired
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs, to_records
 from gm.compare.parameters import Gradient, Part, Weight, is_transposed, rearranged
-from gm.schema import Golden, OutputRecord, Role, tensor_name
+from gm.schema import Golden, OutputRecord, Role, Site, tensor_name
 from gm.tensors.tree import descend, item_path
 
 
@@ -22,6 +22,13 @@ def with_values(golden: Golden, outputs: Outputs) -> Golden:
     limits = {record.path: record.limits for record in golden.record.outputs}
     own = tuple(msgspec.structs.replace(record, limits=limits.get(record.path, {})) for record in records)
     return Golden(msgspec.structs.replace(golden.record, layout=outputs.layout, outputs=own), tensors)
+
+
+def restricted(outputs: Outputs, golden: Golden, is_kept: Callable[[str, Site], bool]) -> tuple[Outputs, Golden]:
+    """Both, with some of their outputs."""
+    own = {output.path: output for output in outputs if is_kept(output.path, output.site)}
+    kept = tuple(record for record in golden.record.outputs if is_kept(record.path, record.site))
+    return replace(outputs, by_path=own), Golden(msgspec.structs.replace(golden.record, outputs=kept), golden.tensors)
 
 
 def as_recorded(actual: Outputs, golden: Golden) -> Outputs:

@@ -104,7 +104,8 @@ def diagnosis_of(investigation: Investigation, finding: Explanation | None, pass
     step, phase = _moment_of(investigation) if finding and finding.cause not in _AT_THE_START else (None, None)
     return Diagnosis(
         step=step,
-        phase=phase,
+        phase=finding.phase or phase if finding else None,
+        first=finding.first if finding else None,
         cause=finding.cause if finding else None,
         where=finding.where if finding else None,
         summary=finding.summary if finding else "Every output is within its limit.",

@@ -18,7 +18,7 @@ from gm.result import Difference, Experiment, ExperimentKind, Layer
 from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 from gm.run.runner import RealPass, Runner
-from gm.schema import Cause, Golden
+from gm.schema import Cause, First, Golden, Phase
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Explanation:
     switch: str | None = None
     operator: str | None = None
     other_draws: bool = False
+    first: First | None = None
+    phase: Phase | None = None  # if it is earlier than the one that fails
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,9 @@ class Investigation:
     def golden(self) -> Golden:
         """The one that the run was checked against."""
         return self.expected.golden
+
+    def owner_of(self, tensor: str) -> str | None:
+        return self.runner.parts.label(self.runner.parts.owner_of(tensor))
 
     def attempt(
         self, name: str, run: Callable[[], Outputs], golden: Golden | None = None, kind: ExperimentKind = "run"

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
+
 from gm.compare.differences import is_identical
 from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_module, locate_in
+from gm.diagnosis.steps import first_in_a_run
 from gm.environment.detect import CPU
-from gm.judge.departure import Departure, departure
-from gm.judge.steps import is_split_otherwise
+from gm.judge.departure import departure
 from gm.judge.ties import tipped_in
-from gm.names import output_name
 from gm.result import Experiment
 from gm.run.blame import Unavailable
-from gm.run.trace.prints import prints_of
-from gm.schema import Site
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _WORTH_A_COPY = 50_000_000  # parameters: 200 MB in float32, for an experiment that only chooses between two causes
-
-_Place = tuple[str | None, str | None, str]  # `where`, the module, and a sentence on what differs
 
 
 def find(investigation: Investigation) -> Explanation | None:
@@ -31,7 +29,9 @@ def find(investigation: Investigation) -> Explanation | None:
         return None
     is_elsewhere = investigation.on_cpu and float64.run().way.device != CPU
     on_cpu, start = _on_the_cpu(investigation, deep.slack) if is_elsewhere else None, deep.departure.start
-    where, module, first = _in_a_run(investigation, deep.departure, start) if start else _in_a_pass(investigation)
+    traced = functools.partial(_traced, investigation)
+    found = first_in_a_run(investigation, deep.departure, start, traced) if start else _in_a_pass(investigation)
+    where, module, first = found.where, found.module, found.summary
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
     if not start and _passes_in_float32(investigation, deep.slack):
@@ -45,44 +45,19 @@ def find(investigation: Investigation) -> Explanation | None:
         first += f" {modules[0]} runs a 16-bit kernel that gm cannot see, and other rounding in that fails too."
     if not stored.record.has_twins and not start and is_identical(investigation.run.outputs, investigation.golden):
         first += " If no code has changed, the stored reference, which an earlier gm made, never was its function."
-    opening = "From the same start" if start else with_the_same(investigation)
-    return Explanation("model", where or deep.differences[0].path, f"{opening}, {shown}. {first}", module)
+    if start:
+        summary = first + " It fails on the CPU too." * bool(on_cpu and on_cpu.outcome == "fail")
+    else:
+        summary = f"{with_the_same(investigation)}, {shown}. {first}"
+    return replace(found, where=where or deep.differences[0].path, summary=summary)
 
 
-def _in_a_pass(investigation: Investigation) -> _Place:
+def _in_a_pass(investigation: Investigation) -> Explanation:
     assert investigation.deep is not None
     module, sites = _traced(investigation), [each.site for each in investigation.deep.differences]
     if module is None and all(site.role == "gradient" for site in sites):  # no trace holds a parameter's gradient
-        module = _owner_of(investigation, sites[0].name)
-    return module, module, first_module(investigation, module)
-
-
-def _in_a_run(investigation: Investigation, found: Departure, start: Site) -> _Place:
-    where, module, what = _at(investigation, found, start)
-    moment = f"The run is as it was up to step {start.step}, where" if start.step else "In step 0,"
-    return where, module, f"{moment} {what}."
-
-
-def _at(investigation: Investigation, found: Departure, site: Site) -> _Place:
-    parts, name = investigation.runner.parts, site.name
-    if site.role in ("result", "loss"):
-        path = found.differences[0].path
-        return path, None, f"{output_name(path)} differs first, although no module's output does"
-    if site.role == "input":
-        module = parts.label(site.module)
-        return module, module, f"the input of {module} differs, by the code before that call"
-    outputs, stored = investigation.run.outputs, investigation.expected.reference
-    if site.role == "gradient" and stored and is_split_otherwise(prints_of(outputs), stored):
-        return name, _owner_of(investigation, name), f"the gradient of {name} differs, with the batch in other parts"
-    traced = _traced(investigation) if site.step == 0 and site.role != "update" and not site.call else None
-    if site.role == "output":
-        module = traced or parts.label(site.module)
-        return module, module, f"the first module that differs is {module}"
-    if site.role == "update":
-        return name, _owner_of(investigation, name), f"{name} is updated otherwise, from the same outputs and gradients"
-    if traced and traced != parts.label("" if "" in parts.roots else None):
-        return traced, traced, f"the backward pass first differs in {traced}, and so does the gradient of {name}"
-    return name, _owner_of(investigation, name), f"the gradient of {name} differs, although no module's output does"
+        module = investigation.owner_of(sites[0].name)
+    return Explanation("model", module, first_module(investigation, module), module)
 
 
 def _traced(investigation: Investigation) -> str | None:
@@ -109,8 +84,3 @@ def _passes_in_float32(investigation: Investigation, slack: float) -> bool:
         return not departure(investigation.float64.in_float32(), source.reference, slack)
     except Unavailable:
         return False
-
-
-def _owner_of(investigation: Investigation, tensor: str) -> str | None:
-    parts = investigation.runner.parts
-    return parts.label(parts.owner_of(tensor))

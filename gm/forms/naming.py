@@ -7,10 +7,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from gm.run.model_parts import ModelParts
+from gm.run.model_parts import WRAPPED, ModelParts
 
 _Item = TypeVar("_Item")
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # torch puts these inside names
 
 
 def parameters_of(models: Sequence[object], names: Collection[str]) -> dict[str, Tensor]:
@@ -24,7 +23,7 @@ def views(named: Mapping[str, _Item], eager: Collection[str]) -> list[dict[str, 
     """The items by their eager names, under each of the prefixes that account for the most of those."""
     found: dict[tuple[str, ...], dict[str, _Item]] = {}
     for name, item in named.items():
-        words = [word for word in name.split(".") if word and word not in _WRAPPERS]
+        words = [word for word in name.split(".") if word and word not in WRAPPED]
         for cut in range(len(words) + 1):
             if (rest := ".".join(words[cut:])) in eager:
                 found.setdefault(tuple(words[:cut]), {})[rest] = item

@@ -10,7 +10,8 @@ import msgspec
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import failures, metrics_of
 from gm.compare.outputs import Outputs, stored_outputs
-from gm.judge.steps import first_over, is_split_otherwise, stored_prints
+from gm.compare.recorded import restricted
+from gm.judge.steps import as_summed, first_over, stored_prints
 from gm.result import Difference
 from gm.run.nudge import LAST_BIT
 from gm.run.trace.prints import StepOutputs
@@ -37,9 +38,8 @@ def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: fl
         return steps.count - 1 if site.step is None else site.step
 
     count = min(count, steps.lost_at or math.inf)
-    kept = tuple(output for output in reference.record.outputs if step_of(output.site) < count)
-    stored = Golden(msgspec.structs.replace(reference.record, outputs=kept), reference.tensors)
-    own = Outputs(outputs.layout, {output.path: output for output in outputs if step_of(output.site) < count})
+    outputs, unlike = as_summed(outputs, reference), outputs.unlike(steps)
+    own, stored = restricted(outputs, reference, lambda path, site: step_of(site) < count and path not in unlike)
     yielded = reference_failures(own, stored, slack)
     first = min((step_of(each.site) for each in yielded), default=math.inf)
     inner, start = first_over(outputs, reference, slack, min(count, first + 1))
@@ -47,7 +47,9 @@ def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: fl
     if not found:
         return None
     step = step_of(found[0].site)
-    is_of_gradients = start and start.role == "gradient" and not is_split_otherwise(outputs.prints, reference)
+    if all(each.site.role == "evaluation" for each in found):  # and the training is as it was
+        return Departure(found, step, found[0].site)
+    is_of_gradients = start and start.role == "gradient" and not outputs.prints.is_split_otherwise(steps)
     if start and is_of_gradients and (loss := next((d for d in found if _is_loss(d, outputs, start)), None)):
         return Departure([loss, *(each for each in found if each is not loss)], step, loss.site)
     return Departure(found, step, start or Site(step=step))

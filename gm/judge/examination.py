@@ -9,12 +9,15 @@ from gm.judge.faults import OperatorFault
 from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
+from gm.judge.shadow import Shadow
 from gm.judge.tape import Playback, Tape
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
 from gm.run.runner import Context, Pass
 from gm.run.steps.progress import FirstSteps
+from gm.run.stream import Interceptor
+from gm.run.trace.digest import Digest
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,27 @@ class Examination:
     kernels: dict[str, float] = field(default_factory=dict)
 
 
+class Observers:
+    """Those of one real pass. Of a run that is followed `in_full`, they also measure each step's gaps."""
+
+    def __init__(self, screen: Screen | None, *, in_full: bool = False, with_digest: bool = False) -> None:
+        """Without a screen the operators are not judged, as when a precision is emulated."""
+        self.tape, self.decisions, self.fused, self.screen = Tape(), Decisions(1), FusedSteps(), screen
+        self.shadow, self.digest = Shadow() if in_full else None, Digest() if with_digest else None
+
+    def all(self) -> list[Interceptor]:
+        first = self.shadow or FirstSteps(SCREENED_STEPS if self.screen else 1)
+        judges = [self.fused, self.screen] if self.screen else []
+        return [first, self.tape, self.decisions, *judges, *filter(None, [self.digest])]
+
+
 class Examiner:
-    def __init__(self, run: Pass, screen: Screen | None) -> None:
-        """Makes the real pass. Without a screen the operators are not judged, as when `run` emulates a precision."""
-        self._run, self._screen = run, screen
-        self._tape, self._decisions, self._fused = Tape(), Decisions(), FusedSteps()
+    def __init__(self, run: Pass, observers: Observers, *, have_seen: bool = False) -> None:
+        """Makes the real pass, unless the observers `have_seen` one."""
+        self._run, self._screen = run, observers.screen
+        self._tape, self._decisions, self._fused = observers.tape, observers.decisions, observers.fused
         self._unforced: Playback | None = None
-        self._obstacle = self._attempt([self._tape, self._decisions, *([self._fused, screen] if screen else [])])
+        self._obstacle = None if have_seen else self._attempt(observers.all())
 
     def guests(self) -> list[Context]:
         """For a float64 pass that is made anyway. If errors stay small as they pile up, no module's own is large."""
@@ -57,7 +74,7 @@ class Examiner:
             return Examination(self._decisions, None, modules, obstacle, kernels)
         # Each call of a module is measured. Where one shows more than rounding, no operator is left out.
         closer = Screen(only=(doubted := self._screen.thinned - (modules.within_floor() if modules else set())))
-        if doubted and (stop := self._attempt([closer])):
+        if doubted and (stop := self._attempt([FirstSteps(SCREENED_STEPS), closer])):
             return Examination(self._decisions, None, None, stop)
         operators = [*(closer.faults | self._screen.faults).values(), *self._fused.faults]
         return Examination(self._decisions, operators, modules, obstacle, self._screen.foreign | kernels)
@@ -75,7 +92,7 @@ class Examiner:
     def _attempt(self, within: Sequence[Context]) -> str | None:
         """Why the real pass cannot be made so, if it cannot."""
         try:
-            self._run([FirstSteps(SCREENED_STEPS if self._screen else 1), *within])
+            self._run(within)
         except Unavailable as error:
             return str(error)
         return None

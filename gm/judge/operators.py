@@ -58,6 +58,8 @@ class Screen(Follower):
         return value
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
+        if self.progress.step >= SCREENED_STEPS:
+            return proceed(call)
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)
         is_due = is_due and not (call.in_kernel and call.operator.is_foreign)  # the kernel check answers for it
         limit = limit_of(call) if is_due and not self._leaves_out(call) else None

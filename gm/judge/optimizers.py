@@ -11,7 +11,7 @@ from torch import Tensor
 from gm.environment.detect import CPU
 from gm.environment.memory import fits
 from gm.judge.faults import OperatorFault
-from gm.judge.operators import copy_on_cpu
+from gm.judge.operators import SCREENED_STEPS, copy_on_cpu
 from gm.result import UNBOUNDED
 from gm.run.formulas.optimizers import arguments_of, is_fused_step, stepped
 from gm.run.operators import Call
@@ -31,7 +31,8 @@ class FusedSteps(Follower):
         self.faults: list[OperatorFault] = []
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        if not is_fused_step(call) or self.faults or call.argument("found_inf") or not _are_plain(call):
+        is_due = is_fused_step(call) and self.progress.step < SCREENED_STEPS
+        if not is_due or self.faults or call.argument("found_inf") or not _are_plain(call):
             return proceed(call)
         device, size = call.args[0][0].device, sum(each.numel() * each.element_size() for each in call.tensors())
         home = device if float64_device(device) == device and fits(_ROOM * size, device) else CPU

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
-from gm.judge.examination import Examination, Examiner
+from gm.judge.examination import Examination, Examiner, Observers
 from gm.judge.kernels.check import check_kernels, check_regions
 from gm.judge.kernels.findings import Findings
 from gm.judge.operators import Screen
@@ -45,6 +45,7 @@ class Passes:
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
         self.digests: dict[Flags, str | None] = {}
+        self.followed: dict[Flags, Outputs] = {}  # of a whole run, which has run eagerly
         self._gaps: dict[Flags, list[Gap]] = {}
         self._kernels: dict[Flags, Findings] = {}
         self._regions: dict[Flags, Findings] = {}
@@ -58,8 +59,28 @@ class Passes:
     def expect_examination(self, flags: Flags) -> None:
         """Make its real pass now. In float32, the plain float64 pass can then mostly stand in for its other one."""
         float64 = self.float64(flags)
-        if flags.precision == "fp32" and not (self.runner.is_run or float64.has_run or flags in self._examiners):
+        if flags.precision == "fp32" and not (float64.has_run or float64.guests or flags in self._examinations):
             float64.guests += self._examiner(flags).guests()
+
+    def follow(self, flags: Flags, guests: Sequence[Context] = ()) -> Outputs | None:
+        """One real pass of a run, for its examination and its gaps. None if it is too late for that, or fails."""
+        if flags in self._examiners or flags in self._examinations:
+            return None
+        with_digest = self.runner.starts_slowly and flags not in self.digests
+        observers = Observers(Screen(), in_full=True, with_digest=with_digest)
+        try:
+            outputs = self._real(flags, [*guests, *observers.all()])
+        except Unavailable:  # each check then finds out by itself what it cannot do
+            return None
+        self.followed_by(flags, observers, outputs)
+        return outputs
+
+    def followed_by(self, flags: Flags, observers: Observers, outputs: Outputs) -> None:
+        assert observers.shadow is not None
+        self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
+        self._gaps[flags], self.followed[flags] = observers.shadow.gaps, outputs
+        if observers.digest:
+            self.digests[flags] = observers.digest.hexdigest()
 
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
@@ -69,7 +90,7 @@ class Passes:
 
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Of another pass than the real one."""
-        return Examiner(run, screen).finish(self.float64(flags))
+        return Examiner(run, Observers(screen)).finish(self.float64(flags))
 
     def kernels(self, flags: Flags) -> Findings:
         """Of the kernels that have a formula."""
@@ -132,7 +153,7 @@ class Passes:
     def _examiner(self, flags: Flags) -> Examiner:
         if flags not in self._examiners:
             screen = Screen(thins=flags.precision == "fp32" and not self.runner.is_run)
-            self._examiners[flags] = Examiner(functools.partial(self._real, flags), screen)
+            self._examiners[flags] = Examiner(functools.partial(self._real, flags), Observers(screen))
         return self._examiners[flags]
 
     def _replay(self, flags: Flags) -> Replayed | None:

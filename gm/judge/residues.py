@@ -13,6 +13,7 @@ from gm.judge.errors import is_judged
 from gm.judge.operator_limits import has_one_right_result
 from gm.judge.operators import exact_results
 from gm.judge.tape import starts_anew
+from gm.run.collectives import can_mirror, mirrored
 from gm.run.decisions import kind_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
@@ -20,6 +21,7 @@ from gm.run.stream import Proceed
 from gm.tensors.blocks import BLOCK, Block, blocks
 from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
+from gm.tensors.tree import tensors_in
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ class Residues:
 
     def follow(self, call: Call, proceed: Proceed, epoch: int, step: int) -> Any:
         """Make a call, and give its results their residues."""
+        if can_mirror(call):
+            return self._exchanged(call, proceed, epoch)
         given = call.tensors()[: 1 if kind_of(call) == "gate" else None]  # a gate takes the real decision
         found = [(tensor, residue) for tensor in given if (residue := self.get(tensor, epoch))]
         exact = []
@@ -83,13 +87,30 @@ class Residues:
             own.depth, own.step, own.largest = max(depth, own.depth), step, largest
         return result
 
-    def _keep(self, real: Tensor, exact: Tensor, epoch: int) -> Residue:
+    def _exchanged(self, call: Call, proceed: Proceed, epoch: int) -> Any:
+        """The residues go the same way. The rounding of a sum over ranks itself is left out."""
+        written = set(map(id, call.written()))
+
+        def mirror_of(tensor: Tensor) -> Tensor:
+            residue = self._made(tensor, epoch) if id(tensor) in written else self.get(tensor, epoch)
+            return residue.of(tensor) if residue else torch.zeros_like(tensor, dtype=torch.float32)
+
+        moved, result = mirrored(call, mirror_of), proceed(call)
+        for values, real in () if written else zip(tensors_in(moved), tensors_in(result), strict=True):
+            self._made(real, epoch).of(real).copy_(values)
+        return result
+
+    def _made(self, real: Tensor, epoch: int) -> Residue:
         residue = self.get(real, epoch)
         if residue is None:
             count = storage_of(real).nbytes() // real.element_size()
             with torch.inference_mode(False):
                 residue = Residue(torch.zeros(count, dtype=torch.float32, device=real.device), real.dtype, epoch)
             self._table.set(real, residue, 4 * count)
+        return residue
+
+    def _keep(self, real: Tensor, exact: Tensor, epoch: int) -> Residue:
+        residue = self._made(real, epoch)
         if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
             values = residue.of(real)
             for block in _blocks_of(real):
@@ -114,7 +135,7 @@ def _blocks_of(tensor: Tensor) -> Iterable[Block]:
 def _has_exact(call: Call) -> bool:
     if (
         call.in_kernel
-        or call.operator.kind in ("blank", "random")
+        or call.operator.kind in ("blank", "random", "collective")
         or kind_of(call) not in (None, "gate")
         or starts_anew(call)
     ):

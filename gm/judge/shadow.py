@@ -26,6 +26,7 @@ from gm.judge.tape import judged_in, starts_anew
 from gm.result import UNBOUNDED
 from gm.run.decisions import kind_of
 from gm.run.formulas.optimizers import is_fused_step
+from gm.run.gathering import shard_of
 from gm.run.kernels.routing import KernelCall
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
@@ -112,7 +113,7 @@ class Shadow(Follower):
 
     def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
         """All of them as one, beside the largest so far: the gradients of a trained model are what is left of sums."""
-        judged = {name: each for name, each in gradients.items() if is_judged(each) and not each.is_complex()}
+        judged = _judged(gradients)
         if not judged:
             return
         self._fetch()
@@ -194,8 +195,7 @@ class Shadow(Follower):
         return _CARRIED if self.progress.phase == "update" else self.progress.step
 
     def _weights(self) -> dict[str, Tensor]:
-        named = self.progress.weights.compared() if self.progress.weights else {}
-        return {name: each for name, each in named.items() if is_judged(each) and not each.is_complex()}
+        return _judged(self.progress.weights.compared() if self.progress.weights else {})
 
     def _measure(self, module: str | None, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -219,6 +219,11 @@ class Shadow(Follower):
         if gap.share > self._highest.get(key, -1.0):
             self._highest[key] = gap.share
             self.gaps.append(gap)
+
+
+def _judged(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    shards = ((name, shard_of(each)) for name, each in named.items())
+    return {name: each for name, each in shards if is_judged(each) and not each.is_complex()}
 
 
 def owner_of(site: Site) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import msgspec
 import torch
@@ -12,8 +14,8 @@ from torch import Tensor
 from gm.compare.alignment import paired
 from gm.compare.kernel import clipped
 from gm.result import Difference
-from gm.run.trace.prints import Prints, StepOutputs, lined_up, size_of
-from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, Column, Golden, Site
+from gm.run.trace.prints import USED_GRADIENT, Prints, StepOutputs, lined_up, size_of
+from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, SUFFIXES, Column, Golden, Site, tensor_name
 
 ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
 _ZERO_UPDATE = 1e-7  # of the largest update: Adam divides a gradient of 1e-15 by its default `eps` of 1e-8
@@ -25,23 +27,42 @@ def first_over(
     """The differences of the first of `count` steps that fails, and the site at which the run starts to differ."""
     errors, limits, sizes, columns = _distances(outputs.prints, reference, count)
     widest = max((output.tolerance.rtol for output in outputs if output.tolerance), default=0.0)
-    limits = torch.maximum(slack * limits, widest * sizes)
+    limits, then = torch.maximum(slack * limits, widest * sizes), reference.record.steps
     over, binds = errors > limits, _binding(columns)
+    if outputs.prints.is_unreduced or (then and then.is_unreduced):  # Adam would hide a sum that is not divided
+        binds |= binds.new_tensor([each.name == USED_GRADIENT for each in columns])
     step = next(iter((over & binds).nonzero()[:1, 0].tolist()), len(over))
     found = [
         _difference(columns[at].at(step), *(float(each[step, at]) for each in (errors, limits, sizes)))
         for at in (over & binds)[step : step + 1].nonzero()[:, 1].tolist()
     ]
     in_modules = torch.tensor([each.kind in ("input", "output") for each in columns], dtype=torch.bool, device="cpu")
-    in_modules &= not is_split_otherwise(outputs.prints, reference)
+    in_modules &= not outputs.prints.is_split_otherwise(then)
     first = (over & (binds | in_modules))[: step + 1].nonzero()[:1].tolist()
     return found, columns[first[0][1]].at(first[0][0]) if first else None
 
 
-def is_split_otherwise(prints: Prints, reference: Golden) -> bool:
-    """Whether a batch is taken in another number of parts, so that no module's output can be set against its former."""
-    counts = {prints.first_losses, reference.record.steps.losses if reference.record.steps else 0}
-    return len(counts - {0}) > 1
+def other_clues(prints: Prints, reference: Golden, slack: float, step: int) -> set[str]:
+    """Those that are not as they were in this step. The state of an optimizer that has none yet counts as zero."""
+    errors, limits, _, columns = _distances(prints, reference, step + 1)
+    pairs = zip(columns, (errors > slack * limits)[step:].any(0).tolist(), strict=True)
+    return {column.name for column, is_over in pairs if is_over and column.kind == "clue"}
+
+
+def as_summed(outputs: StepOutputs, reference: Golden) -> StepOutputs:
+    """The ranks' losses are kept as a mean, and a script may mean their sum. Its gradients then show if it does."""
+    prints, then = outputs.prints, reference.record.steps
+    stored = reference.tensors.get(tensor_name(f"0.{SUFFIXES['loss']}", ""))
+    if then is None or stored is None or not (outputs.is_foreign or prints.processes != then.processes):
+        return outputs
+    ways = itertools.product((1, prints.processes), (1, then.processes))
+    now, before = min(ways, key=lambda way: abs(float(prints.loss_of(0)) * way[0] / way[1] - float(stored)))
+    if now == before == 1:
+        return outputs
+    factor = (now if prints.is_unreduced else 1) / (before if then.is_unreduced else 1)
+    values = torch.where(prints.of_kind("gradient")[:, None], prints.values * factor, prints.values)
+    losses = [(step, round, loss * now / before) for step, round, loss in prints.losses]
+    return replace(outputs, prints=replace(prints, values=values, losses=losses)).with_what_steps_show()
 
 
 def step_ratios(new: Golden, old: Golden) -> list[float]:
@@ -56,7 +77,8 @@ def step_ratios(new: Golden, old: Golden) -> list[float]:
 def stored_prints(reference: Golden) -> Prints:
     steps = reference.record.steps
     assert steps is not None
-    return Prints(steps.columns, reference.tensors[STEP_PRINTS].double(), dict.fromkeys(steps.tensors, 0.0))
+    values, sizes = reference.tensors[STEP_PRINTS].double(), dict.fromkeys(steps.tensors, 0.0)
+    return Prints(steps.columns, values, sizes, processes=steps.processes, is_unreduced=steps.is_unreduced)
 
 
 def _distances(prints: Prints, reference: Golden, count: float) -> tuple[Tensor, Tensor, Tensor, list[Column]]:

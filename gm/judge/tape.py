@@ -23,7 +23,7 @@ from gm.run.blame import Unavailable
 from gm.run.decisions import ON_DEVICE, kind_of, likeness_of
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call
-from gm.run.stream import Crossing, Proceed
+from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.trace.recorder import Recorder
 from gm.schema import RESULT, Site
 from gm.tensors.blocks import kept
@@ -45,6 +45,9 @@ class _Checkpoints(Recorder[_Kept]):
     def __init__(self) -> None:
         super().__init__()
         self.is_over = False
+
+    def on_rank(self, rank: int) -> Interceptor | None:
+        return None if rank else self
 
     def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
         return judged_in(value)

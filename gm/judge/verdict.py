@@ -133,7 +133,9 @@ def check_deeply(
     of_kernels = by_the_kernels(passes, run, recorded)
     if of_kernels.failed or of_kernels.unavailable:
         return of_kernels
-    if expected.accuracies and not differences:
+    if _are_gaps_due(run, expected):
+        passes.follow(run.flags)
+    if expected.accuracies and (not differences or run.flags in passes.followed):
         passes.expect_examination(run.flags)
     verdict = replace(_by_the_reference(passes, run, expected, bool(differences)), formulas=of_kernels.formulas)
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [
@@ -237,7 +239,7 @@ def _by_the_gaps(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: 
         return replace(verdict, fault=result_fault(passes, run, expected)) if "reference" in verdict.checks else verdict
     if "nonfinite" not in passes.runner.options.allow and (fault := _overflow(outputs)):
         return replace(verdict, fault=fault)
-    if _rounds_as_recorded(outputs, expected) or not any(each.phases for each in expected.accuracies):
+    if not _are_gaps_due(run, expected):
         return verdict
     try:
         gaps = passes.gaps(run.flags)
@@ -246,6 +248,11 @@ def _by_the_gaps(verdict: DeepVerdict, passes: Passes, run: RealPass, expected: 
     steps = expected.reference.record.steps if expected.reference else None
     known = {*expected.modules, *(steps.tensors if steps else ())}
     return replace(verdict, fault=step_fault(gaps, expected.accuracies, known))
+
+
+def _are_gaps_due(run: RealPass, expected: Expectation) -> bool:
+    has_limits = any(each.phases for each in expected.accuracies)
+    return isinstance(run.outputs, StepOutputs) and has_limits and not _rounds_as_recorded(run.outputs, expected)
 
 
 def _rounds_as_recorded(outputs: StepOutputs, expected: Expectation) -> bool:

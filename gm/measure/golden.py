@@ -38,7 +38,7 @@ from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.run.trace.calls import Trace
 from gm.run.trace.prints import StepOutputs
-from gm.schema import Accuracy, Golden, Refused, Steps
+from gm.schema import Accuracy, Golden, Refused
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
 
@@ -57,10 +57,11 @@ class Measurement:
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
         self._key = detect_key(passes.device, "fp32")
+        survey = Survey(passes, Flags.of(precision), in_full=not quick)
         if not quick:
             passes.expect_examination(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
-        survey = Survey(passes, Flags.of(precision), in_full=not quick, wants_digest=self._may_need_digest())
+        survey.wants_digest = self._may_need_digest()
         self._noise = (StepNoise if self._runner.is_run else Noise)(
             passes, Flags.of(precision), outputs, self._reference, survey
         )
@@ -72,7 +73,7 @@ class Measurement:
 
     def golden(self, key: Key, outputs: Outputs, also: Collection[Precision] = ()) -> Golden:
         """`outputs` is the result at the key's precision. A refusal at one of the others is recorded, not raised."""
-        prints, returns = (outputs.prints, outputs.returns) if isinstance(outputs, StepOutputs) else (None, False)
+        prints, steps = (outputs.prints, outputs.steps()) if isinstance(outputs, StepOutputs) else (None, None)
         if prints and (site := prints.first_not_finite()) and "nonfinite" not in self._allow:
             raise refusal("nonfinite", site.name, f"{site.name} holds NaN or infinity after step {site.step}.")
         require_finite(outputs, self._allow, "" if key.precision == "fp32" else f" at {key.precision}")
@@ -99,7 +100,7 @@ class Measurement:
         record = msgspec.structs.replace(
             bare.record,
             refused=refused,
-            steps=Steps(len(prints.values), digest=prints.digest, returns=returns) if prints else None,
+            steps=msgspec.structs.replace(steps, digest=prints.digest) if steps and prints else None,
             unavailable=self._unavailable | self._noise.unavailable,
             rounds_itself=self._noise.own_rounding is not None,
             draws=self._runner.draws,
@@ -226,6 +227,8 @@ class Measurement:
 
     def _accuracy(self, precision: Precision, *, is_real: bool) -> Accuracy | None:
         flags, emulation = Flags.of(precision), None if is_real else self._noise.emulations.get(precision)
+        if self._runner.is_run and not emulation:
+            self._passes.follow(flags)
         examination = self._passes.examine(*emulation) if emulation else self._passes.examination(flags)
         replayed = None if emulation else self._passes.replayed(flags)
         if self._reference and "blunt" not in self._allow:

@@ -28,11 +28,12 @@ from gm.run.float64 import Float64, Float64Pass
 from gm.run.nudge import Nudge
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.calls import Trace, Tracer
-from gm.run.trace.prints import StepOutputs, prints_of
+from gm.run.trace.prints import StepOutputs, lined_up, prints_of, size_of
 from gm.schema import Accuracy, Golden
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
+_UNCHANGED = 1e-12  # of the largest fingerprint: float64 sums in another order
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -53,7 +54,7 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     run, trials, tipped, is_run = float64.run(), list[Trial](), [], float64.runner.is_run
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
-    moved_trace = None if float64.has_backward else Tracer(False)  # tracing gradients changes the pass
+    moved_trace = Tracer(float64.has_backward) if not float64.has_backward or _can_be_traced(float64) else None
     for sample in range(2 if is_run or not _has_few(run.outputs) else 3):  # a run's earlier steps are samples too
         replay = Replay(run.decisions.taken)
         within = [moved_trace, replay] if moved_trace and not trials else [replay]
@@ -83,6 +84,25 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         not tie,
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
         frozenset(output.path for output in stored if is_blunt(output, limits[output.path])),
+    )
+
+
+def _can_be_traced(float64: Float64) -> bool:
+    """Tracing gradients changes a pass that relies on a module to work in place. Only a run's prints show that."""
+    if not float64.runner.is_run or not float64.runner.parts.roots:
+        return False
+    try:
+        float64.trace(backward=True)
+    except Unavailable:
+        return False
+    assert float64.traced is not None
+    plain, traced = prints_of(float64.run().outputs), prints_of(float64.traced)
+    first, moved = plain.values[:1], lined_up(traced, plain.columns, 1)
+    is_whole = plain.of_kind("gradient", "output")  # a further optimizer may follow the end of that pass
+    return (
+        bool((size_of(moved - first) <= _UNCHANGED * size_of(first).max())[:, is_whole].all())
+        if first.numel()
+        else False
     )
 
 

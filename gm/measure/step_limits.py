@@ -13,7 +13,7 @@ from gm.judge.steps import stored_prints, zero_floor
 from gm.limits import FINE, FLOAT32_UNIT
 from gm.measure.assemble import Limits
 from gm.run.trace.prints import Prints, StepOutputs, lined_up, size_of
-from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit, Steps
+from gm.schema import STEP_LIMITS, STEP_PRINTS, Golden, Limit
 
 # Of the factor for fine noise. Folding a BatchNorm rounds each weight three times, and takes a fifth of the limit.
 NUDGE_SCALE = 0.5
@@ -27,9 +27,8 @@ _ROUNDED_UP = 1 + 2**-7  # so that storing a limit in bfloat16 never lowers it
 def with_steps(golden: Golden, outputs: StepOutputs, moved: Sequence[Prints]) -> Golden:
     """With a run's gradients and updates, under the limits that `moved` call for."""
     limits = _limits(prints := outputs.prints, moved)
-    steps = Steps(
-        len(limits), "", prints.columns, tuple(prints.sizes), returns=outputs.returns, losses=prints.first_losses
-    )
+    own = {"columns": prints.columns, "tensors": tuple(prints.sizes), "settings": prints.settings}
+    steps = msgspec.structs.replace(outputs.steps(), **own)
     tensors = {STEP_PRINTS: prints.values.float(), STEP_LIMITS: (limits * _ROUNDED_UP).bfloat16()}
     return Golden(msgspec.structs.replace(golden.record, steps=steps), golden.tensors | tensors)
 

@@ -21,16 +21,19 @@ _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)  # tracing takes th
 class Survey:
     """An observer that is None has seen no whole pass."""
 
-    def __init__(self, passes: Passes, flags: Flags, *, in_full: bool = False, wants_digest: bool = False) -> None:
+    def __init__(self, passes: Passes, flags: Flags, *, in_full: bool = False) -> None:
         """Without `in_full`, and of a run, only `watch` and `decisions` are wanted."""
         self._passes, self._flags = passes, flags
-        self._in_full, self._wants_digest = in_full and not passes.runner.is_run, wants_digest
+        self._in_full, self.wants_digest = in_full and not passes.runner.is_run, False
         self.watch, self.decisions = Watch(passes.device), Decisions()
         self.uses: Uses | None = None
         self.tracer: Tracer | None = None
+        self.followed = passes.follow(flags, [self.watch]) if in_full and passes.runner.is_run else None
 
     def run(self) -> Outputs:
         runner, device = self._passes.runner, self._passes.device
+        if self.followed:
+            return self.followed
         if not self._in_full:
             within: list[Context] = [FirstSteps(COMPARED_STEPS)] if runner.is_run else [self.decisions]
             return runner.again(self._flags, device=device, within=[self.watch, *within])
@@ -38,7 +41,7 @@ class Survey:
         uses, tracer, digest = (
             Uses(runner),
             Tracer(False) if can_trace else None,
-            Digest() if self._wants_digest else None,
+            Digest() if self.wants_digest else None,
         )
         within = [self.watch, self.decisions, uses, *filter(None, [tracer, digest])]
         outputs = runner.again(self._flags, device=device, within=within, change=uses.of_input)

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 
 from gm.environment.flags import STRICT, Flags
+from gm.judge.passes import COMPARED_STEPS
 from gm.run.operators import Call
-from gm.run.stream import Interceptor, Proceed
+from gm.run.steps.progress import Follower
+from gm.run.stream import Proceed
 from gm.tensors.kinds import SIXTEEN_BITS, is_inexact
 from gm.tensors.tree import tensors_in
 
 
-class Watch(Interceptor):
+class Watch(Follower):
+    """Of a run, the first steps."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.device_types: set[str] = set()
@@ -25,6 +29,8 @@ class Watch(Interceptor):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result, operator = proceed(call), call.operator
+        if self.progress.step >= COMPARED_STEPS:
+            return result
         for tensor in tensors_in(result):
             self.dtypes.add(tensor.dtype)
             if operator.kind not in ("transfer", "view"):

@@ -7,6 +7,7 @@ told from a tie.
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -98,11 +99,12 @@ def likeness_of(call: Call) -> Hashable:
 class _CallNames:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
+        self.rank = 0
 
     def of(self, call: Call, step: int) -> Hashable:
         name = step, likeness_of(call)
         self._counts[name] += 1
-        return name, self._counts[name]
+        return name, self._counts[name], self.rank
 
 
 class Taken(NamedTuple):
@@ -121,18 +123,28 @@ class Taken(NamedTuple):
         return _is_same_step(own, theirs)
 
 
-class Decisions(Follower):
-    """Keeps the decisions of a pass."""
-
+class _OfDecisions(Follower):
     def __init__(self) -> None:
         self._names = _CallNames()
+
+    def on_rank(self, rank: int) -> Interceptor:
+        self._names.rank = rank
+        return self
+
+
+class Decisions(_OfDecisions):
+    """Keeps the decisions of a pass, or of a run's first `steps`."""
+
+    def __init__(self, steps: float = math.inf) -> None:
+        super().__init__()
+        self._steps = steps
         self.taken: dict[Hashable, Taken] = {}
         self.can_move_values = False  # some decision is not only of a gradient
         self.depend_on_dtypes = False  # some reads bits, or rounds to float8
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result, name, step = proceed(call), call.operator.name, self.progress.step
-        if not (kind := kind_of(call)):
+        if step >= self._steps or not (kind := kind_of(call)):
             return result
         if name == "threshold_backward" or name in _POOLS:
             choice = result[1].int() if name in _POOLS else _is_let_through(call)
@@ -145,6 +157,10 @@ class Decisions(Follower):
             self.taken[self._names.of(call, step)] = Taken(step, call.place, kind, kept)
         return result
 
+    def join(self, other: Decisions) -> None:
+        self.taken |= other.taken
+        self.can_move_values |= other.can_move_values
+
     def are_as(self, others: Mapping[Hashable, Taken]) -> bool:
         """Whether replaying those would change nothing. Of most gates that cannot be told."""
         pairs = ((own, others[name]) for name, own in self.taken.items() if name in others)
@@ -153,11 +169,12 @@ class Decisions(Follower):
         )
 
 
-class Replay(Follower):
+class Replay(_OfDecisions):
     """Takes the decisions of another pass, and notes the first that this one would have taken otherwise."""
 
     def __init__(self, taken: Mapping[Hashable, Taken]) -> None:
-        self._names, self._taken = _CallNames(), taken
+        super().__init__()
+        self._taken = taken
         self.tipped: str | None = None  # the operator, and its module
 
     def operator(self, call: Call, proceed: Proceed) -> Any:

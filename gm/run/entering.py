@@ -22,7 +22,9 @@ _COMPOSITE = "CompositeImplicitAutograd"
 
 
 def is_composite(call: Call) -> bool:
-    """Whether torch itself makes it of other operators. Only under inference mode do those arrive whole."""
+    """Whether torch itself makes it of other operators. Only FSDP's, and those under inference mode, arrive whole."""
+    if call.operator.label == "fsdp.all_gather_copy_in":  # which does not say that it writes
+        return True
     if not may_be_composite(call.operator):
         return False
     return all(map(has_memory, call.tensors())) and not _has_kernel(call.operator.function, _backend(call))
@@ -36,7 +38,7 @@ def may_be_composite(operator: Operator) -> bool:
 def run_kernel(call: Call) -> Any:
     """The kernel that torch would choose, called past the dispatcher, so that only what it calls is dispatched."""
     overload: Any = call.operator.function
-    keys = (_backend(call), "CompositeExplicitAutograd", _COMPOSITE)
+    keys = (_backend(call), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", _COMPOSITE)
     key = next((key for key in keys if _has_kernel(overload, key)), None)
     if key is None:
         raise Unavailable(f"{call.place} has no kernel that gm can enter")

@@ -18,6 +18,7 @@ from gm.environment.memory import fits
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay, SteadyOrder, Taken
 from gm.run.exact import Exact
+from gm.run.gathering import shard_of
 from gm.run.nudge import Nudge
 from gm.run.operators import Call
 from gm.run.placement import placed
@@ -67,6 +68,7 @@ class Float64:
         self._expects_trace = False
         self.has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
+        self.traced: Outputs | None = None  # the first step of a run, as the last trace has seen it
 
     def on_the_cpu(self) -> Float64:
         return Float64(self.runner, CPU, self.autocast, self.held)
@@ -87,10 +89,9 @@ class Float64:
         """Of the first step."""
         self.run()
         if backward not in self._traces:
-            first = FirstSteps(1)
-            self._traces[backward] = Trace.take(
-                self.runner.parts, lambda within: self.again([first, *within]), backward=backward
-            )
+            outputs = self.again([FirstSteps(1), tracer := Tracer(backward)])
+            self.traced = outputs if self.runner.is_run else None
+            self._traces[backward] = tracer.trace(self.runner.parts)
         return self._traces[backward]
 
     def run(self) -> Float64Pass:
@@ -211,7 +212,7 @@ class _LateWeights(Interceptor):
         self._exact = exact
 
     def appear(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in (each for each in tensors if has_memory(each) and is_narrow(each)):
+        for tensor in (each for each in map(shard_of, tensors) if has_memory(each) and is_narrow(each)):
             with unobserved():
                 self.values.assign(tensor, self._exact.moved(self.values.of(tensor).detach()))
 

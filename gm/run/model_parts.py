@@ -21,6 +21,7 @@ from gm.run.reach import Reach
 from gm.tensors.kinds import holds_values, is_inexact
 from gm.tensors.tree import items_of, length_of
 
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")  # torch's wrappers put these in names
 _MAX_DEPTH = 5  # a lambda that calls a helper that uses an object whose list holds the module
 _MAX_ITEMS = 1_000  # of one container; a longer one is data, such as a vocabulary
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
@@ -34,6 +35,7 @@ class ModelParts:
     kinds: set[type] = field(default_factory=set)  # the classes on the way, and those of its objects
     starts: dict[str, object] = field(default_factory=dict)  # the model, and the inputs that no pass gets a copy of
     are_found_late: ClassVar[bool] = False  # as a script's are, which each pass makes anew
+    _wrapped: ClassVar[tuple[str, ...]] = ("_orig_mod",)  # the words that are left out of names
 
     @classmethod
     def of(cls, model: object, inputs: object = ()) -> ModelParts:
@@ -53,7 +55,7 @@ class ModelParts:
         seen: set[nn.Module] = set()
         for prefix, root in self.roots.items():
             for name, module in root.named_modules(seen, prefix):
-                named[".".join(part for part in name.split(".") if part != "_orig_mod")] = module
+                named[".".join(part for part in name.split(".") if part not in self._wrapped)] = module
         return named
 
     def named_tensors(self) -> dict[str, Tensor]:

@@ -17,8 +17,9 @@ from gm.run.blame import theirs
 from gm.tensors.tree import tensors_in
 
 # view: shares its argument's memory. transfer: copies or casts. lookup: picks elements and rounds nothing.
-# blank: its result does not come from any tensor's values. random: draws. arithmetic: all the others.
-Kind = Literal["view", "transfer", "lookup", "blank", "random", "arithmetic"]
+# blank: its result does not come from any tensor's values. random: draws.
+# collective: exchanges tensors among all ranks. arithmetic: all the others.
+Kind = Literal["view", "transfer", "lookup", "blank", "random", "collective", "arithmetic"]
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("_unsafe_view", "set", "resize", "resize_as", "record_stream"), "view"),
@@ -47,6 +48,7 @@ _TORCHS_OWN = (
     "_c10d_functional",
     "fsdp",
 )
+_COLLECTIVE = re.compile(r"_?c10d\w*\.\w*(reduce|gather|scatter|broadcast|all_?to_?all)\w*")
 _ATTENTION = re.compile(r"aten\._(scaled_dot_product_(flash|efficient|cudnn|fused)|flash|efficient)_attention\w*")
 # Their results after the first are for their own backward pass, and may be left unwritten.
 _WITH_WORKSPACE = ("log_sigmoid_forward", "_ctc_loss", "_cudnn_ctc_loss", "cudnn_batch_norm", "miopen_batch_norm")
@@ -171,6 +173,8 @@ def operator_of(overload: Any) -> Operator:
     )
     is_attention = bool(_ATTENTION.fullmatch(str(overload.overloadpacket)))
     label, kind = str(overload.overloadpacket), _kind(overload, name, bool(writes))
+    if kind == "collective" and label.startswith("c10d."):  # their schemas do not say so
+        writes = (schema.arguments[0].name,)
     parameters = {argument.name: argument.default_value for argument in schema.arguments}
     is_other_memory = name in ("lift_fresh", "record_stream") or "dtype" in parameters
     return Operator(
@@ -198,6 +202,8 @@ def _takes_wrapped_number(schema: Any) -> bool:
 def _kind(overload: Any, name: str, writes: bool) -> Kind:
     if name in _KINDS:
         return _KINDS[name]
+    if "c10d" in (label := str(overload.overloadpacket)):  # the others wait, or hand over a tensor as it is
+        return "collective" if _COLLECTIVE.fullmatch(label) else "view"
     if "empty" in name:
         return "blank"
     if torch.Tag.inplace_view in overload.tags or (not writes and any(r.alias_info for r in overload._schema.returns)):

@@ -65,6 +65,7 @@ class RealPass:
 class Runner:
     """The model is on `device` already. With `move_inputs`, each pass puts its copies of the inputs there too."""
 
+    starts_slowly = False  # a pass costs more than any observer adds to it
     unrewound = (  # why two passes may differ, and what to do
         "It depends on something that gm cannot rewind: a generator without a seed, the clock, a file, or state inside "
         "a library. Seed or reset that inside the callable, or pass its value as an input."

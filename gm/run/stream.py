@@ -22,6 +22,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 
 from gm.run.blame import is_theirs, theirs
+from gm.run.collectives import finished
 from gm.run.entering import is_composite, may_be_composite, run_higher_order, run_kernel, with_causal_bias
 from gm.run.graphs import Graphs
 from gm.run.kernels.declared import routed
@@ -35,6 +36,7 @@ from gm.tensors.storages import ByStorage
 
 Proceed = Callable[[Call], Any]
 Launch = Callable[[KernelCall], Any]
+_FAKE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
 _FROM_NUMBERS = ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1))  # with the numbers' place
 
 
@@ -76,6 +78,13 @@ class Interceptor:
 
     values = Values()  # each pass sets its own
     is_outermost = False  # it sees the model's own tensors, and not their twins, wherever it is listed
+
+    def on_rank(self, rank: int) -> Interceptor | None:
+        """What stands for it on one of a script's ranks. gm gets back what the first has found."""
+        return self
+
+    def join(self, other: Any) -> None:
+        """Add what another rank has found."""
 
     def settings(self) -> AbstractContextManager[Any]:
         """What has to hold during the pass."""
@@ -160,12 +169,12 @@ class Stream:
                     raise self._fault
 
     def finish(self, value: Any) -> None:
-        with _unwatched():
+        with unwatched():
             for interceptor in self._interceptors:
                 self._aside(interceptor.result, value)
 
     def finish_backward(self, gradients: Mapping[str, Tensor]) -> None:
-        with _unwatched():
+        with unwatched():
             for listener in self._listeners("gradients"):
                 self._aside(listener, gradients)
 
@@ -187,7 +196,7 @@ class Stream:
 
     @contextlib.contextmanager
     def _stepping_aside(self) -> Iterator[None]:
-        with setting(self, "_is_aside", True), _unwatched():
+        with setting(self, "_is_aside", True), unwatched():
             yield
 
     def _kernel_call(self, graphs: Graphs) -> Launch:
@@ -207,7 +216,7 @@ class Stream:
         return follow
 
     def _mode(self) -> Dispatch:
-        chain: Proceed = Call.run
+        chain: Proceed = _run
         for listener in reversed(self._listeners("operator")):
             chain = functools.partial(listener, proceed=chain)
 
@@ -222,6 +231,8 @@ class Stream:
         def dispatch(overload: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if self._is_aside:
                 return overload(*args, **kwargs)
+            if _has_no_values():
+                return theirs(overload, *args, **kwargs)
             if not isinstance(overload, torch._ops.OpOverload):
                 with Dispatch(dispatch):
                     return run_higher_order(overload, args, kwargs)
@@ -255,7 +266,7 @@ class Stream:
 
         def escape(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if not self._is_aside and not _is_transforming():
-                with _unwatched():
+                with unwatched():
                     for listener in listeners:
                         tensor = self._aside(listener, tensor, self._running_module(), is_copy=is_copy)
             return self._aside(theirs, original, tensor, *args, **kwargs)  # a function mode calls the method again
@@ -283,7 +294,7 @@ class Stream:
         def cross(crossing: Crossing, value: Any) -> Any:
             if not listeners or _is_transforming():
                 return value
-            with _unwatched():
+            with unwatched():
                 for listener in listeners:
                     value = self._aside(listener, crossing, value)
             return value
@@ -292,7 +303,7 @@ class Stream:
             if id(module) not in names and not self._is_aside and (new := self._parts.meet(module)) is not None:
                 names.clear()
                 names.update({id(each): name for name, each in self._parts.modules().items()})
-                with _unwatched():
+                with unwatched():
                     for listener in reversed(self._listeners("appear")):
                         self._aside(listener, new)
             name = names.get(id(module))
@@ -311,7 +322,7 @@ class Stream:
                 self._aside(self._on_call)
             output = cross(Crossing(name, module, True, caller), output)
             for listener in at_the_end if caller is None and not _is_transforming() else ():
-                with _unwatched():
+                with unwatched():
                     self._aside(listener, output)
             return output
 
@@ -344,11 +355,15 @@ class Dispatch(TorchDispatchMode):
         return self._dispatch(func, types, args, kwargs or {})
 
 
+def _run(call: Call) -> Any:
+    return finished(call, call.run()) if call.operator.kind == "collective" else call.run()
+
+
 def _is_of_memory(args: Sequence[Any]) -> bool:
     return isinstance(args[0], Tensor) and has_memory(args[0]) and not any(isinstance(a, Tensor) for a in args[1:])
 
 
-def _unwatched() -> AbstractContextManager[Any]:
+def unwatched() -> AbstractContextManager[Any]:
     """Leave the dispatch mode for a while. On small tensors, going through it takes longer than an operator does."""
     return _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Dispatch) else contextlib.nullcontext()
 
@@ -358,6 +373,11 @@ def unobserved() -> Iterator[None]:
     """What gm computes in the middle of a pass is no part of that pass."""
     with no_dispatch(), torch.no_grad():
         yield
+
+
+def _has_no_values() -> bool:
+    """Under a fake mode, in which a DTensor works out the shapes of its results."""
+    return _FAKE is not None and torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def _is_transforming() -> bool:

@@ -9,16 +9,19 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gm.run.blame import Unavailable
+from gm.run.blame import Unavailable, theirs
+from gm.run.collectives import can_mirror, finished, mirrored
 from gm.run.exact import NoKernel
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call, Operator, described
+from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
 from gm.tensors.blocks import BLOCK, blocks
 from gm.tensors.kinds import (
@@ -60,6 +63,21 @@ class Twins(Interceptor, Values):
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
         self._forms: dict[tuple[Operator, str], Any] = {}
         self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The memory of a script's process is not restored."""
+        return vars(self) | {"_overwritten": []}
+
+    def settings(self) -> AbstractContextManager[Any]:
+        """FSDP frees a weight's memory and takes new, unknown to any operator."""
+        original = torch.UntypedStorage.resize_
+
+        def resize(storage: Any, size: int) -> Any:
+            if size != storage.nbytes():
+                self._twins.discard_storage(storage)
+            return theirs(original, storage, size)
+
+        return setting(torch.UntypedStorage, "resize_", resize)
 
     def unseen(self) -> dict[str | None, bool]:
         """After the pass: the modules whose kernels could not run on twins, and whether those round to 16 bits."""
@@ -123,6 +141,8 @@ class Twins(Interceptor, Values):
         operator = call.operator
         if operator.kind == "view" and all(map(has_memory, call.tensors())):
             return proceed(call)
+        if operator.kind == "collective":
+            return self._exchanged(call) if can_mirror(call) else finished(call, call.run())
         if "empty" in operator.name:
             return self._blank(call.run(), call.module)
         if operator.is_attention and call.argument("dropout_p"):
@@ -152,6 +172,14 @@ class Twins(Interceptor, Values):
             return result
         originals = {id(twins[id(tensor)]): tensor for tensor in written}
         return mapped(lambda value: originals.get(id(value), value), result)
+
+    def _exchanged(self, call: Call) -> Any:
+        """The model gets the real call's handle, which holds its own tensors."""
+        twins = {id(tensor): self._writable(tensor, call.module) for tensor in tensors_in((call.args, call.kwargs))}
+        exact, real = mirrored(call, lambda tensor: twins[id(tensor)]), finished(call, call.run())
+        for tensor in call.written():
+            tensor.copy_(twins[id(tensor)])
+        return real if call.operator.writes else self._narrowed(exact, real, call.module)
 
     def _twin_of(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it has none. Elements that changed behind gm's back lose theirs."""

@@ -56,4 +56,6 @@ def _site_of(output: OutputRecord, record: Record) -> Site:
         return RESULT if step is None else Site(step=step, name=rest)
     if first == GRADIENTS:
         return Site.of_gradient(rest.removesuffix("'"))
+    if record.steps and output.path == SUFFIXES["evaluation"]:
+        step = record.steps.count - 1
     return Site(step=step, role=_ROLES.get(output.path.rpartition(".")[2], "written"))

@@ -40,4 +40,7 @@ class ByStorage(Generic[_Value]):
         self._entries[storage._cdata] = StorageWeakRef(storage), value, size
 
     def discard(self, tensor: Tensor) -> None:
-        self._entries.pop(storage_of(tensor)._cdata, None)
+        self.discard_storage(storage_of(tensor))
+
+    def discard_storage(self, storage: Any) -> None:
+        self._entries.pop(storage._cdata, None)

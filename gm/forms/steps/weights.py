@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gm.forms.naming import parameters_of
 from gm.forms.source import Model
-from gm.run.gathering import gathered
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
 from gm.run.steps.drive import Driver, StepEnd, checked_part_of
@@ -38,10 +37,6 @@ class FormWeights(Weights):
 
     def can_read(self, tensor: Tensor) -> bool:
         return True
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        with torch.no_grad():
-            return gathered(tensor)
 
 
 class FirstGradients(Follower):

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from gm.run.gathering import shard_of
 from gm.run.stream import Interceptor
 from gm.tensors import portable_rng
 from gm.tensors.kinds import chunks_of, is_dense
@@ -45,7 +46,7 @@ class NudgedLate(Interceptor):
         self._sample, self._spared = sample, spared
 
     def appear(self, tensors: Sequence[Tensor]) -> None:
-        own = (tensor for tensor in tensors if tensor.dtype not in self._spared)
+        own = (shard_of(tensor) for tensor in tensors if tensor.dtype not in self._spared)
         for number, chunk in enumerate(chunk for tensor in own for chunk in _chunks(tensor)):
             _flip(chunk, self._sample, number)
 

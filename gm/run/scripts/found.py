@@ -7,23 +7,25 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gm.run.model_parts import ModelParts
-from gm.run.steps.made import MadeModules, after, is_wrapper
+from gm.run.gathering import is_flattened
+from gm.run.model_parts import WRAPPED, ModelParts
+from gm.run.scripts.flat import FlatShards
+from gm.run.steps.made import MadeModules, after, unwrapped
 
 
 class FoundParts(ModelParts):
     """The first model that is called has no name of its own, and each later one goes by its class."""
 
-    are_found_late = True
+    are_found_late, _wrapped = True, WRAPPED
 
     def __init__(self) -> None:
         super().__init__()
         self.has_stepped = False
-        self._made = MadeModules()
+        self._made, self._flat = MadeModules(), FlatShards()
+        self._wrappers = weakref.WeakSet[nn.Module]()
         self._restarted = weakref.WeakValueDictionary[int, Tensor]()  # given to an optimizer after the first step
 
     @contextlib.contextmanager
@@ -32,9 +34,15 @@ class FoundParts(ModelParts):
             yield
 
     def meet(self, module: nn.Module) -> list[Tensor] | None:
-        if not any(each.is_floating_point() for each in module.parameters()) or _only_wraps(module):
+        """A wrapper stands for what it wraps, whose weights it may change before it calls that."""
+        if module in self._wrappers or not any(each.is_floating_point() for each in module.parameters()):
             return None
-        before, root = self.state(), self._made.root_of(module)
+        before, inner = self.state(), unwrapped(module)
+        if inner is not module:
+            self._wrappers.add(module)
+            if any(inner is each for each in self.modules().values()):
+                return None
+        root = self._made.root_of(inner)
         inside = set(map(id, root.modules()))
         taken = [name for name, other in self.roots.items() if id(other) in inside or self._resumes(root, other)]
         self.roots = {name: other for name, other in self.roots.items() if name not in taken[1:]}
@@ -47,6 +55,16 @@ class FoundParts(ModelParts):
             name: (type(each).__name__, [*each._parameters, *each._buffers]) for name, each in self.modules().items()
         }
         return Outline(list(self.roots), modules, self.defining_packages())
+
+    def _held(self) -> dict[str, Tensor]:
+        held = super()._held()
+        if not (pieces := list(self._flat.by_owner(self._made.wrappers()))):
+            return held
+        names = {module: name for name, module in self.modules().items()}
+        own = {f"{names[module]}.{name}".removeprefix("."): piece for module, name, piece in pieces if module in names}
+        order = {name: at for at, name in enumerate(names.values())}
+        kept = {name: each for name, each in held.items() if not is_flattened(each)} | own
+        return dict(sorted(kept.items(), key=lambda item: order[item[0].rpartition(".")[0]]))
 
     def _note_group(self, optimizer: Optimizer) -> None:
         if self.has_stepped:
@@ -81,7 +99,3 @@ class Outline:
                 parent, _, own = name.rpartition(".")
                 made[parent]._modules[own] = made[name]
         return ModelParts({name: made[name] for name in self.roots if name in made}, packages=self.packages)
-
-
-def _only_wraps(module: nn.Module) -> bool:
-    return is_wrapper(module) and not isinstance(module, torch.jit.ScriptModule)

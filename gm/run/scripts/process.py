@@ -1,4 +1,4 @@
-"""Starting the process of a pass, and ending it and its children whatever happens."""
+"""gm's side of a script's processes: asking for a pass, waiting for it, and saying how it has ended."""
 
 from __future__ import annotations
 
@@ -9,29 +9,18 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from gm.errors import GmError
-from gm.run.blame import GM
-from gm.run.scripts.wire import JOB, LOG, REPLY, Job, Reply, receive, send
+from gm.run.scripts.script import TEMPORARY
+from gm.run.scripts.wire import OVER, POLL_SECONDS, Folder, Job, Reply, command_of, receive, send
 
 SILENCE_SECONDS = 600  # without a step or a line of output, as for a rank
-_POLL_SECONDS = 0.05
-_EXIT_SECONDS = 5  # after its reply, for what it has left to do at exit
+_END_SECONDS = 2  # for the launcher to stop the ranks. One that takes longer is still importing torch
 _LAST_LINES, _LAST_BYTES = 25, 1 << 14
-# It gets the same gm as this process, and the script no other change of its `sys.path`.
-_START = """
-import sys
-sys.path[0] = sys.argv.pop(1)
-import gm
-del sys.path[0]
-from gm.run.scripts.serve import main
-main()
-"""
 
 
 class ScriptError(GmError):
@@ -42,63 +31,97 @@ class ScriptHangs(ScriptError):
     pass
 
 
-def in_a_process(job: Job, on_step: Callable[[], None], deadline: float | None) -> Reply:
-    """`deadline` is on the clock of `time.monotonic`. An error of gm's in that process is raised here."""
-    with tempfile.TemporaryDirectory(prefix="gm-script-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        (folder / "tmp").mkdir()
-        script = job.script.in_folder(str(folder / "tmp"))
-        send(folder / JOB, dataclasses.replace(job, script=script))
-        env = os.environ | script.env | ({"CUDA_VISIBLE_DEVICES": ""} if job.device.type == "cpu" else {})
-        ours, lifeline = socket.socketpair()
-        with ours, lifeline, (folder / LOG).open("wb") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _START, str(Path(GM).parent), name, str(lifeline.fileno())],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[lifeline.fileno()],
-                start_new_session=True,
-            )
+class Processes:
+    """The launcher is started by the first pass, and kept for those that have the same variables."""
+
+    def __init__(self, deadline: float | None) -> None:
+        """`deadline` is on the clock of `time.monotonic`."""
+        self._deadline, self._stack = deadline, contextlib.ExitStack()
+        self._env: dict[str, str] | None = None
+
+    def run(self, job: Job, on_step: Callable[[], None]) -> list[Reply]:
+        """One reply for each rank. An error of gm's in their processes is raised here."""
+        with tempfile.TemporaryDirectory(prefix="gm-script-", ignore_cleanup_errors=True) as name:
+            folder, ranks = Folder(Path(name)), range(job.script.processes)
+            folder.temporary.mkdir()
+            script = job.script.in_folder(str(folder.temporary))
+            send(folder.job, dataclasses.replace(job, script=script))
+            send(folder.env, {key: script.env[key] for key, value in job.script.env.items() if TEMPORARY in value})
+            send(folder.processes, script.processes)
             try:
-                silence = _wait(process, folder, ours, on_step, deadline)
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)  # also what it has started
-                process.wait()
-        if silence is not None:
-            raise ScriptHangs(_with_output(f"{script.name} was stopped, {silence}", folder))
-        if not (folder / REPLY).exists():
-            raise ScriptError(_with_output(f"{script.name} {_ending(process.returncode)}", folder))
-        reply = receive(folder / REPLY)
-    if isinstance(reply, Exception):
-        raise reply
-    return reply
+                self._start(_environment(job)).sendall(os.fsencode(name))
+                self._wait(script.name, folder, ranks, on_step)
+            except BaseException:
+                self.close()
+                raise
+            replies = {rank: receive(folder.reply(rank)) for rank in ranks if folder.reply(rank).exists()}
+            for error in (each for each in replies.values() if isinstance(each, BaseException)):
+                raise error
+            codes = receive(folder.codes)
+            for rank in sorted(codes.keys() - replies.keys(), key=lambda rank: folder.log(rank).stat().st_mtime_ns):
+                who = f"Rank {rank} of {script.name}" if len(ranks) > 1 else script.name
+                raise ScriptError(_with_output(f"{who} {_ending(codes[rank])}", folder.log(rank)))
+        return list(replies.values())
+
+    def close(self) -> None:
+        self._env = None
+        self._stack.close()
+
+    def _start(self, env: dict[str, str]) -> socket.socket:
+        if env != self._env:
+            self.close()
+            self._log = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="gm-script-"))) / "log"
+            self._control, theirs = socket.socketpair()
+            with theirs, self._log.open("wb") as log:
+                launcher = subprocess.Popen(
+                    command_of(str(theirs.fileno())),
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            self._stack.callback(_end, launcher, self._control)
+            self._env, self._launcher = env, launcher
+        return self._control
+
+    def _wait(self, name: str, folder: Folder, ranks: range, on_step: Callable[[], None]) -> None:
+        heard, size, news, logs = time.monotonic(), 0, b"", list(map(folder.log, ranks))
+        while OVER not in news:
+            if self._launcher.poll() is not None:
+                problem = f"The process that starts {name} {_ending(self._launcher.returncode)}"
+                raise ScriptError(_with_output(problem, self._log))
+            news = b""
+            with contextlib.suppress(ConnectionError):  # the launcher has died
+                news = self._control.recv(1 << 10) if select.select([self._control], [], [], POLL_SECONDS)[0] else b""
+            for _ in news.removesuffix(OVER):
+                on_step()
+            written = [log for log in logs if log.exists()]
+            before, size, now = size, sum(log.stat().st_size for log in written), time.monotonic()
+            heard, why = now if news or size != before else heard, None
+            if self._deadline is not None and now > self._deadline:
+                why = "as the time of `--timeout` was nearly up"
+            elif now - heard > SILENCE_SECONDS:
+                why = f"after {SILENCE_SECONDS} s without a step or any output"
+            if why:
+                last = max(written, key=lambda log: log.stat().st_mtime_ns, default=self._log)
+                raise ScriptHangs(_with_output(f"{name} was stopped, {why}", last))
 
 
-def _wait(
-    process: subprocess.Popen[bytes],
-    folder: Path,
-    steps: socket.socket,
-    on_step: Callable[[], None],
-    deadline: float | None,
-) -> str | None:
-    """Why it has to be stopped, if it has."""
-    heard, size = time.monotonic(), 0
-    while process.poll() is None and not (folder / REPLY).exists():
-        news = steps.recv(1 << 10) if select.select([steps], [], [], _POLL_SECONDS)[0] else b""
-        for _ in news:
-            on_step()
-        before, size, now = size, (folder / LOG).stat().st_size, time.monotonic()
-        heard = now if news or size != before else heard
-        if deadline is not None and now > deadline:
-            return "as the time of `--timeout` was nearly up"
-        if now - heard > SILENCE_SECONDS:
-            return f"after {SILENCE_SECONDS} s without a step or any output"
+def _environment(job: Job) -> dict[str, str]:
+    """The order of a set of words is the same in each pass. Ranks get one thread each, as from `torchrun`."""
+    defaults = {"PYTHONHASHSEED": "0"} | ({"OMP_NUM_THREADS": "1"} if job.script.processes > 1 else {})
+    own = {name: value for name, value in job.script.env.items() if TEMPORARY not in value}
+    return defaults | dict(os.environ) | own | ({"CUDA_VISIBLE_DEVICES": ""} if job.device.type == "cpu" else {})
+
+
+def _end(launcher: subprocess.Popen[bytes], control: socket.socket) -> None:
+    control.close()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_EXIT_SECONDS)
-    return None
+        launcher.wait(_END_SECONDS)
+    launcher.kill()
+    launcher.wait()
 
 
 def _ending(code: int) -> str:
@@ -107,8 +130,8 @@ def _ending(code: int) -> str:
     return f"ended with exit code {code}" if code else "left its process at once, as by `os._exit` or `os.exec`"
 
 
-def _with_output(problem: str, folder: Path) -> str:
-    with (folder / LOG).open("rb") as log:
-        log.seek(max(0, (folder / LOG).stat().st_size - _LAST_BYTES))
+def _with_output(problem: str, path: Path) -> str:
+    with path.open("rb") as log:
+        log.seek(max(0, path.stat().st_size - _LAST_BYTES))
         lines = log.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]
     return "\n".join([f"{problem}. Its output ends with:", *lines]) if lines else f"{problem}, and printed nothing."

@@ -15,11 +15,19 @@ class Script:
     """A Python program with its arguments, which a case may return. See docs/guides/training.md.
 
     `gm.Script("-m", "package", ...)` runs a module. `{tmp}` in an argument or a variable is a new folder for each pass.
+    `processes` starts so many ranks, as `torchrun` would.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *args: str | os.PathLike[str], env: Mapping[str, str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        *args: str | os.PathLike[str],
+        env: Mapping[str, str] | None = None,
+        processes: int = 1,
     ) -> None:
+        if type(processes) is not int or processes < 1:
+            raise UsageError(f"`processes` takes a whole number from 1 up, not {processes!r}.")
+        self.processes = processes
         for each in (path, *args, *(env or {}), *(env or {}).values()):
             if not isinstance(each, (str, os.PathLike)):
                 raise UsageError(f"A script's arguments and variables are text, and {each!r} is not. Use `str()`.")
@@ -39,7 +47,8 @@ class Script:
 
     def in_folder(self, temporary: str) -> Script:
         words = (word.replace(TEMPORARY, temporary) for word in self.words)
-        return Script(*words, env={name: value.replace(TEMPORARY, temporary) for name, value in self.env.items()})
+        env = {name: value.replace(TEMPORARY, temporary) for name, value in self.env.items()}
+        return Script(*words, env=env, processes=self.processes)
 
     def __repr__(self) -> str:
         return f"gm.Script({shlex.join(self.words)})"

@@ -1,40 +1,38 @@
-"""The process of one pass. Its arguments are the folder of its files, and a descriptor that leads to gm."""
+"""One rank of one pass, in the process of the script."""
 
 from __future__ import annotations
 
-import importlib
-import os
 import runpy
-import signal
+import socket
 import sys
-import threading
 import traceback
 from pathlib import Path
-
-import torch
 
 from gm.errors import GmError
 from gm.run.blame import GM, Unavailable, is_theirs, theirs
 from gm.run.runner import Runner
 from gm.run.scripts.found import FoundParts
 from gm.run.scripts.script import Script
-from gm.run.scripts.wire import JOB, REPLY, Job, Reply, receive, send
+from gm.run.scripts.wire import STEP, Folder, Job, Reply, receive, send
 from gm.run.state.generators import seed_globals
+from gm.run.steps.updates import Updates
+from gm.run.trace.prints import StepOutputs
 
 
 class _Here(Runner):
-    def __init__(self, job: Job, lifeline: int) -> None:
-        self._found, self._job, self._lifeline = FoundParts(), job, lifeline
+    def __init__(self, job: Job, rank: int, control: socket.socket) -> None:
+        self._found, self._job, self._rank, self._control = FoundParts(), job, rank, control
         super().__init__(_Program(job.script), (), job.options, job.device, parts=self._found)
         self._prepare_for_steps(job.step_end)
         self._devices: set[str] = set()
         self.draws, self._draws_in_attention = "portable", job.draws_in_attention
 
     def reply(self) -> Reply:
-        within = self._job.within
+        within = [each.on_rank(self._rank) for each in self._job.within]
         seed_globals()
         with self._found.watched():
-            outputs = self._pass(self._job.flags, within=within)[1]
+            outputs = self._pass(self._job.flags, within=list(filter(None, within)))[1]
+        assert isinstance(outputs, StepOutputs)
         draws = self.first_draw, self.unportable, self._draws_in_attention
         return Reply(outputs, within, self._found.outline(), self._devices, *draws, self.has_compiled_code)
 
@@ -42,7 +40,8 @@ class _Here(Runner):
         """Lightning moves its model back to the CPU in the end."""
         self._found.has_stepped = True
         self._devices |= {each.device.type for each in self._found.state().values()}
-        os.write(self._lifeline, b".")
+        if not self._rank:
+            self._control.sendall(STEP)
 
 
 class _Program:
@@ -65,27 +64,19 @@ class _Program:
                 raise
 
 
-def _end_with_gm(lifeline: int) -> None:
-    """gm never writes, so this returns when its process is gone."""
+def serve(folder: Folder, rank: int, control: socket.socket) -> None:
     try:
-        os.read(lifeline, 1)
-    finally:
-        os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    folder, lifeline = Path(sys.argv[1]), int(sys.argv[2])
-    threading.Thread(target=_end_with_gm, args=(lifeline,), daemon=True).start()
-    if hasattr(torch, "compile"):
-        importlib.import_module("torch._dynamo")  # or gm could not tell it to run eagerly
-    try:
-        send(folder / REPLY, _Here(receive(folder / JOB), lifeline).reply())
+        send(folder.reply(rank), _Here(receive(folder.job), rank, control).reply())
+    except Updates as found:
+        send(folder.reply(rank), found)
+        sys.exit(1)
     except Exception as error:
         if is_theirs(error):
             _show(error)
             sys.exit(1)
         is_for_people = isinstance(error, (GmError, Unavailable))
-        send(folder / REPLY, error if is_for_people else RuntimeError(traceback.format_exc()))
+        send(folder.reply(rank), error if is_for_people else RuntimeError(traceback.format_exc()))
+        sys.exit(1)
 
 
 def _show(error: Exception) -> None:

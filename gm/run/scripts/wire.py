@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Sequence
@@ -14,8 +15,8 @@ from typing import Any
 
 import torch
 
-from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
+from gm.run.blame import GM
 from gm.run.operators import Call, Operator, operator_of
 from gm.run.options import Options
 from gm.run.scripts.found import Outline
@@ -23,9 +24,34 @@ from gm.run.scripts.script import Script
 from gm.run.steps.drive import StepEnd
 from gm.run.steps.progress import Progress
 from gm.run.stream import Interceptor
+from gm.run.trace.prints import StepOutputs
 from gm.tensors.storages import ByStorage
 
-JOB, REPLY, LOG = "job", "reply", "log"  # the files of a pass
+STEP, OVER = b".", b"\n"  # what gm hears of a pass
+POLL_SECONDS = 0.02
+# The launcher gets the same gm as this process, and the script no other change of its `sys.path`.
+_START = """
+import sys
+sys.path[0] = sys.argv.pop(1)
+import gm
+del sys.path[0]
+from gm.run.scripts.launcher import main
+main()
+"""
+
+
+class Folder:
+    """The files of one pass."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.temporary, self.job = path, path / "tmp", path / "job"
+        self.env, self.processes, self.codes = path / "env", path / "processes", path / "codes"  # the launcher's
+
+    def reply(self, rank: int) -> Path:
+        return self.path / f"reply-{rank}"
+
+    def log(self, rank: int) -> Path:
+        return self.path / f"log-{rank}"
 
 
 @dataclass(frozen=True)
@@ -41,14 +67,19 @@ class Job:
 
 @dataclass(frozen=True)
 class Reply:
-    outputs: Outputs
-    within: Sequence[Interceptor]
+    outputs: StepOutputs
+    within: Sequence[Interceptor | None]
     outline: Outline
     devices: set[str]  # the kinds that have held its models at any step
     first_draw: str | None
     unportable: str | None
     draws_in_attention: bool
     has_compiled_code: bool
+
+
+def command_of(*arguments: str) -> list[str]:
+    """The launcher's."""
+    return [sys.executable, "-u", "-c", _START, str(Path(GM).parent), *arguments]
 
 
 def send(path: Path, value: object) -> None:

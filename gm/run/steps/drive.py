@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,11 +17,13 @@ from gm.run.blame import theirs
 from gm.run.options import Options
 from gm.run.settings import setting
 from gm.run.steps import updates
+from gm.run.steps.evaluations import Evaluations
 from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.timings import is_timing, timings_marked
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
 from gm.run.stream import Crossing, Interceptor, unobserved
+from gm.run.trace.clues import Clues
 from gm.run.trace.prints import Prints, StepOutputs
 from gm.run.trace.steps import StepRecorder
 from gm.run.twins import Twins
@@ -28,7 +31,8 @@ from gm.schema import MAX_DEPTH
 from gm.tensors.tree import Tree, flatten, items_of, mapped, with_items
 
 MAX_STEPS = 10_000  # a golden of so many takes over 10 MB, which is the most that the default remote holds
-StepEnd = Literal["yield", "update", "call"]  # what ends a step. The last is an outermost module's, in a script
+# What ends a step. call: an outermost module's, in a script. either: an update, if the script has an optimizer by then.
+StepEnd = Literal["yield", "update", "call", "either"]
 
 
 class Yields(Exception):
@@ -65,7 +69,10 @@ class Driver:
         self._relay = _Relay(self._progress)
         self._updated: list[Optimizer] = []  # in the last step
         is_heard = self._exact or self._followers or weights.appear_late
-        self.interceptors: list[Interceptor] = [self._relay] if is_heard else []
+        self._clues, self._evaluations = Clues(), Evaluations()
+        own = [*[self._clues] * self._exact, *[self._evaluations] * weights.appear_late]
+        self._followers += own
+        self.interceptors: list[Interceptor] = [self._relay, *own] if is_heard else []
 
     def informs(self, follower: Follower) -> None:
         """Tell one more interceptor of the pass how far the run has come."""
@@ -76,13 +83,13 @@ class Driver:
         steps = call() if self._end == "yield" else steps_of(call)
         if not isinstance(steps, Iterator):
             raise UsageError("The model yielded in one pass and not in the next. Make it do the same each time.")
-        recorder = self._recorder = StepRecorder(self._progress, self._relay.values)
+        recorder = self._recorder = self._clues.recorder = StepRecorder(self._progress, self._relay.values)
         self._relay.recorder, self._relay.keeps_modules = recorder, self._exact
         for follower in self._followers:
             follower.progress = self._progress
         with Training(recorder, self._followers, self._device).followed(), torch.enable_grad():
             try:
-                value = {"yield": self._by_yields, "update": self._by_updates, "call": self._by_calls}[self._end](steps)
+                value = self._by_yields(steps) if self._end == "yield" else self._by_events(steps)
             finally:
                 getattr(steps, "close", lambda: None)()
         if self._progress.step > MAX_STEPS:
@@ -101,10 +108,10 @@ class Driver:
         if self._end != "update":
             return outputs
         own = StepOutputs(outputs.layout, {} if self._is_cut_short else outputs.by_path, prints, returns=True)
-        return own.with_beside("loss", {step: prints.loss_of(step) for step in range(len(prints.values))})
+        return own.with_what_steps_show()
 
     def prints(self) -> Prints:
-        return self._recorder.prints()
+        return dataclasses.replace(self._recorder.prints(), evaluations=self._evaluations.by_step())
 
     @property
     def _is_cut_short(self) -> bool:
@@ -123,25 +130,25 @@ class Driver:
             raise UsageError("The run ended before its first `yield`, so it checks nothing. Yield once in each step.")
         return taken
 
-    def _by_updates(self, steps: Iterator[Any]) -> Any:
-        with updates.after_each(self._after_update), timings_marked():
-            value = self._to_its_end(steps)
-        if not self._is_cut_short:
-            self._tell(value, self._progress.step - 1)  # the result belongs to the last step
-        return value
-
-    def _by_calls(self, steps: Iterator[Any]) -> list[Any]:
+    def _by_events(self, steps: Iterator[Any]) -> Any:
+        """What the function returns, or else each outermost module's output."""
         taken, values = [], self._relay.values
 
         def after_call(output: Any) -> None:
-            with unobserved():
-                own = mapped(lambda x: values.of(x).detach().clone() if isinstance(x, Tensor) else None, output)
-            taken.append(own)
-            self._end_step(output)
+            if self._end == "either":
+                self._end = "update" if self._recorder.weights.have_optimizer else "call"
+            if self._end == "call":
+                with unobserved():
+                    own = mapped(lambda x: values.of(x).detach().clone() if isinstance(x, Tensor) else None, output)
+                taken.append(own)
+                self._end_step(output)
 
         self._relay.after_call = after_call
-        self._to_its_end(steps)
-        return taken
+        with updates.after_each(self._after_update), timings_marked():
+            value = self._to_its_end(steps)
+        if self._end == "update" and not self._is_cut_short:
+            self._tell(value, self._progress.step - 1)  # the result belongs to the last step
+        return value if self._end == "update" else taken
 
     def _to_its_end(self, steps: Iterator[Any]) -> Any:
         try:
@@ -159,6 +166,9 @@ class Driver:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         """Several optimizers may share one backward pass, and so one step."""
+        if self._end == "call":
+            raise updates.Updates
+        self._end = "update"
         if self._updated and optimizer not in self._updated and not self._recorder.has_gradients:
             self._updated.append(optimizer)
             self._recorder.extend_step()

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from gm.run.blame import theirs
+from gm.run.model_parts import WRAPPED
 from gm.run.settings import setting
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)  # they only add `module.` to each name
@@ -20,6 +21,7 @@ class MadeModules:
     def __init__(self) -> None:
         self._made = weakref.WeakValueDictionary[int, nn.Module]()
         self._has_news = False
+        self._wrappers: list[weakref.ref[nn.Module]] | None = None
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -38,20 +40,37 @@ class MadeModules:
         parents = self._parents() if has_news else None
         return [] if parents is None else [each for each in self._holders() if id(each) not in parents]
 
+    def wrappers(self) -> list[nn.Module]:
+        if self._wrappers is None:
+            self._wrappers = [weakref.ref(each) for each in list(self._made.values()) if is_wrapper(each)]
+        return [each for each in (reference() for reference in self._wrappers) if each is not None]
+
     def _note(self, module: nn.Module) -> None:
-        self._made[id(module)], self._has_news = module, True
+        self._made[id(module)], self._has_news, self._wrappers = module, True, None
 
     def _holders(self) -> list[nn.Module]:
         return [each for each in list(self._made.values()) if not is_wrapper(each)]
 
     def _parents(self) -> dict[int, nn.Module]:
-        return {id(child): each for each in reversed(self._holders()) for child in each._modules.values()}
+        held = (
+            (child, each) for each in reversed(self._holders()) for child in each._modules.values() if child is not None
+        )
+        return {id(own): holder for child, holder in held for own in (child, unwrapped(child))}
 
 
 def is_wrapper(module: nn.Module) -> bool:
     """Also one whose children cannot be read, as of TorchScript."""
     children = vars(module).get("_modules")
-    return isinstance(module, _WRAPPERS) or not isinstance(children, dict) or "_orig_mod" in children
+    return isinstance(module, _WRAPPERS) or not isinstance(children, dict) or not children.keys().isdisjoint(WRAPPED)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    children = vars(module).get("_modules")
+    return (
+        unwrapped(*children.values())
+        if is_wrapper(module) and isinstance(children, dict) and len(children) == 1
+        else module
+    )
 
 
 def after(kind: type, name: str, note: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gm.run.steps.weights import Weights
 from gm.run.stream import Interceptor
@@ -35,6 +36,9 @@ class Follower(Interceptor):
 
     def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
         """`gradients` are those of the weights, by name."""
+
+    def update_starts(self, optimizer: Optimizer) -> None:
+        """It is about to step."""
 
     def step_ends(self, value: Any) -> None:
         """`value` is what the step has yielded."""

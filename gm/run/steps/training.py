@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import distributed as dist
 from torch.optim import Optimizer
 
 from gm.environment.flags import autocast, autocast_dtype
@@ -40,6 +41,8 @@ class Training:
             stack.enter_context(setting(torch.autograd, "grad", self._grad(torch.autograd.grad)))
             stack.enter_context(after(Optimizer, "add_param_group", self._adopt))
             stack.enter_context(setting(SCALER, "scale", self._scale(SCALER.scale)))
+            if self._weights.appear_late and dist.is_available():
+                stack.enter_context(setting(dist, "destroy_process_group", self._leave(dist.destroy_process_group)))
             with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
                 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -110,7 +113,17 @@ class Training:
         finally:
             self._progress.phase = "update"
 
+    def _leave(self, original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def destroy_process_group(group: Any = None) -> None:
+            if group is None:  # no shard can be gathered after that
+                self._recorder.close_run()
+            theirs(original, group)
+
+        return destroy_process_group
+
     def _adopt(self, optimizer: Optimizer) -> None:
+        self._weights.have_optimizer = True
         self._recorder.adopt(optimizer.param_groups[-1]["params"])
 
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,6 +143,8 @@ class Training:
         stack.enter_context(autocast(self._device, None))
         if self._progress.phase == "forward":
             self._progress.phase = "update"
+        for follower in self._followers if len(self._updates) == 1 else ():
+            follower.update_starts(optimizer)
         if self._weights.read_at_update:
             own = {id(each) for group in optimizer.param_groups for each in group["params"]}
             self._recorder.take_gradients(self._gradients(lambda tensor: tensor.grad if id(tensor) in own else None))

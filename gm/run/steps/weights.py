@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
+from gm.run.gathering import PIECE, gathered, is_flattened, is_sharded, shard_of, with_shard
 from gm.run.model_parts import ModelParts
+from gm.run.stream import Values, unwatched
 from gm.tensors.kinds import holds_values, is_inexact
 
 _OF_A_CLASS = 4  # modules that are followed: a run may copy its model in each step
@@ -24,15 +27,20 @@ class Weights:
         self._made: dict[str, Tensor] = {}
         self._kinds = Counter[str]()
         self.appear_late = parts.are_found_late
+        self.have_optimizer = False
 
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         known = set(map(id, self._parts.state().values()))
-        self._adopted = {id(each): each for each in (*self._adopted.values(), *parameters) if id(each) not in known}
+        self._adopted = {
+            id(each): each
+            for each in (*self._adopted.values(), *parameters)
+            if id(each) not in known and not is_flattened(each)
+        }
 
     def adopt_modules(self, roots: Iterable[nn.Module]) -> None:
         """Those that the run has made, such as an average of the weights. Each goes by its class."""
         known = set(map(id, self.all().values()))
-        for root in roots:
+        for root in (each for each in roots if not any(each is own for own in self._parts.roots.values())):
             kind = type(root).__name__
             own = ModelParts({kind + "'" * self._kinds[kind]: root}).state().items()
             new = {name: tensor for name, tensor in own if id(tensor) not in known and is_inexact(tensor)}
@@ -51,8 +59,14 @@ class Weights:
         return {name: tensor for name, tensor in self.all().items() if self.can_read(tensor)}
 
     def can_read(self, tensor: Tensor) -> bool:
+        if self.appear_late and (is_sharded(tensor) or is_flattened(tensor) or hasattr(tensor, PIECE)):
+            return not is_flattened(tensor) and torch.distributed.is_initialized()
         return holds_values(type(tensor)) and not tensor.is_nested
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        """All of one of them, or of its gradient."""
-        return tensor
+    def whole(self, tensor: Tensor, values: Values) -> Tensor:
+        """All the values of one of them, or of its gradient."""
+        own = values.of(shard_of(tensor))
+        if not is_sharded(tensor) and not hasattr(tensor, PIECE):
+            return own
+        with unwatched(), torch.no_grad():
+            return gathered(with_shard(tensor, own)) if is_sharded(tensor) else getattr(tensor, PIECE).whole(own)

@@ -107,6 +107,8 @@ class Tracer(Recorder[tuple[Tensor, int]]):
         return _print_of([self._values_of(each) for each in tensors]), len(tensors)
 
     def module(self, crossing: Crossing, value: Any) -> Any:
+        if self.progress.step:
+            return value
         if not crossing.leaving:
             self._is_kept.append(len(self.kept) < _MAX_EVENTS or crossing.name not in self._called)
             self._called.add(crossing.name)

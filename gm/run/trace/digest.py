@@ -38,7 +38,7 @@ class Digest(Interceptor):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         operator, given = call.operator, call.tensors()
-        self._is_whole &= all(map(has_memory, given))
+        self._is_whole &= all(map(has_memory, given)) and "c10d" not in operator.label  # another rank has a part
         if not self._is_whole:
             return proceed(call)
         named = [self._named(each) for each in (*call.args, *call.kwargs.values())]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,10 +36,12 @@ class StepRecorder(Recorder[Tensor]):
         super().__init__()
         assert progress.weights is not None
         self.progress, self.values, self.weights = progress, values, progress.weights
-        self._weights: dict[str, Tensor] = {}  # the projections of each, after the last update
+        self.last_seen: dict[str, Tensor] = {}  # the projections of each, after the last update
         self._rows: list[tuple[list[int], Tensor]] = []
         self._places: dict[Column, int] = {}
         self._losses: dict[int, list[tuple[bool, int, Tensor]]] = {}  # by step: whether it is aside, and its round
+        self._settings: dict[str, set[float]] = {}  # of the optimizers that step now
+        self._all_settings: dict[str, dict[int, set[float]]] = {}
         self._round, self._last_round, self._may_update = 0, 0, False
         self._take_updates()
 
@@ -56,20 +59,20 @@ class StepRecorder(Recorder[Tensor]):
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
         self.weights.adopt(parameters)
-        self._weights |= {n: self._project(t) for n, t in self.weights.compared().items() if n not in self._weights}
+        self.last_seen |= {n: self.project(t) for n, t in self.weights.compared().items() if n not in self.last_seen}
 
     def take_in(self, tensors: Iterable[Tensor]) -> None:
         """Follow those of a model that has appeared. Under a name that another had, they start afresh."""
         self.weights.adopt(())
-        new, before = set(map(id, tensors)), self._weights
-        self._weights = {
-            name: before[name] if name in before and id(tensor) not in new else self._project(tensor)
+        new, before = set(map(id, tensors)), self.last_seen
+        self.last_seen = {
+            name: before[name] if name in before and id(tensor) not in new else self.project(tensor)
             for name, tensor in self.weights.compared().items()
         }
 
     def rebase(self) -> None:
         """gm has changed the weights, which is no update."""
-        self._weights = {name: self._project(tensor) for name, tensor in self.weights.compared().items()}
+        self.last_seen = {name: self.project(tensor) for name, tensor in self.weights.compared().items()}
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
@@ -87,9 +90,17 @@ class StepRecorder(Recorder[Tensor]):
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> Tensor | None:
         total = self.kept.get(site)
         with unobserved():
-            for row in map(self._project, tensors):
+            for row in map(self.project, tensors):
                 total = row if total is None else total.roll(1) + row.to(total.device)
         return total
+
+    def note(self, clue: str, row: Tensor) -> None:
+        site = Site(role="clue", name=clue)
+        with unobserved():
+            self.kept[site] = row + self.kept[site].to(row.device) if site in self.kept else row
+
+    def note_setting(self, name: str, value: float) -> None:
+        self._settings.setdefault(name, set()).add(value)
 
     def take_loss(self, roots: Any, upstream: Any, *, is_aside: bool) -> None:
         """One that is aside, as that of `autograd.grad` or of a part of the model, counts if the step has no other."""
@@ -111,8 +122,8 @@ class StepRecorder(Recorder[Tensor]):
     def close_round(self) -> None:
         """Start a new round if the weights have changed since the last backward pass."""
         if self._may_update and self._round < _ROUNDS - 1:
-            trained = {n: t for n, t in self.weights.compared().items() if t.requires_grad and n in self._weights}
-            now, before = [self._project(t) for t in trained.values()], [self._weights[name] for name in trained]
+            trained = {n: t for n, t in self.weights.compared().items() if t.requires_grad and n in self.last_seen}
+            now, before = [self.project(t) for t in trained.values()], [self.last_seen[name] for name in trained]
             with unobserved():
                 has_changed = not torch.equal(_stacked(now), _stacked(before))
             if has_changed:
@@ -123,7 +134,7 @@ class StepRecorder(Recorder[Tensor]):
     def take_gradients(self, gradients: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Only the last of a round count, so that accumulating them in parts gives the same."""
         for name, gradient in reversed(list(gradients.items())):
-            row = self._project(gradient)
+            row = self.project(gradient)
             with unobserved():
                 self.kept[self.site(None, "gradient", "backward", name)] = row / scale
         self._may_update = True
@@ -135,21 +146,30 @@ class StepRecorder(Recorder[Tensor]):
         with unobserved():
             self._rows.append((self._places_of(map(Column.of, self.kept)), _stacked(list(self.kept.values()))))
         self.kept, self._round, self._may_update = {}, 0, False
+        self._take_settings()
 
     def close_run(self) -> None:
         """What changes the weights after the last step is one more round of it."""
-        self._add_to_last_step(_ROUNDS)
+        self._add_to_last_step(_ROUNDS, ("update",))
 
     def extend_step(self) -> None:
         """A further optimizer has updated weights from the gradients of the last step."""
-        self._add_to_last_step(self._last_round)
+        self._add_to_last_step(self._last_round, ("update", "clue"))
+        self._take_settings()
 
-    def _add_to_last_step(self, round: int) -> None:
+    def _take_settings(self) -> None:
+        for name, values in self._settings.items():
+            self._all_settings.setdefault(name, {}).setdefault(len(self._rows) - 1, set()).update(values)
+        self._settings = {}
+
+    def _add_to_last_step(self, round: int, roles: tuple[Role, ...]) -> None:
         self._take_updates()
-        changes = {site: self.kept.pop(site) for site in list(self.kept) if site.role == "update"}
+        changes = {site: self.kept.pop(site) for site in list(self.kept) if site.role in roles}
         if self._rows and changes:
             places, rows = self._rows.pop()
-            places += self._places_of(Column(round, "update", site.name) for site in changes)
+            places += self._places_of(
+                Column(round, "update", s.name) if s.role == "update" else Column.of(s) for s in changes
+            )
             with unobserved():
                 self._rows.append((places, _stacked([*rows, *changes.values()])))
 
@@ -162,33 +182,39 @@ class StepRecorder(Recorder[Tensor]):
         used = (column for column, place in self._places.items() if is_used[place])
         columns = sorted(used, key=lambda column: column.order)
         losses = [(step, round, float(loss)) for step in self._losses for round, loss in self._losses_of(step)]
-        sizes = dict(zip(self._weights, size_of(_stacked(list(self._weights.values()))).tolist(), strict=True))
-        return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses)
+        sizes = dict(zip(self.last_seen, size_of(_stacked(list(self.last_seen.values()))).tolist(), strict=True))
+        settings = {name: _changes(by_step) for name, by_step in self._all_settings.items()}
+        return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses, settings=settings)
 
     def _places_of(self, columns: Iterable[Column]) -> list[int]:
         return [self._places.setdefault(column, len(self._places)) for column in columns]
 
-    def _project(self, tensor: Tensor) -> Tensor:
-        whole = self.weights.whole(tensor)
+    def project(self, tensor: Tensor) -> Tensor:
+        whole = self.weights.whole(tensor, self.values)
         with unobserved():
-            return _project(self.values.of(whole))
+            return projected(whole)
 
     def _take_updates(self) -> None:
         """Parameters come before buffers, which mostly follow from them."""
         for name, tensor in sorted(self.weights.compared().items(), key=lambda item: not item[1].requires_grad):
-            now = self._project(tensor)
+            now = self.project(tensor)
             with unobserved():
-                if name in self._weights:
-                    self.kept[self.site(None, "update", "update", name)] = now - self._weights[name].to(now.device)
-            self._weights[name] = now
+                if name in self.last_seen:
+                    self.kept[self.site(None, "update", "update", name)] = now - self.last_seen[name].to(now.device)
+            self.last_seen[name] = now
 
 
-def _project(tensor: Tensor) -> Tensor:
+def projected(tensor: Tensor) -> Tensor:
     if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex():
         return fingerprint(tensor)[1:]
     flat = widened(comparable(tensor).reshape(-1)).nan_to_num(_NOT_FINITE, _NOT_FINITE, 0.0)
     flat.clamp_(-_NOT_FINITE, _NOT_FINITE)
     return (_directions(flat.device)[:, : flat.numel()] * flat).sum(1)
+
+
+def _changes(by_step: Mapping[int, set[float]]) -> dict[int, tuple[float, ...]]:
+    pairs = itertools.pairwise([(-1, set[float]()), *by_step.items()])
+    return {step: tuple(sorted(filter(math.isfinite, now))) for (_, before), (step, now) in pairs if now != before}
 
 
 def _stacked(rows: list[Tensor]) -> Tensor:

@@ -28,11 +28,13 @@ from gm.forms.source import CaseSource, Conditions, Model, Source, given_source,
 from gm.forms.verdict import judge_form
 from gm.key import Precision
 from gm.outcome import Outcome, decide
-from gm.remedies import ONLY_YIELDS, bluntness, form_without_copy
+from gm.remedies import ONLY_YIELDS, bluntness, form_without_copy, ranks_on_the_cpu
 from gm.result import BLUNT, Check, Diagnosis, Difference, Result
+from gm.run.scripts.runner import ScriptRunner
 from gm.variant import Variant
 from gm.workflows.check.candidate import Checked
 from gm.workflows.check.model import ModelCheck
+from gm.workflows.check.script_forms import check_script_form
 from gm.workflows.check.verdict import Verdict
 
 _OF_A_PLACE = ("where", "step", "phase", "source", "expected_where", "expected_source", "variation")
@@ -96,11 +98,14 @@ class _Forms:
         bare = functools.partial(Result, case=subject.case, test=subject.test, precision=precision, form=name)
         if verdict is None or not verdict.passed:
             return bare(status="unsupported", message="the eager model has to pass first")
-        if reason := self._why_not(engine, precision):
+        is_script = isinstance(check.runner, ScriptRunner)
+        if not is_script and (reason := self._why_not(engine, precision)):
             return bare(status="unsupported", message=reason)
         try:
             if not engine.is_built_in:
                 library_versions((), engine.form.libraries, None)
+            if is_script:
+                return check_script_form(check, self.forms[name], Variant(precision), self.deadline)
             if engine.splits:
                 return self._with_itself(engine, verdict, precision)
             if name not in self._runs:
@@ -222,7 +227,7 @@ class _Forms:
     def _warnings(self, engine: Engine, verdict: FormVerdict, *, passed: bool) -> list[str]:
         warnings, device = list(verdict.caveats), self.check.runner.device
         if self._device_of(engine) != device:
-            warnings.append(f"The ranks ran on the CPU, as there are not {engine.form.processes} GPUs with NCCL.")
+            warnings.append(ranks_on_the_cpu(engine.form.processes))
         if not passed:
             return warnings
         if verdict.obstacle and self.check.runner.is_run:

@@ -19,13 +19,16 @@ from gm.environment.detect import CPU, detect_context, detect_key
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
+from gm.judge.examination import Observers
+from gm.judge.operators import Screen
 from gm.judge.passes import Passes
 from gm.judge.verdict import DeepVerdict, check_deeply, has_other_kernels, is_as_recorded, needs_deep
 from gm.key import Key, Precision
 from gm.progress import DEEP_CHECK
-from gm.remedies import formula_stood_in
+from gm.remedies import formula_stood_in, ranks_on_the_cpu
 from gm.result import Diagnosis, Difference, Result
 from gm.run.runner import RealPass, Runner
+from gm.run.scripts.runner import ScriptRunner
 from gm.schema import Golden
 from gm.variant import Variant
 from gm.workflows.check.draws import warnings_on_draws
@@ -52,9 +55,19 @@ class ModelCheck:
 
     def run(self, variant: Variant) -> RealPass:
         """Make the pass that is checked. The model's own value is kept only for a caller who wants it back."""
-        run = self.runner.run(Flags.of(variant.precision))
+        flags, runner = Flags.of(variant.precision), self.runner
+        if isinstance(runner, ScriptRunner) and self._expects_deep(variant):
+            run = runner.run(flags, (observers := Observers(Screen(), in_full=True, with_digest=True)).all())
+            self.passes.followed_by(flags, observers, run.outputs)
+        else:
+            run = runner.run(flags)
         self.runs[variant] = run if self.is_borrowed else replace(run, value=None)
         return self.runs[variant]
+
+    def _expects_deep(self, variant: Variant) -> bool:
+        """Before any pass. Equal results settle no check at 16 bits."""
+        baseline = None if self.policy.records or self.policy.deep is False else self.subject.baseline_golden
+        return baseline is not None and (baseline.record.rounds_itself or variant.precision != "fp32")
 
     def undisturbed(self) -> contextlib.AbstractContextManager[None]:
         """Leave a borrowed model and the random state as they are now, whatever passes are made inside."""
@@ -99,6 +112,8 @@ class ModelCheck:
         result = verdict.result(exact=self.policy.exact, context=context).warned(
             *warnings_on_draws(self.runner, self.policy)
         )
+        if isinstance(self.runner, ScriptRunner) and self.runner.lacks_gpus:
+            result = result.warned(ranks_on_the_cpu(self.runner.script.processes))
         stood_in = self.runs[Variant(verdict.key.precision)].stood_in
         result = result.warned(*(formula_stood_in(name, why) for name, why in stood_in.items()))
         return msgspec.structs.replace(result, weights=self.runner.parts.short_precision(), stood_in=tuple(stood_in))

@@ -9,7 +9,17 @@ import msgspec
 from gm.compare.comparators.sketch import Sketch
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs
-from gm.remedies import NO_GAPS, NO_ODDS, NO_STEPS, ONLY_YIELDS, SKETCHED, Bluntness, bluntness, lost_steps
+from gm.remedies import (
+    NO_GAPS,
+    NO_ODDS,
+    NO_STEPS,
+    ONLY_YIELDS,
+    SKETCHED,
+    Bluntness,
+    bluntness,
+    lost_steps,
+    other_evaluations,
+)
 from gm.result import BLUNT, UNBOUNDED, Result
 
 if TYPE_CHECKING:
@@ -22,6 +32,8 @@ def with_worth(
     result: Result, outputs: Outputs, expected: Expectation, deep: DeepVerdict | None, shallow: Shallow | None
 ) -> Result:
     result = result.warned(*_left_out(outputs, expected, shallow))
+    if unlike := outputs.unlike(expected.golden.record.steps):
+        result = result.warned(other_evaluations(unlike))
     slack = None if shallow else deep.slack if deep else 1.0
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)

@@ -1,0 +1,61 @@
+"""The outputs of the models that a script calls between its steps. No gradient speaks for those."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gm.run.steps.progress import Follower
+from gm.run.stream import unobserved
+from gm.run.trace.prints import Evaluation
+from gm.run.trace.steps import projected
+from gm.tensors.kinds import has_memory, widened
+from gm.tensors.tree import tensors_in
+
+_DEPTH = 4  # as for a module's output elsewhere
+
+
+@dataclass
+class _Output:
+    step: int
+    summary: Evaluation
+    is_trained: bool = False
+
+
+class Evaluations(Follower):
+    """One tensor stands for each output of an outermost module: the first that has rows, or else the first."""
+
+    def __init__(self) -> None:
+        self._outputs: list[_Output] = []
+
+    def returned(self, value: Any) -> None:
+        tensors = [t for t in tensors_in(value, _DEPTH) if t.is_floating_point() and has_memory(t) and t.numel()]
+        if not tensors or self.progress.phase == "backward" or _is_in_a_function():
+            return
+        with unobserved():
+            rows = widened(self.values.of(next((t for t in tensors if t.ndim), tensors[0])).detach())
+            rows = rows if rows.ndim else rows[None]
+            total = torch.cat([projected(rows.sum(0)), projected(rows.abs().sum(0))])  # the first may cancel
+        self._outputs.append(output := _Output(self.progress.step, Evaluation(total, len(rows), rows.numel())))
+        for tensor in (each for each in tensors if each.grad_fn is not None):
+            tensor.register_hook(functools.partial(_note_gradient, output))
+
+    def by_step(self) -> dict[int, Evaluation]:
+        """After the run."""
+        found: dict[int, list[Evaluation]] = {}
+        for output in (each for each in self._outputs if not each.is_trained):
+            found.setdefault(output.step, []).append(output.summary)
+        return {step: Evaluation.of(parts) for step, parts in found.items()}
+
+
+def _note_gradient(output: _Output, _: Tensor) -> None:
+    output.is_trained = True
+
+
+def _is_in_a_function() -> bool:
+    """In the `forward` of an `autograd.Function`, such as a checkpoint's, which will call the module again."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
