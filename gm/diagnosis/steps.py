@@ -10,7 +10,7 @@ from gm.diagnosis.investigation import Explanation, Investigation
 from gm.judge.departure import Departure
 from gm.judge.steps import other_clues
 from gm.names import output_name
-from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints, prints_of
+from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints
 from gm.schema import First, Settings, Site, Steps
 
 _SAME_SETTING = 1e-6  # a schedule that is kept in float32, or restored from a checkpoint, is within this
@@ -21,8 +21,8 @@ def first_in_a_run(
 ) -> Explanation:
     """`traced` gives the first module whose forward or backward pass differs in step 0."""
     reference, deep = investigation.expected.reference, investigation.deep
-    assert reference and reference.record.steps and deep
-    then, prints = reference.record.steps, prints_of(investigation.float64.run().outputs)
+    assert reference and reference.record.steps and deep and found.prints
+    then, prints = reference.record.steps, found.prints
     clues = other_clues(prints, reference, deep.slack, site.step or 0)
     if site.phase == "update":
         own = _in_the_update(investigation, site, clues, prints, then)

@@ -14,7 +14,7 @@ from gm.compare.recorded import restricted
 from gm.judge.steps import as_summed, first_over, stored_prints
 from gm.result import Difference
 from gm.run.nudge import LAST_BIT
-from gm.run.trace.prints import StepOutputs
+from gm.run.trace.prints import Prints, StepOutputs
 from gm.schema import Golden, Site
 
 FLOAT32_SLACK = 4.0  # a long sum in float32 is off by about this many times what the last bits of its terms explain
@@ -25,6 +25,7 @@ class Departure:
     differences: list[Difference]  # of the first step that fails, and of the first whose result does
     step: int = 0  # the first that fails
     start: Site | None = None  # in a run. It may be earlier, in a module whose output alone fails nothing
+    prints: Prints | None = None  # of that run, in which ties may have been tipped back
 
 
 def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: float = math.inf) -> Departure | None:
@@ -48,11 +49,11 @@ def departure(outputs: Outputs, reference: Golden, slack: float = 1.0, count: fl
         return None
     step = step_of(found[0].site)
     if all(each.site.role == "evaluation" for each in found):  # and the training is as it was
-        return Departure(found, step, found[0].site)
+        return Departure(found, step, found[0].site, outputs.prints)
     is_of_gradients = start and start.role == "gradient" and not outputs.prints.is_split_otherwise(steps)
     if start and is_of_gradients and (loss := next((d for d in found if _is_loss(d, outputs, start)), None)):
-        return Departure([loss, *(each for each in found if each is not loss)], step, loss.site)
-    return Departure(found, step, start or Site(step=step))
+        return Departure([loss, *(each for each in found if each is not loss)], step, loss.site, outputs.prints)
+    return Departure(found, step, start or Site(step=step), outputs.prints)
 
 
 def _is_loss(difference: Difference, outputs: StepOutputs, site: Site) -> bool:

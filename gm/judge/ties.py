@@ -18,7 +18,6 @@ from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.runner import Pass
 from gm.run.steps.progress import FirstSteps
-from gm.run.trace.prints import prints_of
 from gm.schema import Golden
 
 SEARCH_BITS = 16  # a decision that so many last bits do not tip is no tie
@@ -62,7 +61,7 @@ def without_ties(
     taken, places = float64.run().decisions.taken, list[str]()
     moves_values = float64.run().decisions.can_move_values
     in_forward = (each for each in first.differences if each.site.role == "loss" and each.site.step == first.step)
-    if not moves_values and any(in_forward) and not prints_of(float64.run().outputs).has_rounds:
+    if not moves_values and any(in_forward) and first.prints and not first.prints.has_rounds:
         return first, None  # its decisions are all of gradients, which come after the loss
     while found and len(places) < _MOST_TIES and (tipped := _tipped_back(float64, taken, reference, slack, found.step)):
         (_, fixed, place), decisions, step = tipped, Decisions(), found.step
