@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from gm.judge.faults import OperatorFault
 from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
 from gm.judge.shadow import Shadow
 from gm.judge.tape import Playback, Tape
+from gm.judge.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
 from gm.run.float64 import Float64
@@ -33,17 +36,25 @@ class Examination:
 
 
 class Observers:
-    """Those of one real pass. Of a run that is followed `in_full`, they also measure each step's gaps."""
+    """Those of one real pass. They follow the first steps of a run."""
 
-    def __init__(self, screen: Screen | None, *, in_full: bool = False, with_digest: bool = False) -> None:
+    def __init__(self, screen: Screen | None) -> None:
         """Without a screen the operators are not judged, as when a precision is emulated."""
         self.tape, self.decisions, self.fused, self.screen = Tape(), Decisions(1), FusedSteps(), screen
-        self.shadow, self.digest = Shadow() if in_full else None, Digest() if with_digest else None
 
     def all(self) -> list[Interceptor]:
-        first = self.shadow or FirstSteps(SCREENED_STEPS if self.screen else 1)
-        judges = [self.fused, self.screen] if self.screen else []
-        return [first, self.tape, self.decisions, *judges, *filter(None, [self.digest])]
+        return [self.tape, self.decisions, *([self.fused, self.screen] if self.screen else [])]
+
+
+class RunObservers(Observers):
+    """All that a check or a recording wants to know of a whole real run."""
+
+    def __init__(self, device: torch.device, *, with_digest: bool) -> None:
+        super().__init__(Screen())
+        self.watch, self.shadow, self.digest = Watch(device), Shadow(), Digest() if with_digest else None
+
+    def all(self) -> list[Interceptor]:
+        return [self.watch, self.shadow, *super().all(), *filter(None, [self.digest])]
 
 
 class Examiner:
@@ -52,7 +63,8 @@ class Examiner:
         self._run, self._screen = run, observers.screen
         self._tape, self._decisions, self._fused = observers.tape, observers.decisions, observers.fused
         self._unforced: Playback | None = None
-        self._obstacle = None if have_seen else self._attempt(observers.all())
+        first = FirstSteps(SCREENED_STEPS if self._screen else 1)
+        self._obstacle = None if have_seen else self._attempt([first, *observers.all()])
 
     def guests(self) -> list[Context]:
         """For a float64 pass that is made anyway. If errors stay small as they pile up, no module's own is large."""

@@ -85,8 +85,10 @@ def is_drift(passes: Passes, run: RealPass, expected: Expectation, differences: 
     """The deep checks run eagerly, so they speak for a compiled run only if that starts as the eager one does."""
     if not may_be_drift(differences):
         return False
-    eager = passes.followed.get(run.flags)
-    eager = eager or passes.runner.again(run.flags, device=passes.device, within=[FirstSteps(COMPARED_STEPS)])
+    if followed := passes.followed.get(run.flags):
+        eager = followed.outputs
+    else:
+        eager = passes.runner.again(run.flags, device=passes.device, within=[FirstSteps(COMPARED_STEPS)])
     specs = {o.path: o.comparator.spec for o in run.outputs if (o.site.step or 0) < COMPARED_STEPS}
     specs = {path: specs[path] for path in specs.keys() - run.outputs.unlike(expected.golden.record.steps)}
     shared = Outputs(eager.layout, {o.path: o for o in eager if specs.get(o.path) == o.comparator.spec})

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
-from gm.judge.examination import Examination, Examiner, Observers
+from gm.judge.examination import Examination, Examiner, Observers, RunObservers
 from gm.judge.kernels.check import check_kernels, check_regions
 from gm.judge.kernels.findings import Findings
 from gm.judge.operators import Screen
 from gm.judge.shadow import Gap, Shadow
+from gm.judge.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.compiler import fresh_compiler
 from gm.run.float64 import Float64
@@ -35,6 +36,14 @@ class Replayed:
     tipped: str | None  # the first that it would have taken otherwise
 
 
+@dataclass(frozen=True)
+class Followed:
+    """A whole real run, which was made eagerly."""
+
+    outputs: Outputs
+    watch: Watch
+
+
 class Passes:
     """One program on one device."""
 
@@ -45,7 +54,7 @@ class Passes:
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
         self.digests: dict[Flags, str | None] = {}
-        self.followed: dict[Flags, Outputs] = {}  # of a whole run, which has run eagerly
+        self.followed: dict[Flags, Followed | None] = {}
         self._gaps: dict[Flags, list[Gap]] = {}
         self._kernels: dict[Flags, Findings] = {}
         self._regions: dict[Flags, Findings] = {}
@@ -62,23 +71,19 @@ class Passes:
         if flags.precision == "fp32" and not (float64.has_run or float64.guests or flags in self._examinations):
             float64.guests += self._examiner(flags).guests()
 
-    def follow(self, flags: Flags, guests: Sequence[Context] = ()) -> Outputs | None:
-        """One real pass of a run, for its examination and its gaps. None if it is too late for that, or fails."""
-        if flags in self._examiners or flags in self._examinations:
-            return None
-        with_digest = self.runner.starts_slowly and flags not in self.digests
-        observers = Observers(Screen(), in_full=True, with_digest=with_digest)
-        try:
-            outputs = self._real(flags, [*guests, *observers.all()])
-        except Unavailable:  # each check then finds out by itself what it cannot do
-            return None
-        self.followed_by(flags, observers, outputs)
-        return outputs
+    def follow(self, flags: Flags) -> Followed | None:
+        """One real pass of a run for all its observers. None if it is too late for that, or the pass fails."""
+        if flags not in self._examiners and flags not in self._examinations and flags not in self.followed:
+            observers = RunObservers(self.device, with_digest=self.runner.starts_slowly and flags not in self.digests)
+            try:
+                self.followed_by(flags, observers, self._real(flags, observers.all()))
+            except Unavailable:  # each check then finds out by itself what it cannot do
+                self.followed[flags] = None
+        return self.followed.get(flags)
 
-    def followed_by(self, flags: Flags, observers: Observers, outputs: Outputs) -> None:
-        assert observers.shadow is not None
+    def followed_by(self, flags: Flags, observers: RunObservers, outputs: Outputs) -> None:
         self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
-        self._gaps[flags], self.followed[flags] = observers.shadow.gaps, outputs
+        self._gaps[flags], self.followed[flags] = observers.shadow.gaps, Followed(outputs, observers.watch)
         if observers.digest:
             self.digests[flags] = observers.digest.hexdigest()
 

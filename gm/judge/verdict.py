@@ -133,9 +133,9 @@ def check_deeply(
     of_kernels = by_the_kernels(passes, run, recorded)
     if of_kernels.failed or of_kernels.unavailable:
         return of_kernels
-    if _are_gaps_due(run, expected):
+    if _are_gaps_due(run, expected) or passes.runner.starts_slowly:
         passes.follow(run.flags)
-    if expected.accuracies and (not differences or run.flags in passes.followed):
+    if expected.accuracies and (not differences or passes.followed.get(run.flags)):
         passes.expect_examination(run.flags)
     verdict = replace(_by_the_reference(passes, run, expected, bool(differences)), formulas=of_kernels.formulas)
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [

@@ -48,7 +48,8 @@ class StepNoise(Noise):
     def fine(self, *, quick: bool = False) -> list[Trial]:
         trials = self._in_float64()
         if not quick:
-            again, own = self.survey.followed or repeated(self._passes, self.flags), self._outputs
+            followed, own = self.survey.followed, self._outputs
+            again = followed.outputs if followed else repeated(self._passes, self.flags)
             steady = Outputs(own.layout, {o.path: o for o in own if (o.site.step or 0) < self._steady_until})
             require_repeatable(self._passes, self.flags, steady, [again], self.own_rounding or self.flags.precision)
             trials.append(Trial("repeat", False, again))

@@ -7,8 +7,8 @@ from torch import nn
 from gm.compare.outputs import Outputs
 from gm.environment.flags import Flags
 from gm.judge.passes import COMPARED_STEPS, Passes
+from gm.judge.watch import Watch
 from gm.measure.unused import Uses
-from gm.measure.watch import Watch
 from gm.run.decisions import Decisions
 from gm.run.runner import Context
 from gm.run.steps.progress import FirstSteps
@@ -25,15 +25,15 @@ class Survey:
         """Without `in_full`, and of a run, only `watch` and `decisions` are wanted."""
         self._passes, self._flags = passes, flags
         self._in_full, self.wants_digest = in_full and not passes.runner.is_run, False
-        self.watch, self.decisions = Watch(passes.device), Decisions()
+        self.followed = passes.follow(flags) if in_full and passes.runner.is_run else None
+        self.watch, self.decisions = self.followed.watch if self.followed else Watch(passes.device), Decisions()
         self.uses: Uses | None = None
         self.tracer: Tracer | None = None
-        self.followed = passes.follow(flags, [self.watch]) if in_full and passes.runner.is_run else None
 
     def run(self) -> Outputs:
         runner, device = self._passes.runner, self._passes.device
         if self.followed:
-            return self.followed
+            return self.followed.outputs
         if not self._in_full:
             within: list[Context] = [FirstSteps(COMPARED_STEPS)] if runner.is_run else [self.decisions]
             return runner.again(self._flags, device=device, within=[self.watch, *within])

@@ -143,19 +143,31 @@ class Training:
         stack.enter_context(autocast(self._device, None))
         if self._progress.phase == "forward":
             self._progress.phase = "update"
-        for follower in self._followers if len(self._updates) == 1 else ():
-            follower.update_starts(optimizer)
+        untold = list(self._followers) if len(self._updates) == 1 else []
+
+        def tell() -> None:
+            while untold:
+                untold.pop(0).update_starts(optimizer)
+
+        if not callable(args[1] if len(args) > 1 else kwargs.get("closure")):
+            tell()
         if self._weights.read_at_update:
             own = {id(each) for group in optimizer.param_groups for each in group["params"]}
             self._recorder.take_gradients(self._gradients(lambda tensor: tensor.grad if id(tensor) in own else None))
 
-        def under_autocast(closure: Any) -> Any:
-            """A closure runs the forward pass."""
-            is_forward = dtype is not None and callable(closure)
-            return autocast(self._device, dtype)(functools.partial(theirs, closure)) if is_forward else closure
+        def followed(closure: Any) -> Any:
+            """A closure runs the forward and the backward pass, and so comes before the update."""
 
-        named = {name: under_autocast(value) if name == "closure" else value for name, value in kwargs.items()}
-        return (args[0], *map(under_autocast, args[1:2]), *args[2:]), named
+            def run(*given: Any, **named: Any) -> Any:
+                with autocast(self._device, dtype) if dtype else contextlib.nullcontext():
+                    loss = theirs(closure, *given, **named)
+                tell()
+                return loss
+
+            return run if callable(closure) and (dtype or untold) else closure
+
+        named = {name: followed(value) if name == "closure" else value for name, value in kwargs.items()}
+        return (args[0], *map(followed, args[1:2]), *args[2:]), named
 
     def _after_update(self, *_: object) -> None:
         self._updates.pop().close()

@@ -19,8 +19,7 @@ from gm.environment.detect import CPU, detect_context, detect_key
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
-from gm.judge.examination import Observers
-from gm.judge.operators import Screen
+from gm.judge.examination import RunObservers
 from gm.judge.passes import Passes
 from gm.judge.verdict import DeepVerdict, check_deeply, has_other_kernels, is_as_recorded, needs_deep
 from gm.key import Key, Precision
@@ -57,7 +56,7 @@ class ModelCheck:
         """Make the pass that is checked. The model's own value is kept only for a caller who wants it back."""
         flags, runner = Flags.of(variant.precision), self.runner
         if isinstance(runner, ScriptRunner) and self._expects_deep(variant):
-            run = runner.run(flags, (observers := Observers(Screen(), in_full=True, with_digest=True)).all())
+            run = runner.run(flags, (observers := RunObservers(runner.device, with_digest=True)).all())
             self.passes.followed_by(flags, observers, run.outputs)
         else:
             run = runner.run(flags)

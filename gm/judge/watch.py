@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gm.environment.flags import STRICT, Flags
-from gm.judge.passes import COMPARED_STEPS
+from gm.judge.operators import SCREENED_STEPS
 from gm.run.operators import Call
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
@@ -29,7 +29,7 @@ class Watch(Follower):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result, operator = proceed(call), call.operator
-        if self.progress.step >= COMPARED_STEPS:
+        if self.progress.step >= SCREENED_STEPS:
             return result
         for tensor in tensors_in(result):
             self.dtypes.add(tensor.dtype)
