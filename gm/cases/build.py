@@ -16,6 +16,7 @@ from gm.errors import UsageError
 from gm.run.model_parts import ModelParts
 from gm.run.placement import placed
 from gm.run.runner import Runner
+from gm.run.scripts.process import Processes
 from gm.run.scripts.runner import ScriptRunner
 from gm.run.scripts.script import Script
 from gm.run.state.generators import seed_globals
@@ -28,8 +29,8 @@ def built(case: Case, device: torch.device, deadline: float | None = None) -> It
     A script is stopped before the `deadline`, which is on the clock of `time.monotonic`.
     """
     if isinstance(program := _program_of(case), Script):
-        with working_in(case.root), contextlib.closing(ScriptRunner(program, case.options, device, deadline)) as own:
-            yield own
+        with working_in(case.root), contextlib.closing(Processes(deadline)) as processes:
+            yield ScriptRunner(program, case.options, device, processes)
         return
     model, inputs = _as_pair(case, program)
     with working_in(case.root), placed(ModelParts.of(model, inputs), None if device.type == "cpu" else device):

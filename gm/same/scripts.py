@@ -19,6 +19,7 @@ from gm.remedies import other_evaluations
 from gm.result import Diagnosis
 from gm.run.inputs import Inputs
 from gm.run.options import Options
+from gm.run.scripts.process import Processes
 from gm.run.scripts.runner import ScriptRunner
 from gm.run.scripts.script import Script
 from gm.same.explain import Finding
@@ -30,10 +31,11 @@ def compare_scripts(actual: object, expected: object, inputs: object, options: O
         raise UsageError("A script can only be compared with another. Give two `gm.Script`s, or two callables.")
     if sizes or Inputs.of(inputs).args or Inputs.of(inputs).kwargs:
         raise UsageError("A script makes its own inputs. Leave out `inputs` and `sizes`, and give it arguments.")
-    device = resolve_device()
-    with contextlib.closing(ScriptRunner(actual, options, device, None, is_foreign=True)) as runner:
+    with contextlib.closing(Processes(None)) as processes:
+        runner = ScriptRunner(actual, options, resolve_device(), processes, is_foreign=True)
         run = runner.run(STRICT)  # first, since a mistake in it then costs no recording
-        golden, key = _golden_of(expected, options), detect_key(runner.device, "fp32")
+        golden = _golden_of(ScriptRunner(expected, options, resolve_device(), processes))
+        key = detect_key(runner.device, "fp32")
         passes, wanted = Passes(runner, runner.device), Expectation(golden, "fp32")
         differences = failures(run.outputs, golden, "fp32")
         is_due = needs_deep(run.outputs, wanted, differences)
@@ -46,11 +48,10 @@ def compare_scripts(actual: object, expected: object, inputs: object, options: O
     return Finding(Diagnosis(cause=None, summary="Both scripts agree in every step."), [], sees, caveats)
 
 
-def _golden_of(script: Script, options: Options) -> Golden:
-    with contextlib.closing(ScriptRunner(script, options, resolve_device(), None)) as runner:
-        outputs = runner.run(STRICT).outputs
-        try:
-            measurement = Measurement(Passes(runner, runner.device), "fp32", outputs)
-            return measurement.golden(detect_key(runner.device, "fp32"), outputs)
-        except Refusal as error:
-            raise UsageError(f"Nothing can be checked against `expected`. {error}") from error
+def _golden_of(runner: ScriptRunner) -> Golden:
+    outputs = runner.run(STRICT).outputs
+    try:
+        measurement = Measurement(Passes(runner, runner.device), "fp32", outputs)
+        return measurement.golden(detect_key(runner.device, "fp32"), outputs)
+    except Refusal as error:
+        raise UsageError(f"Nothing can be checked against `expected`. {error}") from error

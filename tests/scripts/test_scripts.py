@@ -1,34 +1,19 @@
 """Programs that know nothing of gm. Each pass of one is a process, so these tests share what they can."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import time
 
-import msgspec
 import psutil
 import pytest
 from runs import place
 
 import gm
-from gm.cases.discover import discover
-from gm.config import Project
-from gm.environment.detect import CPU
 from gm.run.scripts import process
-from gm.store.store import Store
-from gm.workflows.check.case import check_case
-from gm.workflows.request import Policy, Request
 
 pytestmark = pytest.mark.slow
-CASE = """
-import json, os
-
-@gm.case
-def case():
-    return gm.Script(*json.loads(os.environ["WORDS"]), env={"OUT": "{tmp}"})
-"""
 TRAIN = """
 import os, sys
 import torch
@@ -37,6 +22,7 @@ from helper import Net
 
 change, path = sys.argv[1], os.path.join(os.environ["OUT"], "checkpoint")
 assert not os.path.exists(path) and __name__ == "__main__"
+open("starts", "a").write(".")
 x = torch.randn(4, 8, 4, generator=torch.Generator().manual_seed(1))
 
 def start():
@@ -44,17 +30,29 @@ def start():
     return net, torch.optim.AdamW(net.parameters(), weight_decay=0.011 if change == "decay" else 0.01)
 
 net, optimizer = start()
-for step, batch in enumerate(x):
-    if step == 2 and change in ("resumed", "weights only"):
+for step, batch in enumerate(x[[0, 2, 1, 3]] if change == "order" else x):
+    if step == 2 and change in ("resumed", "weights only", "not loaded"):
         torch.save([net.state_dict(), optimizer.state_dict()], path)
         (net, optimizer), saved = start(), torch.load(path)
-        net.load_state_dict(saved[0])
-        if change == "resumed":
+        if change != "not loaded":
+            net.load_state_dict(saved[0])
+        if change != "weights only":
             optimizer.load_state_dict(saved[1])
-    optimizer.zero_grad()
-    for part in batch.split(4 if change in ("undivided", "resumed") else 8):
-        (net.body(part).square().sum() / (len(part) if change == "undivided" else 8)).backward()
-    optimizer.step()
+    if step == 3 and change == "schedule":
+        optimizer.param_groups[0]["lr"] *= 1.01
+
+    def closure():
+        optimizer.zero_grad()
+        for part in batch.split(4 if change in ("undivided", "resumed") else 8):
+            (net.body(part).square().sum() / (len(part) if change == "undivided" else 8)).backward()
+        nn.utils.clip_grad_norm_(net.parameters(), 0.01 if change == "clipped" else 1.0)
+
+    optimizer.step(closure)
+
+with torch.no_grad():
+    test = x[0] * (1.001 if change == "other test" else 1)
+    for part in () if change == "no test" else test.split(4 if change == "resumed" else 8):
+        net.body(part)
 """
 HELPER = """
 from torch import nn
@@ -66,34 +64,69 @@ class Net(nn.Module):
 """
 
 
-@pytest.fixture
-def check(project, monkeypatch):
-    """As `gm verify` without a candidate, or as `gm regenerate`."""
-    project.cases(CASE)
-
-    def run(*words, records=False, **request):
-        monkeypatch.setenv("WORDS", json.dumps(words))
-        if records:
-            return project.record().result
-        own, asked = Project.at(project.root), Request(Policy(leaves_candidates=False), **request)
-        (checked,) = check_case(Store(own), discover(own).cases["case"], CPU, asked)
-        return msgspec.to_builtins(checked.result)
-
-    return run
-
-
-def test_a_script_that_trains(project, check):
+def test_a_script_that_trains(project, check, passes):
     project.write("tools/train.py", TRAIN)
     project.write("tools/helper.py", HELPER)
     assert check("tools/train.py", "plain", records=True)["warnings"] == []
+    assert len(passes()) <= 8
     assert check("tools/train.py", "resumed")["status"] == "pass"
-    for change, expected in (
-        ("decay", (0, "update", "body.0.weight")),
-        ("undivided", (0, "backward", "body.2.bias")),
-        ("weights only", (2, "update", "body.0.weight")),
-    ):
-        result = check("tools/train.py", change)
-        assert (*place(result), result["where"]) == ("fail", "model", *expected)
+    assert len(passes()) <= 3
+    result = check("tools/train.py", "decay")
+    assert (*place(result), result["where"]) == ("fail", "model", 0, "update", "body.0.weight")
+    assert "weight_decay is 0.011 in place of 0.01" in result["diagnosis"]["summary"]
+
+
+@pytest.fixture
+def passes(project):
+    def since_last_asked():
+        log = project.root / "starts"
+        found = log.read_text()
+        log.unlink()
+        return found
+
+    return since_last_asked
+
+
+@pytest.mark.extras
+def test_its_forms_say_what_differs_first(project, check):
+    project.write("tools/train.py", TRAIN)
+    project.write("tools/helper.py", HELPER)
+    expected = {
+        "undivided": (0, "backward", "gradient"),
+        "weights only": (2, "update", "state"),
+        "not loaded": (2, "forward", "weights"),
+        "order": (1, "forward", "batch"),
+        "clipped": (0, "update", "gradient"),
+        "schedule": (3, "update", "learning rate"),
+        "other test": (3, "forward", "evaluation"),
+    }
+    check("tools/train.py", "plain", records=True)
+    results = check("tools/train.py", "plain", forms=[[change] for change in ("no test", *expected)])
+    assert [each["status"] for each in results[:2]] == ["pass", "pass"]
+    assert "(evaluation) went unchecked" in results[1]["warnings"][0]
+    assert [(each["status"], each["cause"]) for each in results[2:]] == [("fail", "form")] * len(expected)
+    assert [(each["step"], each["phase"], each["diagnosis"]["first"]) for each in results[2:]] == [*expected.values()]
+
+
+@pytest.mark.extras
+def test_two_scripts_need_no_golden(project):
+    project.write("train.py", TRAIN)
+    project.write("helper.py", HELPER)
+    plain, resumed, lost = (
+        gm.Script("train.py", each, env={"OUT": "{tmp}"}) for each in ("plain", "resumed", "weights only")
+    )
+    with project.entered():
+        assert gm.assert_same(resumed, plain).sees < 1e-4
+        with pytest.raises(gm.Mismatch, match="step 2, update") as caught:
+            gm.assert_same(lost, plain)
+    assert (caught.value.report.first, caught.value.report.where) == ("state", "body.0.weight")
+    assert not [each for each in psutil.Process().children() if "launcher" in " ".join(each.cmdline())]
+
+
+@pytest.mark.parametrize(("other", "options"), [(abs, {}), (gm.Script("b.py"), {"inputs": 1})])
+def test_a_script_is_compared_only_with_another(other, options):
+    with pytest.raises(gm.GmError, match="A script"):
+        gm.assert_same(gm.Script("a.py"), other, **options)
 
 
 @pytest.mark.extras
@@ -172,8 +205,8 @@ def test_a_script_that_hangs_is_stopped_with_its_children(project, check, monkey
 
 
 @pytest.mark.extras
+@pytest.mark.usefixtures("check")
 def test_a_script_ends_when_gm_is_killed(project):
-    project.cases(CASE)
     project.write("hang.py", HANGS)
     command = [sys.executable, "-m", "gm", "verify"]
     with subprocess.Popen(
@@ -185,7 +218,7 @@ def test_a_script_ends_when_gm_is_killed(project):
     assert are_gone(project)
 
 
-@pytest.mark.parametrize("words", [("train.py", 8), ("-m",)])
-def test_its_words_are_checked(words):
+@pytest.mark.parametrize(("words", "processes"), [(("train.py", 8), 1), (("-m",), 1), (("train.py",), 0)])
+def test_its_words_are_checked(words, processes):
     with pytest.raises(gm.GmError):
-        gm.Script(*words)
+        gm.Script(*words, processes=processes)

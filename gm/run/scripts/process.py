@@ -20,6 +20,7 @@ from gm.run.scripts.wire import OVER, POLL_SECONDS, Folder, Job, Reply, command_
 
 SILENCE_SECONDS = 600  # without a step or a line of output, as for a rank
 _END_SECONDS = 2  # for the launcher to stop the ranks. One that takes longer is still importing torch
+_TO_REPORT = 0.1  # of the time that is left, so that the error has the script's output
 _LAST_LINES, _LAST_BYTES = 25, 1 << 14
 
 
@@ -36,7 +37,8 @@ class Processes:
 
     def __init__(self, deadline: float | None) -> None:
         """`deadline` is on the clock of `time.monotonic`."""
-        self._deadline, self._stack = deadline, contextlib.ExitStack()
+        self._deadline = deadline and deadline - _TO_REPORT * (deadline - time.monotonic())
+        self._stack = contextlib.ExitStack()
         self._env: dict[str, str] | None = None
 
     def run(self, job: Job, on_step: Callable[[], None]) -> list[Reply]:

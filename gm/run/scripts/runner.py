@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,8 +26,6 @@ from gm.run.steps.updates import Updates
 from gm.run.stream import Interceptor, Values
 from gm.schema import Draws
 
-_TO_REPORT = 0.1  # of the time that is left, so that the error has the script's output
-
 
 class ScriptRunner(Runner):
     """Its `parts` have names and no tensors. All its passes have portable draws, since it makes its own weights."""
@@ -40,28 +37,19 @@ class ScriptRunner(Runner):
     )
 
     def __init__(
-        self,
-        script: Script,
-        options: Options,
-        device: torch.device,
-        deadline: float | None,
-        *,
-        is_foreign: bool = False,
+        self, script: Script, options: Options, device: torch.device, processes: Processes, *, is_foreign: bool = False
     ) -> None:
-        """`deadline` is on the clock of `time.monotonic`. `is_foreign` says that the golden is another script's."""
+        """`is_foreign` says that the golden is another script's."""
         if not script.is_module and not Path(script.name).exists():
             raise UsageError(f"There is no {script.name} in {Path.cwd()}. Give a script's path from there.")
         if options.backward:
             raise UsageError("A script computes its own gradients. Remove `backward=True`.")
         super().__init__(print, (), options, device)
         self.script, self._is_foreign = script, is_foreign
-        self._processes = Processes(deadline and deadline - _TO_REPORT * (deadline - time.monotonic()))
+        self.processes = processes
         if device.type != "cpu" and script.processes > max(1, torch.cuda.device_count()):
             self.device, self.lacks_gpus = CPU, True  # NCCL gives each rank one of its own
         self._prepare_for_steps("either")
-
-    def close(self) -> None:
-        self._processes.close()
 
     def run(self, flags: Flags, within: Sequence[Interceptor] = ()) -> RealPass:
         """The first pass shows what ends a step, and which device the script chooses."""
@@ -116,7 +104,7 @@ class ScriptRunner(Runner):
         advance(self.clock)
         job = Job(self.script, self.options, flags, device, self.step_end, within, self._draws_in_attention)
         try:
-            replies = self._processes.run(job, self._step)
+            replies = self.processes.run(job, self._step)
         except (NoSteps, Updates):
             if self.draws:  # an earlier pass has had other steps
                 raise UsageError(f"{self.script.name} takes other steps in a second pass. {self.unrewound}") from None

@@ -23,6 +23,10 @@ from gm.run.trace.steps import StepRecorder
 from gm.tensors.kinds import is_transformed
 from gm.tensors.tree import tensors_in
 
+# A script's process groups are never freed. gloo's waits for its threads while it holds Python's lock, and they may
+# need that lock to free a tensor that gm has seen.
+_GROUPS: list[object] = []
+
 
 class Training:
     """Backward passes and optimizers run outside gm's autocast, as torch's own recipe has them."""
@@ -116,6 +120,8 @@ class Training:
     def _leave(self, original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def destroy_process_group(group: Any = None) -> None:
+            own: Any = dist.distributed_c10d
+            _GROUPS.extend(own._world.pg_map if hasattr(own, "_world") else own._pg_map)
             if group is None:  # no shard can be gathered after that
                 self._recorder.close_run()
             theirs(original, group)

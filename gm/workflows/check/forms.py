@@ -105,7 +105,7 @@ class _Forms:
             if not engine.is_built_in:
                 library_versions((), engine.form.libraries, None)
             if is_script:
-                return check_script_form(check, self.forms[name], Variant(precision), self.deadline)
+                return check_script_form(check, self.forms[name], Variant(precision))
             if engine.splits:
                 return self._with_itself(engine, verdict, precision)
             if name not in self._runs:

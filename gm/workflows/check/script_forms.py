@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 
 import msgspec
@@ -20,7 +19,7 @@ from gm.workflows.check.path import check_model
 _HOW = 'as in `gm.Form("name", lambda script, _: gm.Script("train.py", "--other", processes=2))`'
 
 
-def check_script_form(check: ModelCheck, form: str | Form, variant: Variant, deadline: float | None) -> Result:
+def check_script_form(check: ModelCheck, form: str | Form, variant: Variant) -> Result:
     own = check.runner
     assert isinstance(own, ScriptRunner)
     if isinstance(form, str):
@@ -32,9 +31,9 @@ def check_script_form(check: ModelCheck, form: str | Form, variant: Variant, dea
     if form.processes > 1:
         script = Script(*script.words, env=script.env, processes=form.processes)
     policy = msgspec.structs.replace(check.policy, exact=False, leaves_candidates=False)
-    with contextlib.closing(ScriptRunner(script, own.options, own.device, deadline, is_foreign=True)) as runner:
-        other = dataclasses.replace(check, runner=runner, policy=policy, runs={}, verdicts={})
-        (checked,) = check_model(other, [Variant(variant.precision)])
+    runner = ScriptRunner(script, own.options, own.device, own.processes, is_foreign=True)
+    other = dataclasses.replace(check, runner=runner, policy=policy, runs={}, verdicts={})
+    (checked,) = check_model(other, [Variant(variant.precision)])
     result = msgspec.structs.replace(checked.result, form=form.name, open_choice=None, default_choice=None)
     if result.diagnosis is None or result.cause in (None, "inconclusive"):
         return result
