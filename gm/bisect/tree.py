@@ -11,7 +11,7 @@ from gm.bisect import redirect
 from gm.bisect.dvc_inputs import link_dvc_inputs
 from gm.bisect.scratch import link, make_project
 from gm.bisect.trials import CannotRun
-from gm.store.git import SHORT_COMMIT, find_commit, git
+from gm.store.git import SHORT_COMMIT, find_commit, git, git_variables
 from gm.store.store import Store
 
 # Settings that would run a hook, leave files out, or write to the repository.
@@ -49,7 +49,7 @@ def _write_files(repository: Path, commit: str, tree: Path, index: Path) -> list
     done = subprocess.run(
         ["git", *settings, "--work-tree", str(tree), "read-tree", "--reset", "-u", "--no-recurse-submodules", commit],
         cwd=repository,
-        env={**os.environ, "GIT_INDEX_FILE": str(index)},
+        env={**git_variables(), "GIT_INDEX_FILE": str(index)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

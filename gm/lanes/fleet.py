@@ -21,6 +21,7 @@ from gm.lanes.snapshot import snapshot
 from gm.names import matches
 from gm.result import Result
 from gm.schema import Entry
+from gm.store.atomic import make_ignored
 from gm.store.store import Store
 from gm.workflows.request import OnResult, Placement, Progress, Request
 
@@ -117,8 +118,7 @@ def _scratch(project: Project) -> Iterator[Path]:
     """Inside the project, which every lane sees, unless that cannot be written."""
     for folder in (project.scratch, project.pending / project.scratch.name):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
+            make_ignored(folder)
         except OSError:
             continue
         yield folder

@@ -45,6 +45,11 @@ class SlurmArray:
         setup = options.pop("setup", ())
         if taken := sorted(options.keys() & {"array", "output", "error", "wrap"}):
             raise UsageError(f"gm sets sbatch's `{taken[0]}` itself. Remove it from the lane's `slurm`.")
+        cluster = options.get("clusters") or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS") or ""
+        cluster = ",".join(cluster) if isinstance(cluster, tuple) else str(cluster)
+        if "," in cluster or cluster == "all":
+            raise UsageError("gm follows a job by its number, on one cluster. Name one as `clusters` in its `slurm`.")
+        self._cluster = [f"--clusters={cluster}"] * bool(cluster)
         executor = submitit.SlurmExecutor(run.path / "slurm")
         executor.update_parameters(
             job_name=f"gm-{name}",
@@ -80,7 +85,15 @@ class SlurmArray:
 
     def cancel(self) -> None:
         if any(self._states.get(job.job_id) not in _ENDINGS for job in self._jobs):
-            subprocess.run(["scancel", self.id], capture_output=True, start_new_session=True)
+            self._ask("scancel", self.id)
+
+    def _ask(self, tool: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        """A user's own filters, such as SQUEUE_PARTITION, would hide the job."""
+        env = {name: value for name, value in os.environ.items() if not name.startswith(f"{tool.upper()}_")}
+        command = [tool, *self._cluster, *arguments]
+        return subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True
+        )
 
     def _refresh(self) -> None:
         """submitit asks sacct, which knows nothing on a cluster without accounting. A failed query is tried again."""
@@ -88,8 +101,9 @@ class SlurmArray:
         if now - self._asked < min(1 + (now - self._started) / 20, _SLOWEST_POLL_SECONDS):
             return
         self._asked = now
-        query = ["squeue", "--noheader", "--array", "--all", "--states=all", "--format=%i %T", f"--jobs={self.id}"]
-        done = subprocess.run(query, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = self._ask(
+            "squeue", "--noheader", "--array", "--all", "--states=all", "--format=%i %T", f"--jobs={self.id}"
+        )
         if done.returncode == 0 or "Invalid job id" in done.stderr:
             listed = dict(line.strip().partition(" ")[::2] for line in done.stdout.splitlines())
             for job in (job.job_id for job in self._jobs if self._states.get(job.job_id) not in _ENDINGS):

@@ -47,3 +47,9 @@ def read_blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(_BLOCK):
             yield block
+
+
+def make_ignored(folder: Path) -> None:
+    """A folder that git leaves out, whatever the project's own rules are."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import yaml
 
 from gm.errors import StoreError
+from gm.store.dvc_plans import folders_in, read_yaml
 
 LOCK = "dvc.lock"
 
@@ -32,16 +34,6 @@ class _Stage(msgspec.Struct):
     stages: dict[str, _Stage] = {}
 
 
-class _PlannedStage(msgspec.Struct):
-    wdir: str = ""
-
-
-class _Plan(msgspec.Struct):
-    """A `dvc.yaml`, which alone says where each stage runs."""
-
-    stages: dict[str, _PlannedStage] = {}
-
-
 def is_dvc_file(path: Path) -> bool:
     return path.suffix == ".dvc" or path.name == LOCK
 
@@ -52,11 +44,14 @@ def outputs_of(pointer: Path) -> list[DvcOutput]:
         return []
     plan = pointer.with_suffix(".yaml")
     try:
-        found = msgspec.yaml.decode(pointer.read_bytes(), type=_Stage)
-        planned = msgspec.yaml.decode(plan.read_bytes(), type=_Plan).stages if found.stages and plan.is_file() else {}
-    except (OSError, msgspec.DecodeError) as error:
+        found = msgspec.convert(read_yaml(pointer), _Stage)
+        planned = folders_in(plan) if found.stages and plan.is_file() else {}
+    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
         raise StoreError(f"{pointer} is not a file that DVC can read: {error}. Restore it from git.") from error
-    folders = [(planned.get(name.partition("@")[0], stage).wdir, stage) for name, stage in found.stages.items()]
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        problem = f"gm cannot tell where a stage of {plan} runs ({type(error).__name__}: {error})."
+        raise StoreError(f"{problem} Write its `wdir` out, or take its variables from a YAML file.") from error
+    folders = [(planned.get(name, stage.wdir), stage) for name, stage in found.stages.items()]
     return [
         DvcOutput(Path(os.path.normpath(Path(folder, out.path))), out.md5)
         for folder, stage in [(found.wdir, found), *folders]

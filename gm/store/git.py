@@ -191,12 +191,20 @@ def _read(folder: Path, *arguments: str, given: bytes = b"", no: Collection[int]
     return printed
 
 
+def git_variables() -> dict[str, str]:
+    """This process's, without those that would change what gm's commands mean.
+
+    With GIT_LITERAL_PATHSPECS or its like, `*.py` would match nothing. A hook in a linked worktree gets GIT_DIR alone,
+    with which git takes any folder for the top.
+    """
+    alone = () if "GIT_WORK_TREE" in os.environ else ("GIT_DIR",)
+    return {name: value for name, value in os.environ.items() if not name.endswith("_PATHSPECS") and name not in alone}
+
+
 def _run(folder: Path, arguments: Iterable[str], given: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    # With GIT_LITERAL_PATHSPECS or its like, `*.py` would match nothing.
-    variables = {name: value for name, value in os.environ.items() if not name.endswith("_PATHSPECS")}
     command = ["git", *_SETTINGS, *arguments]
     try:
-        return subprocess.run(command, cwd=folder, env=variables, input=given, capture_output=True)
+        return subprocess.run(command, cwd=folder, env=git_variables(), input=given, capture_output=True)
     except OSError as error:
         complaint = f"git cannot be started ({error.strerror}). Install git {OLDEST_GIT} or later."
         return subprocess.CompletedProcess(command, _NOT_FOUND, b"", complaint.encode())

@@ -1,7 +1,7 @@
 """The bytes of a safetensors file, written and read a block at a time.
 
-They are those that the safetensors library writes. Its functions hold each tensor twice more, and cannot read back
-every dtype that they write.
+They are those that the safetensors library writes. gm needs them without a file too, to hash a golden before it is
+stored, and keeps a large tensor on disk as it reads it.
 """
 
 from __future__ import annotations

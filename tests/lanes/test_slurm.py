@@ -1,7 +1,9 @@
 """Lanes on a real Slurm."""
 
 import json
+import os
 import signal
+from unittest import mock
 
 import pytest
 from cluster import running_cluster, slurm
@@ -16,6 +18,10 @@ from troubles import (
     trouble,
     wait_for,
 )
+
+from gm.errors import UsageError
+from gm.lanes.protocol import RunFolder
+from gm.lanes.slurm import SlurmArray
 
 pytestmark = pytest.mark.extras
 REGENERATE = ("regenerate", "--lane", "cluster", "--json")
@@ -102,3 +108,20 @@ def test_one_task_with_setup_and_a_false_claim(four):
     add_lanes(four, '[tool.gm.lanes.cluster]\ncuda = 11.6\nslurm = { setup = ["touch ../set-up"] }')
     assert "It should have CUDA 11.6" in four.gm("regenerate", "--cuda", "11.6").expect(2).err
     assert (four.root.parent / "set-up").exists() and not stored_bytes(four)
+
+
+def test_the_job_is_followed_on_its_cluster_whatever_the_user_filters(project, monkeypatch):
+    calls = project.root / "calls"
+    for tool, answer in (("sbatch", "Submitted batch job 7 on cluster far"), ("squeue", "7 RUNNING"), ("scancel", "")):
+        line = f'echo "{tool} $1 $SQUEUE_PARTITION$SCANCEL_PARTITION" >> {calls}; echo {answer}'
+        project.write(f"bin/{tool}", f"#!/bin/sh\n{line}").chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.root / "bin"), prepend=":")
+    options = [["true"]], RunFolder(project.root / "run"), project.root, "lane"
+    array = SlurmArray(*options, {"clusters": "far"})
+    with mock.patch.dict(os.environ, SQUEUE_PARTITION="other"):
+        assert array.ending(1) is None
+    with mock.patch.dict(os.environ, SCANCEL_PARTITION="other"):
+        array.cancel()
+    assert calls.read_text().splitlines()[1:] == ["squeue --clusters=far ", "scancel --clusters=far "]
+    with pytest.raises(UsageError, match="one cluster"):
+        SlurmArray(*options, {"clusters": ("near", "far")})

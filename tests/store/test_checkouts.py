@@ -5,10 +5,13 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 from forks import launch
 from sandbox import Sandbox
+
+from gm.store.git import top_level
 
 OWNED = "def test_head(golden):\n    golden.run(gm.seeded(nn.Linear(8, 4)), gm.randn(16, 8))"
 POINTER = "goldens/net/baseline.safetensors.dvc"
@@ -125,6 +128,23 @@ def test_init_adds_to_ignore_rules_as_they_are_written(project, theirs):
     assert rules.read_bytes().count(b"\r\n") == (rules.read_bytes().count(b"\n") if b"\r" in theirs else 0)
     names = ["goldens/a.log", "goldens/net/baseline.safetensors"]
     assert project.git("check-ignore", *names).split() == names
+
+
+def test_a_hook_of_a_linked_worktree_sees_the_same_project(recorded):
+    linked = Sandbox(recorded.root.parent / "linked")
+    recorded.git("worktree", "add", "--quiet", linked.root)
+    own = linked.git("rev-parse", "--absolute-git-dir").strip()
+    with mock.patch.dict(os.environ, GIT_DIR=own):
+        assert top_level(linked.root / "goldens") == linked.root.resolve()
+        linked.gm("status", "--check").expect(0)
+
+
+def test_checking_a_form_leaves_the_tree_clean(project):
+    project.net(options='forms=gm.Form("same", lambda model, _: model)')
+    project.record()
+    project.commit("Record")
+    assert len(project.gm("verify", "--json").expect(0).results) == 2
+    assert project.is_clean()
 
 
 def test_a_misspelt_setting_gets_a_suggestion(recorded):

@@ -53,6 +53,7 @@ def _session(file: str, device: torch.device) -> Any:
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
     session = onnxruntime.InferenceSession(file, options, providers=providers)
+    session.disable_fallback()  # or `run` would go on with the CPU if the GPU's provider raises
     if device != CPU and session.get_providers() == ["CPUExecutionProvider"]:
         warnings.warn(f"ONNX Runtime ran on the CPU, as it has no provider for {device.type}.", Caveat, stacklevel=1)
     return session

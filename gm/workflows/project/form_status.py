@@ -11,7 +11,7 @@ import msgspec
 from gm.config import Project
 from gm.names import folder_name
 from gm.result import Result, Status
-from gm.store.atomic import write_atomically
+from gm.store.atomic import make_ignored, write_atomically
 
 _WORST_FIRST: tuple[Status, ...] = ("fail", "error", "pass", "unsupported")
 
@@ -34,6 +34,7 @@ def remember_forms(project: Project, results: Sequence[Result], *, is_whole: boo
         before = last_checked(project, case)
         if (now := forms if is_whole else before | forms) != before:
             with contextlib.suppress(OSError):  # a read-only checkout shows no forms
+                make_ignored(project.scratch)
                 write_atomically(_path(project, case), msgspec.json.encode(now), durable=False)
 
 
