@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,8 +23,9 @@ from gm.run.compiler import fresh_compiler
 from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
-from gm.run.runner import Context, Pass, Runner
+from gm.run.runner import Context, Pass, RealPass, Runner
 from gm.run.trace.digest import Digest
+from gm.schema import Draws
 
 COMPARED_STEPS = 2  # the second shows what the first has learnt, and neither has had the time to drift
 
@@ -70,6 +72,29 @@ class Passes:
         float64 = self.float64(flags)
         if flags.precision == "fp32" and not (float64.has_run or float64.guests or flags in self._examinations):
             float64.guests += self._examiner(flags).guests()
+
+    def with_draws(self, ordinary: RealPass, kind: Draws) -> RealPass:
+        """The search for draws, in the pass of an examination that is sure to follow."""
+        flags, runner = ordinary.flags, self.runner
+        observers = RunObservers(self.device, with_digest=False) if runner.is_run else Observers(self._screen(flags))
+        seen: list[tuple[Outputs, object]] = []
+
+        def examined() -> Outputs | None:
+            way = runner.way_of_drawing
+            with contextlib.suppress(Unavailable):  # an observer may be the reason
+                seen.append((self._real(flags, observers.all()), way))
+            return seen[0][0] if seen else None
+
+        run = runner.with_draws(ordinary, kind, examined)
+        for outputs in (outputs for outputs, way in seen if way == runner.way_of_drawing):
+            if isinstance(observers, RunObservers):
+                self.followed_by(flags, observers, outputs)
+            else:
+                self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
+        return run
+
+    def has_examiner(self, flags: Flags) -> bool:
+        return flags in self._examiners
 
     def follow(self, flags: Flags) -> Followed | None:
         """One real pass of a run for all its observers. None if it is too late for that, or the pass fails."""
@@ -157,9 +182,11 @@ class Passes:
 
     def _examiner(self, flags: Flags) -> Examiner:
         if flags not in self._examiners:
-            screen = Screen(thins=flags.precision == "fp32" and not self.runner.is_run)
-            self._examiners[flags] = Examiner(functools.partial(self._real, flags), Observers(screen))
+            self._examiners[flags] = Examiner(functools.partial(self._real, flags), Observers(self._screen(flags)))
         return self._examiners[flags]
+
+    def _screen(self, flags: Flags) -> Screen:
+        return Screen(thins=flags.precision == "fp32" and not self.runner.is_run)
 
     def _replay(self, flags: Flags) -> Replayed | None:
         taken = self.examination(flags).decisions.taken

@@ -135,7 +135,7 @@ def check_deeply(
         return of_kernels
     if _are_gaps_due(run, expected) or passes.runner.starts_slowly:
         passes.follow(run.flags)
-    if expected.accuracies and (not differences or passes.followed.get(run.flags)):
+    if expected.accuracies and (not differences or passes.has_examiner(run.flags)):
         passes.expect_examination(run.flags)
     verdict = replace(_by_the_reference(passes, run, expected, bool(differences)), formulas=of_kernels.formulas)
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [

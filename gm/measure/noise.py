@@ -50,6 +50,7 @@ class Noise:
         tensors = [tensor for output in outputs for tensor in tensors_of(output.fields).values()]
         floats = list(filter(is_inexact, tensors))
         self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
+        self._has_no_limits = reference is not None and not floats  # it has to be equal, and float64 shows its ties
         self._roundings = _ROUNDINGS[self._few]
         self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
         self._decisions, self.survey = Decisions(), survey or Survey(passes, flags)
@@ -82,7 +83,7 @@ class Noise:
             rounding = self.own_rounding or self.flags.precision
             require_repeatable(self._passes, self.flags, self._outputs, [each.outputs for each in repeats], rounding)
             trials += repeats
-        count = 1 if quick else _NUDGES[self._few] + ("float64" in self.unavailable)
+        count = 1 if quick or self._has_no_limits else _NUDGES[self._few] + ("float64" in self.unavailable)
         for sample in range(count):
             trials += self._attempt("nudge", functools.partial(self.nudge, sample))
         if any(isinstance(module, torch.nn.RNNBase) for module in self.runner.parts.modules().values()):

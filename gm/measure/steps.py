@@ -26,7 +26,7 @@ from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.result import TOO_BLUNT
 from gm.run.blame import Unavailable
-from gm.run.trace.prints import StepOutputs
+from gm.run.trace.prints import StepOutputs, prints_of
 
 _STILL_SHARP = 1e-4  # a chaotic run is held before its limit is this wide: weights that far apart seldom tip a ReLU
 _LOOK_BACK, _LOOK_AHEAD = 8, 3  # steps: with the step itself, the twelve samples that a single number gets otherwise
@@ -49,7 +49,8 @@ class StepNoise(Noise):
         trials = self._in_float64()
         if not quick:
             followed, own = self.survey.followed, self._outputs
-            again = followed.outputs if followed else repeated(self._passes, self.flags)
+            is_another = followed is not None and prints_of(followed.outputs) is not prints_of(own)
+            again = followed.outputs if followed and is_another else repeated(self._passes, self.flags)
             steady = Outputs(own.layout, {o.path: o for o in own if (o.site.step or 0) < self._steady_until})
             require_repeatable(self._passes, self.flags, steady, [again], self.own_rounding or self.flags.precision)
             trials.append(Trial("repeat", False, again))

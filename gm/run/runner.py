@@ -48,6 +48,7 @@ NEEDS_GRAD = "does not require grad"  # in the error of a model that calls autog
 
 Context = AbstractContextManager[Any] | Interceptor
 Pass = Callable[[Sequence[Context]], Outputs]  # runs the model within what it is given
+Examined = Callable[[], Outputs | None]
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,11 @@ class Runner:
         return self.step_end is not None
 
     @property
+    def way_of_drawing(self) -> tuple[bool, bool]:
+        """Passes give the same while this is the same."""
+        return self.draws == "torch", self._draws_in_attention
+
+    @property
     def changes_weights(self) -> bool:
         return self._is_stateful or self.tensors.are_written
 
@@ -133,16 +139,17 @@ class Runner:
         run = self._run(flags)
         return self._run(flags) if run.impurity and run.impurity.word == "random" else run
 
-    def with_draws(self, ordinary: RealPass, kind: Draws) -> RealPass:
+    def with_draws(self, ordinary: RealPass, kind: Draws, examined: Examined | None = None) -> RealPass:
         """Find out whether the model draws from torch. If so, this run and all later passes have draws of that kind.
 
-        The value stays that of the ordinary pass.
+        The value stays that of the ordinary pass. `examined` makes that pass with observers, if it can.
         """
         if self.draws != "portable" and self._was_searched:
             return ordinary
         before, self.draws, self._was_searched = self.draws, "portable", True
         try:
-            was_plain, outputs = self._draws_in_attention, self.again(ordinary.flags)
+            was_plain, outputs = self._draws_in_attention, examined() if examined else None
+            outputs = outputs or self.again(ordinary.flags)
             if self._draws_in_attention and not was_plain:
                 outputs = self.again(ordinary.flags)
         except Unavailable as error:

@@ -204,3 +204,22 @@ def test_an_optimizer_that_torch_exports_under_another_module_is_rewound(changed
         return train, gm.randn(8, 4)
 
     assert changed(build).quickly(False, deep=True)["status"] == "pass"
+
+
+def test_a_run_that_draws_is_not_taken_for_its_own_repeat(project):
+    project.cases(
+        """
+        import itertools
+
+        @gm.case
+        def case():
+            calls = itertools.count(1)
+
+            def sample(x):
+                yield (x + torch.randn(8, 8)) * (1 + 1e-3 * next(calls))
+
+            return sample, gm.randn(8, 8)
+        """
+    )
+    result = project.gm("regenerate", "--json").expect(1).result
+    assert (result["status"], "cannot rewind" in result["message"]) == ("refused", True)

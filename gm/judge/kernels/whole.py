@@ -15,6 +15,7 @@ from gm.judge.faults import Fault
 from gm.judge.passes import Passes
 from gm.judge.rounding import pairs
 from gm.limits import WHOLE_BY_LUCK, WHOLE_MODEL, Rule
+from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
 from gm.run.runner import RealPass
 from gm.run.steps.progress import FirstSteps
@@ -25,12 +26,15 @@ _NOISE = 0.1  # an output that the formulas get no better is mostly rounding, as
 
 
 def fault_in_the_whole(passes: Passes, run: RealPass) -> Fault | None:
-    """It raises `Unavailable` if the model has no pass in float64. A decision inside a kernel cannot be replayed."""
+    """It raises `Unavailable` if the model does not run with its formulas. A kernel's decision cannot be replayed."""
     runner = passes.runner
     if not run.kernels or passes.kernels(run.flags).may_tip or runner.has_compiled_code:
         return None
-    replayed = passes.replayed(run.flags)
-    exact = replayed.outputs if replayed else passes.float64(run.flags).run().outputs
+    try:
+        replayed = passes.replayed(run.flags)
+        exact = replayed.outputs if replayed else passes.float64(run.flags).run().outputs
+    except Unavailable:  # without a reference, the case is refused or has waived that
+        return None
     doubted = {place: error for place, error, rule in _errors(run.outputs, exact) if rule.floor() < error < math.inf}
     if not doubted:
         return None

@@ -16,7 +16,7 @@ from gm.errors import GmError, UsageError
 from gm.run.blame import Unavailable
 from gm.run.inputs import Change
 from gm.run.options import Options
-from gm.run.runner import Context, RealPass, Runner
+from gm.run.runner import Context, Examined, RealPass, Runner
 from gm.run.scripts.process import Processes, ScriptError, ScriptHangs
 from gm.run.scripts.ranks import joined
 from gm.run.scripts.script import TEMPORARY, Script
@@ -73,7 +73,7 @@ class ScriptRunner(Runner):
             return self.run(flags, within)
         return RealPass(flags, None, self._taken(replies, within), None)
 
-    def with_draws(self, ordinary: RealPass, kind: Draws) -> RealPass:
+    def with_draws(self, ordinary: RealPass, kind: Draws, examined: Examined | None = None) -> RealPass:
         return ordinary
 
     def again(

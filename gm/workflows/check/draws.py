@@ -27,7 +27,8 @@ def run_to_check(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> Rea
     if ordinary.impurity or _is_settled(check, ordinary, verdict):
         return ordinary
     try:
-        return check.runner.with_draws(ordinary, _kind_for(check.runner, verdict, check.policy))
+        search = check.passes if _will_be_examined(check, verdict) else check.runner
+        return search.with_draws(ordinary, _kind_for(check.runner, verdict, check.policy))
     except Unavailable as error:
         return DeepVerdict.stopped_by(error)
 
@@ -54,6 +55,18 @@ def _is_settled(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> bool
     if policy.deep is False:
         return not verdict.differences
     return not check.is_deep_due(ordinary, expected, verdict.differences)
+
+
+def _will_be_examined(check: ModelCheck, verdict: Verdict) -> bool:
+    """Portable draws may yet settle a check. A run is followed to its end, which one that is unchanged does without."""
+    expected, policy = verdict.expectation, check.policy
+    if policy.mode == "regenerate" or (expected is None and wants_candidate(verdict, policy)):
+        return True
+    if expected is None or not expected.accuracies or policy.deep is False:
+        return False
+    if check.runner.is_run:
+        return bool(verdict.differences) and expected.golden.record.draws is None
+    return bool(policy.deep) or expected.golden.record.draws is None
 
 
 def _kind_for(runner: Runner, verdict: Verdict, policy: Policy) -> Draws:

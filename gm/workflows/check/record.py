@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -175,8 +174,12 @@ def _if_unsound(check: ModelCheck, run: RealPass, verdict: Verdict, result: Resu
         return None
     accepted = verdict.expectation.accuracies if verdict.expectation else []
     fault = unaccepted(check.passes.examination(run.flags).operators or [], accepted) or _compiled_fault(check, run)
-    with contextlib.suppress(Unavailable):  # without a reference, the case is refused or has waived that
+    try:
         fault = fault or fault_in_the_whole(check.passes, run)
+    except Unavailable as error:
+        if "blunt" not in check.runner.options.allow:
+            problem = f"The model cannot be set against itself with formulas in place of its kernels: {error}."
+            raise refusal("blunt", "output", problem) from error
     remedy = "To record it all the same, add --no-deep (--gm-no-deep in pytest)." * isinstance(fault, OperatorFault)
     return _refused_as(check, result, finding_of(check.runner, fault), fault.site, remedy) if fault else None
 
