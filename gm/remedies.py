@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from gm.errors import Waiver
@@ -112,7 +112,6 @@ def ranks_on_the_cpu(count: int) -> str:
     return f"The ranks ran on the CPU, as there are not {count} GPUs with NCCL."
 
 
-def other_evaluations(paths: Collection[str]) -> str:
-    first = min(paths, key=lambda path: (len(path), path))
-    more = f" and {len(paths) - 1} more" * (len(paths) > 1)
-    return f"{first}{more} went unchecked: only one side evaluates there, or their outputs have other sizes."
+def other_evaluations(reasons: Mapping[str, str]) -> str:
+    path, reason = next(iter(reasons.items()))
+    return f"{path} went unchecked: {reason}." + f" So did {len(reasons) - 1} more." * (len(reasons) > 1)

@@ -87,6 +87,7 @@ class Diagnosis(Value, frozen=True, kw_only=True):
     step: int | None = None  # of a run: the first that differs, and the part of it
     phase: Phase | None = None
     first: First | None = None  # and what that starts with
+    step_ratios: tuple[float, ...] = ()  # of a script's form, which leaves no candidate: as in `Plots`
     source: str | None = None  # as `file:line`
     expected_where: str | None = None  # the same place in what it was compared with
     expected_source: str | None = None

@@ -230,7 +230,7 @@ class Steps(Value, frozen=True):
     losses: int = 0  # how many numbers its first step has differentiated, if that is known
     processes: int = 1
     is_unreduced: bool = False  # each rank's backward pass leaves its own gradients, of which the mean is kept
-    evaluated: dict[str, int] = {}  # by the path of each evaluation: how many elements its outputs have had
+    evaluated: dict[str, tuple[int, int]] = {}  # by the path of each evaluation: its outputs' rows and elements
 
 
 class Refused(Value, frozen=True):

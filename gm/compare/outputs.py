@@ -75,9 +75,9 @@ class Outputs:
     def __iter__(self) -> Iterator[Output]:
         return iter(self.by_path.values())
 
-    def unlike(self, then: Steps | None) -> set[str]:
-        """The paths that cannot be set against those of a golden with these steps."""
-        return set()
+    def unlike(self, then: Steps | None) -> dict[str, str]:
+        """The paths that cannot be set against those of a golden with these steps, each with the reason."""
+        return {}
 
     def without_tolerance(self) -> Outputs:
         return replace(self, by_path={output.path: replace(output, tolerance=None) for output in self})

@@ -10,7 +10,7 @@ from gm.diagnosis.investigation import Explanation, Investigation
 from gm.judge.departure import Departure
 from gm.judge.steps import other_clues
 from gm.names import output_name
-from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints
+from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints, setting_at
 from gm.schema import First, Settings, Site, Steps
 
 _SAME_SETTING = 1e-6  # a schedule that is kept in float32, or restored from a checkpoint, is within this
@@ -97,6 +97,8 @@ def _in_the_update(
     module = investigation.owner_of(site.name)
     if not found:
         what = f"{site.name} is updated otherwise, from the same outputs and gradients."
+        if not any(column.kind == "gradient" and column.name == site.name for column in prints.columns):
+            what += " It has no gradient: look at the average that it is part of, or for a missing `eval()`."
         return Explanation("model", site.name, what, module, first="weights")
     what = (
         "; ".join(words for _, words in found)
@@ -109,9 +111,7 @@ def _in_the_update(
 def _other_settings(now: Settings, before: Settings, step: int) -> list[tuple[str, str, str]]:
     found = []
     for name in sorted(now.keys() & before.keys(), key=lambda name: (name != "lr", name)):
-        own, theirs = (
-            each[name].get(max((at for at in each[name] if at <= step), default=-1), ()) for each in (now, before)
-        )
+        own, theirs = (setting_at(each[name], step) for each in (now, before))
         pairs = zip(own, theirs, strict=False)
         if len(own) != len(theirs) or not all(math.isclose(a, b, rel_tol=_SAME_SETTING) for a, b in pairs):
             found.append((name, _listed(own), _listed(theirs)))

@@ -90,7 +90,7 @@ def is_drift(passes: Passes, run: RealPass, expected: Expectation, differences: 
     else:
         eager = passes.runner.again(run.flags, device=passes.device, within=[FirstSteps(COMPARED_STEPS)])
     specs = {o.path: o.comparator.spec for o in run.outputs if (o.site.step or 0) < COMPARED_STEPS}
-    specs = {path: specs[path] for path in specs.keys() - run.outputs.unlike(expected.golden.record.steps)}
+    specs = {path: specs[path] for path in specs.keys() - run.outputs.unlike(expected.golden.record.steps).keys()}
     shared = Outputs(eager.layout, {o.path: o for o in eager if specs.get(o.path) == o.comparator.spec})
     own = Outputs(eager.layout, {path: run.outputs.by_path[path] for path in shared.by_path})
     record = msgspec.structs.replace(expected.golden.record, reference=None)

@@ -28,7 +28,7 @@ def first_over(
     errors, limits, sizes, columns = _distances(outputs.prints, reference, count)
     widest = max((output.tolerance.rtol for output in outputs if output.tolerance), default=0.0)
     limits, then = torch.maximum(slack * limits, widest * sizes), reference.record.steps
-    over, binds = errors > limits, _binding(columns)
+    over, binds = errors > limits, _binding(columns) & ~_left_unused(columns, sizes)
     if outputs.prints.is_unreduced or (then and then.is_unreduced):  # Adam would hide a sum that is not divided
         binds |= binds.new_tensor([each.name == USED_GRADIENT for each in columns])
     step = next(iter((over & binds).nonzero()[:1, 0].tolist()), len(over))
@@ -65,12 +65,11 @@ def as_summed(outputs: StepOutputs, reference: Golden) -> StepOutputs:
     return replace(outputs, prints=replace(prints, values=values, losses=losses)).with_what_steps_show()
 
 
-def step_ratios(new: Golden, old: Golden) -> list[float]:
-    """For two references: each step's worst gradient or update as a multiple of its limit, if the run trains."""
-    if new.record.steps is None or old.record.steps is None:
-        return []
-    errors, limits, _, columns = _distances(stored_prints(new), old, old.record.steps.lost_at or math.inf)
-    ratios = (errors / limits).nan_to_num(0.0)[:, _binding(columns)]
+def step_ratios(prints: Prints, old: Golden) -> list[float]:
+    """Each step's worst gradient or update in float64 as a multiple of its limit, if the run trains."""
+    assert old.record.steps is not None
+    errors, limits, sizes, columns = _distances(prints, old, old.record.steps.lost_at or math.inf)
+    ratios = (errors / limits).nan_to_num(0.0).masked_fill(_left_unused(columns, sizes), 0)[:, _binding(columns)]
     return [clipped(ratio) for ratio in ratios.amax(1).tolist()] if ratios.numel() else []
 
 
@@ -171,6 +170,21 @@ def _binding(columns: Sequence[Column]) -> Tensor:
     rounds = {round for round, _ in updated & trained}
     used = updated | {(round, name) for round, name in trained if round not in rounds}
     return torch.tensor([c.is_weight and (c.round, c.name) in used for c in columns], dtype=torch.bool, device="cpu")
+
+
+def _left_unused(columns: Sequence[Column], sizes: Tensor) -> Tensor:
+    """By step: the gradients of the weights that stay while others are updated, as a discriminator's do."""
+    places: dict[str, list[int]] = {}
+    for at, column in enumerate(columns):
+        if column.kind == "update":
+            places.setdefault(column.name, []).append(at)
+    moves = {c.name: sizes[:, places.get(c.name, [])].gt(0).any(1) for c in columns if c.kind == "gradient"}
+    unused = torch.zeros_like(sizes, dtype=torch.bool)
+    some_move = torch.stack(list(moves.values())).any(0) if moves else None
+    for at, column in enumerate(columns):
+        if column.kind == "gradient" and some_move is not None:
+            unused[:, at] = some_move & ~moves[column.name]
+    return unused
 
 
 def _difference(site: Site, error: float, limit: float, size: float) -> Difference:

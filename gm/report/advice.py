@@ -76,6 +76,8 @@ def _failed(result: Result) -> list[Advice]:
         return []  # its summary has the remedy
     if result.form in AGAINST_ITSELF:
         return [Advice("Fix the model, which disagrees with itself. Recording cannot accept that.")]
+    if result.form and result.diagnosis and result.diagnosis.first:  # of a script, whose summary has all there is
+        return [Advice("Fix the form: recording cannot accept it.")]
     if result.form:
         return [Advice("Fix the form: recording cannot accept it. For each layer's error", commands.diagnose(result))]
     if not result.recordable:

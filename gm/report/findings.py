@@ -46,6 +46,8 @@ def title_of(result: Result) -> str:
     if result.cause is None:
         return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
     found = result.diagnosis
+    if found and found.first in ("batch", "learning rate", "evaluation"):  # no module is to blame
+        return ", ".join(filter(None, [result.cause, result.form, found.first]))
     parts = [result.form, result.phase, *((found.module_class, found.operator or found.switch) if found else ())]
     return ", ".join(["refused: " * (result.status == "refused") + result.cause, *filter(None, parts)])
 

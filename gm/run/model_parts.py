@@ -45,6 +45,11 @@ class ModelParts:
             found.roots = {"": next(iter(found.roots.values()))}
         return found
 
+    @property
+    def has_news(self) -> bool:
+        """Whether the pass has made modules since the last that it met."""
+        return False
+
     def meet(self, module: nn.Module) -> list[Tensor] | None:
         """A pass calls a module that is none of these. If it has become one, the tensors that came with it."""
         return None

@@ -300,7 +300,8 @@ class Stream:
             return value
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if id(module) not in names and not self._is_aside and (new := self._parts.meet(module)) is not None:
+            is_news = id(module) not in names or (not self._stack and self._parts.has_news)
+            if is_news and not self._is_aside and (new := self._parts.meet(module)) is not None:
                 names.clear()
                 names.update({id(each): name for name, each in self._parts.modules().items()})
                 with unwatched():

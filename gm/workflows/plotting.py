@@ -19,7 +19,7 @@ from gm.compare.differences import limit_for
 from gm.compare.kernel import errors, limits, ratios
 from gm.compare.outputs import Output, stored_outputs
 from gm.errors import StoreError
-from gm.judge.steps import step_ratios
+from gm.judge.steps import step_ratios, stored_prints
 from gm.key import Precision
 from gm.result import Result
 from gm.schema import Bound, Golden
@@ -41,6 +41,8 @@ def plots_of(store: Store, result: Result) -> Plots:
     paths = [difference.path for difference in result.differences if difference.kind != "structure"]
     if (not paths and result.step is None) or result.precision is None:
         return Plots()
+    if result.diagnosis and result.diagnosis.step_ratios:
+        return Plots(step_ratios=result.diagnosis.step_ratios)
     try:
         actual, expected = _goldens(store, result)
     except StoreError as error:
@@ -53,8 +55,12 @@ def plots_of(store: Store, result: Result) -> Plots:
     return Plots(
         tuple(plot for plot in found.plots if math.prod(plot.shape) > 1),  # the curve shows a single number
         curve=curve_of(_built_in(actual), _built_in(expected)),
-        step_ratios=tuple(step_ratios(actual.reference, reference)) if actual.reference and reference else (),
+        step_ratios=_step_ratios(actual.reference, reference),
     )
+
+
+def _step_ratios(new: Golden | None, old: Golden | None) -> tuple[float, ...]:
+    return tuple(step_ratios(stored_prints(new), old)) if new and old and new.record.steps and old.record.steps else ()
 
 
 def _of_outputs(

@@ -1,6 +1,7 @@
 """A measured limit passes another order of summation, and fails a small real change."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -189,10 +190,10 @@ def test_the_default_eps_of_rmsnorm_is_no_noise():
 
 @pytest.mark.skipif(not hasattr(torch, "compile"), reason="torch is older than torch.compile")
 def test_a_model_is_compiled_once_as_it_is_and_once_for_its_regions():
-    graphs = []
-    model = torch.compile(mlp(), backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
+    graphs = itertools.count(1)  # gm would rewind a list that it can reach
+    model = torch.compile(mlp(), backend=lambda graph, _: next(graphs) and graph.forward, fullgraph=True)
     golden = Recorded(model, X, also=("bf16",))
-    assert len(graphs) == 2 and not golden.record.unavailable and golden.record.weights[0] == "0.weight"
+    assert next(graphs) == 3 and not golden.record.unavailable and golden.record.weights[0] == "0.weight"
     assert not golden.passes(golden.value * 1.001)
 
 

@@ -15,7 +15,7 @@ from gm.run.scripts import process
 
 pytestmark = pytest.mark.slow
 TRAIN = """
-import os, sys
+import copy, os, sys
 import torch
 from torch import nn
 from helper import Net
@@ -27,13 +27,14 @@ x = torch.randn(4, 8, 4, generator=torch.Generator().manual_seed(1))
 
 def start():
     net = Net()
-    return net, torch.optim.AdamW(net.parameters(), weight_decay=0.011 if change == "decay" else 0.01)
+    return net, copy.deepcopy(net), torch.optim.AdamW(net.parameters(), weight_decay=0.011 if change == "decay" else 0.01)
 
-net, optimizer = start()
+teacher, (net, average, optimizer) = Net(), start()
 for step, batch in enumerate(x[[0, 2, 1, 3]] if change == "order" else x):
     if step == 2 and change in ("resumed", "weights only", "not loaded"):
-        torch.save([net.state_dict(), optimizer.state_dict()], path)
-        (net, optimizer), saved = start(), torch.load(path)
+        torch.save([net.state_dict(), optimizer.state_dict(), average.state_dict()], path)
+        (net, average, optimizer), saved = start(), torch.load(path)
+        average.load_state_dict(saved[2])
         if change != "not loaded":
             net.load_state_dict(saved[0])
         if change != "weights only":
@@ -44,13 +45,18 @@ for step, batch in enumerate(x[[0, 2, 1, 3]] if change == "order" else x):
     def closure():
         optimizer.zero_grad()
         for part in batch.split(4 if change in ("undivided", "resumed") else 8):
-            (net.body(part).square().sum() / (len(part) if change == "undivided" else 8)).backward()
+            with torch.no_grad():
+                target = teacher.body(part)
+            ((net.body(part) - target).square().sum() / (len(part) if change == "undivided" else 8)).backward()
         nn.utils.clip_grad_norm_(net.parameters(), 0.01 if change == "clipped" else 1.0)
 
     optimizer.step(closure)
+    for kept, weight in zip(average.parameters(), net.parameters()):
+        kept.data.lerp_(weight.data, 0.101 if change == "average" else 0.1)
 
 with torch.no_grad():
     test = x[0] * (1.001 if change == "other test" else 1)
+    test = test[:-1] if change == "lost row" else test
     for part in () if change == "no test" else test.split(4 if change == "resumed" else 8):
         net.body(part)
 """
@@ -72,7 +78,7 @@ def test_a_script_that_trains(project, check, passes):
     assert check("tools/train.py", "resumed")["status"] == "pass"
     assert len(passes()) <= 3
     result = check("tools/train.py", "decay")
-    assert (*place(result), result["where"]) == ("fail", "model", 0, "update", "body.0.weight")
+    assert (*place(result), result["where"]) == ("fail", "model", 0, "update", "Net.body.0.weight")
     assert "weight_decay is 0.011 in place of 0.01" in result["diagnosis"]["summary"]
 
 
@@ -98,12 +104,15 @@ def test_its_forms_say_what_differs_first(project, check):
         "order": (1, "forward", "batch"),
         "clipped": (0, "update", "gradient"),
         "schedule": (3, "update", "learning rate"),
+        "average": (0, "update", "weights"),
+        "lost row": (3, "forward", "evaluation"),
         "other test": (3, "forward", "evaluation"),
     }
     check("tools/train.py", "plain", records=True)
     results = check("tools/train.py", "plain", forms=[[change] for change in ("no test", *expected)])
     assert [each["status"] for each in results[:2]] == ["pass", "pass"]
     assert "(evaluation) went unchecked" in results[1]["warnings"][0]
+    assert [ratio > 1 for ratio in results[3]["diagnosis"]["step_ratios"]] == [False, False, True, True]
     assert [(each["status"], each["cause"]) for each in results[2:]] == [("fail", "form")] * len(expected)
     assert [(each["step"], each["phase"], each["diagnosis"]["first"]) for each in results[2:]] == [*expected.values()]
 
@@ -119,7 +128,7 @@ def test_two_scripts_need_no_golden(project):
         assert gm.assert_same(resumed, plain).sees < 1e-4
         with pytest.raises(gm.Mismatch, match="step 2, update") as caught:
             gm.assert_same(lost, plain)
-    assert (caught.value.report.first, caught.value.report.where) == ("state", "body.0.weight")
+    assert (caught.value.report.first, caught.value.report.where) == ("state", "Net.body.0.weight")
     assert not [each for each in psutil.Process().children() if "launcher" in " ".join(each.cmdline())]
 
 
@@ -172,7 +181,7 @@ def test_a_script_that_checks_nothing_is_an_error(project, check, code, words):
 
 HANGS = """
 import os, subprocess, time
-child = subprocess.Popen(["sleep", "600"])
+child = subprocess.Popen(["sleep", "600"], start_new_session=True)
 print("waiting for data")
 open("pids.part", "w").write(f"{os.getpid()} {child.pid}")
 os.rename("pids.part", "pids")
@@ -218,7 +227,9 @@ def test_a_script_ends_when_gm_is_killed(project):
     assert are_gone(project)
 
 
-@pytest.mark.parametrize(("words", "processes"), [(("train.py", 8), 1), (("-m",), 1), (("train.py",), 0)])
-def test_its_words_are_checked(words, processes):
+@pytest.mark.parametrize(
+    ("words", "options"), [(["a.py", 8], {}), (["-m"], {}), (["a.py"], {"processes": 0}), (["a.py"], {"env": "A=1"})]
+)
+def test_its_words_are_checked(words, options):
     with pytest.raises(gm.GmError):
-        gm.Script(*words, processes=processes)
+        gm.Script(*words, **options)

@@ -223,3 +223,21 @@ def test_a_run_that_draws_is_not_taken_for_its_own_repeat(project):
     )
     result = project.gm("regenerate", "--json").expect(1).result
     assert (result["status"], "cannot rewind" in result["message"]) == ("refused", True)
+
+
+def test_a_gradient_that_its_own_step_leaves_unused_does_not_count(changed):
+    def build(freezes):
+        maker, judge = (gm.seeded(nn.Linear(4, 4), seed=seed) for seed in (0, 1))
+
+        def train(x):
+            optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (judge, maker)]
+            for turn in range(4):
+                judge.requires_grad_(not (freezes and turn % 2))
+                optimizers[turn % 2].zero_grad()
+                judge(maker(x)).square().mean().backward()
+                optimizers[turn % 2].step()
+            judge.requires_grad_(True)
+
+        return train, gm.randn(8, 4)
+
+    assert changed(build).quickly(True)["status"] == "pass"

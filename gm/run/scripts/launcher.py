@@ -7,6 +7,7 @@ Once gm closes the socket or dies, it ends with all that it has started.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib
 import os
 import select
@@ -16,12 +17,14 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from gm.run.scripts.serve import serve
 from gm.run.scripts.wire import OVER, POLL_SECONDS, Folder, command_of, receive, send
 
 _EXIT_SECONDS = 5  # after its reply, for what a script has left to do at exit
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -32,6 +35,8 @@ def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     if len(sys.argv) > 2:
         return serve(Folder(Path(sys.argv[2])), int(sys.argv[3]), control)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
     with contextlib.suppress(ConnectionError):
         while name := control.recv(1 << 16):
             folder, ranks = Folder(Path(os.fsdecode(name))), list[int]()
@@ -79,10 +84,13 @@ def _wait(ranks: list[int], folder: Folder, control: socket.socket) -> dict[int,
                 codes[rank] = os.waitstatus_to_exitcode(ended[1])
         if all(folder.reply(rank).exists() for rank in range(len(ranks))):
             replied = min(replied, time.monotonic())
-    for rank, pid in enumerate(ranks):
-        if rank not in codes:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+    for pid in ranks:
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)  # also what it has started
+            os.killpg(pid, signal.SIGKILL)  # with what it has started
+    while left := psutil.Process().children(recursive=True):  # also those in a session of their own, as torchrun's are
+        for each in left:
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+        if psutil.wait_procs(left, _EXIT_SECONDS)[1]:
+            break
     return codes

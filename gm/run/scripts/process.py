@@ -89,7 +89,7 @@ class Processes:
         return self._control
 
     def _wait(self, name: str, folder: Folder, ranks: range, on_step: Callable[[], None]) -> None:
-        heard, size, news, logs = time.monotonic(), 0, b"", list(map(folder.log, ranks))
+        heard, size, steps, news, logs = time.monotonic(), 0, 0, b"", list(map(folder.log, ranks))
         while OVER not in news:
             if self._launcher.poll() is not None:
                 problem = f"The process that starts {name} {_ending(self._launcher.returncode)}"
@@ -98,6 +98,7 @@ class Processes:
             with contextlib.suppress(ConnectionError):  # the launcher has died
                 news = self._control.recv(1 << 10) if select.select([self._control], [], [], POLL_SECONDS)[0] else b""
             for _ in news.removesuffix(OVER):
+                steps += 1
                 on_step()
             written = [log for log in logs if log.exists()]
             before, size, now = size, sum(log.stat().st_size for log in written), time.monotonic()
@@ -108,7 +109,7 @@ class Processes:
                 why = f"after {SILENCE_SECONDS} s without a step or any output"
             if why:
                 last = max(written, key=lambda log: log.stat().st_mtime_ns, default=self._log)
-                raise ScriptHangs(_with_output(f"{name} was stopped, {why}", last))
+                raise ScriptHangs(_with_output(f"{name} was stopped in step {steps}, {why}", last))
 
 
 def _environment(job: Job) -> dict[str, str]:

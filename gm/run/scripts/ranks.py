@@ -9,8 +9,18 @@ import torch
 from torch import Tensor
 
 from gm.errors import UsageError
-from gm.run.trace.prints import BATCH, ROWS, USED_GRADIENT, Evaluation, Prints, StepOutputs, lined_up, size_of
-from gm.schema import Column
+from gm.run.trace.prints import (
+    BATCH,
+    ROWS,
+    USED_GRADIENT,
+    Evaluation,
+    Prints,
+    StepOutputs,
+    lined_up,
+    setting_at,
+    size_of,
+)
+from gm.schema import Column, Settings
 
 _SAME = 1e-9  # of a fingerprint: what a collective has handed to all ranks has the same bits on each
 
@@ -33,7 +43,7 @@ def joined(ranks: Sequence[StepOutputs]) -> StepOutputs:
         {name: size for each in reversed(prints) for name, size in each.sizes.items()},
         [(step, round, loss / len(ranks)) for each in prints for step, round, loss in each.losses],
         _evaluations(prints if trains else prints[1:]),
-        prints[0].settings,
+        _settings(prints),
         len(ranks),
         is_unreduced=any(steps for column, steps in apart.items() if column.kind == "gradient"),
         apart_at=min(
@@ -50,6 +60,17 @@ def _shares(column: Column, count: int) -> Tensor:
         return ones
     shares = ones.cumsum(0) if column.kind in ("update", "clue") else ones
     return shares / shares.sum()
+
+
+def _settings(prints: Sequence[Prints]) -> Settings:
+    """The values that any rank has."""
+    found: Settings = {}
+    for name in dict.fromkeys(name for each in prints for name in each.settings):
+        own = [each.settings.get(name, {}) for each in prints]
+        found[name] = {
+            at: tuple(sorted({v for each in own for v in setting_at(each, at)})) for at in sorted(set().union(*own))
+        }
+    return found
 
 
 def _evaluations(prints: Sequence[Prints]) -> dict[int, Evaluation]:

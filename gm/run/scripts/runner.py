@@ -41,7 +41,8 @@ class ScriptRunner(Runner):
     ) -> None:
         """`is_foreign` says that the golden is another script's."""
         if not script.is_module and not Path(script.name).exists():
-            raise UsageError(f"There is no {script.name} in {Path.cwd()}. Give a script's path from there.")
+            how = 'Give its path from there and then each argument, as in `gm.Script("train.py", "--steps", "8")`.'
+            raise UsageError(f"There is no {script.name} in {Path.cwd()}. {how}")
         if options.backward:
             raise UsageError("A script computes its own gradients. Remove `backward=True`.")
         super().__init__(print, (), options, device)

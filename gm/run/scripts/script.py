@@ -28,6 +28,8 @@ class Script:
         if type(processes) is not int or processes < 1:
             raise UsageError(f"`processes` takes a whole number from 1 up, not {processes!r}.")
         self.processes = processes
+        if not isinstance(env, (Mapping, type(None))):
+            raise UsageError(f'`env` takes a dict, such as {{"NAME": "value"}}, and not {env!r}.')
         for each in (path, *args, *(env or {}), *(env or {}).values()):
             if not isinstance(each, (str, os.PathLike)):
                 raise UsageError(f"A script's arguments and variables are text, and {each!r} is not. Use `str()`.")

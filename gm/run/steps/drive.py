@@ -237,6 +237,8 @@ class _Relay(Interceptor):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self._progress.phase == "update":
             self._progress.phase = "forward"
+        if crossing.caller is None and not crossing.leaving and torch.is_grad_enabled():
+            self.recorder.settle(starts_step=True)
         return self.recorder.module(crossing, value) if self.keeps_modules else value
 
     def returned(self, value: Any) -> None:

@@ -14,13 +14,14 @@ from gm.run.blame import theirs
 from gm.run.model_parts import WRAPPED
 from gm.run.settings import setting
 
+OF_A_CLASS = 4  # modules that are followed without being called: a run may copy its model in each step
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)  # they only add `module.` to each name
 
 
 class MadeModules:
     def __init__(self) -> None:
         self._made = weakref.WeakValueDictionary[int, nn.Module]()
-        self._has_news = False
+        self.has_news = False
         self._wrappers: list[weakref.ref[nn.Module]] | None = None
 
     @contextlib.contextmanager
@@ -36,7 +37,7 @@ class MadeModules:
 
     def new_roots(self) -> list[nn.Module]:
         """All outermost ones, unless none has been made since the last time."""
-        has_news, self._has_news = self._has_news, False
+        has_news, self.has_news = self.has_news, False
         parents = self._parents() if has_news else None
         return [] if parents is None else [each for each in self._holders() if id(each) not in parents]
 
@@ -46,7 +47,7 @@ class MadeModules:
         return [each for each in (reference() for reference in self._wrappers) if each is not None]
 
     def _note(self, module: nn.Module) -> None:
-        self._made[id(module)], self._has_news, self._wrappers = module, True, None
+        self._made[id(module)], self.has_news, self._wrappers = module, True, None
 
     def _holders(self) -> list[nn.Module]:
         return [each for each in list(self._made.values()) if not is_wrapper(each)]

@@ -103,7 +103,7 @@ class Training:
             yield False
             return
         self._recorder.close_round()
-        if made := self._made.new_roots():
+        if made := [] if self._weights.appear_late else self._made.new_roots():
             self._weights.adopt_modules(made)
             self._recorder.adopt(())
         self._recorder.take_loss(roots, upstream, is_aside=is_aside)
@@ -130,6 +130,7 @@ class Training:
 
     def _adopt(self, optimizer: Optimizer) -> None:
         self._weights.have_optimizer = True
+        self._recorder.settle()  # a resume may be about to replace the models
         self._recorder.adopt(optimizer.param_groups[-1]["params"])
 
     def _scale(self, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from gm.run.gathering import PIECE, gathered, is_flattened, is_sharded, shard_of, with_shard
 from gm.run.model_parts import ModelParts
+from gm.run.steps.made import OF_A_CLASS
 from gm.run.stream import Values, unwatched
 from gm.tensors.kinds import holds_values, is_inexact
-
-_OF_A_CLASS = 4  # modules that are followed: a run may copy its model in each step
 
 
 class Weights:
@@ -40,11 +39,13 @@ class Weights:
     def adopt_modules(self, roots: Iterable[nn.Module]) -> None:
         """Those that the run has made, such as an average of the weights. Each goes by its class."""
         known = set(map(id, self.all().values()))
-        for root in (each for each in roots if not any(each is own for own in self._parts.roots.values())):
+        for root in roots:
             kind = type(root).__name__
+            while kind + "'" * self._kinds[kind] in self._parts.roots:
+                self._kinds[kind] += 1
             own = ModelParts({kind + "'" * self._kinds[kind]: root}).state().items()
             new = {name: tensor for name, tensor in own if id(tensor) not in known and is_inexact(tensor)}
-            if new and self._kinds[kind] < _OF_A_CLASS:
+            if new and self._kinds[kind] < OF_A_CLASS:
                 self._kinds[kind] += 1
                 self._made |= new
                 known.update(map(id, new.values()))

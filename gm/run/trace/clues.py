@@ -43,7 +43,7 @@ class Clues(Follower):
         if self._weighed_in != self.progress.step:
             self._weighed_in = self.progress.step
             for name, tensor in self.recorder.weights.compared().items():
-                if tensor.requires_grad and name in self.recorder.last_seen:
+                if (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)) and name in self.recorder.last_seen:
                     self.recorder.note(WEIGHTS, self.recorder.last_seen[name])
 
     def update_starts(self, optimizer: Optimizer) -> None:

@@ -109,14 +109,32 @@ class StepOutputs(Outputs):
             losses=prints.first_losses,
             processes=prints.processes,
             is_unreduced=prints.is_unreduced,
-            evaluated={prints.path_of_evaluation(step): each.elements for step, each in prints.evaluations.items()},
+            evaluated={prints.path_of_evaluation(at): (e.rows, e.elements) for at, e in prints.evaluations.items()},
         )
 
-    def unlike(self, then: Steps | None) -> set[str]:
-        """Another script, or other ranks, may evaluate at other times, pad otherwise or repeat a row."""
-        if then is None or not (self.is_foreign or self.prints.is_split_otherwise(then)):
-            return set()
-        return {path for path, _ in self.steps().evaluated.items() ^ then.evaluated.items()}
+    def unlike(self, then: Steps | None) -> dict[str, str]:
+        """Another script may evaluate at other times, or pad otherwise. Rows that it loses are compared, and fail.
+
+        That holds unless its batches are smaller, or it is only trying the evaluation out before its first step.
+        """
+        is_split = self.prints.is_split_otherwise(then)
+        if then is None or not (self.is_foreign or is_split):
+            return {}
+        now, found, more_ranks = self.steps().evaluated, {}, self.prints.processes - then.processes
+        for path in dict.fromkeys((*then.evaluated, *now)):
+            (rows, elements), (before, their_elements) = (each.get(path, (0, 0)) for each in (now, then.evaluated))
+            is_lost = (not is_split or (before - rows) * more_ranks > 0) and not path.startswith("0.")
+            if not rows or not before:
+                found[path] = "only one of the runs evaluates there"
+            elif rows != before and not is_lost:
+                found[path] = f"it has {rows} rows in place of {before}"
+            elif rows == before and elements != their_elements:
+                found[path] = "its rows are padded otherwise"
+        return found
+
+
+def setting_at(changes: Mapping[int, tuple[float, ...]], step: int) -> tuple[float, ...]:
+    return changes.get(max((at for at in changes if at <= step), default=-1), ())
 
 
 def prints_of(outputs: Outputs) -> Prints:

@@ -42,7 +42,7 @@ class StepRecorder(Recorder[Tensor]):
         self._losses: dict[int, list[tuple[bool, int, Tensor]]] = {}  # by step: whether it is aside, and its round
         self._settings: dict[str, set[float]] = {}  # of the optimizers that step now
         self._all_settings: dict[str, dict[int, set[float]]] = {}
-        self._round, self._last_round, self._may_update = 0, 0, False
+        self._round, self._last_round, self._may_update, self._has_started = 0, 0, False, False
         self._take_updates()
 
     @property
@@ -104,6 +104,7 @@ class StepRecorder(Recorder[Tensor]):
 
     def take_loss(self, roots: Any, upstream: Any, *, is_aside: bool) -> None:
         """One that is aside, as that of `autograd.grad` or of a part of the model, counts if the step has no other."""
+        self._has_started = True
         weights = upstream if isinstance(upstream, (tuple, list)) else [upstream]
         with unobserved():
             for root, weight in itertools.zip_longest(tensors_in(roots), weights):
@@ -145,12 +146,18 @@ class StepRecorder(Recorder[Tensor]):
         self.take(self.site(None, "result"), None, self.pick(yielded, leaving=True))
         with unobserved():
             self._rows.append((self._places_of(map(Column.of, self.kept)), _stacked(list(self.kept.values()))))
-        self.kept, self._round, self._may_update = {}, 0, False
+        self.kept, self._round, self._may_update, self._has_started = {}, 0, False, False
         self._take_settings()
 
     def close_run(self) -> None:
         """What changes the weights after the last step is one more round of it."""
         self._add_to_last_step(_ROUNDS, ("update",))
+
+    def settle(self, *, starts_step: bool = False) -> None:
+        """In a script, so is what changes them before the next step's forward pass, as an average of the weights."""
+        if self.weights.appear_late and self._rows and not self._has_started:
+            self.close_run()
+        self._has_started |= starts_step
 
     def extend_step(self) -> None:
         """A further optimizer has updated weights from the gradients of the last step."""

@@ -8,6 +8,7 @@ import msgspec
 
 from gm.cases.forms import Form
 from gm.errors import UsageError
+from gm.judge.steps import step_ratios
 from gm.result import Result
 from gm.run.blame import theirs
 from gm.run.scripts.runner import ScriptRunner
@@ -15,6 +16,7 @@ from gm.run.scripts.script import Script
 from gm.variant import Variant
 from gm.workflows.check.model import ModelCheck
 from gm.workflows.check.path import check_model
+from gm.workflows.check.verdict import Verdict
 
 _HOW = 'as in `gm.Form("name", lambda script, _: gm.Script("train.py", "--other", processes=2))`'
 
@@ -37,5 +39,12 @@ def check_script_form(check: ModelCheck, form: str | Form, variant: Variant) -> 
     result = msgspec.structs.replace(checked.result, form=form.name, open_choice=None, default_choice=None)
     if result.diagnosis is None or result.cause in (None, "inconclusive"):
         return result
-    diagnosis = msgspec.structs.replace(result.diagnosis, cause="form")
+    ratios = _step_ratios(other.verdicts[Variant(variant.precision)])
+    diagnosis = msgspec.structs.replace(result.diagnosis, cause="form", step_ratios=ratios)
     return msgspec.structs.replace(result, cause="form", diagnosis=diagnosis)
+
+
+def _step_ratios(verdict: Verdict) -> tuple[float, ...]:
+    prints = verdict.deep.departure.prints if verdict.deep and verdict.deep.departure else None
+    reference = verdict.expectation.reference if verdict.expectation else None
+    return tuple(step_ratios(prints, reference)) if prints and reference else ()
