@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gm.compare.outputs import Outputs
 from gm.judge.faults import OperatorFault
 from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
@@ -41,6 +42,10 @@ class Observers:
     def __init__(self, screen: Screen | None) -> None:
         """Without a screen the operators are not judged, as when a precision is emulated."""
         self.tape, self.decisions, self.fused, self.screen = Tape(), Decisions(1), FusedSteps(), screen
+
+    def trusted(self, outputs: Outputs) -> Outputs | None:
+        """Those of their pass, if it is sure that one without observers gives the same."""
+        return None if self.screen and self.screen.may_disturb else outputs
 
     def all(self) -> list[Interceptor]:
         return [self.tape, self.decisions, *([self.fused, self.screen] if self.screen else [])]

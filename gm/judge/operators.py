@@ -49,6 +49,7 @@ class Screen(Follower):
         self._exact_on_cpu, self._only, self._thins = exact_on_cpu, only, thins
         self._calls = Counter[str | None]()
         self._judged: set[Hashable] = set()
+        self.may_disturb = False  # another library's operator may draw or count when it is called a second time
         self.thinned: set[str] = set()  # modules with a call that was left out
         self.faults: dict[str, OperatorFault] = {}  # a call of each unsound operator
         self.foreign: dict[str, float] = {}  # other libraries' 16-bit operators: the smallest change that fails
@@ -58,6 +59,7 @@ class Screen(Follower):
         return value
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
+        self.may_disturb |= call.operator.is_foreign
         if self.progress.step >= SCREENED_STEPS:
             return proceed(call)
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)

@@ -42,7 +42,7 @@ class Replayed:
 class Followed:
     """A whole real run, which was made eagerly."""
 
-    outputs: Outputs
+    outputs: Outputs | None  # None if its observers may have changed them
     watch: Watch
 
 
@@ -83,7 +83,7 @@ class Passes:
             way = runner.way_of_drawing
             with contextlib.suppress(Unavailable):  # an observer may be the reason
                 seen.append((self._real(flags, observers.all()), way))
-            return seen[0][0] if seen else None
+            return observers.trusted(seen[0][0]) if seen else None
 
         run = runner.with_draws(ordinary, kind, examined)
         for outputs in (outputs for outputs, way in seen if way == runner.way_of_drawing):
@@ -108,8 +108,11 @@ class Passes:
 
     def followed_by(self, flags: Flags, observers: RunObservers, outputs: Outputs) -> None:
         self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
-        self._gaps[flags], self.followed[flags] = observers.shadow.gaps, Followed(outputs, observers.watch)
-        if observers.digest:
+        self._gaps[flags], self.followed[flags] = (
+            observers.shadow.gaps,
+            Followed(observers.trusted(outputs), observers.watch),
+        )
+        if observers.digest and observers.trusted(outputs):
             self.digests[flags] = observers.digest.hexdigest()
 
     def examination(self, flags: Flags) -> Examination:

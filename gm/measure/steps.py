@@ -48,9 +48,8 @@ class StepNoise(Noise):
     def fine(self, *, quick: bool = False) -> list[Trial]:
         trials = self._in_float64()
         if not quick:
-            followed, own = self.survey.followed, self._outputs
-            is_another = followed is not None and prints_of(followed.outputs) is not prints_of(own)
-            again = followed.outputs if followed and is_another else repeated(self._passes, self.flags)
+            whole, own = self.survey.whole, self._outputs
+            again = whole if whole and prints_of(whole) is not prints_of(own) else repeated(self._passes, self.flags)
             steady = Outputs(own.layout, {o.path: o for o in own if (o.site.step or 0) < self._steady_until})
             require_repeatable(self._passes, self.flags, steady, [again], self.own_rounding or self.flags.precision)
             trials.append(Trial("repeat", False, again))

@@ -25,15 +25,16 @@ class Survey:
         """Without `in_full`, and of a run, only `watch` and `decisions` are wanted."""
         self._passes, self._flags = passes, flags
         self._in_full, self.wants_digest = in_full and not passes.runner.is_run, False
-        self.followed = passes.follow(flags) if in_full and passes.runner.is_run else None
-        self.watch, self.decisions = self.followed.watch if self.followed else Watch(passes.device), Decisions()
+        followed = passes.follow(flags) if in_full and passes.runner.is_run else None
+        self.whole = followed.outputs if followed else None  # a run's, if it has been followed to its end
+        self.watch, self.decisions = followed.watch if followed else Watch(passes.device), Decisions()
         self.uses: Uses | None = None
         self.tracer: Tracer | None = None
 
     def run(self) -> Outputs:
         runner, device = self._passes.runner, self._passes.device
-        if self.followed:
-            return self.followed.outputs
+        if self.whole:
+            return self.whole
         if not self._in_full:
             within: list[Context] = [FirstSteps(COMPARED_STEPS)] if runner.is_run else [self.decisions]
             return runner.again(self._flags, device=device, within=[self.watch, *within])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.blame import theirs
 from gm.run.operators import Call
 from gm.tensors.kinds import has_memory, is_narrow
 from gm.tensors.tree import mapped, tensors_in
@@ -27,8 +28,10 @@ def mirrored(call: Call, mirror_of: Callable[[Tensor], Tensor]) -> Any:
 def finished(call: Call, result: Any) -> Any:
     """A collective returns before it has written, and gm reads its result at once."""
     if not call.operator.label.startswith("c10d."):
-        return mapped(lambda x: torch.ops._c10d_functional.wait_tensor(x) if isinstance(x, Tensor) else x, result)
+        return mapped(
+            lambda x: theirs(torch.ops._c10d_functional.wait_tensor, x) if isinstance(x, Tensor) else x, result
+        )
     handle = result[-1] if isinstance(result, tuple) else result
     if (work := torch.distributed.Work.unbox(handle)) is not None:
-        work.wait()
+        theirs(work.wait)
     return result

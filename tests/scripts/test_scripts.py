@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import torch
 from runs import place
 
 import gm
@@ -27,7 +28,8 @@ x = torch.randn(4, 8, 4, generator=torch.Generator().manual_seed(1))
 
 def start():
     net = Net()
-    return net, copy.deepcopy(net), torch.optim.AdamW(net.parameters(), weight_decay=0.011 if change == "decay" else 0.01)
+    decay = 0.011 if change == "decay" else 0.01
+    return net, copy.deepcopy(net), torch.optim.AdamW(net.parameters(), weight_decay=decay)
 
 teacher, (net, average, optimizer) = Net(), start()
 for step, batch in enumerate(x[[0, 2, 1, 3]] if change == "order" else x):
@@ -140,6 +142,8 @@ def test_a_script_is_compared_only_with_another(other, options):
 
 @pytest.mark.extras
 def test_a_module_that_only_runs_a_model(project, check):
+    kernel = gm.reference(torch.tanh, torch.tanh)  # of another case, which is compiled
+    torch.compile(lambda x: kernel(x) + 1, backend="eager")(torch.ones(2))
     project.write(
         "infer.py",
         """

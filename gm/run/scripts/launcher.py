@@ -23,7 +23,7 @@ import torch
 from gm.run.scripts.serve import serve
 from gm.run.scripts.wire import OVER, POLL_SECONDS, Folder, command_of, receive, send
 
-_EXIT_SECONDS = 5  # after its reply, for what a script has left to do at exit
+_EXIT_SECONDS = 5  # after its reply or another rank's failure, for what a rank has left to do at exit
 _ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -75,15 +75,14 @@ def _become(folder: Folder, rank: int, env: dict[str, str], control: socket.sock
 
 def _wait(ranks: list[int], folder: Folder, control: socket.socket) -> dict[int, int]:
     """The exit codes of the ranks that have ended by themselves. Once one has failed, the others would wait forever."""
-    codes, replied = dict[int, int](), float("inf")
-    while len(codes) < len(ranks) and all(not code and folder.reply(rank).exists() for rank, code in codes.items()):
-        if select.select([control], [], [], POLL_SECONDS)[0] or time.monotonic() > replied + _EXIT_SECONDS:
-            break
+    codes, end = dict[int, int](), float("inf")
+    while len(codes) < len(ranks) and time.monotonic() < end and not select.select([control], [], [], POLL_SECONDS)[0]:
         for rank in set(range(len(ranks))) - codes.keys():
             if (ended := os.waitpid(ranks[rank], os.WNOHANG))[0]:
                 codes[rank] = os.waitstatus_to_exitcode(ended[1])
-        if all(folder.reply(rank).exists() for rank in range(len(ranks))):
-            replied = min(replied, time.monotonic())
+        has_reply = [folder.reply(rank).exists() for rank in range(len(ranks))]
+        if all(has_reply) or any(code or not has_reply[rank] for rank, code in codes.items()):
+            end = min(end, time.monotonic() + _EXIT_SECONDS)
     for pid in ranks:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)  # with what it has started

@@ -57,12 +57,13 @@ class Processes:
                 self.close()
                 raise
             replies = {rank: receive(folder.reply(rank)) for rank in ranks if folder.reply(rank).exists()}
-            for error in (each for each in replies.values() if isinstance(each, BaseException)):
-                raise error
-            codes = receive(folder.codes)
-            for rank in sorted(codes.keys() - replies.keys(), key=lambda rank: folder.log(rank).stat().st_mtime_ns):
+            codes, errors = receive(folder.codes), {r: e for r, e in replies.items() if isinstance(e, BaseException)}
+            failed = {rank: folder.log(rank) for rank in codes.keys() - replies.keys()}
+            failed |= {rank: folder.reply(rank) for rank in errors}
+            if failed:  # the first, since the others then lose their connection
+                rank = min(failed, key=lambda rank: failed[rank].stat().st_mtime_ns)
                 who = f"Rank {rank} of {script.name}" if len(ranks) > 1 else script.name
-                raise ScriptError(_with_output(f"{who} {_ending(codes[rank])}", folder.log(rank)))
+                raise errors.get(rank) or ScriptError(_with_output(f"{who} {_ending(codes[rank])}", folder.log(rank)))
         return list(replies.values())
 
     def close(self) -> None:

@@ -52,6 +52,11 @@ class ScriptRunner(Runner):
             self.device, self.lacks_gpus = CPU, True  # NCCL gives each rank one of its own
         self._prepare_for_steps("either")
 
+    @property
+    def may_call_kernels(self) -> bool:
+        """Those that this process has declared are not the script's."""
+        return False
+
     def run(self, flags: Flags, within: Sequence[Interceptor] = ()) -> RealPass:
         """The first pass shows what ends a step, and which device the script chooses."""
         was_plain = self._draws_in_attention

@@ -58,6 +58,7 @@ class ModelCheck:
         if isinstance(runner, ScriptRunner) and self._expects_deep(variant):
             run = runner.run(flags, (observers := RunObservers(runner.device, with_digest=True)).all())
             self.passes.followed_by(flags, observers, run.outputs)
+            run = run if observers.trusted(run.outputs) else runner.run(flags)
         else:
             run = runner.run(flags)
         self.runs[variant] = run if self.is_borrowed else replace(run, value=None)
