@@ -142,7 +142,7 @@ def test_a_script_is_compared_only_with_another(other, options):
 
 @pytest.mark.extras
 def test_a_module_that_only_runs_a_model(project, check):
-    kernel = gm.reference(torch.tanh, torch.tanh)  # of another case, which is compiled
+    kernel = gm.reference(lambda x: x.tanh(), torch.tanh)  # of another case, which is compiled
     torch.compile(lambda x: kernel(x) + 1, backend="eager")(torch.ones(2))
     project.write(
         "infer.py",

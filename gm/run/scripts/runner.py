@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,6 +41,8 @@ class ScriptRunner(Runner):
         self, script: Script, options: Options, device: torch.device, processes: Processes, *, is_foreign: bool = False
     ) -> None:
         """`is_foreign` says that the golden is another script's."""
+        if not hasattr(os, "fork"):
+            raise UsageError("gm cannot start a script on this system. Use Linux, macOS or WSL.")
         if not script.is_module and not Path(script.name).exists():
             how = 'Give its path from there and then each argument, as in `gm.Script("train.py", "--steps", "8")`.'
             raise UsageError(f"There is no {script.name} in {Path.cwd()}. {how}")

@@ -14,6 +14,7 @@ from gm.run.stream import unobserved
 from gm.run.trace.prints import Evaluation
 from gm.run.trace.steps import projected
 from gm.tensors.kinds import has_memory, widened
+from gm.tensors.moments import MASK
 from gm.tensors.tree import tensors_in
 
 _DEPTH = 4  # as for a module's output elsewhere
@@ -38,7 +39,7 @@ class Evaluations(Follower):
             return
         with unobserved():
             rows = widened(self.values.of(next((t for t in tensors if t.ndim), tensors[0])).detach())
-            rows = rows if rows.ndim else rows[None]
+            rows = torch.atleast_1d(rows.masked_fill(rows <= MASK, 0))  # a masked score would drown the others
             total = torch.cat([projected(rows.sum(0)), projected(rows.abs().sum(0))])  # the first may cancel
         self._outputs.append(output := _Output(self.progress.step, Evaluation(total, len(rows), rows.numel())))
         for tensor in (each for each in tensors if each.grad_fn is not None):
