@@ -59,7 +59,7 @@ class Screen(Follower):
         return value
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        self.may_disturb |= call.operator.is_foreign
+        self.may_disturb |= call.operator.is_foreign and any(map(is_inexact, call.tensors()))
         if self.progress.step >= SCREENED_STEPS:
             return proceed(call)
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)

@@ -119,10 +119,10 @@ def _used_gradients(prints: Prints) -> dict[str, Column]:
 
 
 def _in_one_round(prints: Prints, gradients: Collection[str]) -> Prints:
-    """Each step's whole updates, and these gradients. A model that is frozen for a while hides where a round ends."""
+    """Each step's whole updates and clues, and these gradients. A frozen model hides where a round ends."""
     used, sums = _used_gradients(prints), dict[Column, Tensor]()
     for at, column in enumerate(prints.columns):
-        if column.kind == "update" or (column.name in gradients and used.get(column.name) == column):
+        if column.kind in ("update", "clue") or (column.name in gradients and used.get(column.name) == column):
             merged = msgspec.structs.replace(column, round=0)
             sums[merged] = prints.values[:, at] + sums.get(merged, 0)
     return Prints(tuple(sums), torch.stack(list(sums.values()), 1), prints.sizes)

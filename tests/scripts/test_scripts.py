@@ -56,6 +56,9 @@ for step, batch in enumerate(x[[0, 2, 1, 3]] if change == "order" else x):
     for kept, weight in zip(average.parameters(), net.parameters()):
         kept.data.lerp_(weight.data, 0.101 if change == "average" else 0.1)
 
+for weight in net.parameters() if change == "clipped" else ():
+    weight.data.mul_(1 + 1e-12)  # one more round of updates, as when a trainer moves its model back to the CPU
+
 with torch.no_grad():
     test = x[0] * (1.001 if change == "other test" else 1)
     test = test[:-1] if change == "lost row" else test
