@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from gm.diagnosis.investigation import Explanation, Investigation
 from gm.judge.departure import Departure
-from gm.judge.steps import other_clues
+from gm.judge.steps import other_clues, other_settings
 from gm.names import output_name
-from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints, setting_at
-from gm.schema import First, Settings, Site, Steps
-
-_SAME_SETTING = 1e-6  # a schedule that is kept in float32, or restored from a checkpoint, is within this
+from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS, Prints
+from gm.schema import First, Site, Steps
 
 
 def first_in_a_run(
@@ -87,7 +84,8 @@ def _in_the_update(
         found.append(("gradient", "the ranks' optimizers get different gradients, so an all-reduce is missing"))
     elif USED_GRADIENT in clues:
         found.append(("gradient", "the gradient differs once it reaches the optimizer, as by clipping or scaling"))
-    for name, now, before in _other_settings(prints.settings, then.settings, step):
+    for name, values in other_settings(prints.settings, then.settings, step).items():
+        now, before = map(_listed, values)
         if name == "lr":
             found.append(("learning rate", f"the learning rate is {now} in place of {before}"))
         else:
@@ -106,16 +104,6 @@ def _in_the_update(
         + f" So {site.name} is updated otherwise." * (site.role == "update")
     )
     return Explanation("model", site.name, what, module, first=found[0][0])
-
-
-def _other_settings(now: Settings, before: Settings, step: int) -> list[tuple[str, str, str]]:
-    found = []
-    for name in sorted(now.keys() & before.keys(), key=lambda name: (name != "lr", name)):
-        own, theirs = (setting_at(each[name], step) for each in (now, before))
-        pairs = zip(own, theirs, strict=False)
-        if len(own) != len(theirs) or not all(math.isclose(a, b, rel_tol=_SAME_SETTING) for a, b in pairs):
-            found.append((name, _listed(own), _listed(theirs)))
-    return found
 
 
 def _listed(values: tuple[float, ...]) -> str:

@@ -14,10 +14,11 @@ from torch import Tensor
 from gm.compare.alignment import paired
 from gm.compare.kernel import clipped
 from gm.result import Difference
-from gm.run.trace.prints import USED_GRADIENT, Prints, StepOutputs, lined_up, size_of
-from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, SUFFIXES, Column, Golden, Site, tensor_name
+from gm.run.trace.prints import USED_GRADIENT, Prints, StepOutputs, lined_up, setting_at, size_of
+from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, SUFFIXES, Column, Golden, Settings, Site, tensor_name
 
 ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
+_SAME_SETTING = 1e-6  # a schedule that is kept in float32, or restored from a checkpoint, is within this
 _ZERO_UPDATE = 1e-7  # of the largest update: Adam divides a gradient of 1e-15 by its default `eps` of 1e-8
 
 
@@ -47,6 +48,17 @@ def other_clues(prints: Prints, reference: Golden, slack: float, step: int) -> s
     errors, limits, _, columns = _distances(prints, reference, step + 1)
     pairs = zip(columns, (errors > slack * limits)[step:].any(0).tolist(), strict=True)
     return {column.name for column, is_over in pairs if is_over and column.kind == "clue"}
+
+
+def other_settings(now: Settings, before: Settings, step: int) -> dict[str, list[tuple[float, ...]]]:
+    """The optimizers' that differ in this step, with their values now and before. The learning rate comes first."""
+    found = {}
+    for name in sorted(now.keys() & before.keys(), key=lambda name: (name != "lr", name)):
+        own, theirs = (setting_at(each[name], step) for each in (now, before))
+        pairs = zip(own, theirs, strict=False)
+        if len(own) != len(theirs) or not all(math.isclose(a, b, rel_tol=_SAME_SETTING) for a, b in pairs):
+            found[name] = [own, theirs]
+    return found
 
 
 def as_summed(outputs: StepOutputs, reference: Golden) -> StepOutputs:

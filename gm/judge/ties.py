@@ -10,6 +10,7 @@ from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
 from gm.judge.departure import Departure, departure
+from gm.judge.steps import other_settings
 from gm.key import Precision
 from gm.result import Difference
 from gm.run.blame import Unavailable
@@ -59,10 +60,8 @@ def without_ties(
     """What is left of a departure once tied decisions fall as in the reference, and the place of the first tie."""
     found: Departure | None = first
     taken, places = float64.run().decisions.taken, list[str]()
-    moves_values = float64.run().decisions.can_move_values
-    in_forward = (each for each in first.differences if each.site.role == "loss" and each.site.step == first.step)
-    if not moves_values and any(in_forward) and first.prints and not first.prints.has_rounds:
-        return first, None  # its decisions are all of gradients, which come after the loss
+    if _is_no_tie(first, reference, float64.run().decisions):
+        return first, None
     while found and len(places) < _MOST_TIES and (tipped := _tipped_back(float64, taken, reference, slack, found.step)):
         (_, fixed, place), decisions, step = tipped, Decisions(), found.step
         found = departure(float64.again([decisions, Replay(fixed)]), reference, slack)
@@ -95,6 +94,17 @@ def tipped_in(golden: Golden) -> str | None:
 def has_tie(float64: Float64, taken: _Choices, step: int = 0) -> bool:
     """Whether other last bits could tip a decision of this step."""
     return any(tips([_nudged(float64, 0, bits) for bits in (SEARCH_BITS, -SEARCH_BITS)], taken, step))
+
+
+def _is_no_tie(found: Departure, reference: Golden, decisions: Decisions) -> bool:
+    """A gradient's decision comes after the loss, and none explains an update with other settings."""
+    prints, steps = found.prints, reference.record.steps
+    if prints is None or steps is None or found.start is None:
+        return False
+    if found.start.phase == "update":
+        return bool(other_settings(prints.settings, steps.settings, found.step))
+    has_other_loss = any(each.site.role == "loss" and each.site.step == found.step for each in found.differences)
+    return has_other_loss and not decisions.can_move_values and not prints.has_rounds
 
 
 def _nudged(float64: Float64, sample: int, bits: float) -> Pass:
