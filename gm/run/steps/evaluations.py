@@ -59,4 +59,5 @@ def _note_gradient(output: _Output, _: Tensor) -> None:
 
 def _is_in_a_function() -> bool:
     """In the `forward` of an `autograd.Function`, such as a checkpoint's, which will call the module again."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    is_outside = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)  # torch 1.13 cannot tell
+    return not is_outside() and not torch.is_inference_mode_enabled()

@@ -17,7 +17,7 @@ from gm.run.blame import theirs
 from gm.run.settings import setting
 from gm.run.steps.made import MadeModules, after
 from gm.run.steps.progress import Follower
-from gm.run.steps.updates import SCALER
+from gm.run.steps.updates import SCALER, by_the_profiler
 from gm.run.stream import unobserved
 from gm.run.trace.steps import StepRecorder
 from gm.tensors.kinds import is_transformed
@@ -47,9 +47,11 @@ class Training:
             stack.enter_context(setting(SCALER, "scale", self._scale(SCALER.scale)))
             if self._weights.appear_late and dist.is_available():
                 stack.enter_context(setting(dist, "destroy_process_group", self._leave(dist.destroy_process_group)))
-            with contextlib.suppress(ImportError):  # torch 1.13 has no such hooks
+            try:
                 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
+            except ImportError:  # torch 1.13 has no such hooks
+                stack.enter_context(by_the_profiler(self._tell_of, lambda _: None))
+            else:
                 stack.callback(register_optimizer_step_pre_hook(self._before_update).remove)
                 stack.callback(register_optimizer_step_post_hook(self._after_update).remove)
             try:
@@ -144,17 +146,21 @@ class Training:
 
         return scale
 
+    def _tell_of(self, optimizer: Optimizer) -> None:
+        for follower in self._followers:
+            follower.update_starts(optimizer)
+
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         stack, dtype = contextlib.ExitStack(), autocast_dtype(self._device.type)
         self._updates.append(stack)
         stack.enter_context(autocast(self._device, None))
         if self._progress.phase == "forward":
             self._progress.phase = "update"
-        untold = list(self._followers) if len(self._updates) == 1 else []
+        untold = [optimizer] if self._followers and len(self._updates) == 1 else []
 
         def tell() -> None:
             while untold:
-                untold.pop(0).update_starts(optimizer)
+                self._tell_of(untold.pop())
 
         if not callable(args[1] if len(args) > 1 else kwargs.get("closure")):
             tell()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -59,7 +60,7 @@ def after_each(listener: Listener) -> Iterator[None]:
 def _hooks(before: Listener, after: Listener) -> Iterator[None]:
     hooks: Any = sys.modules["torch.optim.optimizer"]
     if not hasattr(hooks, "register_optimizer_step_pre_hook"):
-        with _by_the_profiler(before, after):
+        with by_the_profiler(before, after):
             yield
         return
     with (
@@ -69,17 +70,21 @@ def _hooks(before: Listener, after: Listener) -> Iterator[None]:
         yield
 
 
-def _by_the_profiler(before: Listener, after: Listener) -> contextlib.AbstractContextManager[None]:
+def by_the_profiler(before: Listener, after: Listener) -> contextlib.AbstractContextManager[None]:
     """torch 1.13 has no hooks, and labels each step for its profiler."""
     original = torch.autograd.profiler.record_function
 
     @contextlib.contextmanager
-    def around(optimizer: Optimizer) -> Iterator[None]:
-        before(optimizer)
-        yield
-        after(optimizer)
+    def around(optimizer: Optimizer, label: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+        with label:
+            before(optimizer)
+            yield
+            after(optimizer)
 
     def record_function(name: str, *args: Any) -> Any:
-        return around(sys._getframe(1).f_locals["obj"]) if name.startswith("Optimizer.step#") else original(name, *args)
+        if not name.startswith("Optimizer.step#"):
+            return original(name, *args)
+        callers = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe(1)))  # some may be like this one
+        return around(next(each["obj"] for each in callers if "obj" in each), original(name, *args))
 
     return setting(torch.autograd.profiler, "record_function", record_function)

@@ -71,7 +71,7 @@ def test_one_hot_samples_have_odds_and_a_golden_without_them_still_passes(projec
 
 def test_a_golden_of_format_1_keeps_torchs_own_draws_until_it_is_superseded(project):
     declare(project, "nn.functional.dropout(layer(x))", 'allow="random"')
-    unaware = mock.patch("gm.run.runner.Runner.with_draws", lambda _, ordinary, kind: ordinary)
+    unaware = mock.patch("gm.run.runner.Runner.with_draws", lambda _, ordinary, *rest: ordinary)
     shallow = mock.patch("gm.run.float64.Float64.run", side_effect=Unavailable("format 1 has none"))
     with unaware, shallow, mock.patch("gm.measure.assemble.FORMAT", 1):
         project.record()
