@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from gm.errors import GmError
 from gm.judge.verdict import DeepVerdict
 from gm.run.blame import Unavailable
 from gm.run.runner import RealPass, Runner
@@ -30,6 +31,10 @@ def run_to_check(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> Rea
         search = check.passes if _will_be_examined(check, verdict) else check.runner
         return search.with_draws(ordinary, _kind_for(check.runner, verdict, check.policy))
     except Unavailable as error:
+        return DeepVerdict.stopped_by(error)
+    except Exception as error:  # that pass is a part of the deep checks, and ends as they would
+        if isinstance(error, GmError) or check.policy.records or verdict.expectation is None:
+            raise
         return DeepVerdict.stopped_by(error)
 
 
