@@ -67,3 +67,16 @@ def test_a_rank_that_fails_is_named_while_the_other_waits(project, check):
     result = check("train.py", "ranks", "ddp", "dies")
     assert result["message"].startswith("Rank 1 of train.py ended with exit code 1.")
     assert "no data on this rank" in result["message"]
+
+
+def test_a_rank_that_is_stopped_is_not_left_out(project, check):
+    project.write(
+        "late.py",
+        """
+        import atexit, os, time, torch
+        torch.nn.Linear(4, 4)(torch.ones(2, 4))
+        atexit.register(os._exit, 3) if os.environ["RANK"] == "1" else time.sleep(600)
+        """,
+    )
+    result = check("late.py", "ranks")
+    assert (result["status"], result["message"].startswith("Rank 0 of late.py was stopped")) == ("error", True)

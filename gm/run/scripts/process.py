@@ -64,6 +64,9 @@ class Processes:
                 rank = min(failed, key=lambda rank: failed[rank].stat().st_mtime_ns)
                 who = f"Rank {rank} of {script.name}" if len(ranks) > 1 else script.name
                 raise errors.get(rank) or ScriptError(_with_output(f"{who} {_ending(codes[rank])}", folder.log(rank)))
+            if absent := [rank for rank in ranks if rank not in replies]:
+                problem = f"Rank {absent[0]} of {script.name} was stopped, as another had crashed after its own end"
+                raise ScriptError(_with_output(problem, folder.log(max(codes, key=lambda rank: abs(codes[rank])))))
         return list(replies.values())
 
     def close(self) -> None:
