@@ -12,12 +12,11 @@ from torch import Tensor
 from gm.run.steps.progress import Follower
 from gm.run.stream import unobserved
 from gm.run.trace.prints import Evaluation
+from gm.run.trace.recorder import DEPTH
 from gm.run.trace.steps import projected
 from gm.tensors.kinds import has_memory, widened
 from gm.tensors.moments import MASK
 from gm.tensors.tree import tensors_in
-
-_DEPTH = 4  # as for a module's output elsewhere
 
 
 @dataclass
@@ -34,7 +33,7 @@ class Evaluations(Follower):
         self._outputs: list[_Output] = []
 
     def returned(self, value: Any) -> None:
-        tensors = [t for t in tensors_in(value, _DEPTH) if t.is_floating_point() and has_memory(t) and t.numel()]
+        tensors = [t for t in tensors_in(value, DEPTH) if t.is_floating_point() and has_memory(t) and t.numel()]
         if not tensors or self.progress.phase == "backward" or _is_in_a_function():
             return
         with unobserved():

@@ -1,4 +1,4 @@
-"""What a step starts from, in a user's terms. These decide no verdict, and say what differs first in one that fails."""
+"""What a step starts from, in a user's terms. These say what differs first in a run that fails."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from gm.run.steps.progress import Follower
 from gm.run.stream import Crossing, unobserved
 from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS
+from gm.run.trace.recorder import DEPTH
 from gm.run.trace.steps import StepRecorder, projected
 from gm.tensors.kinds import has_memory, widened
 from gm.tensors.tree import tensors_in
 
-_DEPTH = 4  # as for a module's inputs elsewhere
 _NO_SETTINGS = ("params", "foreach", "fused", "capturable", "differentiable", "initial_lr")  # these change no update
 
 
@@ -30,11 +30,11 @@ class Clues(Follower):
     def module(self, crossing: Crossing, value: Any) -> Any:
         if crossing.caller is not None or crossing.leaving or self.progress.phase == "backward":
             return value
-        given = [t for t in tensors_in(value, _DEPTH) if has_memory(t) and t.ndim and not t.is_complex()]
+        given = [t for t in tensors_in(value, DEPTH) if has_memory(t) and t.ndim and not t.is_complex()]
         if given and torch.is_grad_enabled():
             with unobserved():
                 for tensor in (each for each in given if len(each) == len(given[0]) and not each.requires_grad):
-                    total = projected(widened(self.values.of(tensor).double()).sum(0))
+                    total = projected(widened(self.values.of(tensor)).sum(0))
                     self.recorder.note(BATCH, total)
                     self.recorder.note(ROWS, torch.full_like(total, tensor.numel()))
         return value

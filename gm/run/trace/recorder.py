@@ -14,7 +14,7 @@ from gm.run.stream import Crossing
 from gm.schema import Phase, Role, Site
 from gm.tensors.tree import mapped, tensors_in
 
-_DEPTH = 4  # of the containers that are looked into: a list of detections in a keyword argument needs all four
+DEPTH = 4  # of the containers that are looked into: a list of detections in a keyword argument needs all four
 _MAX_TENSORS = 8  # of one output: a feature pyramid has five
 
 _Kept = TypeVar("_Kept")
@@ -22,7 +22,7 @@ _Kept = TypeVar("_Kept")
 
 def tensors_at(value: Any, is_wanted: Callable[[Tensor], bool], *, leaving: bool) -> list[Tensor]:
     """What stands for a module's output, or for its inputs: only the first, as the others are mostly masks."""
-    return list(itertools.islice(filter(is_wanted, tensors_in(value, _DEPTH)), _MAX_TENSORS if leaving else 1))
+    return list(itertools.islice(filter(is_wanted, tensors_in(value, DEPTH)), _MAX_TENSORS if leaving else 1))
 
 
 class Recorder(Follower, Generic[_Kept]):
