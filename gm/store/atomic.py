@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def write_atomically(
         with contextlib.suppress(OSError):
             temporary.unlink()
         raise
+
+
+def rewrite(path: Path, data: bytes) -> None:
+    """Write a file that people also edit. A link to it stays a link, and it keeps its mode."""
+    write_atomically(path.resolve(), data, mode=stat.S_IMODE(path.stat().st_mode) if path.exists() else None)
 
 
 def set_mode(path: Path, mode: int) -> None:

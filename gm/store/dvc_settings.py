@@ -1,17 +1,15 @@
-"""DVC's settings, read as `dvc.config.Config` reads them, without the time that importing DVC takes.
-
-configobj and platformdirs come with DVC. A machine that only checks need not have either, and reads plain settings.
-"""
+"""DVC's settings, merged as `dvc.config.Config` merges them, without the time that importing DVC takes."""
 
 from __future__ import annotations
 
-import configparser
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from gm.errors import StoreError
+import platformdirs
+
+from gm.store.dvc_config import read_config
 
 Options = Mapping[str, str]
 Settings = Mapping[str, Options]  # by section. That of a remote is named as `remote_section` gives it
@@ -37,6 +35,12 @@ def remote_section(name: str) -> str:
     return f'remote "{name}"'
 
 
+def plain_name(spelling: str) -> str:
+    """A section's or an option's name as `Settings` has it. DVC ignores capitals, and spaces around a remote's name."""
+    remote = _REMOTE_SECTION.fullmatch(name := spelling.lower())
+    return remote_section(remote[1]) if remote else name
+
+
 def remotes_in(settings: Settings) -> dict[str, Options]:
     """Each remote's options. One at `remote://NAME/folder` takes over those of NAME."""
     named = ((_REMOTE_SECTION.fullmatch(section), options) for section, options in settings.items())
@@ -50,14 +54,9 @@ def is_url(text: str) -> bool:
 
 def _outer_files() -> list[Path]:
     """The settings of the system, and those of the user."""
-    try:
-        import platformdirs
-
-        usual = [platformdirs.site_config_dir(*_APP), platformdirs.user_config_dir(*_APP)]
-    except ImportError:
-        usual = ["", ""]
-    named = (os.environ.get(f"DVC_{level}_CONFIG_DIR") for level in ("SYSTEM", "GLOBAL"))
-    return [Path(own or folder, "config") for own, folder in zip(named, usual, strict=True) if own or folder]
+    system = os.environ.get("DVC_SYSTEM_CONFIG_DIR") or platformdirs.site_config_dir(*_APP)
+    user = os.environ.get("DVC_GLOBAL_CONFIG_DIR") or platformdirs.user_config_dir(*_APP)
+    return [Path(system, "config"), Path(user, "config")]
 
 
 def _inherited(options: Options, remotes: Mapping[str, Options]) -> Options:
@@ -75,28 +74,7 @@ def _absolute(folder: Path, text: str) -> str:
 
 
 def _read(path: Path) -> Iterator[tuple[str, str, str]]:
-    try:
-        sections = _parsed(path.read_text(encoding="utf-8-sig").split("\n"))
-    except OSError as error:
-        if not os.path.exists(path):  # noqa: PTH110 (pathlib raises below a home folder that cannot be entered)
-            return
-        raise StoreError(f"{path} cannot be read: {error.strerror}.") from error
-    except (SyntaxError, configparser.Error, UnicodeError) as error:  # configobj's errors are of the first kind
-        raise StoreError(f"{path} cannot be read: {error}") from error
-    for section, options in sections.items():
-        remote = _REMOTE_SECTION.fullmatch(name := section.lower())
-        for option, value in options.items() if isinstance(options, dict) else ():
-            text = ",".join(value) if isinstance(value, list) else str(value)
-            yield remote_section(remote[1]) if remote else name, option.lower(), text
-
-
-def _parsed(lines: list[str]) -> dict[str, object]:
-    try:
-        import configobj
-    except ImportError:
-        plain = configparser.RawConfigParser(strict=False, inline_comment_prefixes="#")
-        plain.read_file(line.strip() for line in lines)
-        return {
-            name.strip(" '"): {key: text.strip("'\"") for key, text in plain.items(name)} for name in plain.sections()
-        }
-    return configobj.ConfigObj(lines).dict()
+    config = read_config(path)
+    for section in config.sections:
+        for option, value in config[section].items():
+            yield plain_name(section), plain_name(option), ",".join(value) if isinstance(value, list) else str(value)

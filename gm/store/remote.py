@@ -19,7 +19,8 @@ import msgspec
 
 from gm.errors import StoreError
 from gm.store.dvc import Dvc, Remote, run_dvc
-from gm.store.dvc_settings import Options, remote_section
+from gm.store.dvc_config import editing_config
+from gm.store.dvc_settings import Options, Settings, remote_section
 
 _ANSWER_SECONDS = 5  # the time that s3fs allows for a connection
 _ATTEMPTS = "2"  # for each S3 request: botocore's default is five with growing pauses, and s3fs retries on top of that
@@ -58,8 +59,8 @@ def _run(dvc: Dvc, remote: Remote, hashes: Collection[str], *command: str) -> st
     _require_answer(remote)
     with tempfile.TemporaryDirectory(prefix="gm-") as folder:
         scratch = Path(folder)
-        (scratch / ".dvc").mkdir()
-        (scratch / ".dvc" / "config").write_text(_config(dvc, remote), encoding="utf-8")
+        with editing_config(scratch / ".dvc" / "config") as config:
+            config.update(_settings(dvc, remote))
         outs = [{"md5": md5, "hash": "md5", "path": md5} for md5 in sorted(set(hashes))]
         (scratch / _POINTER).write_bytes(msgspec.json.encode({"outs": outs}))  # JSON is YAML
         try:
@@ -68,16 +69,12 @@ def _run(dvc: Dvc, remote: Remote, hashes: Collection[str], *command: str) -> st
             raise StoreError(f"The remote {remote} could not be used. {error}") from error
 
 
-def _config(dvc: Dvc, remote: Remote) -> str:
-    sections = {
+def _settings(dvc: Dvc, remote: Remote) -> Settings:
+    return {
         "core": {"no_scm": "true", "check_update": "false", "remote": remote.name},
         "cache": {"dir": str(dvc.cache.root), **({"shared": "group"} if dvc.cache.is_shared else {})},
-        f"'{remote_section(remote.name)}'": _with_certificates(dvc, remote),
+        remote_section(remote.name): _with_certificates(dvc, remote),
     }
-    return "".join(
-        f"[{section}]\n" + "".join(f"{option} = '''{value}'''\n" for option, value in options.items())
-        for section, options in sections.items()
-    )
 
 
 def _with_certificates(dvc: Dvc, remote: Remote) -> Options:

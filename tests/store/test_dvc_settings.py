@@ -2,15 +2,16 @@
 
 import os
 import stat
-import sys
 from pathlib import Path
 
 import pytest
 from sandbox import Sandbox
 
-from gm.errors import StoreError
+from gm.config import Project
+from gm.errors import GmError, StoreError
 from gm.store import remote as network
 from gm.store.dvc import Dvc
+from gm.store.setup import set_up
 
 pytestmark = pytest.mark.extras
 dvc_config = pytest.importorskip("dvc.config")
@@ -64,18 +65,57 @@ def test_settings_are_read_as_dvc_reads_them(project, monkeypatch, kind):
         assert ours.cache.is_shared == (repo.cache.local._dir_mode == 0o2775)
 
 
-@pytest.mark.parametrize("kind", ["relative paths", "quotes, comments and capitals", "a remote within a remote"])
-def test_a_machine_without_dvcs_libraries_reads_plain_settings(project, monkeypatch, kind):
-    project.write(".dvc/config", SETTINGS[kind][".dvc/config"])
-    whole = Dvc.search(project.root)
-    for name in ("configobj", "platformdirs"):
-        monkeypatch.setitem(sys.modules, name, None)
-    assert Dvc.search(project.root) == whole
+COMMENTED = """\
+# Ask first: données.
+[Core]  # ours
+    # The default.
+    Remote = "data"  # since May
+
+['remote "Data"']
+    url = '/mnt/a #1'
+    region = eu
+    profile = %(region)s-team
+# The end.
+"""
 
 
-def test_settings_that_dvc_refuses_are_an_error(project):
-    project.write(".dvc/config.local", "[core\n")
-    assert "config.local cannot be read" in project.gm("status").expect(2).err
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_read_the_same_however_they_are_saved_and_keep_their_comments(project, encoding, end):
+    config = project.root / ".dvc/config"
+    config.write_bytes(COMMENTED.replace("\n", end).encode(encoding))
+    config.chmod(0o600)
+    assert Dvc.search(project.root).remote.options == {"url": "/mnt/a #1", "region": "eu", "profile": "eu-team"}
+
+    url = """/mnt/it's, "new" #2"""
+    assert set_up(Project.at(project.root), url).remote.url == url
+    theirs = dvc_config.Config(project.root / ".dvc", validate=False)
+    assert theirs["remote"][theirs["core"]["remote"]]["url"] == url
+    text = config.read_bytes().decode()
+    assert all(line[line.index("# ") :] + end in text for line in COMMENTED.splitlines() if "# " in line)
+    assert "%(region)s" in text and stat.S_IMODE(config.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("url", ["/mnt/%(absent)s", "/mnt/\udcff", "/mnt/''' #\"", "/mnt/a\r"])
+def test_a_url_that_would_not_read_back_is_not_written(project, url):
+    before = (project.root / ".dvc/config").read_bytes()
+    with pytest.raises(GmError, match="cannot hold"):
+        set_up(Project.at(project.root), url)
+    assert (project.root / ".dvc/config").read_bytes() == before
+
+
+def test_a_remote_that_only_this_user_has_is_written_out_for_clones(project):
+    own = project.write(".dvc/config.local", "['remote \"mine\"']\nurl = s3://bucket\nsecret_access_key = hidden")
+    assert set_up(Project.at(project.root), "s3://bucket").remote.options["secret_access_key"] == "hidden"
+    own.unlink()
+    assert Dvc.search(project.root).remote.options == {"url": "s3://bucket"}
+
+
+@pytest.mark.parametrize("text", ["[core\n", "[core]\npassword hidden", "[core]\npassword = hidden%(x)s"])
+def test_settings_that_dvc_refuses_are_an_error_that_shows_no_password(project, text):
+    project.write(".dvc/config.local", text)
+    said = project.gm("status").expect(2).err
+    assert "config.local cannot be read" in said and "hidden" not in said
 
 
 def modes(folder):
