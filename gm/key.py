@@ -42,6 +42,11 @@ class Key(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
         return self.backend, self.arch
 
     @property
+    def is_imported(self) -> bool:
+        """Whether it is the key of an imported golden, whose environment is not known."""
+        return not self.torch
+
+    @property
     def machine(self) -> str:
         """The platform, for people. That of an imported golden is `unknown` in both parts."""
         return " ".join(dict.fromkeys(self.platform))

@@ -82,7 +82,8 @@ def mv(
 def prune(
     cases: Cases = None,
     redundant: Annotated[
-        bool, typer.Option("--redundant", help="Also those that pass against their fallback. `--exact` needs them.")
+        bool,
+        typer.Option("--redundant", help="Also those that another golden could stand in for. `--exact` needs them."),
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove what is listed, without asking.")] = False,
     as_json: Json = False,

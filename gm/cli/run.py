@@ -131,7 +131,9 @@ def regenerate(
 
 def verify(
     cases: Cases = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Fail where only a fallback golden exists.")] = False,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Fail where this environment has no golden of its own.")
+    ] = False,
     strict: Annotated[
         bool | None,
         typer.Option(

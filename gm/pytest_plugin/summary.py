@@ -30,6 +30,6 @@ def summary(results: Sequence[Result], notes: Sequence[str], *, records: bool) -
     if not records and sum(result.failed for result in results) > 1:
         lines += [line.text for line in finding_lines(results)]
     elif not records and any(result.candidates for result in results):
-        lines.append("Candidates were left: `gm review` shows them, and `gm accept` makes them goldens.")
+        lines.append("The new results were kept: `gm review` shows them, and `gm accept` makes them goldens.")
     environments = dict.fromkeys(msgspec.structs.replace(r.key, libraries={}).environment for r in results if r.key)
-    return [*lines, *notes, f"gm: {tally(results)} on {'; '.join(environments) or 'no device'}"]
+    return [*lines, *notes, f"gm: {tally(results)}, on {'; '.join(environments) or 'no device'}"]

@@ -95,7 +95,7 @@ def _failed(result: Result) -> list[Advice]:
             )
         ]
     match result.cause:
-        case "structure" if result.golden_key and not result.golden_key.torch:
+        case "structure" if result.golden_key and result.golden_key.is_imported:
             again = "If the imported file nests its values otherwise, import it again with --select PATH."
             return [Advice(again), Advice("Else", supersede)]
         case "random" if result.diagnosis and result.diagnosis.other_draws:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 
 from gm.names import output_name
-from gm.report.text import Line, Role, describe, name_of, printable, times
+from gm.report.text import Line, Role, describe, excess, name_of, printable
+from gm.report.words import DIVERGENT, cause_in, place
 from gm.result import UNBOUNDED, Difference
 from gm.schema import BASELINE
 from gm.workflows.history.changes import CaseChanges, Change, Changes, Distance
@@ -65,7 +66,7 @@ def _case_markdown(case: CaseChanges) -> Iterator[str]:
         cells = [_code(_label(change)), _ACTIONS[change.action], *(_code(_worst(gap)) if gap else "" for gap in gaps)]
         cells.append(_code(change.reason or _cause(change)))
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
-    remarks = [("widens", f"{change.name}: {text}") for change in case.changes for text in change.widens]
+    remarks = [("allows more", f"{change.name}: {text}") for change in case.changes for text in change.widens]
     needs = [("needs", _needs(case))] if case.needs else []
     if remarks := [*remarks, *_remarks(case), *needs]:
         yield from ("", *(f"- **{name}** {_code(text)}" for name, text in remarks))
@@ -78,16 +79,21 @@ def _code(text: str) -> str:
 
 
 def _label(change: Change) -> str:
-    return f"{change.key}{' (baseline)' * (change.name == BASELINE)}{' (divergent)' * change.divergent}"
+    key = f"imported, {change.key.precision}" if change.key.is_imported else str(change.key)
+    return key + " (baseline)" * (change.name == BASELINE) + f" ({DIVERGENT})" * change.divergent
 
 
 def _cause(change: Change) -> str:
-    step = None if change.step is None else f"step {change.step}"
-    return ", ".join(filter(None, [change.cause, change.where, step, change.phase]))
+    where = place(change.step, change.phase, change.where)
+    return cause_in(change.cause, [where]) if change.cause else where
 
 
 def _needs(case: CaseChanges) -> str:
-    choice = f"--{case.open_choice}" if case.open_choice else "a choice of supersede or diverge"
+    choice = (
+        f"--{case.open_choice}"
+        if case.open_choice
+        else "--supersede (the case changed) or --diverge (only this environment differs)"
+    )
     return f"a reason, and {choice}" if case.needs == "choice" else "a reason"
 
 
@@ -95,11 +101,11 @@ def _facts(change: Change, full: bool) -> Iterator[Line]:
     old = change.new_to_old
     yield from _titled("reason", [change.reason or ""])
     yield from _titled("cause", [_cause(change)])
-    yield from _titled("old is", [old.against if old and old.against != change.name else ""])
+    yield from _titled("old golden", [old.against if old and old.against != change.name else ""])
     yield from _titled("new vs old", _gap_lines(old, full))
     yield from _titled("new vs baseline", _gap_lines(change.new_to_baseline, full))
     yield from _titled("old vs baseline", _gap_lines(change.old_to_baseline, full))
-    yield from _titled("widens", _first(list(change.widens), full), "warning")
+    yield from _titled("allows more", _first(list(change.widens), full), "warning")
     yield from _titled("environment", ["; ".join(change.environment)])
     yield from _titled("holds", list(change.outputs) if full or old is None else [])
     yield from _titled(
@@ -141,12 +147,12 @@ def _distance(difference: Difference) -> str:
         return f"{output_name(difference.path)}: the same"
     if difference.error is None or difference.ratio >= UNBOUNDED:
         return describe(difference)
-    return f"{name_of(difference)}: error {difference.error:.2g} ({times(difference.ratio)} the limit)"
+    return f"{name_of(difference)}: error {difference.error:.2g} ({excess(difference)})"
 
 
 def _remarks(case: CaseChanges) -> Iterator[tuple[str, str]]:
     if case.stale:
-        yield "left stale", ", ".join(case.stale)
+        yield "left stale (unused until recorded again)", ", ".join(case.stale)
     if case.missing_lanes:
         yield "lanes still missing", ", ".join(case.missing_lanes)
     yield from (("note", note) for note in case.notes)

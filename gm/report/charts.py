@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Mapping, Sequence
 
 from gm.report.text import times
@@ -20,7 +19,6 @@ _POINTS = 312  # of a curve: one to a pixel
 _TICKS = 5  # as many labels as fit along either axis
 _UNDER = (188, 212, 238), (66, 120, 190)  # blue and orange stay apart for the colour-blind, on white and on black
 _OVER = (253, 196, 90), (190, 24, 52)
-_RGB, _INDEXED = 2, 3  # PNG's colour types
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -72,7 +70,13 @@ def histogram(counts: Mapping[int, int], unlimited: str) -> Bars:
     for level, count in counts.items():
         x = sides[level].at - 6 if level in sides else left + (level - 1 - low * STEPS) * step
         y = _height(math.log10(count), -0.5, top)
-        what = "equal" if level == EQUAL else unlimited if level == UNLIMITED else f"up to {_multiple(level)} the limit"
+        what = (
+            "equal"
+            if level == EQUAL
+            else unlimited
+            if level == UNLIMITED
+            else f"up to {_multiple(level)} the allowed error"
+        )
         width = 12 if level in sides else step * 0.88
         bars.append(Rect(x, y, width, BOTTOM - y, "over" if level > 0 else "under", f"{count:,} {what}"))
     x_ticks = [Tick(left + (power - low) * STEPS * step, f"{_power(power)}x") for power in _powers(low, high)]
@@ -92,7 +96,7 @@ def drift(layers: Sequence[Layer], where: str | None) -> Bars:
         worst, x = max(group, key=lambda layer: layer.ratio), LEFT + at * step
         y = min(_height(min(math.log10(worst.ratio or 10**low), high), low, high), BOTTOM - 1.5)
         what = f"{worst.module} ({worst.type}): drift {worst.drift:.2g}," if worst.type else f"{worst.module}:"
-        title = f"{what} {times(worst.ratio)} the limit"
+        title = f"{what} {times(worst.ratio)} the allowed error"
         bars.append(Rect(x + step * 0.08, y, step * 0.84, BOTTOM - y, "over" if worst.ratio > 1 else "under", title))
         if where and blamed is None and any(layer.module == where and layer.ratio > 0 for layer in group):
             blamed = Tick(x + step / 2, where)
@@ -132,15 +136,9 @@ def lines(curve: Curve, first_bad: int) -> Lines:
 
 def photographs(images: Images) -> dict[str, str]:
     """Data URIs, by caption."""
-    row, found = 3 * images.width, {}
-    for caption, pixels in {
-        "golden": images.golden,
-        "this run": images.actual,
-        "difference": images.difference,
-    }.items():
-        rows = [pixels[start : start + row] for start in range(0, len(pixels), row)]
-        found[caption] = _encoded(images.width, rows, _RGB, {})
-    return found
+    size = images.width, len(images.golden) // (3 * images.width)
+    shown = {"golden": images.golden, "this run": images.actual, "difference": images.difference}
+    return {caption: _encoded(size, pixels) for caption, pixels in shown.items()}
 
 
 def outlines(boxes: Boxes) -> list[Rect]:
@@ -195,19 +193,15 @@ def _colour(level: int, low: int, high: int) -> bytes:
 
 def _png(rows: Sequence[Sequence[int]], palette: bytes) -> str:
     """With a palette whose first colour, that of equal elements, is transparent."""
-    indices = [bytes(level - EQUAL for level in row) for row in rows]
-    return _encoded(len(rows[0]), indices, _INDEXED, {b"PLTE": palette, b"tRNS": b"\0"})
+    return _encoded((len(rows[0]), len(rows)), bytes(level - EQUAL for row in rows for level in row), palette)
 
 
-def _encoded(width: int, rows: Sequence[bytes], colours: int, extra: Mapping[bytes, bytes]) -> str:
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, len(rows), 8, colours, 0, 0, 0),
-        **extra,
-        b"IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)),
-        b"IEND": b"",
-    }
-    body = b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks.items()
-    )
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + body).decode()
+def _encoded(size: tuple[int, int], pixels: bytes, palette: bytes | None = None) -> str:
+    from PIL import Image  # only a page with pictures pays for the import
+
+    image, file = Image.frombytes("P" if palette else "RGB", size, pixels), io.BytesIO()
+    if palette:
+        image.putpalette(palette)
+        image.info["transparency"] = 0
+    image.save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

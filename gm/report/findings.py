@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from gm.report import commands
 from gm.report.text import Line, printable
+from gm.report.words import cause_in, counted, place
 from gm.result import Result
 
+_WITHOUT_CAUSE = {"fail": "no golden of this environment", "missing": "no golden"}
 _CASES_NAMED = 6  # about a line of them
 _CASES_IN_A_COMMAND = 30  # beyond that, it is easier to review them all and skip some
 
@@ -26,7 +28,7 @@ class Finding:
     def extent(self) -> str:
         """Such as `4 checks in 2 cases`."""
         checks, cases = len(self.results), len(self.cases)
-        return _counted(checks, "check") + f" in {_counted(cases, 'case')}" * (cases < checks)
+        return counted(checks, "check") + f" in {counted(cases, 'case')}" * (cases < checks)
 
     @property
     def command(self) -> str | None:
@@ -44,12 +46,13 @@ def title_of(result: Result) -> str:
     if result.status == "error":
         return f"could not run: {result.in_one_line}"
     if result.cause is None:
-        return "renamed" if result.renamed_from else "no exact golden" if result.status == "fail" else result.status
+        return "renamed" if result.renamed_from else _WITHOUT_CAUSE.get(result.status, result.status)
     found = result.diagnosis
     if found and found.first in ("batch", "learning rate", "evaluation"):  # no module is to blame
-        return ", ".join(filter(None, [result.cause, result.form, found.first]))
-    parts = [result.form, result.phase, *((found.module_class, found.operator or found.switch) if found else ())]
-    return ", ".join(["refused: " * (result.status == "refused") + result.cause, *filter(None, parts)])
+        return cause_in(result.cause, [result.form, found.first])
+    culprit = (found.module_class, found.operator or found.switch) if found else ()
+    places = [result.form, place(None, result.phase, None), *culprit]
+    return "refused: " * (result.status == "refused") + cause_in(result.cause, places)
 
 
 def findings(results: Sequence[Result]) -> list[Finding]:
@@ -61,11 +64,13 @@ def findings(results: Sequence[Result]) -> list[Finding]:
     return sorted((Finding(title, tuple(own)) for title, own in groups.items()), key=lambda each: -len(each.results))
 
 
+def heading(found: Sequence[Finding]) -> str:
+    return f"{counted(sum(len(each.results) for each in found), 'failure')}, grouped by cause"
+
+
 def finding_lines(results: Sequence[Result]) -> list[Line]:
     found = findings(results)
-    lines = [
-        Line(f"{_counted(sum(len(each.results) for each in found), 'failure')}, {_counted(len(found), 'finding')}:")
-    ]
+    lines = [Line(f"{heading(found)}:")]
     for number, finding in enumerate(found, 1):
         cases = finding.cases
         more = f" and {len(cases) - _CASES_NAMED} more" * (len(cases) > _CASES_NAMED)
@@ -74,7 +79,3 @@ def finding_lines(results: Sequence[Result]) -> list[Line]:
         if finding.command:
             lines.append(Line(f"   to see what changed, and accept it if it is meant: {finding.command}"))
     return [Line(printable(line.text), line.role) for line in lines]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

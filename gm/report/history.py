@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gm.report.changes import one_line
+from gm.report.words import DIVERGENT, counted
 from gm.store.git import SHORT_COMMIT
 from gm.workflows.history.log import Log, Logged, Step
 from gm.workflows.history.move import Moved
@@ -24,16 +25,12 @@ def log_lines(log: Log) -> list[str]:
 
 def move_lines(moved: Moved) -> list[str]:
     lines = [
-        f"renamed   {each.old} -> {each.new} ({_counted(len(each.goldens), 'golden')}"
-        + (f", {_counted(len(each.candidates), 'candidate')})" if each.candidates else ")")
+        f"renamed   {each.old} -> {each.new} ({counted(len(each.goldens), 'golden')}"
+        + (f", {counted(len(each.candidates), 'candidate')})" if each.candidates else ")")
         for each in moved.renamed
     ]
     last = "Check them with `gm verify`, then commit goldens/." if lines else "They have the new name already."
     return [*map(one_line, lines), last]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _heading(step: Step) -> str:
@@ -46,5 +43,5 @@ def _golden(golden: Logged, is_one_case: bool) -> str:
     case = f"{golden.renamed_from} -> {golden.case}" if golden.renamed_from else golden.case
     name = golden.name if is_one_case and not golden.renamed_from else f"{case}: {golden.name}"
     return ", ".join(
-        filter(None, [name, golden.revision and f"revision {golden.revision}", "divergent" * golden.divergent])
+        filter(None, [name, golden.revision and f"revision {golden.revision}", DIVERGENT * golden.divergent])
     )

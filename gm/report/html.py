@@ -11,11 +11,11 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from gm.report import charts
+from gm.report import charts, words
 from gm.report.advice import next_steps
-from gm.report.findings import findings, title_of
+from gm.report.findings import findings, heading, title_of
 from gm.report.grid import grid
-from gm.report.text import evidence, place_of, printable, tally
+from gm.report.text import changes_since, evidence, place_of, printable, tally
 from gm.result import Result, exit_code
 from gm.workflows.plots import Plots
 
@@ -40,13 +40,14 @@ def html_page(results: Sequence[Result], plots_of: Callable[[Result], Plots]) ->
         rows=rows,
         failures=failures[:DESCRIBED],
         failed=len(failures),
-        findings=findings(results)[:DESCRIBED] if len(failures) > 1 else [],
+        findings=findings(results) if len(failures) > 1 else [],
         numbers={id(result): number for number, result in failures[:DESCRIBED]},
         described={number for number, _ in failures[:DESCRIBED]},
         causes=Counter(result.cause or result.status for _, result in failures).most_common(),
         plots={number: plots_of(result) for number, result in drawable[:PLOTTED]},
         plotted=PLOTTED,
         named=_NAMED,
+        most_findings=DESCRIBED,
         unplotted={number for number, _ in drawable[PLOTTED:]},
         style=Markup(style),
         script=Markup(script),
@@ -82,7 +83,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"charts": charts, "evidence": evidence, "place": place_of, "advice": next_steps, "id": id}
+    environment.globals |= {"charts": charts, "words": words, "evidence": evidence, "place": place_of, "id": id}
+    environment.globals |= {"advice": next_steps, "changes_since": changes_since, "heading": heading}
     return environment
 
 

@@ -4,9 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gm.fallback import Rule
 from gm.key import PRECISIONS, Key
+from gm.report.words import DIVERGENT, counted
+from gm.workflows.project.lane_status import Coverage
 from gm.workflows.project.status import Listed, Overview, Shown
 
+_RULES: dict[Rule, str] = {
+    "the exact key": "it was recorded in this environment",
+    "the same platform and precision": "this environment has none, and it has the same platform and precision",
+    "the baseline's platform": "this environment has none, and it is the newest that suits on the baseline's platform",
+    "the baseline": "this environment has none, and the baseline serves every environment",
+}
+_COVERAGE: dict[Coverage, str] = {
+    "exact": "the lane has a golden of its own.",
+    "fallback": "the lane is checked against the golden of another environment.",
+    "divergent": "the lane's golden differs from the baseline on purpose.",
+    "stale": "the lane's golden is older than the baseline, so it is not used.",
+    "missing": "no golden serves the lane.",
+    "unknown": "the lane claims no `torch`, `cuda` or `sm`, and has not run from this checkout.",
+}
 _MAX_NAME_WIDTH = 60  # a longer name, such as a test's, gets a line of its own
 
 
@@ -23,9 +40,11 @@ def overview_lines(overview: Overview) -> list[str]:
     )
     lines += _lane_lines(overview) + _form_lines(overview)
     if any(golden.stale for case in overview.cases for golden in case.goldens):
-        lines.append("No check uses a stale golden. Regenerate it in its environment, or drop it with `gm prune`.")
+        lines.append("stale: older than the baseline, so unused. Regenerate it in its environment, or run `gm prune`.")
+    if any(golden.divergent and not golden.stale for case in overview.cases for golden in case.goldens):
+        lines.append(f"{DIVERGENT}.")
     if overview.pending:
-        lines.append(f"{overview.pending} pending: see `gm review`")
+        lines.append(f"{counted(overview.pending, 'new result')} pending: see `gm review`")
     return lines + [f"{problem.golden}: {problem.message}" for problem in overview.problems]
 
 
@@ -35,10 +54,9 @@ def _lane_lines(overview: Overview) -> list[str]:
         return []
     lines = ["", *table([["lane", *cases[0].lanes], *([case.case, *case.lanes.values()] for case in cases)])]
     words = {word for case in cases for word in case.lanes.values()}
+    lines += [f"{word}: {meaning}" for word, meaning in _COVERAGE.items() if word in words]
     if "stale" in words:
         lines.append("To refresh what is stale: gm regenerate --all-lanes")
-    if "unknown" in words:
-        lines.append("A lane is unknown until it claims `torch`, `cuda` or `sm`, or has run from this checkout.")
     return lines
 
 
@@ -53,8 +71,8 @@ def shown_lines(shown: Shown) -> list[str]:
     lines = [shown.case, f"  key     {shown.key}"]
     for golden in (golden for golden in shown.goldens if golden.golden == shown.golden):
         lines += [
-            f"  golden  {golden.golden}{' (divergent)' * golden.divergent}",
-            f"  why     {shown.match}: {shown.rule}",
+            f"  golden  {golden.golden}" + f" ({DIVERGENT})" * golden.divergent,
+            f"  why     {_RULES[shown.rule] if shown.rule else ''}",
         ]
         lines.append(
             f"  made on {golden.key}" if golden.origin != "imported" else "  made on an unknown machine (imported)"

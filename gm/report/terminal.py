@@ -12,7 +12,7 @@ from rich.text import Text
 from gm.activity import Observer, ProgressLog, observed_by
 from gm.progress import Stage
 from gm.report.findings import finding_lines, title_of
-from gm.report.text import Line, describe, details, headline, printable, tally
+from gm.report.text import Line, describe, details, headline, printable, tally, title_of_check
 from gm.result import Result
 
 _COLOURS = {"pass": "green", "written": "green", "unchanged": "dim", "unsupported": "dim", "pending": "yellow"}
@@ -61,7 +61,7 @@ class Ticker:
             print_result(result)
         else:
             say(_headline(result))
-            say(f"  {'; '.join([*map(describe, result.differences[:1]), f'the same finding as {first.case}'])}")
+            say(f"  {'; '.join([*map(describe, result.differences[:1]), f'fails like {title_of_check(first)}'])}")
             for warning in result.warnings:
                 say_line(Line(f"warning: {warning}", "warning"), indent="  ")
         self._last = result

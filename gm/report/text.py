@@ -10,10 +10,23 @@ from typing import Literal
 
 from gm.names import output_name
 from gm.report.advice import next_steps
-from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result
+from gm.report.words import DIVERGENT, agreement, cause_in, golden_of, is_from_elsewhere, place, variant_of
+from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result, Status
 
 Role = Literal["plain", "golden", "warning", "next", "finding"]
 _OUTPUTS_SHOWN = 8  # with the cause, the golden and the advice, a failure then fits a screen of 24 lines
+_TALLIED: dict[Status, str] = {
+    "pass": "passed",
+    "written": "written",
+    "unchanged": "unchanged",
+    "fail": "failed",
+    "error": "could not run",
+    "missing": "without a golden",
+    "pending": "pending",
+    "refused": "refused",
+    "unsupported": "skipped",
+}
+_ALLOWED = {"user": "your tolerance", "default": "the error allowed by default", "budget": "the form's error budget"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -32,50 +45,46 @@ def printable(text: str) -> str:
 
 def headline(result: Result) -> str:
     """Without the status, which each view shows in its own way."""
-    detail = ", ".join(
-        filter(
-            None,
-            [
-                result.precision,
-                result.form,
-                result.weights and f"{result.weights} weights",
-                result.lane and f"lane {result.lane}",
-            ],
-        )
-    )
-    title = f"{result.case} ({detail})" if detail else result.case
-    if result.cause and result.status not in ("written", "unchanged"):
-        return printable(f"{title}: {result.cause}" + "".join(f", {part}" for part in place_of(result)))
-    if result.status in ("pass", "written", "unchanged"):
-        where = result.match if result.status == "pass" else result.golden
-        return printable(f"{title}: {where}" + ", divergent" * result.divergent)
+    title = title_of_check(result)
+    if result.status in ("written", "unchanged"):
+        return printable(f"{title}: {result.golden}" + f" ({DIVERGENT})" * result.divergent)
+    if result.cause:
+        return printable(f"{title}: {cause_in(result.cause, [place_of(result)])}")
+    if result.status == "pass":
+        return printable(f"{title}: {agreement(result)}")
     return printable(f"{title}: {result.message}" if _is_skip(result) else title)
 
 
-def place_of(result: Result) -> list[str]:
-    """Such as `step 3`, `update` and `head.weight`."""
-    return list(filter(None, [None if result.step is None else f"step {result.step}", result.phase, result.where]))
+def title_of_check(result: Result) -> str:
+    detail = ", ".join(filter(None, [variant_of(result), result.lane and f"lane {result.lane}"]))
+    return f"{result.case} ({detail})" if detail else result.case
+
+
+def place_of(result: Result) -> str:
+    return place(result.step, result.phase, result.where)
 
 
 def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[Line]:
-    """The lines below the headline. `full` adds every output, every probe and every layer."""
+    """The lines below the headline. `full` adds every output, every experiment and every layer."""
     lines = result.message.splitlines() if result.message and not _is_skip(result) else []
     if result.status in ("fail", "pending") or full:
         lines += evidence(result.diagnosis, result.differences, full=full)
     if result.form and result.status == "error":
         lines += result.environment
     if result.golden and result.status in ("fail", "pending"):
-        lines.append(
-            f"golden: {result.golden} ({result.match}{', divergent' * result.divergent})"
-            if result.match
-            else result.golden
-        )
-        lines.append(f"since then: {'; '.join(result.environment) or 'the environment is the same'}")
+        lines.append(f"compared with: {golden_of(result)}, {result.golden}" if result.match else result.golden)
+        lines.append(f"since it was recorded: {changes_since(result)}")
     return [
         *(Line(printable(line)) for line in lines),
         *(Line(printable(f"warning: {warning}"), "warning") for warning in result.warnings),
         *(Line(printable(f"next: {step}"), "next") for step in next_steps(result, sources) if advice),
     ]
+
+
+def changes_since(result: Result) -> str:
+    if result.golden_key and result.golden_key.is_imported:
+        return "not known, as it was imported"
+    return "; ".join(result.environment) or "the environment is the same"
 
 
 def message(result: Result, *, advice: bool = True) -> str:
@@ -93,26 +102,28 @@ def evidence(diagnosis: Diagnosis | None, differences: Sequence[Difference], *, 
     lines += _places(diagnosis) if diagnosis else []
     probes = [probe for probe in diagnosis.probes if full or _is_telling(probe, diagnosis)] if diagnosis else []
     if full:
-        lines += [f"probe {_probe(probe)}" for probe in probes] + _layers(diagnosis.layers if diagnosis else ())
+        lines += [f"tried: {_probe(probe)}" for probe in probes] + _layers(diagnosis.layers if diagnosis else ())
     elif probes:
-        lines.append(f"probes: {'; '.join(map(_probe, probes))}")
+        lines.append(f"tried: {'; '.join(map(_probe, probes))}")
     return lines
 
 
 def name_of(difference: Difference) -> str:
-    return output_name(difference.path) + " in float64" * (difference.check == "reference")
+    return output_name(difference.path) + " (rerun in float64)" * (difference.check == "reference")
+
+
+def excess(difference: Difference) -> str:
+    """Such as `77x the allowed error`."""
+    return f"{times(difference.ratio)} {_ALLOWED.get(difference.source, 'the allowed error')}"
 
 
 def describe(difference: Difference) -> str:
     path = name_of(difference)
-    whose = {"user": "your limit", "default": "the default limit", "budget": "the budget"}.get(
-        difference.source, "the limit"
-    )
-    over = f" ({times(difference.ratio)} {whose})" if difference.ratio < UNBOUNDED else ""
+    over = f" ({excess(difference)})" if difference.ratio < UNBOUNDED else ""
     if difference.detail or difference.index is None:
         return f"{path}{' ' if difference.kind in ('structure', 'values') else ': '}{difference.detail}{over}"
     where = (
-        f"{difference.count:,} of {difference.total:,} off; worst at {list(difference.index)} is "
+        f"{difference.count:,} of {difference.total:,} values off; worst at {list(difference.index)} is "
         if difference.index
         else ""
     )
@@ -121,14 +132,15 @@ def describe(difference: Difference) -> str:
 
 
 def tally(results: Sequence[Result]) -> str:
-    """Such as `3 exact, 2 fallback, 1 failed`."""
-    words = {"fail": "failed", "error": "could not run", "unsupported": "skipped"}
-    counts = Counter(str(r.match) if r.status == "pass" else words.get(r.status, r.status) for r in results)
-    order = ["exact", "fallback", "written", "unchanged", "failed"]
-    if counts.keys() & {"exact", "fallback", "failed"}:
-        counts.update(dict.fromkeys(["exact", "fallback", "failed"], 0))
-    ordered = sorted(counts, key=lambda word: (order.index(word) if word in order else len(order), word))
-    return ", ".join(f"{counts[word]} {word}" for word in ordered) or "nothing checked"
+    """Such as `5 passed (2 against goldens of other environments), 1 failed`."""
+    counts = Counter(result.status for result in results)
+    words = dict(_TALLIED)
+    if elsewhere := sum(result.status == "pass" and is_from_elsewhere(result) for result in results):
+        goldens = "goldens of other environments" if elsewhere > 1 else "a golden of another environment"
+        words["pass"] += f" ({elsewhere} against {goldens})"
+    return (
+        ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status]) or "nothing checked"
+    )
 
 
 def times(ratio: float) -> str:
@@ -159,10 +171,10 @@ def _is_telling(probe: Experiment, diagnosis: Diagnosis) -> bool:
 
 
 def _probe(probe: Experiment) -> str:
-    outcome = {"pass": "passes", "fail": "fails"}.get(probe.outcome, probe.outcome)
+    outcome = {"pass": "agrees", "fail": "differs", "unavailable": "not possible"}[probe.outcome]
     error = f"error {probe.error:.2g}" if probe.error is not None and probe.error < UNBOUNDED else ""
     notes = ", ".join(filter(None, [probe.detail, error]))
-    return f"{probe.name} {outcome}" + (f" ({notes})" if notes else "")
+    return f"{probe.name} -> {outcome}" + (f" ({notes})" if notes else "")
 
 
 def _layers(layers: Sequence[Layer]) -> list[str]:
@@ -177,7 +189,7 @@ def _layers(layers: Sequence[Layer]) -> list[str]:
         )
         return [f"{'layer':<{width}}  share of error  of budget, if alone", *shares]
     rows = [
-        f"{name:<{width}}  {layer.drift:>8.2g}  {times(layer.ratio):>10}{'  over' * (layer.ratio > 1)}"
+        f"{name:<{width}}  {layer.drift:>15.2g}  {times(layer.ratio):>15}{'  over' * (layer.ratio > 1)}"
         for name, layer in zip(names, layers, strict=True)
     ]
-    return [f"{'layer':<{width}}  {'drift':>8}  {'of limit':>10}", *rows]
+    return [f"{'layer':<{width}}  relative change  of that allowed", *rows]

@@ -190,7 +190,7 @@ def test_diagnose_needs_no_golden_and_leaves_everything_as_it_was():
     assert "no fault found" in str(gm.diagnose(model.eval(), x, backward=True))
     with torch.autocast("cpu", torch.bfloat16):
         report = gm.diagnose(model, x)
-    assert (report.cause, report.where) == ("precision", "autocast") and "strict fp32 passes" in str(report)
+    assert (report.cause, report.where) == ("precision", "autocast") and "strict fp32 -> agrees" in str(report)
 
     gm.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
     assert (
@@ -224,7 +224,7 @@ def test_other_initial_weights_name_the_version_and_can_diverge(project):
     project.net(seed=1)
     with another_torch("99.0.0"):
         failed = project.gm("verify").expect(1).out
-        assert "weights, first.weight" in failed and "-> 99.0.0" in failed and "--diverge" in failed
+        assert "weights changed, in first.weight" in failed and "-> 99.0.0" in failed and "--diverge" in failed
         assert project.gm("regenerate", "-m", "new initialiser", "--json").expect(1).result["needs"] == "choice"
         assert project.gm("accept", "-m", "new initialiser", "--diverge", "--json").expect(0).result["divergent"]
         assert "divergent" in project.gm("verify").expect(0).out

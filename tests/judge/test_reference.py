@@ -169,8 +169,8 @@ def test_a_change_that_only_float64_shows_needs_a_reason_and_is_reviewed(changed
     project = changed(build).use(True)
     project.commit("Record")
     failed = project.gm("verify", "--html", "report.html").expect(1).out
-    assert "(fp32, bf16 weights): model, mlp" in failed and "output in float64:" in failed
-    assert "Error against the limit" in (project.root / "report.html").read_text(encoding="utf-8")
+    assert "(bf16 weights): model changed, in mlp" in failed and "output (rerun in float64):" in failed
+    assert "Errors against the allowed error" in (project.root / "report.html").read_text(encoding="utf-8")
     assert "in float64" in project.gm("review").out
     assert project.gm("accept", "--json").expect(1).result["needs"] == "reason"
     project.gm("accept", "-m", "larger").expect(0)

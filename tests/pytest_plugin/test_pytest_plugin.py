@@ -33,10 +33,10 @@ def test_missing_then_recorded_then_changed(project):
 
     assert "2 written" in project.pytest("--gm-regenerate").expect(0).out
     passing = project.pytest().expect(0).out
-    assert "gm: cpu " in passing and "gm: 2 exact, 0 fallback, 0 failed" in passing
+    assert "gm: cpu " in passing and "gm: 2 passed, on" in passing
 
     write_tests(project, body.format("nn.Tanh"))
-    assert "model, 1" in project.pytest().expect(1).out
+    assert "model changed, in 1" in project.pytest().expect(1).out
     assert "needs a reason" in project.pytest("--gm-regenerate").expect(1).out
     project.pytest("--gm-regenerate", "--gm-reason", "tanh").expect(0)
     project.pytest().expect(0)
@@ -58,10 +58,10 @@ def test_recording_failing_and_a_test_that_is_gone_in_this_process(project, caps
     code, out = run("--gm-regenerate")
     assert code == 0 and "1 written" in out
     code, out = run()
-    assert code == 0 and "gm: 1 exact, 0 fallback, 0 failed" in out
+    assert code == 0 and "gm: 1 passed, on" in out
     write_tests(project, body.format("nn.Tanh"))
     code, out = run()
-    assert code == 1 and "model, 1" in out
+    assert code == 1 and "model changed, in 1" in out
     (project.root / "tests/test_it.py").unlink()
     assert "gm prune" in project.gm("verify").expect(1).text
     assert "gm prune" in project.gm("verify", "--no-strict").expect(2).text
@@ -97,9 +97,10 @@ def test_every_check_gets_its_own_portable_name_under_xdist_and_any_order(projec
     assert all(len(name) <= 90 and name.isascii() and not set(name) & set('/\\:*?"<>| ') for name in folders)
     assert any(name.startswith("test_it.TestTwo.test_same.logits-") for name in folders)
 
-    assert "19 exact" in project.pytest(*common, "-p", "randomly", "-p", "no:cacheprovider").expect(0).out
+    assert "gm: 19 passed, on" in project.pytest(*common, "-p", "randomly", "-p", "no:cacheprovider").expect(0).out
     assert (
-        "gm: 2 exact" in project.pytest(*common, "-k", "TestTwo", "--rootdir", "tests/one", "tests/one").expect(0).out
+        "gm: 2 passed, on"
+        in project.pytest(*common, "-k", "TestTwo", "--rootdir", "tests/one", "tests/one").expect(0).out
     )
     project.commit("Record")
     clone = project.clone()
@@ -206,7 +207,7 @@ def test_lookup(recorded):
         """,
     )
     out = recorded.pytest().expect(1).out
-    assert "2 failed, 1 passed" in out and "gm: 1 exact, 0 fallback, 1 failed, 1 missing" in out
+    assert "2 failed, 1 passed" in out and "gm: 1 passed, 1 failed, 1 without a golden" in out
 
 
 def test_cases_as_tests(project):
@@ -217,7 +218,7 @@ def test_cases_as_tests(project):
     project.net("other", activation="Tanh()")
     project.write("goldens/broken.py", "import no_such_module")
     out = project.pytest("--gm-cases").expect(1).out
-    assert "2 failed, 1 passed, 1 skipped" in out and "model, act" in out and "no_such_module" in out
+    assert "2 failed, 1 passed, 1 skipped" in out and "model changed, in act" in out and "no_such_module" in out
     assert "1 passed, 3 deselected" in project.pytest("--gm-cases", "-k", "net").expect(0).out
 
 

@@ -121,9 +121,16 @@ def test_lanes_are_columns(visit):
     assert shown(page, "thead th")[1:] == [
         "cpu x86_64 torch 2.11.0",
         "cu116: cuda sm_86 torch 1.13.1, CUDA 11.6, cuDNN 8.3.2",
-        "docker: not probed",
+        "docker: did not run",
     ]
-    assert shown(page, "td") == ["", "bf16 skipped", "error", "fp32 exact", "fp32 fallback", ""]
+    assert shown(page, "td") == [
+        "",
+        "bf16 autocast skipped",
+        "error",
+        "fp32 passed",
+        "fp32 passed, on another environment's golden",
+        "",
+    ]
 
 
 def test_a_thousand_cases_can_be_filtered(visit):
@@ -161,7 +168,7 @@ def test_names_and_reasons_stay_text(visit):
 
 def test_the_policy_lets_no_other_script_run(visit):
     page = visit(html_page([passed("a")], None).replace(b"<main>", b"<script>document.title = 'ran'</script><main>"))
-    assert page.title() == "gm: 1 exact, 0 fallback, 0 failed"
+    assert page.title() == "gm: 1 passed"
     assert "Content Security Policy" in visit.complaints.pop()
 
 

@@ -80,14 +80,14 @@ def test_failures_that_share_a_cause_and_a_class_are_one_finding(project):
     project.record()
     project.cases(NORMS.format(eps=1e-2))
     printed = project.gm("verify", "--html", "page.html").expect(1).out
-    summary = printed[printed.index("5 failures, 2 findings:") :].splitlines()
-    assert summary[1:3] == ["1. model, First (3 checks)", "   net-0, net-1, net-2"]
-    assert summary[4:6] == ["2. model, Second (2 checks)", "   net-3, net-4"]
+    summary = printed[printed.index("5 failures, grouped by cause:") :].splitlines()
+    assert summary[1:3] == ["1. model changed, in First (3 checks)", "   net-0, net-1, net-2"]
+    assert summary[4:6] == ["2. model changed, in Second (2 checks)", "   net-3, net-4"]
     assert printed.count("next:") == 2 and printed.count("FAIL ") == 5
     command = summary[6].rpartition(": gm ")[2].split()
     assert [case["case"] for case in project.gm(*command, "--json").expect(0).json["cases"]] == ["net-3", "net-4"]
     page = (project.root / "page.html").read_text()
-    assert "5 failures, 2 findings" in page and "<b>model, Second</b>" in page
+    assert "5 failures, grouped by cause" in page and "<b>model changed, in Second</b>" in page
 
 
 @pytest.mark.parametrize("how", ["in Python", "in C"])
@@ -108,7 +108,7 @@ def test_sigterm_leaves_reports_of_what_was_finished(recorded, monkeypatch, how)
 def test_a_failure_is_printed_before_the_run_ends(recorded, monkeypatch):
     recorded.cases(CASE, "goldens/slow.py")
     recorded.net(activation="GELU()")
-    assert "FAIL      net (fp32): model, act" in stopped(recorded, "in Python", monkeypatch)[0]
+    assert "FAIL      net (fp32): model changed, in act" in stopped(recorded, "in Python", monkeypatch)[0]
 
 
 def test_the_results_of_tests_outlive_a_stop_and_their_pytest_does_not(project, monkeypatch):

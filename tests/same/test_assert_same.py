@@ -95,7 +95,7 @@ def test_a_tolerance_replaces_both_tests():
     sides = nn.GELU("tanh"), nn.GELU(), gm.randn(8, 32)
     assert failure(*sides).cause == "model"
     assert gm.assert_same(*sides, tolerance={"atol": 1e-3}).cause is None
-    assert "your limit" in str(failure(*sides, tolerance={"atol": 1e-5}))
+    assert "your tolerance" in str(failure(*sides, tolerance={"atol": 1e-5}))
 
 
 def test_a_comparator_says_what_counts():
@@ -120,7 +120,7 @@ def test_a_failure_reads_in_full_and_can_be_sent_to_another_process():
     lines = str(caught.value).splitlines()
     assert lines[0] == "actual differs from expected: model, cells.1"
     assert [line.split(":")[0].strip() for line in lines[2:]] == [
-        "output in float64",
+        "output (rerun in float64)",
         "actual",
         "expected",
         "last agreed",

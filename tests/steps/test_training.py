@@ -28,7 +28,7 @@ def test_each_fault_has_its_step_and_phase_at_the_coarsest_precision(changed):
 def test_weights_that_differ_fail_although_the_run_yields_nothing(changed):
     case = changed(lambda change: training(change, steps=1, yields=lambda _: None))
     assert case.result(False)["checks"] == ["output"]
-    assert "model, step 0, update, 0.weight" in case.use("decay").gm("verify").text
+    assert "model changed, in step 0, update, 0.weight" in case.use("decay").gm("verify").text
 
 
 @pytest.mark.slow

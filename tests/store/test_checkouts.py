@@ -204,7 +204,7 @@ def test_a_project_in_a_subfolder_of_its_repository(tmp_path):
     record_two_revisions(box)
 
     clone = top.clone()
-    assert "gm: 1 exact" in clone.pytest("ml/my vision/tests").expect(0).out
+    assert "gm: 1 passed, on" in clone.pytest("ml/my vision/tests").expect(0).out
     assert "gm init" in clone.gm("verify").expect(2).err
     inner = Sandbox(clone.root / "ml/my vision")
     assert actions(Sandbox(inner.root / "tests")) == actions(inner)

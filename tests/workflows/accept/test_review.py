@@ -107,7 +107,7 @@ def test_review_names_what_a_new_revision_leaves_behind_and_limits_that_widen(re
     recorded.commit("Move on")
     shown = recorded.gm("review").expect(0).out
     assert "limit of output widens from" in shown and "lanes still missing: old, ampere" in shown
-    assert "left stale: cpu-" in shown and "and HEAD is" in shown
+    assert "left stale (unused until recorded again): cpu-" in shown and "and HEAD is" in shown
     assert "and HEAD is" in recorded.gm("accept", "-m", "why").expect(0).out
 
 
@@ -297,7 +297,7 @@ def test_what_a_candidate_says_stays_text(recorded):
     Pending(candidate.path.parent).add(candidate.load(), msgspec.structs.replace(candidate.provenance, where=where))
     assert "@everyone\\n# big\\x1b[2J[bold]" in recorded.gm("review").out
     page = MarkdownIt().enable("table").render(recorded.gm("review", "--markdown").out)
-    assert "<code>model, a|b` &lt;img src=x&gt; @everyone\\n# big\\x1b[2J[bold]</code>" in page
+    assert "<code>model changed, in a|b` &lt;img src=x&gt; @everyone\\n# big\\x1b[2J[bold]</code>" in page
     assert page.count("<td>") == 6
 
 
@@ -352,7 +352,7 @@ def test_review_gives_the_step_and_only_the_choice_that_is_open(recorded):
     made = msgspec.structs.replace(file.provenance, cause="backend", step=0, phase="update")
     Pending(file.path.parent).add(file.load(), made)
     shown = recorded.gm("review").expect(0).out
-    assert "backend, act, step 0, update" in shown
+    assert "backend at fault, in step 0, update, act" in shown
     assert "needs: a reason, and --supersede" in shown
     with mock.patch("gm.cli.candidates.is_interactive", return_value=True), recorded.entered():
         asked = CliRunner().invoke(app, ["review"], input="a\ns\nwhy\n", catch_exceptions=False).output

@@ -73,10 +73,10 @@ def test_the_fixture_on_a_gpu(project):
     project.pytest("--gm-regenerate", GM_DEVICE="cpu").expect(0)
     project.gm("accept")
     out = project.pytest().expect(0).out
-    assert "gm: cuda sm_" in out and "0 exact, 2 fallback" in out
+    assert "gm: cuda sm_" in out and "2 passed (2 against goldens of other" in out
     project.pytest("--gm-regenerate").expect(0)
     project.gm("accept")
-    assert "2 exact" in project.pytest().expect(0).out
+    assert "gm: 2 passed, on" in project.pytest().expect(0).out
     assert sorted(path.name.rpartition("-")[2][:4] for path in project.root.glob("goldens/*/cuda*.dvc")) == [
         "fp32",
         "tf32",
@@ -111,7 +111,7 @@ def test_faster_rcnn_passes_against_the_cpu_until_it_switches_tf32_on(project):
     project.cases(FASTER_RCNN.format("torch.backends.cudnn.allow_tf32 = True"))
     out = project.gm("verify", "--precision", "fp32").expect(1).out
     print(out)
-    assert "precision, cuDNN TF32" in out and "switches on for itself" in out
+    assert "precision lost, in cuDNN TF32" in out and "switches on for itself" in out
     assert "rows swapped places" in out and "of 100 rows unmatched" in out
 
 

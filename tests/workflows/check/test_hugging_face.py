@@ -31,7 +31,7 @@ def test_a_classifier(project):
     assert "transformers" in result["key"]["libraries"] and not result["warnings"]
     project.gm_process("verify", ATEN_CPU_CAPABILITY="default").expect(0)
     project.cases(case.replace("Dull", "Slow"))
-    assert "inputs, input.input_ids" in project.gm("diagnose", "sentiment").expect(1).out
+    assert "inputs changed, in input.input_ids" in project.gm("diagnose", "sentiment").expect(1).out
 
 
 def test_greedy_generation(project):

@@ -44,7 +44,9 @@ def test_a_changed_model_fails_then_supersedes_and_git_brings_the_old_golden_bac
     recorded.net(activation="GELU()")
 
     failed = recorded.gm("verify").expect(1).out
-    assert "model, act" in failed and "x the limit" in failed and 'gm regenerate net -m "why"' in failed
+    assert (
+        "model changed, in act" in failed and "x the allowed error" in failed and 'gm regenerate net -m "why"' in failed
+    )
     assert recorded.gm("regenerate", "--json").expect(1).result["status"] == "pending"
     assert recorded.gm("regenerate", "-m", "Use GELU", "--json").expect(0).result["status"] == "written"
     recorded.gm("verify").expect(0)
@@ -207,7 +209,10 @@ def test_show_and_env(recorded):
     key = recorded.gm("env", "--json").json["key"]
     (shown,) = recorded.gm("show", "net", "--json").json["cases"]
     assert (shown["key"], shown["match"]) == (key, "exact")
-    assert "fallback: the baseline" in recorded.gm("show", "net", "--cuda", "11.6", "--sm", "86", "--torch", "1.12").out
+    assert (
+        "the baseline serves every environment"
+        in recorded.gm("show", "net", "--cuda", "11.6", "--sm", "86", "--torch", "1.12").out
+    )
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status"], ["show", "net", "--sm", "90"]])

@@ -113,7 +113,7 @@ def test_verify_tells_a_skip_from_a_check_that_is_gone(changed):
     printed = changed.gm("verify", "--no-strict").expect(0).out
     assert "skipped   tests/test_a.py::test_skipped: its test was skipped (flaky)" in printed
     assert "its test file was skipped (could not import 'absent_package'" in printed
-    assert "2 exact, 0 fallback, 0 failed, 6 skipped" in printed
+    assert "2 passed, 6 skipped" in printed
 
 
 def test_checks_that_an_option_leaves_out_are_not_called_gone(project):

@@ -115,7 +115,7 @@ def test_diff_and_restore_in_a_fresh_clone(storied):
     assert (baseline["action"], baseline["reason"]) == ("replace", "Use GELU()")
     assert baseline["new_to_old"]["outputs"][0]["ratio"] > 100
     assert [change["action"] for change in added] == ["add", "add"]
-    assert "left stale: cpu-" in clone.gm("diff", "HEAD~2..HEAD~1").out
+    assert "left stale (unused until recorded again): cpu-" in clone.gm("diff", "HEAD~2..HEAD~1").out
     assert "| `Use GELU()` |" in clone.gm("diff", "HEAD~2", "HEAD~1", "--markdown").out
     assert "removed" in clone.gm("diff", "HEAD", "HEAD~1").out
     assert "No golden differs" in clone.gm("diff", "HEAD...HEAD~1").out
@@ -130,7 +130,7 @@ def test_diff_and_restore_in_a_fresh_clone(storied):
 
 
 def test_diff_marks_a_golden_that_was_added_and_left_stale(storied):
-    assert "left stale: cpu-" in storied.gm("diff", "HEAD~3", "HEAD").expect(0).out
+    assert "left stale (unused until recorded again): cpu-" in storied.gm("diff", "HEAD~3", "HEAD").expect(0).out
     assert "left stale" not in storied.gm("diff", "HEAD~1", "HEAD").expect(0).out
 
 

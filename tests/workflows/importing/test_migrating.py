@@ -32,13 +32,13 @@ def test_from_torchvision(project):
         output = getattr(models, name)(num_classes=50).eval()(torch.rand(1, 3, 224, 224))
         torch.save(output, project.root / f"test/expect/ModelTester.test_{name}_expect.pkl")
     tallies = [out.splitlines()[-1] for out in follow(project, "torchvision")]
-    assert tallies == ["2 written", "0 exact, 2 fallback, 0 failed", "2 written"]
+    assert tallies == ["2 written", "2 passed (2 against goldens of other environments)", "2 written"]
 
 
 def test_from_transformers(project, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "1 exact, 0 fallback, 0 failed" in follow(project, "transformers")[-1]
+    assert "1 passed\n" in follow(project, "transformers")[-1]
 
 
 def test_from_pytest_regressions(project):
@@ -46,4 +46,4 @@ def test_from_pytest_regressions(project):
     name, code, _ = example("pytest-regressions")
     project.write(name, code.replace("golden", "ndarrays_regression"))
     project.pytest("--regen-all").expect(0)
-    assert "0 exact, 2 fallback, 0 failed" in follow(project, "pytest-regressions")[-1]
+    assert "2 passed (2 against goldens of other environments)" in follow(project, "pytest-regressions")[-1]
