@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import re
 from pathlib import Path
 
+import psutil
 import torch
 
 _HEADROOM = 1.5  # for the activations beside the weights
@@ -20,10 +20,7 @@ def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = math.inf
-    with contextlib.suppress(OSError):
-        if available := re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text()):
-            free = int(available[1]) * 1024
+    free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # a container's limit; the file says "max" if there is none
         group = Path("/sys/fs/cgroup")
         in_use = re.search(r"^anon (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 
 import pytest
 
-from gm.result import Result, not_checked
+from gm.key import Key
+from gm.result import Result, Unchecked, not_checked
 from gm.store.store import Store
+from gm.workflows.orphans.hardware import gpus_of, has_run_only_on_other_gpus
+from gm.workflows.orphans.source import is_written
 from gm.workflows.pytest_child.collect import CollectedTests, skip_reason
 from gm.workflows.pytest_child.run import FILE_GONE
 
-# Nothing but its words tells that a test, or one of its checks, waits for other hardware.
-_HARDWARE = re.compile(r"cuda|gpu|accelerator|rocm|\bhip\b|mps\b|xpu|sm_?\d|capability", re.IGNORECASE)
+_GPU_MARKS = {"gpu", "cuda"}
 
 
 class Audit:
@@ -26,6 +25,16 @@ class Audit:
         self._cases: dict[str, list[str]] = {}  # by test
         for case, test in owners.items():
             self._cases.setdefault(test, []).append(case)
+        self._marked_for_gpus: set[str] = set()
+        self._switched_off: set[str] = set()
+
+    def note_marks(self, test: str, item: pytest.Item) -> None:
+        """As the test is collected, since hooks add a plain `skip` later to tests that wait for hardware."""
+        for mark in item.iter_markers():
+            if mark.name in _GPU_MARKS:
+                self._marked_for_gpus.add(test)
+            elif mark.name == "skip" or (mark.name == "xfail" and not mark.args and "condition" not in mark.kwargs):
+                self._switched_off.add(test)
 
     def has(self, test: str) -> bool:
         return test in self._cases
@@ -39,11 +48,9 @@ class Audit:
 
     def not_made(self, case: str, test: str, message: str = "its test no longer makes this check") -> Result:
         """For a test that passed, or that no longer has these parameters."""
-        backends = {backend for backend, _ in self._accelerators(case)}
-        if backends and self._here[0] not in backends:
-            source = _source_of(self._store.project.root, test)
-            if source and _HARDWARE.search(case + source):
-                return not_checked(case, test, None, "its test makes this check only on other hardware")
+        has_such_a_gpu = self._here.backend in {backend for backend, _ in gpus_of(self._store.entries(case))}
+        if not has_such_a_gpu and self._waits_for_hardware(case, test):
+            return not_checked(case, test, None, "its test has made this check only on other hardware")
         return not_checked(case, test, "no check", message)
 
     def uncollected(self, tests: CollectedTests, *, also_left_out: bool) -> Iterator[Result]:
@@ -59,28 +66,25 @@ class Audit:
                     yield not_checked(case, test, "no check", FILE_GONE)
                 elif str(file) in tests.skipped_files:
                     yield self._skipped(case, test, "its test file was skipped", tests.skipped_files[str(file)])
+                elif str(file) in tests.complete_files and not is_written(self._store.project.root, test):
+                    yield not_checked(case, test, "no check", "its test is gone")
                 elif str(file) in tests.complete_files:
                     yield self.not_made(case, test, "its test is gone")
                 elif also_left_out and tests.broken.isdisjoint(map(str, (file, *file.parents))):
                     yield self._skipped(case, test, "pytest's settings ignore its test file", "")
 
     def _skipped(self, case: str, test: str, what: str, reason: str) -> Result:
-        platforms = self._accelerators(case)
-        is_for_others = bool(platforms) and self._here not in platforms and _HARDWARE.search(f"{case} {reason}")
-        return not_checked(case, test, None if is_for_others else "skipped", what + f" ({reason})" * bool(reason))
+        why: Unchecked | None = None if self._waits_for_hardware(case, test) else "skipped"
+        return not_checked(case, test, why, what + f" ({reason})" * bool(reason))
 
-    def _accelerators(self, case: str) -> set[tuple[str, str]]:
-        return {entry.key.platform for entry in self._store.entries(case) if entry.key.backend != "cpu"}
+    def _waits_for_hardware(self, case: str, test: str) -> bool:
+        entries = self._store.entries(case)
+        if test in self._marked_for_gpus and self._here.backend == "cpu":
+            return True
+        return test not in self._switched_off and has_run_only_on_other_gpus(entries, self._here)
 
     @functools.cached_property
-    def _here(self) -> tuple[str, str]:
+    def _here(self) -> Key:
         from gm.environment.detect import detect_key, resolve_device
 
-        return detect_key(resolve_device(), "fp32").platform
-
-
-def _source_of(root: Path, test: str) -> str:
-    """A test function with its decorators. Empty if its file does not define it."""
-    file, *_, name = test.partition("[")[0].split("::")
-    nodes = ast.walk(ast.parse((root / file).read_bytes()))
-    return "\n".join(ast.unparse(node) for node in nodes if isinstance(node, ast.FunctionDef) and node.name == name)
+        return detect_key(resolve_device(), "fp32")

@@ -90,6 +90,9 @@ class Ledger:
     def is_asked_for(self, item: pytest.Item) -> bool:
         return self._audit.has(self.test_id(item))
 
+    def note_marks(self, item: pytest.Item) -> None:
+        self._audit.note_marks(self.test_id(item), item)
+
     def wants(self, case: str, precision: str) -> bool:
         """The command line can ask for one check of a test and not for its others."""
         request = self.request

@@ -86,6 +86,10 @@ class Session:
         except GmError as error:  # a broken setting must not stop tests that use no golden
             return f"gm: {error}"
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self._audits:
+            self.ledger.note_marks(item)
+
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self.request_file:
             items[:] = [item for item in items if self.ledger.is_asked_for(item)]

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import ast
 import functools
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from gm.config import Project
-from gm.store.git import in_repository, listed_files
+from gm.workflows.orphans.source import FUNCTIONS, last_name, looked_up, parsed
 
-_LOOKUP = re.compile(r"""lookup\(\s*(?:name=)?(["'])(.+?)\1""")
-_TESTLESS_BASES = re.compile(r"(.*\.)?(object|TestCase|GoldenMixin)")
+_TESTLESS_BASES = ("object", "TestCase", "GoldenMixin")
 
 
 class Abandoned:
     """Each file is read once, and only when it is asked about."""
 
     def __init__(self, project: Project) -> None:
-        self._project, self._parsed = project, functools.cache(_parse)
+        self._project, self._parsed = project, functools.cache(parsed)
 
     def is_abandoned(self, case: str, test: str | None) -> bool:
         return (self.is_gone(test) if test else self._is_undeclared(case)) and case not in self._looked_up
@@ -37,7 +34,7 @@ class Abandoned:
         for name in names:
             makers = [node for node in _nodes_of(scope) if _may_make(node, name)]
             if not makers:
-                return all(_TESTLESS_BASES.fullmatch(ast.unparse(base)) for base in getattr(scope, "bases", ()))
+                return all(last_name(base) in _TESTLESS_BASES for base in getattr(scope, "bases", ()))
             if len(makers) > 1 or not isinstance(makers[0], ast.ClassDef):
                 break
             scope = makers[0]
@@ -60,29 +57,11 @@ class Abandoned:
         return looked_up(self._project)
 
 
-def looked_up(project: Project) -> set[str]:
-    """A golden that `gm.lookup` reads is in use, even if no case makes it any more."""
-    root = project.root
-    if in_repository(root):
-        paths = listed_files(root, "--cached", "--others", "--exclude-standard", "--", "*.py")
-    else:
-        paths = list(root.rglob("*.py"))
-    texts = (path.read_text("utf-8", errors="replace") for path in paths if path.is_file())
-    return {found[2] for text in texts for found in _LOOKUP.finditer(text)}
-
-
-def _parse(path: Path) -> ast.Module | None:
-    try:
-        return ast.parse(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return None
-
-
 def _nodes_of(scope: ast.AST) -> Iterator[ast.AST]:
     """Without the insides of its functions and classes."""
     for node in ast.iter_child_nodes(scope):
         yield node
-        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             yield from _nodes_of(node)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gm.cases.discover import Discovery
 from gm.config import Project
+from gm.workflows.orphans.source import last_name, nodes_in
 
 
 class Conditional:
@@ -23,9 +24,8 @@ class Conditional:
 
 def _written(path: Path) -> Iterator[str]:
     """The names that a file's decorators give to cases, whether or not they run."""
-    functions = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef))
-    for function in functions:
-        for decorator in (d for d in function.decorator_list if re.match(r"(\w+\.)?case\b", ast.unparse(d))):
+    for function in (node for node in nodes_in(path) if isinstance(node, ast.FunctionDef)):
+        for decorator in (each for each in function.decorator_list if last_name(each) == "case"):
             given = [option.value for option in getattr(decorator, "keywords", ()) if option.arg == "name"]
             yield str(getattr(given[0], "value", "")) if given else function.name
 

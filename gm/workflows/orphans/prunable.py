@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gm.cases.declare import Case
 from gm.cases.discover import discover
@@ -13,9 +11,9 @@ from gm.config import Config, Project
 from gm.environment.detect import detect_key, resolve_device
 from gm.schema import Entry
 from gm.store.git import git
-from gm.workflows.orphans.abandoned import looked_up
 from gm.workflows.orphans.conditional import Conditional
 from gm.workflows.orphans.narrowed import is_dropped, why_dropped
+from gm.workflows.orphans.source import is_written, looked_up
 from gm.workflows.pytest_child.collect import collect_tests
 from gm.workflows.pytest_child.run import run_tests
 from gm.workflows.request import Policy, Request
@@ -90,7 +88,7 @@ def _among_tests(project: Project, stored: Stored, found: Orphans) -> None:
             found.add_case(entries, "its test file is gone")
         elif str(files[case]) not in listed.complete_files:
             unjudged += 1
-        elif _function(test) not in functions and not _is_written_in(files[case], test):
+        elif _function(test) not in functions and not is_written(project.root, tests[case]):
             found.add_case(entries, "its test is gone")
         elif any(entry.key.backend not in backends for entry in entries):
             unjudged += 1  # a parameter or a check may exist only on the hardware that recorded it
@@ -124,9 +122,3 @@ def _checks_made(project: Project, owners: Mapping[str, str]) -> dict[str, bool 
 def _function(test: str) -> str:
     file, _, name = test.partition("::")
     return f"{file}::{name.partition('[')[0]}"
-
-
-def _is_written_in(file: Path, test: str) -> bool:
-    """A test can be defined under a condition, such as `if torch.cuda.is_available()`."""
-    name = _function(test).rpartition("::")[2]
-    return re.search(rf"def\s+{re.escape(name)}\s*\(", file.read_text("utf-8", errors="replace")) is not None

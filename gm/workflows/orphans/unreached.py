@@ -11,8 +11,9 @@ from gm.fallback import baseline_of
 from gm.result import Result, not_checked
 from gm.schema import Entry
 from gm.store.store import Store
-from gm.workflows.orphans.abandoned import looked_up
 from gm.workflows.orphans.conditional import Conditional
+from gm.workflows.orphans.hardware import has_run_only_on_other_gpus
+from gm.workflows.orphans.source import looked_up
 
 _CONDITION = "its file declares it under a condition that is false here"
 
@@ -31,12 +32,11 @@ def without_a_case(store: Store, stored: Mapping[str, Sequence[Entry]], found: D
 
 
 def _result(case: str, entries: Sequence[Entry], is_conditional: bool) -> Result:
-    """A condition is taken to be about a GPU or a library, if the goldens have one that is not here."""
+    """A condition is taken to be about a GPU or a library, if the goldens were recorded with one that is not here."""
     baseline, here = baseline_of(entries) or entries[0], detect_key(resolve_device(), "fp32")
     if not is_conditional:
         could_run = baseline.key.backend in ("cpu", here.backend)
         return not_checked(case, None, "no case" if could_run else None, "no case file declares it")
-    gpus = {entry.key.platform for entry in entries if entry.key.backend != "cpu"}
     libraries = baseline.key.libraries
-    is_for_others = (gpus and here.platform not in gpus) or len(installed_versions(libraries)) < len(libraries)
+    is_for_others = has_run_only_on_other_gpus(entries, here) or len(installed_versions(libraries)) < len(libraries)
     return not_checked(case, None, None if is_for_others else "skipped", _CONDITION)

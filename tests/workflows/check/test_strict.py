@@ -136,19 +136,83 @@ def test_pytest_holds_what_it_was_given_to_account(changed, workers):
         changed.pytest("--gm-strict", "tests/test_a.py::test_three").expect(1)
 
 
-def test_a_test_that_waits_for_a_gpu_is_excused_only_if_it_says_so(changed):
-    store = Store(Project.at(changed.root))
-    for case in ("tests/test_a.py::test_skipped", "tests/test_optional.py::test_one"):
-        (baseline,) = store.entries(case)
+WAITING = """
+import os
+import pytest
+
+RECORDS = not os.environ.get("CHANGED")
+
+def check(golden):
+    golden.check(gm.randn(4))
+
+@pytest.mark.skipif(not RECORDS, reason="no device")
+def test_skipif(golden): check(golden)
+
+@pytest.mark.skipif(not RECORDS, reason="flaky on a CUDA GPU")
+def test_skipif_cuda_laptop(golden): check(golden)
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not RECORDS, reason="")
+def test_marked_laptop(golden): check(golden)
+
+@(pytest.mark.filterwarnings("default") if RECORDS else pytest.mark.skip(reason="needs a GPU"))
+def test_switched_off(golden): check(golden)
+
+def test_by_a_hook(golden): check(golden)
+
+def test_in_a_branch(golden):
+    if RECORDS: check(golden)
+
+def test_cuda_branch_laptop(golden):
+    if RECORDS and "cuda": check(golden)
+
+@pytest.mark.parametrize("n", [1] + [2] * RECORDS)
+def test_parameter(golden, n): check(golden)
+
+if RECORDS:
+    def test_defined_there(golden): check(golden)
+"""
+HOOK = """
+import os
+import pytest
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name == "test_by_a_hook" and os.environ.get("CHANGED"):
+            item.add_marker(pytest.mark.skip)
+"""
+
+
+def test_goldens_and_marks_tell_that_a_test_waits_for_a_gpu_and_words_do_not(project, monkeypatch):
+    project.cases(WAITING + ONE.replace("one", "deleted_cuda"), "test_a.py")
+    project.write("conftest.py", HOOK)
+    record_tests(project)
+    store = Store(Project.at(project.root))
+    for case, (baseline,) in store.scan()[0].items():
         key = msgspec.structs.replace(baseline.key, backend="cuda", arch="sm_90")
-        entry = msgspec.structs.replace(baseline, name=key.slug, meta=msgspec.structs.replace(baseline.meta, key=key))
-        store.write(entry, store.read_bytes(baseline))
-    changed.cases(TESTS.replace("flaky", "needs a GPU"), "tests/test_a.py")
-    results = changed.gm("verify", "--strict", "*test_skipped", "*optional*", "--json").expect(1).results
-    assert {r["case"].rpartition("::")[2]: r["status"] for r in results} == {
-        "test_skipped": "unsupported",
-        "test_one": "fail",
+        context = {"cpu": "a server's"} if "laptop" in case else baseline.meta.context
+        meta = msgspec.structs.replace(baseline.meta, key=key, context=context)
+        store.write(msgspec.structs.replace(baseline, name=key.slug, meta=meta), store.read_bytes(baseline))
+    project.cases(WAITING, "test_a.py")
+    monkeypatch.setenv("CHANGED", "1")
+    results = project.gm("verify", "--device", "cpu", "--json").expect(1).results
+    assert {r["case"].removeprefix("test_a.py::test_"): r["status"] for r in results} == {
+        **dict.fromkeys(["skipif", "marked_laptop", "by_a_hook", "in_a_branch", "defined_there"], "unsupported"),
+        **dict.fromkeys(["skipif_cuda_laptop", "switched_off", "cuda_branch_laptop", "deleted_cuda"], "fail"),
+        **{"parameter[1]": "pass", "parameter[2]": "unsupported"},
     }
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [('# gm.lookup("net")', 1), ("\"gm.lookup('net')\"", 1), ('gm.lookup(\n  device="cpu",  # (\n  name="net")', 0)],
+)
+def test_only_a_call_of_lookup_keeps_a_golden_in_use(recorded, source, code):
+    recorded.net("other")
+    recorded.record()
+    (recorded.root / "goldens/net.py").unlink()
+    recorded.write("serve.py", source)
+    recorded.gm("verify").expect(code)
 
 
 def test_verify_warns_of_data_that_git_does_not_track(recorded):
