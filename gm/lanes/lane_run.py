@@ -66,7 +66,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         self._announced: set[str] = set()
         self._notices: set[Text] = set()  # those that were passed on
         self._handed: set[str] = set()  # the groups whose results the caller has
-        self._errors_handed: list[Result] = []
+        self._errors_handed: set[tuple[str, str, str | None]] = set()
         self._kept = 0
         self._is_needed = False  # for its logs, or for a rerun
         self.refusal: str | None = None  # why the lane ran nothing
@@ -158,9 +158,12 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         if self.refusal:
             errors = [self._error(f"lane {self._target.name}", self.refusal)] if with_refusal else []
         else:
-            errors = list(first.errors)
-        results = [error for error in errors if error not in self._errors_handed]
-        self._errors_handed += results
+            errors = [*(error for found in self._work_lists.values() for error in found.errors), *self._unshared()]
+        results = []
+        for error in errors:  # each shard finds most of them, in words of its own
+            if (kind := (error.case, error.status, error.unchecked)) not in self._errors_handed:
+                self._errors_handed.add(kind)
+                results.append(error)
         for shard, share in enumerate([] if self.refusal else self._shares(), 1):
             results += self._of_shard(shard, [group for group in share if group.name not in self._handed])
         key = None if self.refusal else first.key
@@ -168,7 +171,7 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
 
     def in_order(self, results: Sequence[Result]) -> list[Result]:
         """As a run in one process lists them."""
-        first = {error.case for error in self._errors_handed}
+        first = {case for case, *_ in self._errors_handed}
         return sorted(results, key=lambda result: "" if result.case in first else result.case)
 
     def _of_shard(self, shard: int, share: Sequence[CaseGroup]) -> list[Result]:
@@ -211,6 +214,15 @@ class LaneRun(contextlib.AbstractContextManager["LaneRun"]):
         known = {shard: found for shard, found in self._work_lists.items() if found.shares}
         first = next(iter(known.values()), None)
         return [known.get(shard, first).shares[shard - 1] for shard in self._numbers] if first else []
+
+    def _unshared(self) -> list[Result]:
+        """An error for each case that fell to no shard. Each shard deals out the cases that it has found itself."""
+        if len(self._endings) < len(self._numbers):
+            return []
+        dealt = {case for share in self._shares() for group in share for case in group.cases}
+        groups = (group for found in self._work_lists.values() for share in found.shares for group in share)
+        told = "No shard ran it, because they did not all find the same cases. Every process must import the same ones."
+        return [self._error(case, told) for group in groups for case in group.cases if case not in dealt]
 
     def _advice(self, *lines: str) -> str:
         return "" if self._is_scratch else "".join(f"\n{line}" for line in lines)

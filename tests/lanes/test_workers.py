@@ -127,3 +127,11 @@ def test_an_interrupt_keeps_the_work_of_a_lane_that_had_finished(four):
     trouble(four, "b", None), built(four)
     four.gm("regenerate", "a", "b", "--all-lanes").expect(0)
     assert built(four) == ["b"]
+
+
+@pytest.mark.parametrize(("action", "named"), [("1 / 0", ["goldens/more.py", "other"]), ("pass", ["other"])])
+def test_a_case_that_only_another_shard_finds_does_not_pass_unchecked(recorded, action, named):
+    case = "gm.case(name='other')(lambda: (nn.Tanh(), gm.randn(4)))"
+    recorded.cases(f"import sys\nif sys.argv[-1] == '2':\n    {action}\nelse:\n    {case}", "goldens/more.py")
+    done = recorded.gm("verify", "--jobs", 2, "--json")
+    assert (done.code, statuses(done)) == (1, {"net": "pass", **dict.fromkeys(named, "error")})
