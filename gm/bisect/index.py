@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
+import tempfile
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gm.bisect.uv import UvError, uv
 from gm.errors import UsageError
 
 # With `--universal`, a release counts even if it has no wheel for this Python, so that it can be named as a suspect.
-_NEWEST = "pip compile - --universal --python-version 3.10 --no-deps --prerelease disallow --no-header --no-annotate"
+# The other options outrank what the project has set for its own `uv pip compile`.
+_NEWEST = (
+    "pip compile - --universal --python-version 3.10 --no-deps --prerelease disallow --resolution highest "
+    "--no-header --no-annotate --no-generate-hashes"
+)
 
 
 def releases_between(package: str, low: Version, high: Version, root: Path, options: list[str]) -> list[Version]:
@@ -34,12 +39,22 @@ def _newest(package: str, bounds: str, root: Path, options: list[str]) -> Versio
         if "No solution found" in str(error):
             return None
         raise UsageError(f"uv could not list the releases of {package}:\n{error}") from error
-    pins = (Requirement(line).specifier for line in printed.splitlines() if "==" in line)
-    return max(Version(pin.version) for specifier in pins for pin in specifier)
+    pins = (Requirement(line).specifier for line in printed.splitlines() if line[:1].isalnum())
+    newest = max((Version(pin.version) for specifier in pins for pin in specifier), default=None)
+    if newest is None or newest not in SpecifierSet(bounds):
+        raise UsageError(
+            f"uv's settings for this project override the version of {package}, so no other release can be tried. Take "
+            "it out of `override-dependencies` or `sources` for the search."
+        )
+    return newest
 
 
 def _or_wheels_only(package: str, bounds: str, root: Path, command: list[str]) -> str:
     """uv builds a release that has only sources, to read its metadata, and that may fail."""
-    with contextlib.suppress(UvError):
-        return uv(root, *command, given=package + bounds)
-    return uv(root, *command, "--only-binary", package, given=package + bounds)
+    with tempfile.TemporaryDirectory(prefix="gm-") as folder:
+        pins = Path(folder, "pins.txt")  # or uv would write over the project's own `output-file`
+        try:
+            uv(root, *command, "--output-file", str(pins), given=package + bounds)
+        except UvError:
+            uv(root, *command, "--output-file", str(pins), "--only-binary", package, given=package + bounds)
+        return pins.read_text(encoding="utf-8")

@@ -14,6 +14,7 @@ from gm.bisect.index import releases_between
 from gm.bisect.overlay import Base, Overlay
 from gm.bisect.probe import probe
 from gm.config import Lane
+from gm.errors import UsageError
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 SCALE = "import torch\n\nclass Scale(torch.nn.Module):\n    def forward(self, x):\n        return x * {}\n"
@@ -130,3 +131,28 @@ def test_a_companion_follows_the_release_and_all_else_stays(index, tmp_path, mon
     assert overlay.build("gm-test-core", "1.0") == {"gm-test-core": "1.0", "gm-test-vision": "1.0"}
     program = "print([__import__('gm_test_' + name).V for name in ('core', 'vision', 'helper', 'audio')])"
     assert Sandbox(tmp_path).run(overlay.python, "-c", program).out == "[1.0, 1.0, 2.0, 2.0]\n"
+
+
+@pytest.fixture
+def three(index, monkeypatch):
+    monkeypatch.delenv("UV_NO_CONFIG")
+    for version in ("1.0", "1.5", "2.0"):
+        index.add("gm-test-scale", version)
+
+
+def test_listing_releases_leaves_the_file_that_uv_compiles_to_alone(three, tmp_path):
+    (tmp_path / "uv.toml").write_text('[pip]\noutput-file = "requirements.txt"\ngenerate-hashes = true')
+    (tmp_path / "requirements.txt").write_text("mine==1")
+    assert releases_between("gm-test-scale", Version("1.0"), Version("2.0"), tmp_path, []) == [Version("1.5")]
+    assert (tmp_path / "requirements.txt").read_text() == "mine==1"
+
+
+def test_every_release_is_listed_in_a_project_that_resolves_to_the_lowest(three, tmp_path):
+    (tmp_path / "uv.toml").write_text('resolution = "lowest"\n[pip]\nemit-index-url = true')
+    assert len(releases_between("gm-test-scale", Version("1.0"), Version("3.0"), tmp_path, [])) == 2
+
+
+def test_a_package_that_uvs_settings_override_is_refused(three, tmp_path):
+    (tmp_path / "uv.toml").write_text('override-dependencies = ["gm-test-scale==1.5"]')
+    with pytest.raises(UsageError, match="override"):
+        releases_between("gm-test-scale", Version("1.0"), Version("2.0"), tmp_path, [])
