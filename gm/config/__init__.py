@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +11,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from gm.config.lane import SPELLED, Lane, parse_lane
-from gm.config.tables import Typed, convert
+from gm.config.lane import Lane, parse_lane
+from gm.config.tables import convert, read_toml
 from gm.errors import UsageError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 GOLDENS = "goldens"
 
@@ -105,16 +98,13 @@ def _settings(folder: Path) -> Any:
     if not path.is_file():
         return None
     try:
-        tools = tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=Typed).get("tool", {})
-    except (OSError, ValueError) as error:
-        hint = ' A version such as "1.13.1" or "cu116" needs quotes.' if _has_bare_version(path) else ""
-        raise UsageError(f"{path} cannot be read as UTF-8 TOML: {error}.{hint}") from error
+        tools = read_toml(path).get("tool", {})
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        hint = 'If that is at a version such as "1.13.1" or "cu116", it needs quotes.'
+        raise UsageError(f"{path} cannot be read as UTF-8 TOML: {error}. {hint}") from error
     return tools.get("gm") if isinstance(tools, dict) else None
-
-
-def _has_bare_version(path: Path) -> bool:
-    bare = rf"^\s*({'|'.join(SPELLED)})\s*=\s*(\d+\.\d+\.|[a-z])"
-    return os.access(path, os.R_OK) and re.search(bare.encode(), path.read_bytes(), re.MULTILINE) is not None
 
 
 def _config(table: Any) -> Config:

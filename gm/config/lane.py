@@ -13,8 +13,7 @@ from gm.errors import UsageError
 from gm.key import BACKENDS, Key
 from gm.requirement import Selector
 
-_TORCH_PIN = re.compile(r"torch\s*(?:\[.*\])?\s*==\s*(\d+(?:\.\d+)*)(?:\.\*|\+\w+)?\s*", re.IGNORECASE)
-SPELLED = ("cuda", "sm", "torch", "python-version")  # versions, which people write with or without quotes
+_SPELLED = ("cuda", "sm", "torch", "python-version")  # versions, which people write with or without quotes
 
 
 class Lane(msgspec.Struct, frozen=True, rename="kebab"):
@@ -40,7 +39,7 @@ class Lane(msgspec.Struct, frozen=True, rename="kebab"):
     @property
     def selector(self) -> Selector:
         """What the lane claims. A pin of torch among its requirements is a claim too."""
-        pins = (found[1] for text in self.requirements if (found := _TORCH_PIN.fullmatch(text)))
+        pins = filter(None, map(_torch_pin, self.requirements))
         return Selector(self.cuda, self.sm, self.torch or next(pins, ""))
 
     @property
@@ -79,8 +78,21 @@ def parse_lane(name: str, table: Any) -> Lane:
         raise UsageError(f"{title} in pyproject.toml: {error}") from error
 
 
+def _torch_pin(text: str) -> str:
+    """The release of torch that a requirement always installs, or empty."""
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
+    try:
+        wanted = Requirement(text)
+        pins = [Version(pin.version.removesuffix(".*")) for pin in wanted.specifier if pin.operator in ("==", "===")]
+    except ValueError:  # an option or a path, which uv judges
+        return ""
+    return pins[0].base_version if pins and wanted.name.lower() == "torch" and wanted.marker is None else ""
+
+
 def _as_meant(setting: str, value: Any) -> Any:
-    if setting in SPELLED:
+    if setting in _SPELLED:
         return _spelling(value)
     if setting == "env" and isinstance(value, dict):
         return {name: _spelling(text) for name, text in value.items()}

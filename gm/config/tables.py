@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from gm.errors import UsageError
 from gm.names import suggestion
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _Table = TypeVar("_Table", bound=msgspec.Struct)
 
@@ -17,6 +24,11 @@ class Typed(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Raises `OSError`, or `ValueError` if it is not UTF-8 TOML."""
+    return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=Typed)
 
 
 def convert(table: Any, kind: type[_Table], title: str) -> _Table:

@@ -28,9 +28,19 @@ def built_python(lane: Lane, root: Path, tell: Callable[[str], None]) -> Path:
 
 
 def recipe_of(lane: Lane, default_python: str) -> EnvironmentSpec:
-    wanted = [word for text in lane.requirements for word in (shlex.split(text) if text.startswith("-") else [text])]
+    wanted = [word for text in lane.requirements for word in _words(text)]
     interpreter = lane.python_version or default_python
     return EnvironmentSpec(interpreter, lane.index, [*wanted, *_own_requirements()], FIRST_TORCH_FOR_NUMPY_2)
+
+
+def _words(text: str) -> list[str]:
+    """A long option's value becomes a word of its own, so that an edit to a file that it names is noticed."""
+    if not text.startswith("-"):
+        return [text]
+    try:
+        return [part for word in shlex.split(text) for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+    except ValueError as error:
+        raise UsageError(f"{text!r} in its `requirements` cannot be split into words: {error}.") from error
 
 
 def _own_requirements() -> list[str]:
@@ -39,7 +49,8 @@ def _own_requirements() -> list[str]:
         declared = importlib.metadata.requires(DISTRIBUTION) or []
     except importlib.metadata.PackageNotFoundError as error:
         raise UsageError("To build a lane, gm must be installed, and not only on PYTHONPATH.") from error
-    return [text for text in declared if "extra ==" not in text and Requirement(text).name != "dvc"]
+    parsed = ((text, Requirement(text)) for text in declared)
+    return [text for text, needed in parsed if needed.name != "dvc" and "extra" not in str(needed.marker)]
 
 
 def find_uv() -> str:

@@ -33,7 +33,8 @@ KEPT_SECONDS = 7 * _DAY  # the logs of a run on Friday are still there after the
 def signature(project: Project, lane: Lane, order: Order, code: Path) -> str:
     """Limits and the number of shards are left out: raising them is how a rerun gets further."""
     same = msgspec.structs.replace(lane, slurm=None, jobs=1, timeout=None)
-    asked = msgspec.json.encode([same, order.request, order.selector, order.env, project.config.cases, code.name])
+    settings = msgspec.structs.replace(project.config, lanes={}, max_git_mb=0)
+    asked = msgspec.json.encode([same, order.request, order.selector, order.env, settings, code.name])
     return digest(asked, *_sources(project))
 
 

@@ -52,6 +52,13 @@ def test_a_build_that_fails_says_why_and_is_not_kept(recorded, tmp_path, monkeyp
         assert "building" in printed and "uv could not build it" in printed and "absent.txt" in printed
 
 
+def test_options_among_the_requirements_are_split_into_words():
+    lane = Lane(requirements=("--requirement='my own.txt'", "torch >= 2"))
+    assert build.recipe_of(lane, "python").requirements[:3] == ["--requirement", "my own.txt", "torch >= 2"]
+    with pytest.raises(UsageError, match="cannot be split"):
+        build.recipe_of(Lane(requirements=("-r bob's.txt",)), "python")
+
+
 def publish(index, name, version):
     wheel = index / name / f"{name}-{version}-py3-none-any.whl"
     wheel.parent.mkdir(parents=True)

@@ -2,10 +2,13 @@
 
 import pytest
 
-from gm.config import Project
+from gm.config import Config, Lane, Project
 from gm.errors import UsageError
 from gm.key import Key
+from gm.lanes.protocol import Order
+from gm.lanes.resume import signature
 from gm.requirement import Selector
+from gm.workflows.request import Request
 
 AMPERE = Key(backend="cuda", arch="sm_86", torch="1.13.1", runtime="11.6", cudnn="8.3.2", precision="fp32")
 LAPTOP = Key(backend="cpu", arch="x86_64", torch="2.10.0", precision="fp32")
@@ -35,6 +38,8 @@ def test_spellings_of_sm(text):
         ("torch = 2.10", [LAPTOP]),
         ("torch = 2.1", []),
         ('requirements = ["torchvision==0.14.1", "torch == 1.13.1+cu116"]', [AMPERE]),
+        ('requirements = ["-r more.txt", "Torch[opt-einsum] (>=1, ===1.13.1+cu116)"]', [AMPERE]),
+        ("requirements = \"torch==1.13.1; os_name == 'nt'\"", [AMPERE, LAPTOP]),
         ('requirements = "torch==1.13.1"\ndevice = "cpu"', []),
         ('device = "cuda:1"', [AMPERE]),
         ('python = "python3"', [AMPERE, LAPTOP]),
@@ -80,3 +85,10 @@ def test_a_wrong_setting_is_explained(tmp_path, text, told):
 def test_a_dotted_name_needs_quotes(tmp_path):
     with pytest.raises(UsageError, match='lanes."cuda11.6"'):
         lane(tmp_path, "cuda = 11.6", name="cuda11.6")
+
+
+def test_finished_work_is_taken_over_with_a_higher_limit_and_not_with_other_sketches(tmp_path):
+    order = Order(root="", request=Request(), selector=Selector(), shards=1, env={})
+    configs = Config(), Config(max_git_mb=50), Config(sketch_above_kb=1)
+    plain, roomier, sketched = (signature(Project(tmp_path, config), Lane(), order, tmp_path) for config in configs)
+    assert plain == roomier != sketched
