@@ -50,7 +50,7 @@ def outputs_of(pointer: Path) -> list[DvcOutput]:
         raise StoreError(f"{pointer} is not a file that DVC can read: {error}. Restore it from git.") from error
     except (LookupError, AttributeError, TypeError, ValueError) as error:
         problem = f"gm cannot tell where a stage of {plan} runs ({type(error).__name__}: {error})."
-        raise StoreError(f"{problem} Write its `wdir` out, or take its variables from a YAML file.") from error
+        raise StoreError(f"{problem} Write its `wdir` out, or take its variables from a YAML or TOML file.") from error
     folders = [(planned.get(name, stage.wdir), stage) for name, stage in found.stages.items()]
     return [
         DvcOutput(Path(os.path.normpath(Path(folder, out.path))), out.md5)

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from gm.config.tables import read_toml
+
 _NAME = re.compile(r"\$\{(.*?)\}")
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Follows merge keys, and takes every scalar as text: DVC writes YAML 1.2, in which a file may be named `no`."""
+
+
+_TextLoader.yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
+
+
 def read_yaml(path: Path) -> Any:
-    """Every scalar is text: DVC writes YAML 1.2, in which a file may be named `no`."""
-    return yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+    return yaml.load(path.read_bytes(), _TextLoader) or {}
 
 
 def folders_in(plan: Path) -> dict[str, str]:
@@ -32,12 +41,20 @@ def folders_in(plan: Path) -> dict[str, str]:
 def _variables(folder: Path, declared: list[Any]) -> dict[str, Any]:
     known: dict[str, Any] = {}
     for source in ("params.yaml", *declared):
-        path = folder / source.partition(":")[0] if isinstance(source, str) else None
-        own: Any = source if path is None else read_yaml(path) if path.suffix != ".py" and path.is_file() else {}
+        own = _read_variables(folder / source.partition(":")[0]) if isinstance(source, str) else source
         known |= {
             name: known[name] | value if isinstance(known.get(name), dict) else value for name, value in own.items()
         }
     return known
+
+
+def _read_variables(path: Path) -> Any:
+    """Numbers are text, as in a plan. JSON is YAML."""
+    if path.suffix == ".py" or not path.is_file():
+        return {}
+    if path.suffix == ".toml":
+        return json.loads(json.dumps(read_toml(path), default=str), parse_int=str, parse_float=str)
+    return read_yaml(path)
 
 
 def _repeats(stage: dict[str, Any], known: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -36,3 +36,18 @@ def test_each_stage_has_the_folder_that_its_variables_give(project):
     project.write("params.yaml", "names: []")
     with pytest.raises(StoreError, match="first"):
         outputs_of(project.root / "dvc.lock")
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "vars: [places.toml]\nstages:\n  one: {wdir: '${data.place}${data.number}', cmd: x}",
+        "stages:\n  other: &usual {wdir: a1, cmd: x}\n  one: {<<: *usual, cmd: y}",
+    ],
+    ids=["toml", "merge key"],
+)
+def test_a_folder_from_a_toml_file_or_from_another_stage(tmp_path, plan):
+    (tmp_path / "places.toml").write_text('[data]\nplace = "a"\nnumber = 1')
+    (tmp_path / "dvc.yaml").write_text(plan)
+    (tmp_path / "dvc.lock").write_text("stages:\n  one:\n    outs: [{path: no}]")
+    assert [output.name.as_posix() for output in outputs_of(tmp_path / "dvc.lock")] == ["a1/no"]
