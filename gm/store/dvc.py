@@ -30,8 +30,8 @@ class Remote:
         return None if is_url(self.url) else _objects(self.url, self.options)
 
     def __str__(self) -> str:
-        """Without any password that the URL holds."""
-        return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", self.url)
+        """Without any password that the URL holds. A web server may take a token in the place of the user's name."""
+        return re.sub(r"^(\w+://)[^/]*:[^/]*@|^((?:http|webdav)s?://)[^/]*@", r"\1\2", self.url)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,8 @@ def _objects(folder: str | Path, options: Options) -> Objects:
 def dvc_command() -> list[str] | None:
     if importlib.util.find_spec("dvc") is not None:
         # -P is newer than Python 3.10, and `-m dvc` would let a project's own modules shadow DVC's imports.
-        return [sys.executable, "-c", "import sys; del sys.path[0]; from dvc.cli import main; sys.exit(main())"]
+        start = "import sys; sys.path[:] = filter(None, sys.path); from dvc.cli import main; sys.exit(main())"
+        return [sys.executable, "-c", start]
     found = shutil.which("dvc")
     return [found] if found else None
 

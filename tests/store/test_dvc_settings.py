@@ -10,7 +10,7 @@ from sandbox import Sandbox
 from gm.config import Project
 from gm.errors import GmError, StoreError
 from gm.store import remote as network
-from gm.store.dvc import Dvc
+from gm.store.dvc import Dvc, Remote
 from gm.store.setup import set_up
 
 pytestmark = pytest.mark.extras
@@ -116,6 +116,19 @@ def test_settings_that_dvc_refuses_are_an_error_that_shows_no_password(project, 
     project.write(".dvc/config.local", text)
     said = project.gm("status").expect(2).err
     assert "config.local cannot be read" in said and "hidden" not in said
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://me:p@ss@host/a@b", "https://host/a@b"),
+        ("https://token@host:8/a", "https://host:8/a"),
+        ("ssh://me:word@host/a", "ssh://host/a"),
+        ("ssh://me@host:22/a@b", "ssh://me@host:22/a@b"),
+    ],
+)
+def test_a_remote_is_shown_without_its_secret(url, shown):
+    assert str(Remote("a", url, {})) == shown
 
 
 def modes(folder):
