@@ -1,4 +1,7 @@
-"""gm.assert_close beside torch.testing.assert_close and torch.equal: python benchmarks/assert_close.py [DEVICE]"""
+"""gm.assert_close beside torch.testing.assert_close and torch.equal: python benchmarks/assert_close.py [DEVICE]
+
+The float32 tensors are close, and unequal in every element. `torch.equal` gets an equal pair.
+"""
 
 import resource
 import sys

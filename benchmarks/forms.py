@@ -4,6 +4,10 @@
 
 Each architecture gets a CPU baseline. Each form is then checked healthy, and with the output of one layer 0.1% larger
 inside the form alone. On a GPU, `compile` and `export` are also checked under bf16 and with bf16 weights.
+
+The architectures are ResNet, MobileNet, ConvNeXt, U-Net, ViT, a transformer encoder, Llama, an LSTM, a GRU and
+RetinaNet. torch cannot export RetinaNet or script Llama. Faults in parallel forms are planted by `GM_TEST_RANKS="2 4"
+pytest tests/forms/test_ranks.py`.
 """
 
 import argparse

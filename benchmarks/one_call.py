@@ -3,6 +3,8 @@
     python -m benchmarks.one_call [--device cuda] [--calls N]
 
 The kernel is a layer's product in a loop. Each call in turn is the wrong one.
+
+It is 2% too large, or 25% in 8 elements, in float32 and bf16, also where a residual connection dilutes the error.
 """
 
 import argparse

@@ -5,6 +5,15 @@
 Each pair is checked at fp32 and with bf16 weights: healthy, and then with the output of one layer 0.1% larger in each
 block in turn. The pairs need transformers, torchvision, timm, litgpt, torchtune and peft; one that lacks its package is
 skipped. The exit code is 1 after a false alarm, a fault that is not placed in its block, or an error.
+
+transformers is one side of each pair: ViT and ResNet against timm and torchvision, Llama against litgpt and torchtune,
+a LoRA adapter merged against unmerged, and distilgpt2 against a port. On a GPU, docs/reference/accuracy.md gives those
+of ResNet, LoRA and a seeded distilgpt2.
+
+The pairs agree only once their settings do. With each library's defaults, their float64 outputs differ by 4.7e-7
+through ViT's `eps`, by 3.1e-5 through Llama's, and by 2.5e-4 through GPT-2's tanh form of GELU. torchtune interleaves
+its rotary pairs, so its query and key weights are permuted. Merging LoRA in bf16 moves the output by 6.3e-3, which gm
+takes for rounding.
 """
 
 import argparse

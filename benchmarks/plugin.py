@@ -1,4 +1,8 @@
-"""What 500 checks add to a pytest run: python benchmarks/plugin.py (needs pytest-regressions and pandas)"""
+"""What 500 checks add to a pytest run: python benchmarks/plugin.py (needs pytest-regressions and pandas)
+
+Each test checks 1,000 floats, and the time of a run without checks is subtracted. As differences of whole runs, the
+figures vary by a fifth.
+"""
 
 import subprocess
 import sys

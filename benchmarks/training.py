@@ -6,6 +6,12 @@
     python -m benchmarks.training scale DIR           time, memory and size at 100 and 1,000 steps, and of a ResNet-18
 
 To check on SSE kernels, set ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2.
+
+The runs are ReLU and max-pool networks and transformers, of 20 to 300 steps. Each of six faults is planted in six runs:
+weight decay 0.011 for 0.01, `beta2` 0.998, a missing `zero_grad`, a schedule that is one step late, a loss that is not
+divided by the accumulation count, and a wrong custom backward. A catch needs the right step and phase.
+docs/reference/accuracy.md gives these 36 runs, which `--only '1[4-9]-*,[234]?-*'` selects. They are checked at fp32 and
+bf16, and on a GPU the healthy ones at tf32 too.
 """
 
 import argparse

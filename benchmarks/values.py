@@ -4,6 +4,9 @@
 
 Each model runs on every device here at every precision, and with bf16 weights. Each run is checked against every other
 whose precision is no coarser, as the fallback allows. A gain is tried up and down, on top of the healthy drift.
+
+The default limits were set on the sweep's `develop` half. The whole output is checked, and then parts and summaries of
+it, such as 16 elements or its norm.
 """
 
 import argparse

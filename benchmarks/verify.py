@@ -1,6 +1,9 @@
 """A passing `gm verify` of the shipped cases beside a bare script, and the passes of a recording.
 
 python benchmarks/verify.py
+
+The cases run at fp32. Against goldens of another torch, the deep checks of the two detectors are most of the
+difference.
 """
 
 import inspect

@@ -16,7 +16,7 @@ from gm.cli import app
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
-RUN_ELSEWHERE = ("migrating.md", "tutorial.md")  # by test_migrating.py and test_tutorial.py
+RUN_ELSEWHERE = ("migrating.md", "tutorial.md", "README.md")  # by test_migrating.py and test_tutorial.py
 
 
 def examples(page):

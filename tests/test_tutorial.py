@@ -1,4 +1,4 @@
-"""The tutorial and the README's first failure run as they are written."""
+"""The tutorial and the README run as they are written."""
 
 import shutil
 import sys
@@ -9,6 +9,7 @@ from sandbox import Sandbox
 from tutorial import FIRST_STEPS, TUTORIAL, follow, is_shown, sections
 
 ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 GM = (sys.executable, "-m", "gm")
 
 
@@ -31,13 +32,14 @@ def test_the_first_steps_end_with_a_commit_that_passes_in_a_clone(demo):
 
 
 @pytest.mark.slow
-def test_a_training_run(demo):
-    follow(sections(TUTORIAL, "A training run"), demo.root, GM)
+@pytest.mark.parametrize("job", ["Guard a model", "Check a port", "Check a kernel", "Guard a training script"])
+def test_each_job_of_the_readme_needs_only_its_own_section(project, job):
+    follow(sections(README, job), project.root, GM)
 
 
 @pytest.mark.slow
 @pytest.mark.extras
-@pytest.mark.parametrize("title", ["A bf16 language model", "An ONNX form"])
+@pytest.mark.parametrize("title", ["A bf16 language model", "An ONNX export"])
 def test_a_section_that_needs_another_package(demo, title):
     follow(sections(TUTORIAL, title), demo.root, GM)
 
@@ -48,7 +50,7 @@ def test_the_first_failure_of_the_readme(project):
     for folder in ("goldens/language_model", ".dvc/store"):
         shutil.copytree(ROOT / folder, project.root / folder, dirs_exist_ok=True)
     project.commit("The shipped case")
-    first_screen = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    first_screen = README.partition("\n## ")[0]
     assert "\nFAIL " in first_screen
     follow(first_screen, project.root, GM)
 

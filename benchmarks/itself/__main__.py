@@ -4,6 +4,15 @@
 
 plain.py is the judge. A healthy model's failure is real if it disagrees with itself there too, and a fault counts
 if it makes it do so. Exits with 1 after a false alarm, an error or a miss.
+
+Of the 65 architectures, 13 are mixtures of experts, and 15 are state-space models or hybrids. On transformers 5.27
+these failures are real, with logits that are off by 40% of the largest or have another shape:
+
+    mamba, falcon_mamba, jamba   cached   a call with several tokens ignores the cached state
+    bamba                        cached   the default positions leave out the length of the cache
+    minimax                      cached   the length of the cache is read from a layer of linear attention
+    rwkv                         cached   single tokens are broadcast wrongly in a batch
+    rwkv, recurrent_gemma        alone    padding enters the time shift, or the convolution
 """
 
 import argparse

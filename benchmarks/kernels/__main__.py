@@ -8,6 +8,10 @@ fails against a healthy golden, and that the criterion of the project's own test
 
 It needs transformers, Triton and those two packages, and for FP8 a GPU of compute capability 8.9. On a CPU, formulas
 stand in for Liger's kernels, so their faults are `not reached`. DIR/kernels.jsonl gets each result as it comes.
+
+The planted gain is 1%, and a catch has to name the kernel, the module and the phase. The ladder is 0.01%, 0.03%, 0.1%
+and so on up to 30%. int4 has no CPU baseline, since its packing depends on the device. FP8 training is also checked as
+a lossy form with a budget of 15%, which a gain of 30% has to fail.
 """
 
 import argparse

@@ -11,6 +11,14 @@ ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE
 
 `record` and `check` take --settings and --kinds. So `--settings fp8` runs the FP8 models alone, and `--kinds branch`
 the faults that exist only in a 16-bit branch. A recording keeps what DIR holds of the others.
+
+Each architecture is checked healthy, refactored, with one of 17 kinds of fault, with a kernel that is wrong only at 16
+bits, and with a fault in a 16-bit branch or in its float8 quantiser. A fault counts if it moves the float64 output by
+over 1e-4 of its RMS. DeBERTa does not run under autocast. docs/reference/accuracy.md adds the branch and quantiser
+faults to the others, and the refactors to the healthy checks. Its figures come from:
+
+    python -m benchmarks.sweep record DIR --half report
+    python -m benchmarks.sweep check DIR sse --half report --faults 2 --refactors 2 --kernels 2  # or: gpu --device cuda
 """
 
 import argparse

@@ -5,7 +5,8 @@ To run the whole tutorial in a new folder, with the `gm` that is on PATH:
     python tests/support/tutorial.py
 
 A `python` block is saved under the name in its first line, and a `diff` block edits the file in its first line. In a
-`console` block, a command must exit with 1 if the page shows a FAIL, and otherwise with 0. Other blocks are not run.
+`console` block, a command must exit with 1 if the page shows FAIL or REFUSED, and otherwise with 0. Other blocks are
+not run.
 """
 
 import doctest
@@ -13,6 +14,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,7 +28,7 @@ def sections(page, *titles):
     return "\n".join(by_title[title] for title in titles)
 
 
-FIRST_STEPS = sections(TUTORIAL, "Record", "Break", "Read the failure", "Accept")
+FIRST_STEPS = sections(TUTORIAL, "Record", "Break", "Accept")
 
 
 def follow(text, folder, gm=("gm",)):
@@ -61,7 +63,7 @@ def _patched(text, diff):
 def _run(command, shown, folder, gm):
     program, *arguments = shlex.split(command, comments=True)
     done = subprocess.run(
-        [*(gm if program == "gm" else [program]), *arguments],
+        [*{"gm": gm, "pytest": (sys.executable, "-m", "pytest")}.get(program, [program]), *arguments],
         cwd=folder,
         env=os.environ | {"GM_DEVICE": "cpu"},
         stdin=subprocess.DEVNULL,
@@ -69,7 +71,7 @@ def _run(command, shown, folder, gm):
         text=True,
     )
     print(f"$ {command}\n{done.stdout}", end="")
-    assert done.returncode == (1 if re.search(r"^FAIL ", shown, re.MULTILINE) else 0), done.stdout + done.stderr
+    assert done.returncode == (1 if re.search(r"^(FAIL|REFUSED) ", shown, re.MULTILINE) else 0), done.stdout + done.stderr
     assert is_shown(done.stdout, shown), f"`{command}` printed:\n{done.stdout}\nThe page shows:\n{shown}"
 
 
