@@ -71,7 +71,9 @@ def _run(command, shown, folder, gm):
         text=True,
     )
     print(f"$ {command}\n{done.stdout}", end="")
-    assert done.returncode == (1 if re.search(r"^(FAIL|REFUSED) ", shown, re.MULTILINE) else 0), done.stdout + done.stderr
+    assert done.returncode == (1 if re.search(r"^(FAIL|REFUSED) ", shown, re.MULTILINE) else 0), (
+        done.stdout + done.stderr
+    )
     assert is_shown(done.stdout, shown), f"`{command}` printed:\n{done.stdout}\nThe page shows:\n{shown}"
 
 
