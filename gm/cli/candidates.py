@@ -42,6 +42,7 @@ Sources = Annotated[
 def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = False, as_json: Json = False) -> None:
     """Show what candidates would change, and at a terminal accept or reject them. It needs no GPU."""
     from gm.report.advice import after_review
+    from gm.workflows.accept.branch import from_other_branches
     from gm.workflows.accept.pending import open_candidates
     from gm.workflows.history.changes import Changes
 
@@ -58,7 +59,9 @@ def review(cases: Cases = None, sources: Sources = None, markdown: Markdown = Fa
             from gm.cli.reviewing import decide
 
             raise typer.Exit(decide(store, found, by_case, files))
-    then = f"next: {after_review(found, cases, list(map(str, sources)))}"
+        strangers = from_other_branches(store, by_case.values()).values()
+    foreign = {candidate.provenance.case for own in strangers for candidate in own}
+    then = "\n".join(f"next: {step}" for step in after_review(found, cases, list(map(str, sources)), foreign))
     emit_changes(found, as_json, markdown, heading="Candidates", nothing=_nothing(store, cases, sources), then=then)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 import typer
@@ -16,6 +17,9 @@ from gm.report.terminal import Ticker, print_failure_aside, progress, say
 from gm.result import Result
 from gm.store.store import Store
 from gm.workflows.request import Placement, Request
+
+if TYPE_CHECKING:
+    from gm.workflows.accept.rehearsal import Rehearsals
 
 
 class LiveReport(Observer):
@@ -31,6 +35,7 @@ class LiveReport(Observer):
         self._as_json, self._strict, self._ticker, self._on_stop = as_json, strict, ticker, on_stop
         self._finished: list[Result] = []
         self._running: str | None = None
+        self._rehearsals: Rehearsals | None = None
 
     def run(self, store: Store, request: Request, placement: Placement) -> list[Result]:
         try:
@@ -41,7 +46,7 @@ class LiveReport(Observer):
                     advance(done, total, name)
 
                 def found(result: Result) -> None:
-                    self._finished.append(result := self._judged(result))
+                    self._finished.append(result := self._judged(store, request, result))
                     journal.note(journal.ResultEntry(msgspec.Raw(msgspec.json.encode(result))))
                     if self._ticker:
                         self._ticker.show(result)
@@ -52,12 +57,17 @@ class LiveReport(Observer):
         except KeyboardInterrupt:
             self._stop()
             raise typer.Exit(INTERRUPTED) from None
-        return list(map(self._judged, results))
+        return [self._judged(store, request, result) for result in results]
 
     def hears(self, notice: str) -> None:
         say(notice, style="yellow", error=True)
 
-    def _judged(self, result: Result) -> Result:
+    def _judged(self, store: Store, request: Request, result: Result) -> Result:
+        if result.status == "fail" and result.candidates and not result.open_choice and not request.policy.records:
+            from gm.workflows.accept.rehearsal import Rehearsals  # it imports torch, which a lane's caller may not need
+
+            self._rehearsals = self._rehearsals or Rehearsals(store)
+            result = self._rehearsals.with_choices(result)
         return result.strictly() if self._strict else result
 
     def _stop(self) -> None:

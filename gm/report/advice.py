@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from gm.choice import Choice
 from gm.remedies import remedy
 from gm.report import commands
 from gm.result import Result
 from gm.variant import AGAINST_ITSELF
-from gm.workflows.history.changes import Changes
+from gm.workflows.history.changes import CaseChanges, Changes
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,35 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
     return _failed(result) if result.status == "fail" else []
 
 
-def after_review(found: Changes, patterns: Sequence[str], sources: Sequence[str]) -> str:
-    """A pattern that reads as an option gives way to the cases that it matched."""
-    needs = {case.needs for case in found.cases} - {None}
-    cases = [case.case for case in found.cases] if any(text.startswith("-") for text in patterns) else patterns
-    left = {case.open_choice for case in found.cases if case.needs == "choice"}
-    flags = " or ".join(f"--{choice}" for choice in ("supersede", "diverge") if left & {choice, None})
-    choice = f", with {flags} where a choice is needed" if left else ""
-    return commands.accept(cases, sources, reason=bool(needs)) + choice
+def after_diagnosis(result: Result) -> list[Advice]:
+    """A diagnosis measures no candidate, so it cannot know whether a recording would be refused."""
+    steps = next_steps(result)
+    others = [step for step in steps if not (step.command or "").startswith(commands.regenerate(result))]
+    return others + [Advice("To learn how it can be recorded", commands.verify(result.case, result.lane))] * (
+        others != steps
+    )
+
+
+def after_review(
+    found: Changes, patterns: Sequence[str], sources: Sequence[str], foreign: Collection[str]
+) -> list[Advice]:
+    """One command for the cases that need the same flags. Those in `foreign` have candidates made from other code."""
+    refused = {problem.case for problem in found.problems}
+    groups: dict[tuple[str, Choice | None, bool], list[CaseChanges]] = {}
+    for case in (case for case in found.cases if case.case not in refused):
+        for words, choice in _ways(case.open_choice) if case.needs == "choice" else [("To accept", None)]:
+            groups.setdefault((words, choice, case.case in foreign), []).append(case)
+    steps = []
+    for (words, choice, is_foreign), cases in groups.items():
+        is_all = len(cases) == len(found.cases) and not refused and not any(text.startswith("-") for text in patterns)
+        names = patterns if is_all else [case.case for case in cases]
+        command = commands.accept(names, sources, reason=any(case.needs for case in cases), choice=choice)
+        steps.append(
+            Advice(f"{words}, though other code made it", f"{command} --any-commit")
+            if is_foreign
+            else Advice(words, command)
+        )
+    return steps
 
 
 def after_accept(*, in_git: bool) -> str:
@@ -86,7 +108,7 @@ def _failed(result: Result) -> list[Advice]:
     supersede = commands.regenerate(result, reason=True, choice=None if by_default else "supersede")
     diverge = commands.regenerate(result, reason=True, choice=result.open_choice or "diverge")
     is_meant = Advice("If the change is a bug, fix it. If it is meant", supersede)
-    has_changed = Advice("If the case changed", supersede)
+    has_changed = [Advice("If the case changed", supersede)] * (result.open_choice != "diverge")
     if result.diagnosis and result.diagnosis.mask:
         masked = f"compare=gm.Masked(by={json.dumps(result.diagnosis.mask)})"
         return [
@@ -100,7 +122,11 @@ def _failed(result: Result) -> list[Advice]:
             return [Advice(again), Advice("Else", supersede)]
         case "random" if result.diagnosis and result.diagnosis.other_draws:
             anew = Advice("To record it with portable draws wherever gm has them", supersede)
-            return [anew] if result.open_choice else [anew, Advice("To keep a golden for this device", diverge)]
+            return (
+                [anew]
+                if result.open_choice == "supersede"
+                else [anew, Advice("To keep a golden for this device", diverge)]
+            )
         case "inconclusive":
             return [Advice("Remove what keeps the check from being made. Or, if the code is right as it is", supersede)]
         case "stateful" | "random":
@@ -116,8 +142,7 @@ def _failed(result: Result) -> list[Advice]:
                 )
             ]
         case "precision" if result.diagnosis and not result.diagnosis.switch:
-            accept = supersede if result.open_choice == "supersede" else diverge
-            return [Advice("Restore the accuracy. If the loss is meant", accept)]
+            return [Advice("Restore the accuracy. If the loss is meant", diverge)]
         case "precision" if result.precision == "fp32":
             declare = "declare it in the case's `precisions` to check it too"
             return [Advice(f"Switch {result.where} off in the model, and {declare}.")]
@@ -129,13 +154,13 @@ def _failed(result: Result) -> list[Advice]:
                 upstream,
                 Advice("To accept it" + " for this environment" * (result.open_choice != "supersede"), diverge),
             ]
-        case "weights" | "inputs" if not by_default:
-            return [has_changed, Advice("If this version draws other values, use gm.seeded and gm.rand, or", diverge)]
+        case "weights" | "inputs" if not by_default and result.open_choice != "supersede":
+            return [*has_changed, Advice("If this version draws other values, use gm.seeded and gm.rand, or", diverge)]
         case "weights" | "inputs" if result.test:
             return [Advice("If the test draws them at random, use gm.seeded and gm.rand."), is_meant]
     if by_default or result.open_choice == "supersede":
         return [is_meant]
-    return [has_changed, Advice("If only this environment differs", diverge)]
+    return [*has_changed, Advice("If only this environment differs", diverge)]
 
 
 def _pending(result: Result, sources: Sequence[str]) -> list[Advice]:
@@ -144,9 +169,10 @@ def _pending(result: Result, sources: Sequence[str]) -> list[Advice]:
         return [Advice("It contradicts a golden, so it needs a reason", accept(choice=result.open_choice))]
     if result.needs is None:
         return []
-    if result.open_choice:
-        return [Advice(f"Only --{result.open_choice} can record it", accept(choice=result.open_choice))]
-    return [
-        Advice("If the case changed", accept(choice="supersede")),
-        Advice("If only this environment differs", accept(choice="diverge")),
-    ]
+    return [Advice(words, accept(choice=choice)) for words, choice in _ways(result.open_choice)]
+
+
+def _ways(only: Choice | None) -> list[tuple[str, Choice | None]]:
+    if only:
+        return [(f"Only --{only} can record it", only)]
+    return [("If the case changed", "supersede"), ("If only this environment differs", "diverge")]

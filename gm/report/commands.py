@@ -17,7 +17,7 @@ def regenerate(result: Result, *, reason: bool = False, choice: Choice | None = 
     if result.test:
         test = f"./{result.test}" if result.test.startswith("-") else result.test
         return shlex.join(["pytest", test, "--gm-regenerate"]) + _decision("--gm-reason", "--gm-", reason, choice)
-    words = ["gm", "regenerate", case_argument(result.case), *_lane(result)]
+    words = ["gm", "regenerate", case_argument(result.case), *_lane(result.lane)]
     return shlex.join(words) + _decision("-m", "--", reason, choice)
 
 
@@ -39,8 +39,8 @@ def prune(case: str) -> str:
     return shlex.join(["gm", "prune", case_argument(case)])
 
 
-def verify(case: str) -> str:
-    return shlex.join(["gm", "verify", case_argument(case)])
+def verify(case: str, lane: str | None = None) -> str:
+    return shlex.join(["gm", "verify", case_argument(case), *_lane(lane)])
 
 
 def diagnose(result: Result) -> str:
@@ -50,7 +50,7 @@ def diagnose(result: Result) -> str:
             "diagnose",
             case_argument(result.case),
             *(["--form", result.form] if result.form else []),
-            *_lane(result),
+            *_lane(result.lane),
         ]
     )
 
@@ -58,11 +58,11 @@ def diagnose(result: Result) -> str:
 def repro(result: Result) -> str:
     if result.test:
         return "gm.diagnose(..., repro=DIR)"
-    return shlex.join(["gm", "diagnose", case_argument(result.case), *_lane(result), "--repro", "DIR"])
+    return shlex.join(["gm", "diagnose", case_argument(result.case), *_lane(result.lane), "--repro", "DIR"])
 
 
-def _lane(result: Result) -> list[str]:
-    return ["--lane", result.lane] if result.lane else []
+def _lane(lane: str | None) -> list[str]:
+    return ["--lane", lane] if lane else []
 
 
 def _decision(reason_option: str, prefix: str, reason: bool, choice: Choice | None) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gm.names import output_name
-from gm.report.advice import next_steps
+from gm.report.advice import after_diagnosis, next_steps
 from gm.report.words import DIVERGENT, agreement, cause_in, golden_of, is_from_elsewhere, place, variant_of
 from gm.result import UNBOUNDED, Diagnosis, Difference, Experiment, Layer, Result, Status
 
@@ -65,7 +65,7 @@ def place_of(result: Result) -> str:
 
 
 def details(result: Result, *, full: bool = False, advice: bool = True, sources: Sequence[str] = ()) -> list[Line]:
-    """The lines below the headline. `full` adds every output, every experiment and every layer."""
+    """The lines below the headline. `full` is for a diagnosis, and adds every output, experiment and layer."""
     lines = result.message.splitlines() if result.message and not _is_skip(result) else []
     if result.status in ("fail", "pending") or full:
         lines += evidence(result.diagnosis, result.differences, full=full)
@@ -74,10 +74,11 @@ def details(result: Result, *, full: bool = False, advice: bool = True, sources:
     if result.golden and result.status in ("fail", "pending"):
         lines.append(f"compared with: {golden_of(result)}, {result.golden}" if result.match else result.golden)
         lines.append(f"since it was recorded: {changes_since(result)}")
+    steps = after_diagnosis(result) if full else next_steps(result, sources)
     return [
         *(Line(printable(line)) for line in lines),
         *(Line(printable(f"warning: {warning}"), "warning") for warning in result.warnings),
-        *(Line(printable(f"next: {step}"), "next") for step in next_steps(result, sources) if advice),
+        *(Line(printable(f"next: {step}"), "next") for step in steps if advice),
     ]
 
 

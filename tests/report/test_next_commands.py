@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from sandbox import another_torch
+from sandbox import Sandbox, another_torch
 from troubles import add_lanes
 
 pytestmark = pytest.mark.extras
@@ -172,8 +172,7 @@ def test_a_failure_in_a_lane_is_recorded_there(project, name):
 def test_accepting_after_a_review(project, name):
     changed(project, name, middle="x.relu()")
     project.gm("verify").expect(1)
-    line = project.gm("review", "--", f"{name[:2]}*").expect(0).out.splitlines()[-1]
-    project.gm(*shlex.split(line.removeprefix("next: gm "))).expect(0)
+    follow(project, project.gm("review", "--", f"{name[:2]}*").expect(0), "To accept")
     assert standing(project, name) == SUPERSEDED and not project.pending()
 
 
@@ -196,6 +195,47 @@ def test_measuring_the_spread(project, name):
     changed(project, name, middle=f"({unordered}).tanh()")
     follow(project, project.gm("verify").expect(1), "measure the spread")
     assert standing(project, name) == SUPERSEDED
+
+
+def assert_all_advice_is_taken(project, done, tmp_path):
+    """Each command runs in a copy of the project. One that only looks leads on to its own advice."""
+    commands = dict.fromkeys(re.findall(r"^ *(?:next|to see).*?: gm (.*)", done.out, re.MULTILINE))
+    assert commands or "cannot be recorded" in done.out, done.text
+    for number, words in enumerate(map(shlex.split, commands)):
+        copy = Sandbox(shutil.copytree(project.root, tmp_path / str(number) / "project"))
+        if words[0] in ("review", "verify"):
+            assert_all_advice_is_taken(copy, copy.gm(*words), tmp_path / str(number))
+        else:
+            copy.gm(*words).expect(0)
+            copy.gm("verify").expect(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("middle", "command"),
+    [
+        ("x.relu()", "verify --no-diagnose"),
+        ("x.relu()", "verify --no-diagnose --precision bf16"),
+        ("x.relu()", "regenerate --no-diagnose"),
+        ("x.log()", "diagnose net"),
+    ],
+)
+def test_advice_for_one_precision_holds_for_the_whole_case(project, tmp_path, middle, command):
+    declare(project, "net", options='precisions=("fp32", "bf16")')
+    project.record()
+    declare(project, "net", middle, options='precisions=("fp32", "bf16")')
+    assert_all_advice_is_taken(project, project.gm(*command.split()).expect(1), tmp_path / "copies")
+
+
+def test_a_review_says_how_to_take_what_other_code_made(project):
+    declare(project, "net")
+    project.record()
+    project.commit("Record")
+    declare(project, "net", middle="x.relu()")
+    project.gm("verify").expect(1)
+    declare(project, "net")
+    follow(project, project.gm("review").expect(0), "though other code made it")
+    assert standing(project, "net") == SUPERSEDED
 
 
 def test_replacing_an_import_of_another_structure(project, name):

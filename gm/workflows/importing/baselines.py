@@ -67,7 +67,7 @@ def import_files(store: Store, files: Mapping[str, Path], asked: Importing) -> l
             owner = _test_of(case, tests) if _is_test(case) else _case_of(case, declared)
             results += _import(Subject.of(store, case, owner.test), owner, file, asked)
         except Refusal as refused:
-            message = f"{refused} For an import, `--allow {refused.word}` does the same."
+            message = str(refused) + f" For an import, `--allow {refused.word}` does the same." * bool(refused.word)
             results.append(
                 Result(
                     case=case,
