@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,7 +35,7 @@ class Case:
     place: tuple[str, int]  # file and line
     forms: Mapping[str, str | Form] = field(default_factory=dict)  # by name
     root: Path | None = None  # of its project, once it has been discovered
-    origin: object = None  # shared by the cases of one use of the decorator
+    origin: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the globals of the file that declared it
 
     @property
     def scope(self) -> Scope:
@@ -86,8 +88,7 @@ def case(
     def declare(builder: Builder) -> Builder:
         if not callable(builder):
             raise UsageError(f"@gm.case takes its options by keyword, as in @gm.case(name={builder!r}).")
-        code = getattr(builder, "__code__", None)
-        place = (code.co_filename, code.co_firstlineno) if code else ("", id(builder))
+        place, origin = _where(builder)
         cases = [
             Case(
                 _name(name or builder.__name__, entry),
@@ -97,7 +98,7 @@ def case(
                 options,
                 place,
                 named_forms,
-                origin=declare,
+                origin=origin,
             )
             for entry in _grid(params)
         ]
@@ -107,6 +108,14 @@ def case(
         return builder
 
     return declare if function is None else declare(function)
+
+
+def _where(builder: Callable[..., Any]) -> tuple[tuple[str, int], Mapping[str, Any]]:
+    """The builder's file and line, and the globals of the file that is being loaded, which may call a helper."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    top = next((frame for frame in frames if frame.f_code.co_name == "<module>"), frames[-1])
+    code = getattr(inspect.unwrap(builder), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else (top.f_code.co_filename, top.f_lineno), top.f_globals
 
 
 def forms_by_name(forms: Forms) -> dict[str, str | Form]:

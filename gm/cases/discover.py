@@ -17,7 +17,7 @@ from gm.cases.declare import CASES_ATTRIBUTE, Case, collecting
 from gm.cases.sketching import with_sketching
 from gm.cases.tracked import pull_hint
 from gm.config import Project
-from gm.errors import GmError
+from gm.errors import GmError, UsageError
 from gm.names import folder_name
 from gm.result import ErrorText
 
@@ -44,6 +44,15 @@ def discover(project: Project) -> Discovery:
         for case in cases:
             _add(found, case, project)
     return found
+
+
+def case_at(root: Path, name: str) -> Case:
+    """A project's case by its name, for another process that has to build it too."""
+    found = discover(Project.at(root))
+    if name not in found.cases:
+        errors = (each.message for each in found.errors.values())
+        raise UsageError("\n".join([f"This process does not find the case {name} in {root}.", *errors]))
+    return found.cases[name]
 
 
 def load_cases(project: Project, path: Path) -> list[Case]:
@@ -97,12 +106,17 @@ def user_traceback(error: BaseException) -> ErrorText:
 
 def _add(found: Discovery, case: Case, project: Project) -> None:
     first = found.cases.setdefault(case.name, case)
-    is_reimport = first.place == case.place and first.origin is not case.origin
-    if first.build is not case.build and not is_reimport:
+    if first.build is not case.build and not _is_reimport(first, case):
         places = " and ".join(f"{project.show(Path(file))}:{line}" for file, line in (first.place, case.place))
         found.errors[case.name] = ErrorText(f"Two cases are named {case.name!r}, at {places}. Give one another `name`.")
     if case.name in found.errors:
         del found.cases[case.name]
+
+
+def _is_reimport(first: Case, second: Case) -> bool:
+    """A case file that another imports runs twice, and declares each of its cases twice."""
+    is_one_file = first.origin.get("__file__") == second.origin.get("__file__")
+    return is_one_file and first.origin is not second.origin and first.place == second.place
 
 
 def _make_importable(root: Path, folder: Path) -> None:

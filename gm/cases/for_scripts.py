@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from gm.cases.build import built
-from gm.cases.discover import discover
-from gm.config import Project
+from gm.cases.discover import case_at
 from gm.environment.flags import Flags
 from gm.errors import UsageError
 from gm.key import Precision
@@ -22,7 +21,7 @@ from gm.run.stream import Interceptor, Launch
 
 def modules_of(root: str, name: str) -> Callable[[str, torch.dtype | None], dict[str, torch.nn.Module]]:
     """Loads a case, and gives a function that builds its modules on a device."""
-    case = discover(Project.at(Path(root))).cases[name]
+    case = case_at(Path(root), name)
 
     def modules(device: str, dtype: torch.dtype | None) -> dict[str, torch.nn.Module]:
         with built(case, torch.device("cpu")) as runner:
@@ -38,7 +37,7 @@ def kernel_of(
     root: str, name: str, device: str, precision: Precision, kernel: str, number: int
 ) -> Callable[[dict[str, torch.Tensor]], dict[str, Any]]:
     """Runs a case, and gives one call of a kernel in it as a function of its tensors, by name."""
-    with built(discover(Project.at(Path(root))).cases[name], torch.device(device)) as runner:
+    with built(case_at(Path(root), name), torch.device(device)) as runner:
         runner.run(Flags.of(precision))
         runner.again(Flags.of(precision), within=[catcher := _Catcher(kernel, number)])
     if (call := catcher.call) is None:

@@ -16,10 +16,8 @@ import torch
 from torch import distributed as dist
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from gm.cases.discover import discover, user_traceback
-from gm.config import Project
+from gm.cases.discover import case_at, user_traceback
 from gm.environment.detect import TORCH_RELEASE
-from gm.errors import UsageError
 from gm.forms.engine import Engine
 from gm.forms.execute import execute
 from gm.forms.ranks.protocol import POLL_SECONDS, Folder, Job, RankSetup, receive, send
@@ -72,14 +70,7 @@ def _serve(rank: int, folder: Folder, order: RankSetup) -> None:
         torch.cuda.set_device(device)
     store = dist.FileStore(str(folder.store), order.processes)
     dist.init_process_group("nccl" if order.on_gpus else "gloo", store=store, rank=rank, world_size=order.processes)
-    found = discover(Project.at(order.root))
-    if order.case not in found.cases:
-        raise UsageError(
-            "\n".join(
-                [f"A rank does not find the case {order.case}.", *(each.message for each in found.errors.values())]
-            )
-        )
-    case = found.cases[order.case]
+    case = case_at(order.root, order.case)
     for number in itertools.count():
         while not folder.job(number).exists():
             time.sleep(POLL_SECONDS)
