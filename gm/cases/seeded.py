@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ _TABLE = 0.5  # embeddings, class tokens and position biases
 _LAYER_SCALE = 0.5  # a learned factor on a branch, which torch starts near 0 and so hides the branch
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _SCALE_NAMES = ("gamma", "layer_scale", "lambda1", "weight_g")
+_NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
 def rand(*shape: int | Sequence[int], seed: int | None = None) -> Tensor:
@@ -60,15 +62,12 @@ def seeded(model: Model, *, seed: int = 0) -> Model:
     for prefix, module, siblings in _with_siblings(model, "", _Siblings(None)):
         statistics = [(n, b) for n, b in module.named_buffers(recurse=False) if _is_norm(module) and n in _NORM_STATE]
         for name, tensor in (*module.named_parameters(recurse=False), *statistics):
-            if isinstance(tensor, nn.parameter.UninitializedParameter):
+            if nn.parameter.is_lazy(tensor):
                 raise UsageError(f"{prefix}{name} has no shape yet. Run the lazy module once before gm.seeded.")
-            if id(tensor) not in filled and is_inexact(tensor):
+            if id(tensor) not in filled and is_inexact(tensor) and tensor.numel():
                 filled.add(id(tensor))
                 _fill(tensor, f"{seed}/{prefix}{name}", *_distribution(name, tensor, module, siblings))
     return model
-
-
-_NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
 def _fill(tensor: Tensor, stream: str, mean: float, deviation: float) -> None:
@@ -93,7 +92,8 @@ def _distribution(name: str, tensor: Tensor, module: nn.Module, siblings: _Sibli
     if any(word in name for word in _SCALE_NAMES) or (tensor.ndim < 2 and "token" not in name):
         return _LAYER_SCALE, _LAYER_SCALE * _SPREAD
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or not ("weight" in name or "proj" in name):
-        return 0.0, min(_TABLE, 4 / math.sqrt(tensor.shape[-1]))  # a table may be tied to the output layer
+        width = tensor.shape[-1] if tensor.ndim else 1
+        return 0.0, min(_TABLE, 4 / math.sqrt(width))  # a table may be tied to the output layer
     return 0.0, math.sqrt(siblings.gain_of(module) / _fan_in(tensor, module))
 
 
@@ -169,7 +169,7 @@ def _stream(seed: int | None) -> str:
 
 def _size(shape: tuple[int | Sequence[int], ...]) -> tuple[int, ...]:
     size = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-    whole = tuple(extent for extent in size if isinstance(extent, int) and extent >= 0)
+    whole = tuple(int(extent) for extent in size if isinstance(extent, numbers.Integral) and int(extent) >= 0)
     if len(whole) != len(size):
         raise UsageError(f"{shape} is not a shape. Give whole numbers from 0 up, as in gm.rand(2, 3).")
     return whole

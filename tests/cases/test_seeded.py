@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -60,8 +61,16 @@ def test_bad_arguments():
             call()
 
 
-if __name__ == "__main__":
-    print(digest())
+def test_scalar_empty_and_lazy_tensors():
+    model = nn.Embedding(4, 0)
+    model.token_gain = nn.Parameter(torch.tensor(0.0))
+    assert 0 < gm.seeded(model).token_gain.abs() < 1
+    with pytest.raises(gm.GmError, match="running_mean has no shape yet"):
+        gm.seeded(nn.LazyBatchNorm1d(affine=False))
+
+
+def test_a_shape_may_hold_numpys_integers():
+    assert torch.equal(gm.randn(np.prod([2, 3]), 2, seed=0), gm.randn(6, 2, seed=0))
 
 
 def test_each_module_is_looked_at_a_fixed_number_of_times(monkeypatch):
@@ -80,3 +89,7 @@ def test_each_module_is_looked_at_a_fixed_number_of_times(monkeypatch):
         return len(seen)
 
     assert 0 < looks(40) <= 4 * looks(10)
+
+
+if __name__ == "__main__":
+    print(digest())
