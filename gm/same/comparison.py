@@ -26,9 +26,11 @@ from gm.same.judgement import Judgement, judge
 from gm.same.pair import Pair
 from gm.same.side import Side
 from gm.same.start import started
-from gm.same.structure import require_values
+from gm.same.structure import is_empty, require_values
 from gm.same.variations import Variation
 from gm.tensors.kinds import is_inexact
+
+_ONLY_SHAPES = "Both sides return only empty tensors, so no value was compared. Use inputs that give some."
 
 
 def compare_callables(
@@ -48,7 +50,8 @@ def compare_callables(
             return unchecked
         for variation, varied in _failures(pair, sizes=sizes):
             return _exposed_by(variation.name, explain(varied))
-        return explain(found)
+        is_vacuous = is_empty(theirs) and all(each.numel() for each in theirs.runner.inputs.tensors().values())
+        return dataclasses.replace(explain(found), caveats=(_ONLY_SHAPES,) * is_vacuous)
 
 
 def _attributed(found: Judgement) -> Finding:

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+import torch
+from torch import Tensor
 
+from gm.compare.comparators.base import tensors_of
 from gm.diagnosis.accuracy import finding_of
 from gm.judge.operators import unsound_operators
 from gm.limits import FLOAT32_UNIT, TAPPED
@@ -24,9 +27,11 @@ from gm.same.places import Place, losing, parting
 from gm.same.side import Side
 from gm.same.structure import Unlike
 from gm.schema import Cause
+from gm.tensors.kinds import comparable, widened
 from gm.tensors.moments import gaps, moments_of
 
 _OTHER_WEIGHTS = 1e-6  # of their averages: more than the last bits of float32
+_SAME_ELEMENT = 1e-6  # of its size, for the same reason
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def with_places(found: Diagnosis, places: Sequence[Place | None], own: ModelPart
         found = changed(found, where=where, module=where, module_class=kind, source=mine.node.source)
     if mine and mine.agreed:
         found = changed(found, agreed_where=own.label(mine.agreed.module), agreed_source=mine.agreed.source)
-    elif mine and not mine.is_reordered:
+    elif mine and not mine.is_vouched_for:
         found = changed(found, agreed_where="the inputs")
     if theirs:
         found = changed(found, expected_where=other.label(theirs.node.module), expected_source=theirs.node.source)
@@ -84,7 +89,7 @@ def _of_values(found: Judgement, places: Sequence[Place | None]) -> tuple[Cause,
     pair, (own, theirs) = found.pair, places
     if found.failure == "tolerance":
         return "model", "They are further apart than your `tolerance`."
-    if own and own.is_reordered:
+    if own and own.is_vouched_for and _is_reordered(found):
         return "model", "Both have the same values, in another order. Look for a transposition or a reshape."
     if own and theirs and (name := _other_weight(pair.actual, own, pair.expected, theirs)):
         return "weights", f"They first differ where `actual` reads {name}, whose values `expected` does not have."
@@ -96,6 +101,24 @@ def _of_values(found: Judgement, places: Sequence[Place | None]) -> tuple[Cause,
     if pair.probed and pair.probed.float64.run().decisions.can_move_values and pair.actual.unit > FLOAT32_UNIT:
         hints.append("Rounding may have tipped a decision, such as a top-k. A comparison in float32 would tell.")
     return "model", " ".join(["They differ by more than rounding in their dtypes explains.", *filter(None, hints)])
+
+
+def _is_reordered(found: Judgement) -> bool:
+    """Whether the first result that differs has the other side's elements. A place sees no label, number or mask."""
+    assert found.references is not None
+    path, sides = found.differences[0].path, found.pair.together(*(each.outputs for each in found.references))
+    if not all(path in side.by_path for side in sides):
+        return False
+    own, theirs = ([_sorted(each) for each in tensors_of(side.by_path[path].fields).values()] for side in sides)
+    return len(own) == len(theirs) > 0 and all(
+        first.shape == second.shape and torch.allclose(first, second, _SAME_ELEMENT, equal_nan=True)
+        for first, second in zip(own, theirs, strict=True)
+    )
+
+
+def _sorted(tensor: Tensor) -> Tensor:
+    values = widened(comparable(tensor)).cpu().resolve_conj()
+    return (torch.view_as_real(values) if values.is_complex() else values).flatten().sort().values
 
 
 def _of_16_bits(found: Judgement) -> str:

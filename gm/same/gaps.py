@@ -75,9 +75,8 @@ def count_not_finite_alike(own: Tensor, wide: Tensor) -> int:
         return 0
     first, second = widened(own), widened(wide)
     largest_held = torch.finfo(own.dtype).max
-    is_near = (first == second) | (
-        (first - second).abs() <= second.abs() * 4 * torch.finfo(own.dtype).eps + second.abs() * 1e-3
-    )
+    room = second.abs().nan_to_num(0, 0) * (4 * torch.finfo(own.dtype).eps + 1e-3)  # an infinity has none around it
+    is_near = (first == second) | ((first - second).abs() <= room)
     is_beyond = (first.abs() >= largest_held) & (second.abs() >= largest_held) & (first.sign() == second.sign())
     is_plain = first.isfinite() & second.isfinite() & (second > MASK)
     return int((~(is_plain | is_near | is_beyond | (first.isnan() & second.isnan()))).sum())

@@ -38,7 +38,7 @@ _Setting = Callable[[], contextlib.AbstractContextManager[object]]
 class Place(NamedTuple):
     node: Node
     agreed: Node | None  # the last before it that both sides have
-    is_reordered: bool = False  # the other side has its values, although it is a result that differs
+    is_vouched_for: bool = False  # the other side has its values, and those of all before it
 
 
 def parting(references: Sequence[Reference], differences: Sequence[Difference]) -> list[Place | None]:

@@ -65,8 +65,8 @@ class Rounding:
             yield from self._by_comparator(output, exact)
             return
         theirs = self._tensors_at(output.path, self.trusted)
-        if theirs and theirs[0].shape == own.shape and not bool(theirs[0].sum().isfinite()):  # both may overflow
-            own = torch.where(own.isfinite() | theirs[0].isfinite(), own, wide.to(own.dtype))
+        if theirs and theirs[0].shape == own.shape and not bool(theirs[0].sum().isfinite()):
+            own = torch.where(_overflow_alike(own, *theirs), wide.to(own.dtype), own)
         error, trusted = self._error(output, exact), self._error_at(output.path, self.trusted)
         excess = self._beyond(own, wide, error, trusted)
         if excess and self._needs_noise(wide):
@@ -191,6 +191,11 @@ class Rounding:
         trials = [Trial("expected", precision != "fp32", self.trusted[0]), *self.pair.nudges] if self.trusted else []
         limit = limit_from(exact, trials, Calibration(precision, is_measured))  # type: ignore[arg-type]
         return exact.comparator.differences(output.path, output.fields, exact.fields, limit)
+
+
+def _overflow_alike(own: Tensor, theirs: Tensor, their_exact: Tensor) -> Tensor:
+    """Where both sides overflow. An infinity that the exact result has too, as in a mask, is no overflow."""
+    return ~own.isfinite() & ~theirs.isfinite() & (theirs != their_exact) & (own != -theirs)
 
 
 def over_tolerance(actual: Outputs, expected: Outputs) -> list[Difference]:

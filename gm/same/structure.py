@@ -79,16 +79,18 @@ def other_weights(pair: Pair) -> Unlike | None:
 
 
 def require_values(side: Side) -> None:
-    """Two results that hold nothing agree, and that shows nothing."""
-    leaves = [leaf for output in side.real for leaf in output.fields.values()]
-    if all(leaf.numel() == 0 if isinstance(leaf, Tensor) else leaf in ("null", "[]", "{}") for leaf in leaves):
-        if not any(isinstance(leaf, Tensor) for leaf in leaves):
-            raise UsageError(f"`{side.name}` returns nothing and changes no input, so there is nothing to compare.")
-        return
+    """Two results that hold nothing agree, and that shows nothing. An empty tensor at least has a shape."""
+    if is_empty(side) and not any(tensors_of(output.fields) for output in side.real):
+        raise UsageError(f"`{side.name}` returns nothing and changes no input, so there is nothing to compare.")
     for output in side.real:
         floats = [each for each in tensors_of(output.fields).values() if is_inexact(each) and each.numel()]
         if floats and all(comparable(each).isnan().all() for each in floats):
             raise UsageError(f"`{side.name}` gives only NaN for {output.name}, which shows nothing. Use other inputs.")
+
+
+def is_empty(side: Side) -> bool:
+    leaves = (leaf for output in side.real for leaf in output.fields.values())
+    return all(leaf.numel() == 0 if isinstance(leaf, Tensor) else leaf in ("null", "[]", "{}") for leaf in leaves)
 
 
 def _results(outputs: Outputs) -> dict[str, Output]:

@@ -137,3 +137,13 @@ def test_two_devices():
         assert gm.assert_same(model, other, x, backward=True).sees < 1e-4
     other[2].register_forward_hook(lambda _, inputs, output: output * 1.001)
     assert failure(other, model, x).where == "2"
+
+
+def test_results_without_elements_get_a_warning_unless_an_input_has_none(recwarn):
+    def found(x):
+        return x[x > 100]
+
+    gm.assert_same(found, found, gm.randn(0, 4))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="no value was compared"):
+        gm.assert_same(found, found, gm.randn(4, 4))

@@ -73,6 +73,12 @@ def test_a_result_in_another_order_is_told_as_that():
     assert "another order" in report.summary
 
 
+@pytest.mark.parametrize("side", [lambda x, least: x > least, lambda x, more: x.sum().item() + more])
+def test_other_labels_or_numbers_are_no_other_order(side):
+    report = failure(lambda x: side(x, 0), lambda x: side(x, 1), gm.randn(8, 8))
+    assert report.cause == "model" and "another order" not in report.summary
+
+
 def test_a_table_that_does_not_depend_on_the_input_is_the_place():
     class Table(nn.Module):
         def __init__(self, base):

@@ -343,6 +343,18 @@ def test_sides_that_overflow_alike_agree():
     assert gm.assert_same(side, side, x).cause is None
 
 
+@pytest.mark.parametrize("fill", [np.nan, np.inf, 0.0])
+def test_a_side_that_gm_cannot_look_into_has_to_keep_a_mask(fill):
+    def masked(x):
+        return x.masked_fill(x > 1, -torch.inf)
+
+    def in_numpy(fill):
+        return lambda x: np.where(np.asarray(x) > 1, np.float32(fill), np.asarray(x))
+
+    assert gm.assert_same(in_numpy(-np.inf), masked, gm.randn(6, 8)).cause is None
+    assert failure(in_numpy(fill), masked, gm.randn(6, 8)).cause == "model"
+
+
 def test_a_16_bit_table_in_a_cache_is_the_same_table():
     def table():
         return (100 ** -torch.arange(32.0).div(32)).bfloat16()
