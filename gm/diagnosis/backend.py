@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 
 from gm.diagnosis.fingerprints import with_the_same
 from gm.diagnosis.investigation import Explanation, Investigation, passes_clearly
@@ -14,6 +13,7 @@ from gm.environment.detect import CPU
 from gm.judge.operators import unsound_operators
 from gm.result import Experiment
 from gm.run.blame import Unavailable
+from gm.run.compiler import graphs_compiled
 from gm.run.float64 import Float64
 
 
@@ -59,8 +59,7 @@ def cured_by_a_switch(investigation: Investigation) -> Switch | None:
 
 def _only_compiled(investigation: Investigation) -> bool:
     """Every probe runs eagerly, so a fault of the compiler would make any switch look like a cure."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    if dynamo is None or not dynamo.counters["stats"]["unique_graphs"]:
+    if not graphs_compiled():
         return False
     eager = next((probe for probe in investigation.probes if probe.name == "eager"), None)
     return passes_clearly(

@@ -44,7 +44,7 @@ def check_itself(form: str, model: Program, inputs: object, device: torch.device
     splits, given, parts = Engine.of(form).splits, Given.of(inputs), ModelParts.of(model, inputs)
     assert splits is not None
     passed, caveats = list[Finding](), list[str]()
-    for split in splits(model, given.inputs):
+    for split in splits(model, inputs):
         try:
             found = _compared(split, given, parts, flags)
         except GmError as error:

@@ -27,6 +27,7 @@ from gm.remedies import bluntness
 from gm.result import BLUNT, UNBOUNDED, Difference
 from gm.run.blame import is_theirs
 from gm.run.other_values import left_as_they_are
+from gm.run.runner import NEEDS_GRAD
 from gm.run.scores import are_all_discrete
 from gm.schema import SUFFIXES
 
@@ -150,7 +151,7 @@ def _also_without_autograd(
     try:
         own = runs.beside(conditions, golden)
     except RuntimeError as error:
-        if "require grad" not in str(error):
+        if NEEDS_GRAD not in str(error):
             raise
         return verdict  # the model needs autograd itself
     found = check_exactly(runs, conditions, own if runs.eager.draws else golden, passed)

@@ -1,5 +1,7 @@
 """Forms that are placed by value: a model against itself in pieces, and a port."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -50,6 +52,21 @@ def test_rows_that_do_not_depend_on_their_batch_pass(precision):
 def test_padding_that_matters_is_placed(bug, where):
     found = check_itself("alone", *padded(bug), CPU, STRICT).diagnosis
     assert (found.cause, found.where) == ("form", where) and "test_itself.py" in found.source
+
+
+def test_a_list_with_an_item_for_each_row_is_left_out_with_a_warning():
+    def model(x):
+        return {"scores": x.softmax(1), "text": ["word"] * len(x), "cache": None}
+
+    found = check_itself("alone", model, gm.randn(2, 8), CPU, STRICT)
+    assert found.diagnosis.cause is None and found.caveats[0].endswith(": text.0, text.1.")
+
+
+@pytest.mark.parametrize(("axis", "cause"), [(1, None), (0, "form")])
+def test_rows_of_an_array_and_a_model_without_a_signature(axis, cause):
+    x, softmax = gm.randn(4, 8), operator.methodcaller("softmax", axis)
+    for model, inputs in ((softmax, x), (lambda array: softmax(torch.from_numpy(array)), x.numpy())):
+        assert check_itself("alone", model, inputs, CPU, STRICT).diagnosis.cause == cause
 
 
 def test_rows_that_affect_each_other_fail_without_a_mask():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from gm.run.compiler import eagerly
 from gm.run.inputs import Inputs
 from gm.run.model_parts import ModelParts
 from gm.run.state import Attributes
-from gm.tensors.tree import flatten, rebuild
+from gm.tensors.tree import Tree, flatten, rebuild
 
 _MASK = "attention_mask"
 _NO_BATCH = (
@@ -33,7 +34,7 @@ def splits(model: Program, given: object) -> Iterator[Split]:
     inputs, cursor = Inputs.of(given), Cursor()
     pieces, others = _pieces(model, inputs), _of_a_decoder(model, inputs)
 
-    def call(own: Inputs, piece: Piece | None) -> Any:
+    def call(own: Inputs, piece: Piece | None) -> Tree:
         def cut(path: str, tensor: Tensor) -> Tensor:
             if piece is None or tensor.shape[:1] != (piece.batch,):
                 return tensor.clone()
@@ -44,8 +45,9 @@ def splits(model: Program, given: object) -> Iterator[Split]:
 
     attributes = Attributes(ModelParts.of(model))
     with torch.no_grad(), eagerly():
-        whole, parts = _tensors(call(inputs, None)), [_tensors(call(inputs, piece)) for piece in pieces]
+        batch, rows = call(inputs, None), [call(inputs, piece) for piece in pieces]
     attributes.restore()
+    whole, parts, layouts = _tensors(batch), [_tensors(row) for row in rows], [row.layout for row in rows]
     kept = [path for path in whole if all(_fits(path, whole, *each) for each in zip(parts, pieces, strict=True))]
     shapes = [{path: part[path].shape for path in kept} for part in parts]
     if not kept:
@@ -56,14 +58,17 @@ def splits(model: Program, given: object) -> Iterator[Split]:
         return [rebuild(tree.layout, {path: tree.leaves[path] for path in kept}.get) for tree in trees]
 
     def at_once(*args: Any, **kwargs: Any) -> list[Any]:
-        tree = call(Inputs(args, kwargs), None)
-        rows = (
-            {path: piece.part_of(tree.leaves[path], shape) for path, shape in own.items()}
+        """In the nesting of each row alone, whose lists may be shorter than the batch's."""
+        tensors = _tensors(call(Inputs(args, kwargs), None))
+        cut = (
+            {path: piece.part_of(tensors[path], shape) for path, shape in own.items()}
             for piece, own in zip(pieces, shapes, strict=True)
         )
-        return [rebuild(tree.layout, row.get) for row in rows]
+        return [rebuild(layout, row.get) for layout, row in zip(layouts, cut, strict=True)]
 
-    left_out = ", ".join(output_name(path) for path in whole if path not in kept)
+    left_out = ", ".join(
+        output_name(path) for path, leaf in batch.leaves.items() if path not in kept and _holds_something(leaf)
+    )
     caveats = [f"The form `alone` left out what has no part for each row: {left_out}."] * bool(left_out)
     yield Split(in_pieces, at_once, cursor, "for a row alone than in its batch", caveats=caveats)
 
@@ -91,14 +96,17 @@ def _of_a_decoder(model: Program, inputs: Inputs) -> set[str]:
 
 
 def _name_of(model: Program, path: str) -> str:
-    function = getattr(model, "forward", model)
-    if not path.isdecimal() or inspect.isbuiltin(function):
-        return path.rpartition(".")[2]
-    names = list(inspect.signature(function).parameters)
-    return names[int(path)] if int(path) < len(names) else path
+    if path.isdecimal():
+        with contextlib.suppress(ValueError, IndexError):  # no signature, as in C code, or one with `*args`
+            return list(inspect.signature(getattr(model, "forward", model)).parameters)[int(path)]
+    return path.rpartition(".")[2]
 
 
-def _tensors(tree: Any) -> dict[str, Tensor]:
+def _holds_something(leaf: Tensor | str) -> bool:
+    return isinstance(leaf, Tensor) or leaf != "null"
+
+
+def _tensors(tree: Tree) -> dict[str, Tensor]:
     return {path: leaf for path, leaf in tree.leaves.items() if isinstance(leaf, Tensor)}
 
 

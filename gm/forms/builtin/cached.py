@@ -92,7 +92,7 @@ def _cached(cursor: Cursor, ends: Ends, module: nn.Module, call: Call, given: di
     takes_positions, outputs, cache = "cache_position" in inspect.signature(module.forward).parameters, [], None
     for piece in cursor.through(pieces):
         start, end = piece.tokens[0], piece.tokens[-1] + 1
-        own = {key: _between(key, each, start, end, length) for key, each in given.items()} | {"use_cache": True}
+        own = {key: _between(key, each, start, end) for key, each in given.items()} | {"use_cache": True}
         if takes_positions:
             own["cache_position"] = torch.arange(start, end, device=next(module.parameters()).device)
         outputs.append(call(**own | ({} if cache is None else {str(name): cache})))
@@ -101,7 +101,7 @@ def _cached(cursor: Cursor, ends: Ends, module: nn.Module, call: Call, given: di
     return _joined(outputs, [(batch, len(piece.tokens)) for piece in pieces], mask)
 
 
-def _between(key: str, value: Any, start: int, end: int, length: int) -> Any:
+def _between(key: str, value: Any, start: int, end: int) -> Any:
     if key == "attention_mask":
         return value[:, :end]
     if key == "position_ids":

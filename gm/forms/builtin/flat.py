@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gm.forms.builtin.wrapping import as_module
@@ -13,10 +14,17 @@ from gm.forms.source import Model
 from gm.run.inputs import Inputs
 from gm.tensors.tree import mapped
 
+_TRACED_NUMBERS = {"SymBool": torch.bool, "SymInt": torch.int64, "SymFloat": torch.float64}  # what `item()` gives
+
 
 class _Slot:
-    def __init__(self, index: int) -> None:
-        self.index = index
+    """No dataclass, which a walk of the output would take apart."""
+
+    def __init__(self, index: int, *, is_number: bool) -> None:
+        self.index, self.is_number = index, is_number
+
+    def taken_from(self, found: Sequence[Tensor]) -> Any:
+        return found[self.index].item() if self.is_number else found[self.index]
 
 
 @dataclass(eq=False)
@@ -45,10 +53,11 @@ class Flat(nn.Module):
         inputs = self._nesting.inputs.map(lambda path, _: by_path[path])
 
         def slot(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
+            dtype = _TRACED_NUMBERS.get(type(leaf).__name__)
+            if dtype is None and not isinstance(leaf, Tensor):
                 return leaf
-            found.append(leaf)
-            return _Slot(len(found) - 1)
+            found.append(torch.scalar_tensor(leaf, dtype=dtype) if dtype else leaf)
+            return _Slot(len(found) - 1, is_number=dtype is not None)
 
         self._nesting.output = mapped(slot, self.model(*inputs.args, **inputs.kwargs))
         return tuple(found)
@@ -59,6 +68,6 @@ class Flat(nn.Module):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             found: Sequence[Tensor] = graph(*Inputs(args, kwargs).tensors().values())
-            return mapped(lambda leaf: found[leaf.index] if isinstance(leaf, _Slot) else leaf, template)
+            return mapped(lambda leaf: leaf.taken_from(found) if isinstance(leaf, _Slot) else leaf, template)
 
         return call

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
@@ -11,6 +13,9 @@ from torch import nn
 from gm.errors import UsageError
 from gm.forms.source import Model
 from gm.run.model_parts import ModelParts
+from gm.run.settings import setting
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # a module's tables
 
 
 class Holder(nn.Module):
@@ -43,7 +48,10 @@ def in_place(model: Model, convert: Callable[[nn.Module], Model]) -> Model:
 
 def methods_in_place(model: Model, convert: Callable[[nn.Module], Mapping[str, Model]]) -> Model:
     """`convert` gives what stands in for each of a module's methods, by name."""
-    detours = [_Detour(module, *method) for module in _called_by(model) for method in convert(module).items()]
+    detours = []
+    for module in _called_by(model):
+        hooks = {table: set(own) for table in _HOOKS if (own := getattr(module, table, None))}
+        detours += [_Detour(module, hooks, *method) for method in convert(module).items()]
     is_run = yields(model)
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):  # it was bound before its detour
         model = vars(model.__self__).get(model.__name__, model)
@@ -75,17 +83,21 @@ def _called_by(model: Model) -> list[nn.Module]:
 
 
 class _Detour:
-    """Sends the calls of a module's method to its converted form, which may in turn call the method."""
+    """Sends the calls of a module's method to its converted form, which may in turn call the module.
 
-    def __init__(self, module: nn.Module, name: str, converted: Model) -> None:
+    The `hooks` that the module had before its conversion run around the detour, and so must not run inside it too.
+    """
+
+    def __init__(self, module: nn.Module, hooks: Mapping[str, set[int]], name: str, converted: Model) -> None:
         self._module, self._name, self._converted, self._own = module, name, converted, getattr(module, name)
-        self.is_used = False
+        self._hooks, self.is_used = hooks, False
         setattr(module, name, self._call)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         self.is_used = True
-        setattr(self._module, self._name, self._own)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(setting(self._module, self._name, self._own))
+            for table, keys in self._hooks.items():
+                later = OrderedDict(each for each in getattr(self._module, table).items() if each[0] not in keys)
+                stack.enter_context(setting(self._module, table, later))
             return self._converted(*args, **kwargs)
-        finally:
-            setattr(self._module, self._name, self._call)

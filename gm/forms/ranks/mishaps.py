@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gm.forms.ranks.protocol import Folder, receive
 from gm.result import ErrorText
+from gm.run.blame import GM
 
 _LINES = 20  # enough for a short traceback
-_PLUMBING = (str(Path(__file__).parents[2] / "_")[:-1], "/multiprocessing/", "<frozen ", "runpy.py")
+_PLUMBING = (GM, "/multiprocessing/", "<frozen ", "runpy.py")
 _COLLECTIVES = "/torch/distributed/"
 
 
