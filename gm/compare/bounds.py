@@ -16,7 +16,7 @@ from gm.key import Precision
 from gm.limits import COARSE, FINE, Rule
 from gm.schema import Bound, Tolerance
 from gm.tensors.blocks import Block, blocks, parts_of
-from gm.tensors.kinds import unit_of, widened
+from gm.tensors.kinds import underflow_of, unit_of, widened
 
 _SIXTEEN_BIT_NOISE = 2**-15  # of the largest element: above any float32 noise, and below one 16-bit rounding
 _AUTOCAST = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -64,10 +64,10 @@ class Calibration:
         if not self.measured:
             share = self.default_share(expected)
             rtol = max(share, torch.finfo(expected.dtype).eps)  # one step of float8 can be more than the share
-            return Bound(rtol, _rounded(share * sizes.rms() + _tiniest(expected.dtype)))
+            return Bound(rtol, _rounded(share * sizes.rms() + underflow_of(expected.dtype)))
         rtol = self.floor(expected.dtype)
         least = _LOCAL_FLOOR * sizes.rms() if self.local else rtol / 2 * sizes.small_scale()
-        least = max(self.least, least + _tiniest(expected.dtype))
+        least = max(self.least, least + underflow_of(expected.dtype))
         need = _Need(expected, rtol, _slice_counts(expected, len(errors)) if self.local else None)
         need.cover([(error, error.scale * self._factor_of(error, expected, sizes)) for error in errors])
         atol = max(least, need.excess)
@@ -154,12 +154,6 @@ def _fit_small(need: _Need, first: Tolerance, least: float) -> Tolerance | None:
             best, most = Tolerance(_rounded(rtol), _rounded(atol)), gain
         rtol *= 2
     return best
-
-
-def _tiniest(dtype: torch.dtype) -> float:
-    """GPUs may flush subnormal float32 values to zero. float16 keeps them, so there it is one of its steps."""
-    info = torch.finfo(dtype)
-    return info.tiny * info.eps if dtype == torch.float16 else info.tiny
 
 
 def _is_short(dtype: torch.dtype) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,7 +44,7 @@ class Closeness:
 
 def not_close(actual: object, expected: object, rule: Closeness) -> list[Difference]:
     rtol, atol = rule.rtol, rule.atol
-    if (rtol is None) != (atol is None) or not all(0 <= (number or 0) <= math.inf for number in (rtol, atol)):
+    if (rtol is None) != (atol is None) or not all((number or 0) >= 0 for number in (rtol, atol)):
         raise UsageError(f"Give both rtol and atol, from 0 up, or neither. They are {rtol} and {atol}.")
     given = None if rtol is None or atol is None else (rtol, atol)
     now, before = (itemised(tree, tree.leaves).leaves for tree in map(flatten, (actual, expected)))

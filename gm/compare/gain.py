@@ -22,7 +22,7 @@ from gm.compare.slices import Line, largest_below
 from gm.result import Difference
 from gm.schema import Bound
 from gm.tensors.blocks import Block, blocks
-from gm.tensors.kinds import is_float8, is_inexact, widened
+from gm.tensors.kinds import is_float8, is_inexact, underflow_of, widened
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,7 @@ class OverallLimit:
         return math.hypot(_FLOAT8_GAIN, max(chance, _FLOAT8_FLIPS * self._step / self._elements))
 
     def _default_limits(self, drift: _Drift) -> tuple[float, float]:
-        sums, info = self._sums, torch.finfo(self._expected.dtype)
-        weight, elements, typical = self._mean_weight, self._elements, self._typical
+        sums, weight, elements, typical = self._sums, self._mean_weight, self._elements, self._typical
         energy, of_mean = sums.energy(weight), sums.squares - sums.energy(0.0)
         cancelled = min(max(_TERM / typical, 1), _CANCELS ** (-1 / elements**2))
         mean = drift.mean * cancelled
@@ -176,7 +175,7 @@ class OverallLimit:
         by_chance = drift.gain_of_one * chance * math.sqrt(sums.squares * sums.energy(weight**2)) / energy
         gain = math.hypot(drift.gain, mean * weight * of_mean / energy, by_chance)
         rms = math.hypot(drift.rms, mean * math.sqrt(of_mean / sums.squares), drift.rms_of_one * chance)
-        underflow = info.tiny * (info.eps if self._expected.dtype == torch.float16 else 1) / typical
+        underflow = underflow_of(self._expected.dtype) / typical
         return gain + underflow if gain < _WIDEST_GAIN else math.inf, rms + underflow
 
     def _drift_of(self, actual: Tensor) -> tuple[float, float]:

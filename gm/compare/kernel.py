@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +66,8 @@ def find_worst(actual: Tensor, expected: Tensor, bound: Bound | None, *, equal_n
         best = found if found[:2] > best[:2] else best
         offset += len(error)
     ratio_at, error_at, limit_at, flat = best
-    return Worst(count, _unravel(flat, actual.shape), min(error_at, UNBOUNDED), limit_at, clipped(ratio_at))
+    index = tuple(map(int, np.unravel_index(flat, actual.shape))) if actual.numel() else (0,) * actual.ndim
+    return Worst(count, index, min(error_at, UNBOUNDED), limit_at, clipped(ratio_at))
 
 
 def errors(actual: Tensor, expected: Tensor, *, equal_nan: bool = True) -> Tensor:
@@ -111,11 +113,3 @@ def _exact_piece(tensor: Tensor) -> int:
 def _is_close(actual: Tensor, expected: Tensor, rtol: float, atol: float, equal_nan: bool) -> bool:
     a, e = comparable(actual), comparable(expected)
     return torch.equal(a, e) or bool(torch.isclose(a, e, rtol, atol, equal_nan).all())
-
-
-def _unravel(flat: int, shape: torch.Size) -> tuple[int, ...]:
-    index = []
-    for extent in reversed(shape):
-        flat, at = divmod(flat, max(extent, 1))
-        index.append(at)
-    return tuple(reversed(index))

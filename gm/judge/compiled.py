@@ -39,7 +39,7 @@ def in_own_dtypes(passes: Passes, run: RealPass, unit: float) -> tuple[Fault | N
 
 
 def in_float32(passes: Passes, run: RealPass) -> Fault | None:
-    """The same for a float32 copy, which shows far smaller faults. It raises `Unavailable` if that does not run."""
+    """The first output of a float32 copy that rounds worse than eager code's. Raises `Unavailable` if none runs."""
     float64 = passes.float64(run.flags)
     exact = _judged(float64.in_float32(), has_ties=bool(float64.run().decisions.taken))
     outputs = functools.partial(passes.changed, STRICT, functools.partial(widened_to, torch.float32))

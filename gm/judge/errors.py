@@ -13,7 +13,7 @@ from torch import Tensor
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
-from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, widened
+from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, underflow_of, widened
 from gm.tensors.moments import MASK
 
 FEW = 16  # elements: the error of fewer is luck
@@ -103,9 +103,7 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
 def _error_and_size(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> _Part:
     """Flat rows. Both are 0 for the elements that do not count, and the last is the number of the others."""
     info, exact, rows = torch.finfo(result.dtype), widened(exact), len(exact)
-    # A GPU may flush subnormal values to zero. float16 keeps them, so there it is one of their steps.
-    underflow = info.tiny * info.eps if result.dtype == torch.float16 else info.tiny
-    error = widened(result).sub(exact).abs_().sub_(underflow).clamp_(0, _LARGEST).nan_to_num_(_LARGEST)
+    error = widened(result).sub(exact).abs_().sub_(underflow_of(result.dtype)).clamp_(0, _LARGEST).nan_to_num_(_LARGEST)
     size = exact.abs() if terms is None else torch.maximum(exact.abs(), widened(terms).abs().nan_to_num_(0, 0))
     count: Tensor | int = exact[0].numel()
     if counted is not None or exact.device.type != "cpu" or not MASK < exact.amin() <= exact.amax() < info.max:
@@ -129,7 +127,7 @@ def _prime_from(least: int) -> int:
 
 
 def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
-    """The same in three steps, with the worst element set against the RMS alone. Any infinity makes it NaN."""
+    """A cheaper `error_of`, which counts masks and sets the worst element against the RMS. Infinity makes it NaN."""
     result, exact = _real(result), _real(exact)
     size, spread, worst = _zeros(exact, 3)
     for block in blocks(exact.shape, _piece(exact)):

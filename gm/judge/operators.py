@@ -35,7 +35,8 @@ from gm.tensors.moments import MASK
 # The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
 SCREENED_STEPS = 3
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
-_STEP, _SAMPLES = 2.0**-16, 3  # a move far above float32's noise, in case a kernel has no float64, and still linear
+# For finding the size of terms: a move far above float32's noise, in case a kernel has no float64, and still linear.
+TERM_STEP, TERM_SAMPLES = 2.0**-16, 3
 
 
 class Screen(Follower):
@@ -126,10 +127,11 @@ class Screen(Follower):
         if operator.is_attention and not operator.is_backward and call.argument("query").dtype in SIXTEEN_BITS:
             call = _with_exact_scores(call)
         squares = torch.zeros_like(exact[at]).abs()
-        for sample in range(_SAMPLES):
-            for _, moved, wide in _pairs(self._exact(call, Nudge(sample, _STEP, spares_round=False))[at:], [exact[at]]):
-                squares += ((moved - wide) / _STEP).abs().square()
-        return (squares * 1.5 / _SAMPLES).sqrt()  # each factor of a product moves by an RMS of `_STEP / sqrt(3)`
+        for sample in range(TERM_SAMPLES):
+            nudged = self._exact(call, Nudge(sample, TERM_STEP, spares_round=False))
+            for _, moved, wide in _pairs(nudged[at:], [exact[at]]):
+                squares += ((moved - wide) / TERM_STEP).abs().square()
+        return (squares * 1.5 / TERM_SAMPLES).sqrt()  # each factor of a product moves by an RMS of the step / sqrt(3)
 
 
 def is_power_of_four(count: int) -> bool:

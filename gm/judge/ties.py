@@ -79,7 +79,7 @@ def may_be_a_tie(outputs: Outputs, golden: Golden, precision: Precision, found: 
 
 
 def may_be_drift(differences: Sequence[Difference]) -> bool:
-    """Nor does the drift of a run explain another structure."""
+    """Drift explains neither another structure, nor a difference that the user's own tolerance rules out."""
     return not any(each.kind == "structure" or each.source == "user" for each in differences)
 
 

@@ -46,14 +46,13 @@ def require_repeatable(
         return
     runner = passes.runner
     one, two = (repeated(passes, flags) for _ in "12")
-    later, gaps = _gaps(one, two), _joined([gaps, _gaps(outputs, one), _gaps(outputs, two)])
+    first, later = _gaps(outputs, one), _gaps(one, two)
+    gaps = _joined([gaps, first, _gaps(outputs, two)])
     exact = _in_float64(passes.float64(flags))
     for path, gap in gaps.items():
         if exact is not None and exact.get(path, 0.0) > _SHRINKS * gap:
             raise _refusal(runner, path, gap)
-        if (exact is None or not later) and _gaps(outputs, one).get(path, later.get(path, 0.0)) > DEFAULT_SHARE[
-            rounding
-        ]:
+        if (exact is None or not later) and first.get(path, later.get(path, 0.0)) > DEFAULT_SHARE[rounding]:
             raise _refusal(runner, path, gap)
 
 

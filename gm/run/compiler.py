@@ -17,7 +17,7 @@ _NO_LIMIT = 100_000  # compilations of one function
 
 @contextlib.contextmanager
 def fresh_compiler(*, resets: bool = True) -> Iterator[None]:
-    """It does so after a few compilations of one function, and with `suppress_errors`.
+    """Keep torch.compile from running eagerly, as it does after a few compilations and with `suppress_errors`.
 
     What is compiled inside is forgotten afterwards, or it would use up the limit for the user's own calls.
     """

@@ -32,7 +32,7 @@ from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
 from gm.tensors.images import may_give_images
-from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened_to
+from gm.tensors.kinds import float64_device, has_float_memory, has_memory, is_narrow, widened_to
 
 _ROOM = 2  # times the weights in float64: with so much free memory, keeping them leaves enough for the pass
 
@@ -169,7 +169,7 @@ class Float64:
 
         def with_twin(tensor: Tensor, source: Exact) -> Tensor:
             """What a pass goes on to change is nudged once, at its start, and not each time that it is read."""
-            if not has_memory(tensor) or not (is_narrow(tensor) or tensor.dtype == torch.float64):
+            if not has_float_memory(tensor):
                 return tensor
             copy = widened(tensor).clone()
             twins.assign(copy, source.moved(tensor))

@@ -74,7 +74,7 @@ class ModelParts:
 
     def _held(self) -> dict[str, Tensor]:
         named = {
-            f"{prefix}.{name}" if prefix else name: tensor
+            _name_in(prefix, name): tensor
             for prefix, module in self.modules().items()
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
@@ -91,7 +91,7 @@ class ModelParts:
     def saved_buffers(self) -> dict[str, Tensor]:
         """Those that a checkpoint holds. The others are caches."""
         return {
-            f"{prefix}.{name}" if prefix else name: buffer
+            _name_in(prefix, name): buffer
             for prefix, module in self.modules().items()
             for name, buffer in module._buffers.items()
             if buffer is not None
@@ -105,7 +105,7 @@ class ModelParts:
 
     def owners(self) -> dict[str, str]:
         return {
-            f"{prefix}.{name}" if prefix else name: prefix
+            _name_in(prefix, name): prefix
             for prefix, module in self.modules().items()
             for name, _ in (*module._parameters.items(), *module._buffers.items())
         }
@@ -153,6 +153,10 @@ class ModelParts:
             for label, item in _reachable(value):
                 is_call = isinstance(value, (types.FunctionType, types.MethodType, functools.partial))
                 self._search(item, label if is_call or not name else f"{name}.{label}", depth + 1, seen)
+
+
+def _name_in(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
 
 
 def _is_written_with_torch(kind: type) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gm.tensors import portable_rng
-from gm.tensors.kinds import chunks_of, has_memory, is_narrow, widened
+from gm.tensors.kinds import chunks_of, has_float_memory, widened
 
 LAST_BIT = 2.0**-23  # of float32
 _CHUNK = 1 << 18  # elements that are nudged at a time: the temporaries stay in the processor's cache
@@ -49,7 +49,7 @@ class Perturbation:
         nudge = Nudge(self.sample, self.size)
 
         def move(tensor: Tensor) -> Tensor:
-            if not has_memory(tensor) or not (is_narrow(tensor) or tensor.dtype == torch.float64):
+            if not has_float_memory(tensor):
                 return tensor
             return nudge(widened(tensor.detach()).clone()).to(tensor.device, tensor.dtype)
 

@@ -37,9 +37,8 @@ def placed(
                 moved.append((tensor, tensor.data, tensor.grad if tensor.is_leaf else None))
                 grad = moved[-1][2]  # a pass may add to it
                 _rebind(tensor, data, None if grad is None else grad.to(data.device, data.dtype))
-        for module in parts.modules().values() if moved else ():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
+        if moved:
+            _flatten_rnns(parts)
         yield
     finally:
         for tensor, data, grad in moved:
@@ -65,7 +64,12 @@ def visiting(parts: ModelParts, device: torch.device, home: torch.device) -> Ite
     changed += [(tensor, tensor.data.to(home), None) for tensor in made if tensor.device == device and tensor.is_leaf]
     for tensor, data, grad in changed:
         _rebind(tensor, data, None if grad is None else grad.to(data.device))
-    for module in parts.modules().values() if changed else ():
+    if changed:
+        _flatten_rnns(parts)
+
+
+def _flatten_rnns(parts: ModelParts) -> None:
+    for module in parts.modules().values():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 

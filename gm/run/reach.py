@@ -23,9 +23,7 @@ from gm.tensors.tree import elements_of, length_of
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size))
-_MAX_ITEMS = (
-    10_000  # of a container that is looked into: an optimizer has a few thousand, a data set or vocabulary more
-)
+_MAX_ITEMS = 10_000  # of a container that is looked into: an optimizer has a few thousand, and a data set more
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MODULE_CONTENTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 # What these hold belongs to the process, and not to a model: rewinding it would lose logs, reports or compiled code.

@@ -1,4 +1,4 @@
-"""Setting one of torch's switches for a while."""
+"""Setting an attribute, or one of torch's switches, for a while."""
 
 from __future__ import annotations
 

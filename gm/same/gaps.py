@@ -10,7 +10,7 @@ from gm.compare.kernel import is_equal
 from gm.compare.outputs import Output
 from gm.judge.errors import error_at_most, error_of, fetched, is_judged
 from gm.schema import RelativeError
-from gm.tensors.kinds import is_inexact, widened
+from gm.tensors.kinds import is_inexact, underflow_of, widened
 from gm.tensors.moments import MASK
 
 NO_ERROR = RelativeError(0.0, 0.0)
@@ -53,9 +53,8 @@ def is_identical(first: Output, second: Output) -> bool:
 
 def slice_norms(own: Tensor, wide: Tensor) -> Tensor:
     """Of their difference in each slice of each axis that has enough elements, without masks and underflow."""
-    info, wide = torch.finfo(own.dtype), widened(wide)
-    underflow = info.tiny * (info.eps if own.dtype == torch.float16 else 1)
-    error = ((widened(own) - wide).abs() - underflow).clamp_(min=0).nan_to_num_(0, 0)
+    wide = widened(wide)
+    error = ((widened(own) - wide).abs() - underflow_of(own.dtype)).clamp_(min=0).nan_to_num_(0, 0)
     squares = error.masked_fill_((wide.real < MASK) | (own.real < MASK), 0).square_()
     axes = (axis for axis, extent in enumerate(own.shape) if own.numel() >= _IN_A_SLICE * extent)
     return torch.cat(

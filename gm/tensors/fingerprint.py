@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 from collections.abc import Mapping
 
 import torch
@@ -46,7 +47,7 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
         values[len(chunk) :] = 0
         own = values @ values if flat.device.type == "cpu" else None  # looking at it would make a GPU wait
         if own is None or not float(own) < _LARGEST:
-            values.nan_to_num_(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)  # -inf is a mask, and NaN a fault
+            bounded(values, out=values)
             own = values @ values
         firsts = range(number * together * _ROWS, number * together * _ROWS + len(rows), _ROWS)
         starts = ((first + salt * _WIDTH) % (len(down) - _ROWS) for first in firsts)
@@ -56,9 +57,20 @@ def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
     return torch.cat([squares.sqrt()[None], projections])
 
 
+def bounded(values: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """With finite values only. -inf is a mask and becomes 0, while NaN and inf are faults and become huge."""
+    return torch.nan_to_num(values, _LARGEST, _LARGEST, 0.0, out=out).clamp_(-_LARGEST, _LARGEST)
+
+
+def random_weights(stream: str, *shape: int) -> Tensor:
+    """For projections, in float64 on the CPU: of either sign, never near 0, and of variance 1."""
+    values = torch.from_numpy(portable_rng.uniform(stream, math.prod(shape))).double().view(shape) - 0.5
+    return (2 * values + values.sign() / 2) / (13 / 12) ** 0.5
+
+
 def _of_few(tensor: Tensor, salt: int) -> Tensor:
     """The same numbers in a fifth of the calls, which for a small tensor are all of the cost."""
-    values = widened(tensor.detach()).reshape(-1).nan_to_num(_LARGEST, _LARGEST, 0.0).clamp_(-_LARGEST, _LARGEST)
+    values = bounded(widened(tensor.detach()).reshape(-1))
     return torch.cat(
         [
             torch.linalg.vector_norm(values, dim=0, keepdim=True),
@@ -111,16 +123,8 @@ def _row(value: object) -> Tensor:
 
 @functools.cache
 def _directions(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Weights across a row and down the rows: of either sign, never near 0, and of variance 1."""
-
-    def draw(name: str, count: int) -> Tensor:
-        values = (
-            torch.from_numpy(portable_rng.uniform(name, count * (FINGERPRINT_SIZE - 1)))
-            .double()
-            .view(count, FINGERPRINT_SIZE - 1)
-            - 0.5
-        )
-        return ((2 * values + values.sign() / 2) / (13 / 12) ** 0.5).to(device)
-
+    """Weights across a row and down the rows."""
     with torch.inference_mode(False):
-        return draw("fingerprint across", _WIDTH), draw("fingerprint down", 65_537)
+        across = random_weights("fingerprint across", _WIDTH, FINGERPRINT_SIZE - 1)
+        down = random_weights("fingerprint down", 65_537, FINGERPRINT_SIZE - 1)
+        return across.to(device), down.to(device)

@@ -57,6 +57,11 @@ def has_memory(tensor: Tensor) -> bool:
     return holds_values(type(tensor)) and is_dense(tensor) and not tensor.is_meta and not tensor._is_zerotensor()
 
 
+def has_float_memory(tensor: Tensor) -> bool:
+    """Whether it has memory, and is narrow or float64."""
+    return has_memory(tensor) and (is_narrow(tensor) or tensor.dtype == torch.float64)
+
+
 def dense(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         return tensor.dequantize()
@@ -164,6 +169,12 @@ def held_index(tensor: Tensor) -> tuple[slice, ...]:
 def unit_of(dtype: torch.dtype) -> float:
     """The most that one rounding moves a value, as a share of it."""
     return torch.finfo(dtype).eps / 2
+
+
+def underflow_of(dtype: torch.dtype) -> float:
+    """The size below which a value may become zero. GPUs may flush subnormal values, but not those of float16."""
+    info = torch.finfo(dtype)
+    return info.tiny * info.eps if dtype == torch.float16 else info.tiny
 
 
 def is_transformed(tensor: Tensor) -> bool:

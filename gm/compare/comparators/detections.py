@@ -35,9 +35,7 @@ from gm.tensors.tree import Tree, fields_under
 _CORE = ("boxes", "scores", "labels")
 _SAME_BOX = 0.1  # of a box's longer side: about an IoU of 0.7, beyond which two rows are different objects
 _OUTLIER = 10  # times the upper quartile of a probe's errors: such a pair is two proposals, not one with noise
-_FLOAT32_NOISE = (
-    2**-15
-)  # of the largest coordinate: twice the worst float32 drift in docs/reference/tolerance.md's table
+_FLOAT32_NOISE = 2**-15  # of the largest coordinate: about twice the worst drift of healthy float32 models
 _TIED = 100  # a box that moved this many times more than the scores did is another one with the same score
 _MOST_FREE = 0.75  # of the rows, unless a probe lost more: a fault in every row must fail. bf16's default is 0.7
 _SHARE_FACTOR = 2  # emulated TF32 left 11 of Faster R-CNN's rows unmatched, and an H200 left 14, or 18 at fp16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,8 +64,7 @@ def _pairing(points: Tensor, targets: Tensor) -> Tensor:
     free[order[order >= 0]] = False
     open_targets, open_points = (order < 0).nonzero()[:, 0], free.nonzero()[:, 0]
     if len(open_targets) > _DENSE_ROWS:  # many equal rows, or a real failure: sorting pairs the equal ones
-        by_value = (_lexical_order(side) for side in (targets[open_targets], points[open_points]))
-        rows, columns = by_value
+        rows, columns = _lexical_order(targets[open_targets]), _lexical_order(points[open_points])
     else:
         distance = torch.cdist(targets[open_targets], points[open_points], compute_mode="donot_use_mm_for_euclid_dist")
         rows, columns = assign(distance.square())
@@ -81,6 +81,4 @@ def _mutual_neighbours(points: Tensor, targets: Tensor) -> Tensor:
 
 
 def _lexical_order(rows: Tensor) -> Tensor:
-    import numpy as np
-
     return torch.from_numpy(np.lexsort(rows.numpy().T[::-1])).long()

@@ -14,6 +14,7 @@ from gm.judge.errors import error_of, fetched, largest
 from gm.judge.gain import Gain, Line, gain_in, worst_line
 from gm.judge.kernels.coarse import AsOnTensorCores
 from gm.judge.kernels.formula import Evaluation, Formula
+from gm.judge.operators import TERM_SAMPLES, TERM_STEP
 from gm.limits import EQUAL, FLOAT32_UNIT, KERNEL, KNOWN_GAIN, SIDE_FLOAT32, SIDE_GAIN, SLICE_GAIN
 from gm.result import UNBOUNDED
 from gm.run.kernels.arguments import Part
@@ -22,7 +23,6 @@ from gm.schema import RelativeError
 from gm.tensors.kinds import comparable, is_float8, is_inexact, widened
 from gm.tensors.moments import MASK
 
-_STEP, _SAMPLES = 2.0**-16, 3  # as for an operator's terms
 _OF_TERMS = 0.5  # so that a sum may be off by one rounding of its terms. One that is kept in 16 bits is further off
 _TIPPING = 4  # roundings, and at least 64 of float32: more than a kernel's own sums move what it decides by
 _OVERFLOWN = 1e100  # an error of this size is an infinity's
@@ -147,11 +147,11 @@ class Readings:
     def _terms(self, part: Part, exact: Tensor) -> Tensor:
         """The size that each element would have had nothing cancelled. Three samples of a few may be small by luck."""
         squares = sum((self._value(each, part, exact) - exact).abs().square() for each in self._moved)
-        return (squares * 1.5 / _SAMPLES) ** 0.5 / _STEP * (_OF_TERMS + 4 / exact.numel())
+        return (squares * 1.5 / TERM_SAMPLES) ** 0.5 / TERM_STEP * (_OF_TERMS + 4 / exact.numel())
 
     @functools.cached_property
     def _moved(self) -> list[Evaluation]:
-        return [self._formula.nudged(Nudge(sample, _STEP, spares_round=False)) for sample in range(_SAMPLES)]
+        return [self._formula.nudged(Nudge(sample, TERM_STEP, spares_round=False)) for sample in range(TERM_SAMPLES)]
 
     @functools.cached_property
     def _coarse(self) -> Evaluation:

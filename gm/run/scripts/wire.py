@@ -78,7 +78,7 @@ class Reply:
 
 
 def command_of(*arguments: str) -> list[str]:
-    """The launcher's."""
+    """The command line that starts the launcher."""
     return [sys.executable, "-u", "-c", _START, str(Path(GM).parent), *arguments]
 
 

@@ -1,1 +1,1 @@
-"""Running a callable that yields: one pass is a whole run of steps."""
+"""Runs: one pass takes all the steps of a callable that yields, a trainer or a script."""

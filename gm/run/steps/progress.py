@@ -1,4 +1,4 @@
-"""How far a run has come, and the interceptors that go by that. A pass that does not yield is all in step 0."""
+"""How far a run has come, and the interceptors that go by that. A pass that is no run is all in step 0."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gm.schema import Phase, Site
 
 @dataclass
 class Progress:
-    weights: Weights | None = None  # None if the program does not yield
+    weights: Weights | None = None  # None if the pass is no run
     step: int = 0
     phase: Phase = "forward"  # `update` lasts from a backward pass or an optimizer's step to the next call of a module
     is_scaled: bool = False  # a GradScaler has multiplied a loss
@@ -41,7 +41,7 @@ class Follower(Interceptor):
         """It is about to step."""
 
     def step_ends(self, value: Any) -> None:
-        """`value` is what the step has yielded."""
+        """`value` is what the step has yielded, or else its loss or its module's output, or the run's result."""
 
     def run_ends(self) -> None:
         """After all that follows the last step, which has counted as the start of one more."""

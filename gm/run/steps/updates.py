@@ -24,7 +24,7 @@ class Updates(BaseException):
 
 
 def noticed() -> contextlib.AbstractContextManager[None]:
-    """Raises `Updates` before any weight has changed."""
+    """Raises `Updates` as the first optimizer is about to step."""
 
     def stop(_: Optimizer) -> NoReturn:
         raise Updates

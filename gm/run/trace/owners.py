@@ -18,7 +18,7 @@ class Owners:
         """What has been computed since the last crossing is the work of the module that was running."""
         if code := getattr(crossing.module.forward, "__code__", None):
             self._lines[crossing.name] = code.co_filename, code.co_firstlineno
-        owner = crossing.name if crossing.leaving else crossing.caller
+        owner = crossing.owner
         nodes: list[Any] = [each.grad_fn for each in tensors_in(value)]
         while nodes:
             if (node := nodes.pop()) is not None and not hasattr(node, "variable") and id(self) not in node.metadata:

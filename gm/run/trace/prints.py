@@ -84,7 +84,7 @@ class Prints:
 
 @dataclass(frozen=True)
 class StepOutputs(Outputs):
-    """What a run has yielded, with its fingerprints."""
+    """What a run has yielded or returned, with its fingerprints."""
 
     prints: Prints
     returns: bool = False  # the outputs are what a function has returned, with each step's loss beside them

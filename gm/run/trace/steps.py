@@ -16,20 +16,18 @@ from gm.run.stream import Crossing, Values, unobserved
 from gm.run.trace.prints import Prints, size_of
 from gm.run.trace.recorder import Recorder, tensors_at
 from gm.schema import PROJECTIONS, Column, Phase, Role, Site
-from gm.tensors import portable_rng
-from gm.tensors.fingerprint import fingerprint
+from gm.tensors.fingerprint import bounded, fingerprint, random_weights
 from gm.tensors.kinds import comparable, has_memory, holds_values, is_dense, is_inexact, widened
 from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
-_NOT_FINITE = 1e30  # stands for NaN and infinity, as in `fingerprint`
 _ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
 
 
 class StepRecorder(Recorder[Tensor]):
     """Keeps the projections of the step at hand, and a row for each earlier one.
 
-    It sees modules only if it is among the pass's interceptors.
+    It is no interceptor of the pass. The driver tells it of module calls, and only in a pass with twins.
     """
 
     def __init__(self, progress: Progress, values: Values) -> None:
@@ -214,8 +212,7 @@ class StepRecorder(Recorder[Tensor]):
 def projected(tensor: Tensor) -> Tensor:
     if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex():
         return fingerprint(tensor)[1:]
-    flat = widened(comparable(tensor).reshape(-1)).nan_to_num(_NOT_FINITE, _NOT_FINITE, 0.0)
-    flat.clamp_(-_NOT_FINITE, _NOT_FINITE)
+    flat = bounded(widened(comparable(tensor).reshape(-1)))
     return (_directions(flat.device)[:, : flat.numel()] * flat).sum(1)
 
 
@@ -233,7 +230,5 @@ def _stacked(rows: list[Tensor]) -> Tensor:
 
 @functools.cache
 def _directions(device: torch.device) -> Tensor:
-    """Of either sign, never near 0, and of variance 1."""
     with torch.inference_mode(False):
-        values = torch.from_numpy(portable_rng.uniform("step prints", PROJECTIONS * _SMALL)).double() - 0.5
-        return ((2 * values + values.sign() / 2) / (13 / 12) ** 0.5).view(PROJECTIONS, _SMALL).to(device)
+        return random_weights("step prints", PROJECTIONS, _SMALL).to(device)
