@@ -15,6 +15,7 @@ from gm.errors import GmError, Mismatch, UsageError
 from gm.key import Key
 from gm.report.advice import about_own_values
 from gm.report.text import evidence, message, printable
+from gm.report.words import cause_without_golden, place
 from gm.result import TOO_BLUNT, Diagnosis, Difference, Experiment, Result
 from gm.run.scripts.script import Script
 from gm.schema import Cause, First, Phase, Tolerance
@@ -213,10 +214,9 @@ class Report:
         self.sees: float | None = sees
 
     def __repr__(self) -> str:
-        phase = self.phase if self.phase != "forward" else None
-        step = None if self.step is None else f"step {self.step}"
-        title = ", ".join(
-            filter(None, [self.cause or "no fault found", step, self.phase if step else phase, self.where])
+        phase = None if self.step is None and self.phase == "forward" else self.phase
+        title = (
+            cause_without_golden(self.cause, place(self.step, phase, self.where)) if self.cause else "no fault found"
         )
         script = [f"{self._script} shows the difference."] if self._script else []
         return printable("\n  ".join([title, *evidence(self._diagnosis, self._differences), *script]))

@@ -16,6 +16,7 @@ from gm.names import shortened
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # finest first
 BACKENDS = ("cpu", "cuda", "rocm", "mps", "xpu")
+UNKNOWN = "unknown"  # the backend and the architecture of an imported golden
 _RUNTIME_NAMES = {"cuda": "CUDA", "rocm": "ROCm"}
 _SLUG_LENGTH = 110  # with a case's folder name and the suffixes, a candidate's file name stays under 255 bytes
 
@@ -43,8 +44,7 @@ class Key(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def is_imported(self) -> bool:
-        """Whether it is the key of an imported golden, whose environment is not known."""
-        return not self.torch
+        return self.backend == UNKNOWN
 
     @property
     def machine(self) -> str:

@@ -8,6 +8,7 @@ import functools
 import glob
 import hashlib
 import re
+import shlex
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -54,6 +55,11 @@ def case_argument(case: str) -> str:
     Unlike `--`, that lets a reader add options at the end of the command.
     """
     return f"[-]{glob.escape(case[1:])}" if case.startswith("-") else case
+
+
+def move_command(old: str, new: str) -> str:
+    """`gm mv` takes no globs, so a name that would read as an option needs `--`."""
+    return shlex.join(["gm", "mv", *["--"] * (old.startswith("-") or new.startswith("-")), old, new])
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

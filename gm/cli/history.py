@@ -104,6 +104,8 @@ def prune(
         *(f"narrowed  {item.case}: its checks for {', '.join(item.dropped)}. The baseline stays" for item in narrowed),
         *(f"note: {note}" for note in listing.notes),
     ]
+    if any(item.kind == "stale" for item in listed):
+        lines.append("A stale golden is older than its case's baseline, so no check uses it.")
     if any(item.kind == "orphaned" for item in listed):
         lines.append("If a case or a test was renamed, keep its goldens with `gm mv OLD NEW`.")
     for line in () if as_json else lines:

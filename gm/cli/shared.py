@@ -8,12 +8,14 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 import typer
 
 from gm.cli import journal
+from gm.cli.reports import write_reports
 from gm.cli.stopping import INTERRUPTED
 from gm.errors import GmError, UsageError
 from gm.key import PRECISIONS, Precision, parse_precision
@@ -107,22 +109,23 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         as_json = bool(arguments.get("as_json"))
         pages = (path and os.fsencode(path.absolute()) for path in map(arguments.get, ("html", "junit")))
         journal.note(journal.Asked(as_json, *pages))
+        stop = functools.partial(_stop, as_json=as_json, html=arguments.get("html"), junit=arguments.get("junit"))
         try:
             function(**arguments)
         except (typer.Exit, typer.Abort, BrokenPipeError):
             raise
         except KeyboardInterrupt:
-            _stop("Interrupted.", as_json, INTERRUPTED)
+            stop("Interrupted.", INTERRUPTED)
         except SystemExit as error:  # a command ends by `typer.Exit`, so this is the user's code
             if isinstance(error.__context__, BrokenPipeError):  # or Rich's answer to a reader that has gone
                 raise typer.Exit(1) from None
             traceback.print_exc()
-            _stop(f"The code above raised {error!r}. Take that out, and run the command again.", as_json, 1)
+            stop(f"The code above raised {error!r}. Take that out, and run the command again.", 1)
         except (GmError, OSError) as error:
-            _stop(str(error), as_json, _CANNOT_RUN)
+            stop(str(error), _CANNOT_RUN)
         except Exception as error:  # Python's own exit code, 1, would read as a failed check
             traceback.print_exc()
-            _stop(f"gm has a bug: {error!r}. Please report it with the traceback above.", as_json, _CANNOT_RUN)
+            stop(f"gm has a bug: {error!r}. Please report it with the traceback above.", _CANNOT_RUN)
 
     return guarded
 
@@ -195,6 +198,8 @@ def selector_of(cuda: list[str] | None, sm: list[str] | None, torch: list[str] |
     """They are lists only so that a second value is noticed: a plain option would drop the first in silence."""
     if any(len(set(values or ())) > 1 for values in (cuda, sm, torch)):
         raise UsageError("Give --cuda, --sm and --torch one value each. For several environments, repeat --lane.")
+    if not all(value.strip() for values in (cuda, sm, torch) for value in values or ()):  # as from an unset variable
+        raise UsageError("--cuda, --sm and --torch need a value, and one is empty.")
     return Selector.parse(*(values[0] if values else None for values in (cuda, sm, torch)))
 
 
@@ -213,9 +218,12 @@ def is_interactive(as_json: bool) -> bool:
     return not as_json and sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def _stop(message: str, as_json: bool, code: int) -> NoReturn:
+def _stop(message: str, code: int, *, as_json: bool, html: Path | None, junit: Path | None) -> NoReturn:
+    """The reports get the error too, or those of an earlier run would read as this one's."""
     from gm.report.terminal import say
+    from gm.result import Result
 
+    write_reports(None, [Result(case="gm", precision=None, status="error", message=message)], html, junit)
     say(f"error: {message}", style="red", error=True)
     if as_json:
         print_json({"results": [], "error": message})

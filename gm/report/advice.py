@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gm.choice import Choice
+from gm.names import move_command
 from gm.remedies import remedy
 from gm.report import commands
 from gm.result import Result
@@ -40,7 +41,7 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
         return [
             Advice(
                 f"It passes the golden of {result.renamed_from}, which nothing checks. If it was renamed",
-                commands.move(result.renamed_from, result.case),
+                move_command(result.renamed_from, result.case),
             ),
             Advice("Else, to record it", commands.regenerate(result)),
         ]
@@ -127,8 +128,8 @@ def _failed(result: Result) -> list[Advice]:
                 if result.open_choice == "supersede"
                 else [anew, Advice("To keep a golden for this device", diverge)]
             )
-        case "inconclusive":
-            return [Advice("Remove what keeps the check from being made. Or, if the code is right as it is", supersede)]
+        case "inconclusive":  # it leaves no candidate, so whether a recording would be refused is not known
+            return [Advice("Remove what keeps the check from being made. The same may keep gm from recording it anew.")]
         case "stateful" | "random":
             return [Advice(remedy(result.cause))]
         case "nondeterministic" if any(difference.source == "user" for difference in result.differences):

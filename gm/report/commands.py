@@ -27,10 +27,6 @@ def accept(cases: Sequence[str], sources: Sequence[str], *, reason: bool = False
     return shlex.join(words) + _decision("-m", "--", reason, choice)
 
 
-def move(old: str, new: str) -> str:
-    return shlex.join(["gm", "mv", *["--"] * (old.startswith("-") or new.startswith("-")), old, new])
-
-
 def review(cases: Sequence[str]) -> str:
     return shlex.join(["gm", "review", *map(case_argument, cases)])
 

@@ -41,7 +41,9 @@ def _test(result: Result, suite: str) -> Element:
     elif result.status == "unsupported":
         SubElement(test, "skipped", message=_text(result.message or result.status))
     facts = [f"{name}: {value}" for name in _FACTS if (value := getattr(result, name)) not in (None, "")]
-    SubElement(test, "system-out").text = _text("\n".join([*facts, *(f"warning: {text}" for text in result.warnings)]))
+    SubElement(test, "system-out").text = _text(
+        "\n".join([headline(result), *facts, *(f"warning: {text}" for text in result.warnings)])
+    )
     return test
 
 

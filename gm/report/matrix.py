@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from gm.fallback import Rule
 from gm.key import PRECISIONS, Key
 from gm.report.words import DIVERGENT, counted
+from gm.result import Status
 from gm.workflows.project.lane_status import Coverage
 from gm.workflows.project.status import Listed, Overview, Shown
 
@@ -24,6 +25,7 @@ _COVERAGE: dict[Coverage, str] = {
     "missing": "no golden serves the lane.",
     "unknown": "the lane claims no `torch`, `cuda` or `sm`, and has not run from this checkout.",
 }
+_FORM_WORDS: dict[Status | None, str] = {"pass": "pass", "fail": "fail", "error": "error", "unsupported": "skipped"}
 _MAX_NAME_WIDTH = 60  # a longer name, such as a test's, gets a line of its own
 
 
@@ -63,7 +65,7 @@ def _lane_lines(overview: Overview) -> list[str]:
 def _form_lines(overview: Overview) -> list[str]:
     cases = [case for case in overview.cases if case.forms]
     forms = list(dict.fromkeys(form for case in cases for form in case.forms))
-    rows = [[case.case, *(case.forms.get(form, "-") for form in forms)] for case in cases]
+    rows = [[case.case, *(_FORM_WORDS.get(case.forms.get(form), "-") for form in forms)] for case in cases]
     return ["", *table([["form, when last checked here", *forms], *rows])] if cases else []
 
 

@@ -32,6 +32,12 @@ CAUSES: dict[Cause | Waiver | Obstacle, str] = {
     "stale": "stale candidate (the goldens have changed since)",
     "conflict": "conflict between results of one environment",
 }
+_WITHOUT_A_GOLDEN: dict[Cause, str] = {  # where two computations are compared, nothing has "changed"
+    "structure": "structure of the result differs",
+    "weights": "weights differ",
+    "inputs": "inputs differ",
+    "model": "model computes something else",
+}
 _PHASES: dict[Phase, str] = {"forward": "forward pass", "backward": "backward pass", "update": "update"}
 
 
@@ -54,6 +60,10 @@ def cause_in(cause: Cause | Waiver | Obstacle, places: Iterable[str | None]) -> 
     """Such as `model changed, in norm`."""
     where = ", ".join(filter(None, places))
     return CAUSES.get(cause, cause) + f", in {where}" * bool(where)
+
+
+def cause_without_golden(cause: Cause, where: str) -> str:
+    return _WITHOUT_A_GOLDEN.get(cause, CAUSES[cause]) + f", in {where}" * bool(where)
 
 
 def golden_of(result: Result) -> str:

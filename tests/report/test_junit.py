@@ -1,6 +1,7 @@
 from xml.etree import ElementTree
 
 import msgspec
+import pytest
 
 from gm.cli.reports import write_reports
 from gm.report.junit import junit_xml
@@ -64,3 +65,11 @@ def test_a_report_that_cannot_be_written_is_a_warning(tmp_path, capsys):
     assert out == ""
     assert f"{tmp_path} was not written" in err
     assert "Give --junit another path." in err
+
+
+@pytest.mark.parametrize("wrong", [("no-such-case",), ("--cuda", "")])
+def test_a_command_that_cannot_run_replaces_the_report_of_an_earlier_one(project, wrong):
+    project.net()
+    report = project.write("junit.xml", "<testsuites/>")
+    project.gm("verify", *wrong, "--junit", report).expect(2)
+    assert [(test.get("name"), test[0].tag) for test in ElementTree.parse(report).iter("testcase")] == [("gm", "error")]

@@ -118,7 +118,7 @@ def test_a_failure_reads_in_full_and_can_be_sent_to_another_process():
     with pytest.raises(gm.Mismatch) as caught:
         gm.assert_same(*ported("scale"))
     lines = str(caught.value).splitlines()
-    assert lines[0] == "actual differs from expected: model, cells.1"
+    assert lines[0] == "actual differs from expected: model computes something else, in cells.1"
     assert [line.split(":")[0].strip() for line in lines[2:]] == [
         "output (rerun in float64)",
         "actual",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import msgspec
 
 from gm.errors import StoreError
 from gm.fallback import baseline_of, current, holder_of, select
+from gm.names import move_command
 from gm.result import Result
 from gm.schema import Provenance
 from gm.store.format import pieces_of
@@ -133,7 +133,7 @@ def _if_renamed(result: Result, written: str | None) -> list[str]:
     if result.renamed_from is None:
         return []
     undo = f"delete {written.rpartition('/')[0]} and " if written else ""
-    move = shlex.join(["gm", "mv", result.renamed_from, result.case])
+    move = move_command(result.renamed_from, result.case)
     return [
         f"It passes the golden of {result.renamed_from}, which nothing checks. If it was renamed, {undo}run `{move}` "
         "to keep every key and the history."

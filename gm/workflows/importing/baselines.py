@@ -13,7 +13,7 @@ from gm.cases.discover import Discovery, discover
 from gm.compare.outputs import split_tree
 from gm.environment.detect import CPU
 from gm.errors import GmError, Refusal, UsageError
-from gm.key import Key, Precision
+from gm.key import UNKNOWN, Key, Precision
 from gm.measure.assemble import values_golden
 from gm.names import suggestion
 from gm.result import Result
@@ -29,8 +29,6 @@ from gm.workflows.check.verdict import Subject
 from gm.workflows.importing.files import collected_tests, respelled
 from gm.workflows.importing.readers import read_foreign
 from gm.workflows.request import Decision
-
-UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -162,7 +160,7 @@ def _case_of(name: str, declared: Discovery) -> _Owner:
     case = declared.cases.get(name)
     if case is None and declared.errors:
         file, error = next(iter(declared.errors.items()))
-        raise UsageError(f"The options of this case are not known until {file} is fixed:\n{error}")
+        raise UsageError(f"The options of this case are not known until {file} is fixed:\n{error.message}")
     if case is None:
         hint = suggestion(name, declared.cases)
         return _Owner(

@@ -316,3 +316,10 @@ def test_wrong_arguments(project, arguments, words):
     save(project, INPUT, "old/a.npy")
     project.write("old/a.pt", "")
     assert words in project.gm("import", *arguments, "--json").expect(2).json["error"]
+
+
+def test_an_import_shows_why_a_case_file_does_not_load(project):
+    project.write("goldens/broken.py", "import no_such_module")
+    np.save(project.root / "old.npy", np.ones(3, "float32"))
+    message = project.gm("import", "net", "old.npy", "--json").expect(1).result["message"]
+    assert message.endswith("\nModuleNotFoundError: No module named 'no_such_module'")

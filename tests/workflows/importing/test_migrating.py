@@ -38,7 +38,7 @@ def test_from_torchvision(project):
 def test_from_transformers(project, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert "1 passed\n" in follow(project, "transformers")[-1]
+    assert "gm: 1 passed, on" in follow(project, "transformers")[-1]
 
 
 def test_from_pytest_regressions(project):
