@@ -9,12 +9,18 @@ from typing import Any
 import torch
 
 from gm.compare.differences import distances
+from gm.compare.outputs import Outputs
 from gm.compare.recorded import with_values
 from gm.diagnosis.investigation import Explanation, Investigation, experiment_of
 from gm.diagnosis.localise import first_divergence
+from gm.environment.flags import STRICT, Flags
+from gm.errors import Refusal
+from gm.judge.passes import Passes
+from gm.measure.repeats import repeated, require_repeatable
 from gm.result import Experiment
 from gm.run.blame import Unavailable
 from gm.run.operators import Call
+from gm.run.runner import Runner
 from gm.run.stream import Interceptor, Proceed
 from gm.run.trace.calls import Trace
 
@@ -26,12 +32,23 @@ def find(investigation: Investigation) -> Explanation | None:
     repeat = _repeat(investigation)
     if repeat.outcome != "fail":
         return None
-    operator, module = _culprit(investigation)
+    operator, module = _culprit(investigation.runner, investigation.run.flags)
     place = " in ".join(filter(None, [operator, module]))
     by = f" by {repeat.error:.2g}" if repeat.error else ""
     first = f", first at {place}" if place else ""
     summary = f"Two runs from the same state and seed differ{by}{first}. {_cure(investigation)}"
     return Explanation("nondeterministic", operator or module, summary.strip())
+
+
+def without_a_golden(passes: Passes, outputs: Outputs) -> Explanation | None:
+    """For a pass at strict fp32 that a limit is about to be measured around, which would take this for noise."""
+    rounding = passes.runner.parts.short_precision() or "fp32"
+    try:
+        require_repeatable(passes, STRICT, outputs, [repeated(passes, STRICT)], rounding)
+    except Refusal as error:
+        operator, module = _culprit(passes.runner, STRICT)
+        return Explanation("nondeterministic", operator or module or error.where, str(error))
+    return None
 
 
 @contextlib.contextmanager
@@ -57,14 +74,12 @@ def _repeat(investigation: Investigation) -> Experiment:
     return investigation.note(found, "repeat")
 
 
-def _culprit(investigation: Investigation) -> tuple[str | None, str | None]:
-    runner, twice = investigation.runner, _Twice()
+def _culprit(runner: Runner, flags: Flags) -> tuple[str | None, str | None]:
+    twice = _Twice()
     with contextlib.suppress(Unavailable):  # the cause stands without the place
-        runner.again(investigation.run.flags, within=[twice])
+        runner.again(flags, within=[twice])
         if twice.culprit is None:
-            first, second = (
-                Trace.take(runner.parts, lambda h: runner.again(investigation.run.flags, within=h)) for _ in "12"
-            )
+            first, second = (Trace.take(runner.parts, lambda h: runner.again(flags, within=h)) for _ in "12")
             return None, runner.parts.label(
                 first_divergence(first, second.with_noise([second]), rounds_itself=False).module
             )

@@ -66,7 +66,10 @@ def _against_the_cpu(runner: Runner, run: RealPass) -> tuple[Diagnosis, list[Dif
         reference = runner.again(STRICT, device=CPU)
     except Unavailable:  # the model runs only where it is
         device, reference = runner.device, runner.again(STRICT)
-    measurement = Measurement(Passes(runner, device), "fp32", reference, quick=True)
+    passes = Passes(runner, device)
+    if varies := nondeterministic.without_a_golden(passes, reference):
+        return Diagnosis(cause=varies.cause, where=varies.where, summary=varies.summary, passes=runner.passes), []
+    measurement = Measurement(passes, "fp32", reference, quick=True)
     golden = measurement.golden(detect_key(device, "fp32"), reference)
     found = distances(run.outputs, golden, "fp32", check_dtypes=False)
     failed = [difference for difference in found if difference.failed]

@@ -1,5 +1,6 @@
 """Each cause, shown on a CPU. tests/test_gpu.py has those that need a GPU."""
 
+import secrets
 import sys
 from pathlib import Path
 
@@ -294,6 +295,15 @@ def test_calls_that_trade_places_do_not_take_the_blame(project, value):
     project.record()
     project.cases(SWAPPED.format(value, "k, q = self.k(x), self.q(x)"))
     assert project.gm("verify", "--json").expect(1).result["where"] == "act"
+
+
+def test_a_hidden_draw_is_not_measured_as_noise_without_a_golden():
+    class Shaky(nn.Module):
+        def forward(self, x):
+            return x + secrets.randbits(32) / 2**32
+
+    report = gm.diagnose(nn.Sequential(nn.Tanh(), Shaky(), nn.Tanh()), gm.randn(8, 8))
+    assert (report.cause, report.where) == ("nondeterministic", "1")
 
 
 def test_a_model_without_a_golden_is_not_cleared_of_nan():
