@@ -96,6 +96,12 @@ def llama():
 
 @pytest.mark.extras
 @pytest.mark.slow
+def test_a_cache_is_checked_on_all_logits_however_few_the_case_keeps():
+    model, inputs = llama(), {"input_ids": (gm.rand(1, 4) * 30).long(), "logits_to_keep": 3}
+    assert check_itself("cached", model, inputs, CPU, STRICT).diagnosis.cause is None
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_a_cache_is_checked_token_by_token_and_in_chunks(is_wrapped):
     model, inputs = llama().bfloat16(), {"input_ids": (gm.rand(3, 8) * 30).long(), "attention_mask": MASK.flip(1)}

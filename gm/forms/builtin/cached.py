@@ -21,6 +21,7 @@ from gm.run.model_parts import ModelParts
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")  # by model, and by release of transformers
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_LEFT_OUT = ("labels", "logits_to_keep", "num_logits_to_keep")  # with these, a result has no part for each token
 _PREFILL, _SINGLES, _CHUNKS = 2, 32, 3  # tokens at least, and further calls at most, since each call takes a while
 
 Call = Callable[..., Any]
@@ -64,7 +65,7 @@ def _with_call(model: Program, causal: nn.Module, way: Callable[[nn.Module, Call
                 return theirs(plain, module, *args, **kwargs)
             calls.append(None)
             given = dict(zip(names, args, strict=False)) | kwargs | {"return_dict": True}
-            given = {name: each for name, each in given.items() if name != "labels" and each is not None}
+            given = {name: each for name, each in given.items() if name not in _LEFT_OUT and each is not None}
             return way(module, functools.partial(theirs, plain, module), given)
 
         with mock.patch.object(kind, "__call__", call):
