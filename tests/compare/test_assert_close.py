@@ -75,7 +75,7 @@ def test_every_failing_output_is_listed():
     with pytest.raises(gm.Mismatch) as failure:
         gm.assert_close({"a": torch.ones(2), "b": [1, "x"]}, {"a": torch.zeros(2), "b": [1, "y"]}, rtol=0, atol=0.5)
     assert (
-        "a: 2 of 2 off" in str(failure.value)
+        "a: 2 of 2 values off" in str(failure.value)
         and "2x your tolerance" in str(failure.value)
         and 'b.1 is "x"' in str(failure.value)
     )
