@@ -117,6 +117,14 @@ def project(_template, tmp_path):
     return Sandbox(shutil.copytree(_template, tmp_path / "project"))
 
 
+@pytest.fixture
+def changed(project, monkeypatch):
+    """Records a case that a function builds, and checks it with or without its change."""
+    from deep_cases import Changed
+
+    return functools.partial(Changed, project, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def _recorded_template(_template, tmp_path_factory):
     @functools.cache

@@ -13,6 +13,7 @@ from torch import Tensor
 from gm.compare.slices import largest_below
 from gm.tensors.blocks import BLOCK, parts_of
 from gm.tensors.kinds import widened
+from gm.tensors.masks import MASK
 
 MASK_SIZE = 1e3  # the smallest masks in use are -1e4; real logits stay below 1e3
 _GAP = 6  # empty octaves that set apart the values of a mask, such as -1e4, from the rest
@@ -74,7 +75,14 @@ def mask_threshold(tensor: Tensor) -> float:
     threshold, top = math.inf, largest_below(tensor, math.inf)
     while top >= MASK_SIZE and 0 < (rest := largest_below(tensor, top / 2)) < top / 2**_GAP:
         threshold, top = top / 2, rest
-    return threshold
+    return top / 2 if top >= -MASK and _is_zero_or(-top, tensor) else threshold
+
+
+def _is_zero_or(value: float, tensor: Tensor) -> bool:
+    """Whether it holds these two values and no other, as a mask does before it is added to scores."""
+    counts = [(int((part == 0).sum()), int((part == value).sum())) for part in map(widened, parts_of(tensor))]
+    zeros, others = map(sum, zip(*counts, strict=True))
+    return zeros > 0 and zeros + others == tensor.numel()
 
 
 def octaves_of(size: Tensor) -> NDArray[np.int32]:

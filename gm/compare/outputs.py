@@ -39,6 +39,7 @@ from gm.tensors.tree import ROOT, Leaf, Tree, descend, flatten, item_path, itemi
 
 _DEFAULTS = (Detections(), Pixels(), Numbers(), Elementwise())
 _PATHS_SHOWN = 12
+_KEY_LIKE_ROOT = f"{ROOT}'"  # the path of a key of that name, which a tolerance means sooner than the whole result
 _Outputs = TypeVar("_Outputs", bound="Outputs")
 
 
@@ -143,18 +144,22 @@ def split_tree(
         leaves[path], sites[path] = dense(gradient), Site.of_gradient(name)
         grads.append(Node("tensor", path))
     whole, used = Tree(tree.layout, leaves), set[str]()
+    if any(child.path == _KEY_LIKE_ROOT for child in tree.layout.children):
+        rules = replace(rules, tolerance={_KEY_LIKE_ROOT if p == ROOT else p: t for p, t in rules.tolerance.items()})
     rules = replace(rules, compare={pattern: each.given(tree, inputs) for pattern, each in rules.compare.items()})
     roots = [tree.layout, *([Node("dict", GRADIENTS, children=tuple(grads))] if grads else [])]
-    placed = [found for root in roots for found in _place(root, whole, rules, used, None, None)]
+    placed = [found for root in roots for found in _place(root, whole, rules, used, None, _Inherited())]
     claims = [(node, comparator, own, comparator.claim(node, tree.layout)) for node, comparator, own in placed]
     borrowed = {
         path for node, *_, claim in claims for path in claim.values() if not node.children and path != node.path
     }
+    of_borrowed = {node.path: own for node, _, own in placed if node.path in borrowed}
     _require_used(rules, used, whole)
     any_floats, by_path = any(map(is_inexact, leaves.values())), {}
     for node, comparator, own, claim in claims:
         if node.path not in borrowed:
             fields = comparator.keep({name: _copy(leaves[path]) for name, path in claim.items()})
+            own = own or next(filter(None, map(of_borrowed.get, claim.values())), None)
             covered = not any_floats or any(map(is_inexact, fields.values()))  # a blanket leaves labels exact
             tolerance = own or (rules.blanket if covered else None)
             by_path[node.path] = Output(node.path, comparator, fields, tolerance, sites.get(node.path, RESULT))
@@ -230,24 +235,38 @@ def _stored_comparator(record: OutputRecord, layout: Node, metrics: Mapping[str,
     return given.at(next((node for node in descend(layout) if node.path == record.path), Node("tensor", record.path)))
 
 
+@dataclass(frozen=True)
+class _Inherited:
+    """What the patterns of `tolerance` have given the nodes above."""
+
+    tolerance: Tolerance | None = None
+    beaten: frozenset[str] = frozenset()  # those that another came before, and so does below
+
+
 def _place(
-    node: Node, tree: Tree, rules: Rules, used: set[str], offered: str | None, own: Tolerance | None
+    node: Node, tree: Tree, rules: Rules, used: set[str], offered: str | None, above: _Inherited
 ) -> Iterator[tuple[Node, Comparator, Tolerance | None]]:
     """Walk down to the nodes that comparators take. What a pattern gives a node also applies below it."""
-    named = patterns_for(node.path, rules.tolerance)
-    used.update(f"tolerance {pattern}" for pattern in named)
-    own = rules.tolerance[named[0]] if named else own
     offers = [*patterns_for(node.path, rules.compare), *filter(None, [offered])]
-    if taker := next((pattern for pattern in offers if rules.compare[pattern].takes(node, tree)), None):
+    taker = next((pattern for pattern in offers if rules.compare[pattern].takes(node, tree)), None)
+    default = None if taker else next((each for each in _DEFAULTS if each.takes(node, tree)), None)
+    named = patterns_for(node.path, rules.tolerance)
+    if node is tree.layout and not (taker or default):  # a glob means what the result holds
+        named = [ROOT] if ROOT in named else []
+    used.update(f"tolerance {pattern}" for pattern in named)
+    named = [pattern for pattern in named if pattern not in above.beaten]
+    own = rules.tolerance[named[0]] if named else above.tolerance
+    if taker:
         used.add(f"compare {taker}")
         yield node, rules.compare[taker].at(node), own
-    elif default := next((comparator for comparator in _DEFAULTS if comparator.takes(node, tree)), None):
+    elif default:
         sketching, has_tolerance = rules.sketching if type(default) is Elementwise else None, bool(own or rules.blanket)
         is_large = sketching and sketching.takes(node.path, tree.leaves[node.path], has_tolerance=has_tolerance)
         yield node, Sketch() if is_large else default, own
     else:
+        below = _Inherited(own, above.beaten.union(named[1:]))
         for child in node.children:
-            yield from _place(child, tree, rules, used, offers[0] if offers else None, own)
+            yield from _place(child, tree, rules, used, offers[0] if offers else None, below)
 
 
 def _require_used(rules: Rules, used: set[str], tree: Tree) -> None:
@@ -256,7 +275,8 @@ def _require_used(rules: Rules, used: set[str], tree: Tree) -> None:
             if f"{option} {pattern}" not in used:
                 paths = list(tree.leaves)
                 listed = ", ".join(paths[:_PATHS_SHOWN]) + ", ..." * (len(paths) > _PATHS_SHOWN)
-                known = any(patterns_for(node.path, {pattern: None}) for node in descend(tree.layout))
+                nodes = (node for node in descend(tree.layout) if option == "compare" or node is not tree.layout)
+                known = any(patterns_for(node.path, {pattern: None}) for node in nodes)
                 problem = "does not suit" if known else "names no output with"
                 suits = rules.compare[pattern].suits if option == "compare" else ""
                 hint = f" {suits}".rstrip() if known else suggestion(pattern, paths)

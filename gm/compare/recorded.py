@@ -80,12 +80,16 @@ def _is_laid_out_anew(now: Gradient, then: Gradient) -> bool:
 
 def _writes_as_in(golden: Golden, by_path: dict[str, Output]) -> dict[str, Output]:
     """Those of buffers that were renamed."""
-    records = {record.path: record for record in golden.record.outputs if record.site.role == "written"}
-    now = {output.path: tensors_of(output.fields)[""] for output in by_path.values() if output.site.role == "written"}
+    records = {record.path: record for record in golden.record.outputs if _is_of_a_buffer(record)}
+    now = {output.path: tensors_of(output.fields)[""] for output in by_path.values() if _is_of_a_buffer(output)}
     if not now or now.keys() == records.keys() or not golden.tensors:
         return by_path
     pairs = paired(now, {path: golden.tensors[tensor_name(path, "")] for path in records}).items()
     return _moved(by_path, {old: Part((new,), now[new]) for old, new in pairs}, "", records)
+
+
+def _is_of_a_buffer(output: Output | OutputRecord) -> bool:
+    return output.site.role == "written" and not output.path.startswith("input.")
 
 
 def _moved(

@@ -31,7 +31,7 @@ from gm.same.places import ancestors, first_unvouched, roots_of
 from gm.same.start import started
 from gm.same.structure import Unlike, require_values
 from gm.tensors.kinds import has_memory, is_inexact, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK
 
 _NOISE = 1e-9  # of a tensor's size: far more than float64 gives, where both passes have the same weights
 _DIFFERS = 1e3  # noises: about the limit of a result

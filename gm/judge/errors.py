@@ -14,7 +14,7 @@ from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, underflow_of, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK, mask_levels
 
 FEW = 16  # elements: the error of fewer is luck
 _SAMPLED = 4_096  # elements, for a median within 3%
@@ -78,9 +78,19 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
     rows, shape = len(exact), exact.shape[1:]
     step = 1 if shape.numel() <= _SAMPLED else _prime_from(shape.numel() // _SAMPLED)
 
+    largest_held = torch.finfo(result.dtype).max
+    if exact.device.type != "cpu" or not MASK < exact.amin() <= exact.amax() < largest_held:
+        lowest = mask_levels(exact).clamp_(min=-largest_held).view(rows, *[1] * len(shape))
+    else:
+        lowest = None
+
     def parts() -> Iterator[_Part]:
         for at in ((slice(None), *block) for block in blocks(shape, _piece(exact))):
-            yield _error_and_size(result[at], exact[at], *(t if t is None else t[at] for t in (terms, counted)))
+            wide, inside = widened(exact[at]), None if counted is None else counted[at]
+            if lowest is not None:
+                in_range = (wide > lowest).logical_and_(wide < largest_held)
+                inside = in_range if inside is None else in_range.logical_and_(inside)
+            yield _error_and_size(result[at], wide, None if terms is None else terms[at], inside)
 
     whole = list(parts()) if shape.numel() <= _piece(exact) else []  # one block is computed once for both loops
     # Results that outlived their block would fragment the heap, so all go into tensors that are made beforehand.
@@ -102,13 +112,12 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
 
 def _error_and_size(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> _Part:
     """Flat rows. Both are 0 for the elements that do not count, and the last is the number of the others."""
-    info, exact, rows = torch.finfo(result.dtype), widened(exact), len(exact)
+    rows = len(exact)
     error = widened(result).sub(exact).abs_().sub_(underflow_of(result.dtype)).clamp_(0, _LARGEST).nan_to_num_(_LARGEST)
     size = exact.abs() if terms is None else torch.maximum(exact.abs(), widened(terms).abs().nan_to_num_(0, 0))
     count: Tensor | int = exact[0].numel()
-    if counted is not None or exact.device.type != "cpu" or not MASK < exact.amin() <= exact.amax() < info.max:
-        inside = (exact > MASK).logical_and_(exact < info.max)
-        outside = (inside if counted is None else inside.logical_and_(counted)).logical_not_()
+    if counted is not None:
+        outside = counted.logical_not()
         error, size = error.masked_fill_(outside, 0), size.masked_fill_(outside, 0)
         count = count - outside.reshape(rows, -1).count_nonzero(1)[:, None]
     return error.reshape(rows, -1), size.reshape(rows, -1), count

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gm.judge.errors import FEW
 from gm.tensors.kinds import widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import is_masked
 
 _DEVIATIONS = 6  # of chance: once in 500 million calls
 TYPICAL = 0.4  # of the most that one rounding moves a value: its RMS
@@ -44,7 +44,7 @@ def worst_line(real: Tensor, exact: Tensor) -> tuple[float, Line | None]:
     if exact.ndim < 2 or exact.is_complex():
         return 0.0, None
     real, exact = (widened(each).reshape(-1, exact.shape[-1]) for each in (real, exact))
-    left_out = ~((exact > MASK) & exact.isfinite() & real.isfinite())
+    left_out = is_masked(exact) | ~(exact.isfinite() & real.isfinite())
     error, exact = (real - exact).masked_fill_(left_out, 0), exact.masked_fill(left_out, 0)
     found: list[tuple[float, Line | None]] = [(0.0, None)]
     for axis, kind in (each for each in _LINES if exact.shape[each[0]] >= FEW):
@@ -60,7 +60,7 @@ def worst_line(real: Tensor, exact: Tensor) -> tuple[float, Line | None]:
 def gain_in(real: Tensor, exact: Tensor, unit: float, counted: Tensor | None = None) -> Gain:
     """A row or a column may share one rounding, as of its scale, and then counts as one sample."""
     real, exact = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in map(widened, (real, exact)))
-    left_out = ~((exact > MASK) & exact.isfinite() & real.isfinite() & (True if counted is None else counted))
+    left_out = is_masked(exact) | ~(exact.isfinite() & real.isfinite() & (True if counted is None else counted))
     error, exact = (real - exact).masked_fill_(left_out, 0), exact.masked_fill(left_out, 0)
     scale = torch.linalg.vector_norm(exact).clamp(min=torch.finfo(torch.float64).tiny)
     error, exact = error.div_(scale), exact.div_(scale)
@@ -75,6 +75,6 @@ def gain_in(real: Tensor, exact: Tensor, unit: float, counted: Tensor | None = N
 def gain_of(own: Tensor, exact: Tensor) -> float:
     """The size alone, with its sign."""
     wide = widened(exact).flatten()
-    counted = wide.isfinite() & (wide.real > MASK)
+    counted = wide.isfinite() & ~is_masked(wide)
     wide, error = wide[counted], (widened(own).flatten() - wide)[counted]
     return float((error @ wide.conj()).real / wide.abs().square().sum())

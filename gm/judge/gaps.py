@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from torch import Tensor
+
 from gm.compare.comparators.base import tensors_of
 from gm.compare.differences import metrics_of
 from gm.compare.expectation import Expectation
@@ -21,7 +23,7 @@ from gm.judge.ties import tipped_in
 from gm.limits import COARSE_GAP, FINE_GAP, GRADIENTS, SENSITIVE, STATE, WEIGHT, Rule
 from gm.run.runner import RealPass
 from gm.schema import Accuracy, Phase
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK, mask_levels
 
 _RULES: dict[Phase, Rule] = {"forward": SENSITIVE.rms, "backward": GRADIENTS, "update": WEIGHT}
 _SKIPS, _SPARE_SKIPS = 1.25, 2  # times as many, and so many more: another device may halve the scale once or twice more
@@ -90,6 +92,11 @@ def gaps(real: Outputs, exact: Outputs) -> dict[str, float]:
         if own is None or wide is None or output.is_beside or output.comparator.kind != "elementwise":
             continue
         is_paired = is_judged(own) and own.shape == wide.shape and own.numel() >= FEW
-        if is_paired and (wide.is_complex() or wide.min() > MASK) and wide.ne(0).any():
+        if is_paired and (wide.is_complex() or not _has_masks(own, wide)) and wide.ne(0).any():
             found[output.path] = float(error_at_most(own, wide)[0])
     return found
+
+
+def _has_masks(own: Tensor, wide: Tensor) -> bool:
+    least = wide.min()
+    return not (least > MASK or (least > mask_levels(wide[None])[0] and own.min().isfinite()))

@@ -30,7 +30,7 @@ from gm.run.steps.progress import FirstSteps, Follower
 from gm.run.stream import Crossing, Proceed
 from gm.schema import RelativeError
 from gm.tensors.kinds import SIXTEEN_BITS, float64_device, is_inexact, is_narrow, unit_of, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK
 
 # The first step makes an optimizer's state and the second uses it. A GradScaler or a warm-up may skip one.
 SCREENED_STEPS = 3

@@ -16,6 +16,7 @@ from gm.compare.kernel import clipped
 from gm.result import Difference
 from gm.run.trace.prints import USED_GRADIENT, Prints, StepOutputs, lined_up, setting_at, size_of
 from gm.schema import GRADIENTS, STEP_LIMITS, STEP_PRINTS, SUFFIXES, Column, Golden, Settings, Site, tensor_name
+from gm.tensors.kinds import is_inexact
 
 ZERO_GRADIENT = 1e-11  # of the largest gradient, or of a weight: float64's own rounding stays below this
 _SAME_SETTING = 1e-6  # a schedule that is kept in float32, or restored from a checkpoint, is within this
@@ -27,8 +28,7 @@ def first_over(
 ) -> tuple[list[Difference], Site | None]:
     """The differences of the first of `count` steps that fails, and the site at which the run starts to differ."""
     errors, limits, sizes, columns = _distances(outputs.prints, reference, count)
-    widest = max((output.tolerance.rtol for output in outputs if output.tolerance), default=0.0)
-    limits, then = torch.maximum(slack * limits, widest * sizes), reference.record.steps
+    limits, then = torch.maximum(slack * limits, _shared_tolerance(outputs) * sizes), reference.record.steps
     over, binds = errors > limits, _binding(columns) & ~_left_unused(columns, sizes)
     if outputs.prints.is_unreduced or (then and then.is_unreduced):  # Adam would hide a sum that is not divided
         binds |= binds.new_tensor([each.name == USED_GRADIENT for each in columns])
@@ -41,6 +41,13 @@ def first_over(
     in_modules &= not outputs.prints.is_split_otherwise(then)
     first = (over & (binds | in_modules))[: step + 1].nonzero()[:1].tolist()
     return found, columns[first[0][1]].at(first[0][0]) if first else None
+
+
+def _shared_tolerance(outputs: StepOutputs) -> float:
+    """The `rtol` that the user allows all of a run's floats. That of a single metric says nothing of its weights."""
+    floats = (each for each in outputs if not each.is_beside and any(map(is_inexact, each.fields.values())))
+    tolerances = [each.tolerance for each in floats] or [each.tolerance for each in outputs if not each.is_beside]
+    return min((each.rtol if each else 0.0 for each in tolerances), default=0.0)
 
 
 def other_clues(prints: Prints, reference: Golden, slack: float, step: int) -> set[str]:

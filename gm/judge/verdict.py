@@ -104,10 +104,19 @@ def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Di
     if isinstance(outputs, StepOutputs):  # its result says little of its gradients and weights
         is_coarse = expected.precision != "fp32" or golden.record.rounds_itself
         return (is_coarse and reference is not None) or not is_unchanged(outputs, golden)
-    seen = sees(golden, expected.precision, outputs)
-    if any(seen.get(output.path, 0) > BLUNT and not output.tolerance for output in outputs):
+    if _is_blunt(outputs, expected):
         return True
     return reference is not None and not is_identical(outputs, golden) and bool(reference_failures(outputs, reference))
+
+
+def _is_blunt(outputs: Outputs, expected: Expectation) -> bool:
+    """By the measured limit. A wider tolerance asks for no more, and a tighter one undoes no rounding."""
+    measured = sees(expected.golden, expected.precision, outputs.without_tolerance())
+    blunt = [output for output in outputs if measured.get(output.path, 0) > BLUNT]
+    if not blunt or not all(output.tolerance for output in blunt):
+        return bool(blunt)
+    own = sees(expected.golden, expected.precision, outputs)
+    return any(own[output.path] <= measured[output.path] for output in blunt)
 
 
 def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Key) -> bool:

@@ -103,5 +103,7 @@ def _is_empty(output: Output) -> bool:
 
 
 def is_zero(output: Output) -> bool:
-    parts = (part for tensor in tensors_of(output.fields).values() for part in parts_of(tensor))
+    """Of an output with floats, only those count, and not its mask."""
+    tensors = list(tensors_of(output.fields).values())
+    parts = (part for tensor in [*filter(is_inexact, tensors)] or tensors for part in parts_of(tensor))
     return not any(bool(comparable(part).ne(0).any()) for part in parts)

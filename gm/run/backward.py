@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ def gradients_of(
     """Gradients of a fixed random weighting of the outputs. Those of their plain sum vanish behind a softmax."""
     outputs = {path: t for path, t in flatten(value).leaves.items() if isinstance(t, Tensor) and t.requires_grad}
     wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    known = set(map(id, wanted.values()))
+    others = (each for each in _parameters_behind(outputs.values()) if id(each) not in known)
+    wanted |= {f"(parameter {number})": each for number, each in enumerate(others)}
     if torch.is_inference_mode_enabled():
         raise UsageError("`backward=True` needs gradients, and this runs in `torch.inference_mode()`. Move it out.")
     if not outputs or not wanted:
@@ -34,6 +38,18 @@ def gradients_of(
     finally:
         for name, gradient in before.items():
             wanted[name].grad = gradient
+
+
+def _parameters_behind(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """They need not be the model's: a module may be an input, or an attribute of a Python module."""
+    nodes: list[Any] = [each.grad_fn for each in outputs]
+    seen: set[Any] = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += (following for following, _ in node.next_functions)
+            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+                yield leaf
 
 
 def weighting(path: str, output: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ def _is_stepped(source: torch.dtype, target: torch.dtype) -> bool:
 def likeness_of(call: Call) -> Hashable:
     """What a call shares with the same one of another pass, in another dtype."""
     given = call.args[:2] if "half_to_float" in call.operator.parameters else (*call.args, *call.kwargs.values())
-    return call.operator.name, call.module, line_of(call), tuple(map(_signature, given))
+    return call.operator.name or call.operator.label, call.module, line_of(call), tuple(map(_signature, given))
 
 
 class _CallNames:
@@ -222,7 +222,8 @@ class SteadyOrder(Interceptor):
             return proceed(call)
         values, dim = call.args[0], call.argument("dim")
         values = values.double() if values.is_floating_point() else values
-        keys = values.float() if values.is_floating_point() else values  # so values equal but for float64's noise tie
+        is_twin = values.is_floating_point() and not call.is_of_float64
+        keys = values.float() if is_twin else values  # so that twins tie if they are equal but for their noise
         descending = call.argument("largest" if name == "topk" else "descending")
         order = keys.sort(stable=True, dim=dim, descending=descending).indices
         order = order.narrow(dim, 0, call.argument("k")).contiguous() if name == "topk" else order

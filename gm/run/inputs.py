@@ -120,7 +120,8 @@ class _InputWalk:
         if isinstance(value, Tensor):
             return self._nested(value, path) if value.is_nested else self._tensor(value, path)
         if isinstance(value, np.ndarray) and value.dtype.kind in "bifc" and value.dtype.isnative:
-            changed = self._tensor(torch.from_numpy(value.copy()), path)
+            is_viewed = not self._change and value.flags.behaved and min(value.strides, default=0) >= 0  # to see writes
+            changed = self._tensor(torch.from_numpy(value if is_viewed else value.copy()), path)
             return changed.detach().cpu().numpy() if self._change else value
         if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
             data = self.visit(value.data, path, depth)

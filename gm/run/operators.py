@@ -48,6 +48,7 @@ _TORCHS_OWN = (
     "_c10d_functional",
     "fsdp",
 )
+_KNOWN = (*_TORCHS_OWN, "torchvision", "quantized_decomposed")  # the `topk` of another library may do anything
 _COLLECTIVE = re.compile(r"_?c10d\w*\.\w*(reduce|gather|scatter|broadcast|all_?to_?all)\w*")
 _ATTENTION = re.compile(r"aten\._(scaled_dot_product_(flash|efficient|cudnn|fused)|flash|efficient)_attention\w*")
 # Their results after the first are for their own backward pass, and may be left unwritten.
@@ -57,7 +58,7 @@ _WITH_WORKSPACE = ("log_sigmoid_forward", "_ctc_loss", "_cudnn_ctc_loss", "cudnn
 @dataclass(frozen=True, eq=False)
 class Operator:
     function: Callable[..., Any]
-    name: str  # without namespace, overload or the underscore of an in-place form: `add`
+    name: str  # without namespace, overload or the underscore of an in-place form: `add`. Empty if it says nothing
     label: str  # for people: `aten.add_`
     code: str  # as Python: `torch.ops.aten.add_.Tensor`
     kind: Kind
@@ -81,7 +82,7 @@ class Operator:
 
     @property
     def is_backward(self) -> bool:
-        return "backward" in self.name
+        return "backward" in self.label
 
 
 @dataclass(slots=True)
@@ -95,6 +96,7 @@ class Call:
     has_gradient: bool = False  # its first argument needs one, which that argument's twin does not say
     reads_bits: bool = False  # an argument is floating-point memory that is viewed as integers
     in_kernel: bool = False  # it is made by a kernel that has a formula, forward or backward
+    is_of_float64: bool = False  # its first argument is so in the model too, and not only as a twin
     _tensors: list[Tensor] | None = None
 
     @property
@@ -138,7 +140,7 @@ class Call:
         return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
 
     def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        marks = self.has_gradient, self.reads_bits, self.in_kernel
+        marks = self.has_gradient, self.reads_bits, self.in_kernel, self.is_of_float64
         return Call(self.operator, args, kwargs, self.module, self.frame, self.enter, *marks)
 
     def with_argument(self, place: int, value: Any) -> Call:
@@ -167,12 +169,13 @@ def described(value: Any) -> Any:
 @functools.cache
 def operator_of(overload: Any) -> Operator:
     schema, spelled = overload._schema, str(overload.overloadpacket.__name__)
-    name = spelled if spelled.endswith("__") else spelled.removesuffix("_")
+    label = str(overload.overloadpacket)
+    is_known = label.partition(".")[0] in _KNOWN
+    name = (spelled if spelled.endswith("__") else spelled.removesuffix("_")) if is_known else ""
     writes = tuple(
         argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
     )
-    is_attention = bool(_ATTENTION.fullmatch(str(overload.overloadpacket)))
-    label, kind = str(overload.overloadpacket), _kind(overload, name, bool(writes))
+    is_attention, kind = bool(_ATTENTION.fullmatch(label)), _kind(overload, name, bool(writes))
     if kind == "collective" and label.startswith("c10d."):  # their schemas do not say so
         writes = (schema.arguments[0].name,)
     parameters = {argument.name: argument.default_value for argument in schema.arguments}
@@ -208,5 +211,5 @@ def _kind(overload: Any, name: str, writes: bool) -> Kind:
         return "blank"
     if torch.Tag.inplace_view in overload.tags or (not writes and any(r.alias_info for r in overload._schema.returns)):
         return "view"
-    may_draw = any(word in name for word in ("attention", "rnn", "lstm", "gru"))  # only with dropout
+    may_draw = any(word in label for word in ("attention", "rnn", "lstm", "gru"))  # only with dropout
     return "random" if torch.Tag.nondeterministic_seeded in overload.tags and not may_draw else "arithmetic"

@@ -25,6 +25,7 @@ CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size))
 _MAX_ITEMS = 10_000  # of a container that is looked into: an optimizer has a few thousand, and a data set more
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_HOOKS = sorted(name for name in _MODULE_INTERNALS if name.startswith(("_forward_", "_backward_")))
 _MODULE_CONTENTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 # What these hold belongs to the process, and not to a model: rewinding it would lose logs, reports or compiled code.
 _MACHINERY = frozenset(("gm", "_pytest", "pytest", "pluggy", "xdist", "tqdm", "rich", "triton", "PIL", "numpy"))
@@ -182,11 +183,12 @@ def value_of(variable: Variable) -> object:
 
 
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts that hold a module's parameters, buffers and attributes. A lazy module is built only once."""
+    """The dicts that hold a module's parameters, buffers, hooks and attributes. A lazy module is built only once."""
     if isinstance(module, torch.jit.ScriptModule):
         return []
-    is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin)
-    return [module._parameters, module._buffers, *([] if is_lazy else [vars(module)])]
+    own = vars(module)
+    changing = () if isinstance(module, nn.modules.lazy.LazyModuleMixin) else (own, *map(own.get, _HOOKS))
+    return [module._parameters, module._buffers, *(table for table in changing if table is not None)]
 
 
 def _is_a(value: object, package: str, name: str) -> bool:

@@ -218,7 +218,7 @@ class Runner:
                 return self._run(flags)
             if self._needs_grad or NEEDS_GRAD not in str(error):
                 raise
-            self._needs_grad = self._is_stateful = True  # the model calls autograd itself
+            self._prepare_for_training()  # the model calls autograd itself
             return self._run(flags)
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
@@ -236,8 +236,11 @@ class Runner:
         return not self.is_run and not self.options.backward
 
     def _prepare_for_steps(self, end: StepEnd) -> None:
-        self.clock.is_run = self._needs_grad = self._is_stateful = True
-        self.step_end = end
+        self.clock.is_run, self.step_end = True, end
+        self._prepare_for_training()
+
+    def _prepare_for_training(self) -> None:
+        self._needs_grad = self._is_stateful = True
         self.rewind()
         self.tensors = Tensors(self.parts, self.reach, copy_parameters=True)
         self._state = State.capture(self.parts, self.reach, self.device, self.tensors)

@@ -246,6 +246,7 @@ class Stream:
             has_gradient = bool(args) and getattr(args[0], "requires_grad", False)
             call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter, has_gradient)
             call.in_kernel = self._router.is_in_a_kernel
+            call.is_of_float64 = bool(args) and getattr(args[0], "dtype", None) is torch.float64
             if is_composite(call):
                 return enter(call)
             return self._aside(follow, call)

@@ -221,7 +221,7 @@ def _undoing(reference: Reference, other: Reference, short: Sequence[Tensor]) ->
 def _making(call: Call) -> tuple[Any, ...]:
     """Where the other side makes the same call with other 16-bit values, its weights are simply others."""
     short = (without_repeats(each) for each in call.tensors() if has_memory(each) and each.dtype in SIXTEEN_BITS)
-    return call.operator.name, *((each.dtype, each.numel()) for each in short)
+    return call.operator.name or call.operator.label, *((each.dtype, each.numel()) for each in short)
 
 
 def _is_twin(value: object) -> bool:

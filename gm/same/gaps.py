@@ -11,7 +11,7 @@ from gm.compare.outputs import Output
 from gm.judge.errors import error_at_most, error_of, fetched, is_judged
 from gm.schema import RelativeError
 from gm.tensors.kinds import is_inexact, underflow_of, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK, is_masked
 
 NO_ERROR = RelativeError(0.0, 0.0)
 _BY_POSITION = ("elementwise", "masked")
@@ -55,7 +55,7 @@ def slice_norms(own: Tensor, wide: Tensor) -> Tensor:
     """Of their difference in each slice of each axis that has enough elements, without masks and underflow."""
     wide = widened(wide)
     error = ((widened(own) - wide).abs() - underflow_of(own.dtype)).clamp_(min=0).nan_to_num_(0, 0)
-    squares = error.masked_fill_((wide.real < MASK) | (own.real < MASK), 0).square_()
+    squares = error.masked_fill_(is_masked(wide) | is_masked(own), 0).square_()
     axes = (axis for axis, extent in enumerate(own.shape) if own.numel() >= _IN_A_SLICE * extent)
     return torch.cat(
         [squares.new_zeros(0), *(squares.movedim(axis, 0).reshape(own.shape[axis], -1).sum(1) for axis in axes)]
@@ -77,5 +77,5 @@ def count_not_finite_alike(own: Tensor, wide: Tensor) -> int:
     room = second.abs().nan_to_num(0, 0) * (4 * torch.finfo(own.dtype).eps + 1e-3)  # an infinity has none around it
     is_near = (first == second) | ((first - second).abs() <= room)
     is_beyond = (first.abs() >= largest_held) & (second.abs() >= largest_held) & (first.sign() == second.sign())
-    is_plain = first.isfinite() & second.isfinite() & (second > MASK)
+    is_plain = first.isfinite() & second.isfinite() & ~is_masked(second) & ~is_beyond
     return int((~(is_plain | is_near | is_beyond | (first.isnan() & second.isnan()))).sum())

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gm.tensors.blocks import parts_of
 from gm.tensors.kinds import comparable, widened
+from gm.tensors.masks import MASK
 
-MASK = -9e3  # values below this are masks, the smallest of which is -1e4, and they would drown the others
 _SAMPLED = 251  # elements, for an error within a fifth. Prime, so that they keep to no few channels
 # Radians for each RMS. A small change moves each wave's mean by another amount, and so cannot leave all as they are.
 _WAVES = (2, 5, 11, 23)

@@ -67,10 +67,17 @@ def with_items(container: Any, items: Sequence[tuple[Any, Any]]) -> Any:
     """A container of the same type that holds other values."""
     if isinstance(container, (list, tuple)):
         values = [item for _, item in items]
-        return type(container)(*values) if hasattr(container, "_fields") else type(container)(values)
+        if type(container) in (list, tuple):
+            return type(container)(values)
+        twin: Any = type(container)(*values) if hasattr(container, "_fields") else type(container)(values)
+        getattr(twin, "__dict__", {}).update(getattr(container, "__dict__", {}))
+        return twin
     if isinstance(container, Mapping) and not hasattr(container, "__setitem__"):
         return dict(items)
     twin = copy.copy(container)
+    if isinstance(container, Mapping) and not isinstance(container, dict):  # its copy shares what holds its items
+        own = getattr(twin, "__dict__", {})
+        own |= {name: copy.copy(each) for name, each in own.items() if isinstance(each, (dict, list))}
     for key, item in items:
         if isinstance(container, Mapping):
             twin[key] = item

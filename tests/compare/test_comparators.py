@@ -191,3 +191,33 @@ def test_a_users_own_comparator_through_the_store(project):
     assert project.gm("accept", "--json").expect(1).result["needs"] == "reason"
     project.gm("accept", "-m", "doubled").expect(0)
     project.gm("verify").expect(0)
+
+
+def test_a_metric_that_needs_probabilities_gets_a_real_limit():
+    class KL:
+        def distance(self, actual, expected):
+            return float((expected * (expected.log() - actual.log())).sum(-1).abs().max())
+
+    recorded = Recorded(lambda x: (6 * x).softmax(-1), X, compare=KL())
+    assert recorded.passes(recorded.value) and not recorded.passes((6.06 * X).softmax(-1))
+    with pytest.raises(Refusal, match="KL.distance gives nan"):
+        Recorded(torch.sin, X, compare=KL())
+
+
+def test_a_sketch_tells_nan_from_infinity():
+    def with_one(value):
+        return X.index_put((torch.tensor(3), torch.tensor(5)), torch.tensor(value))
+
+    recorded = Values(with_one(-torch.inf), compare=gm.Sketch(), allow="nonfinite")
+    assert [recorded.passes(with_one(each)) for each in (-torch.inf, torch.inf, torch.nan)] == [True, False, False]
+
+
+def test_an_additive_mask_does_not_widen_the_limit_of_its_zeros():
+    recorded = Values(mask := torch.full((8, 8), -1e9).triu(1))
+    assert recorded.passes(mask) and not recorded.passes(mask - 1e4)
+
+
+def test_a_masked_output_of_zeros_is_recorded_beside_another():
+    inputs = X, torch.arange(len(X)) < 20
+    recorded = Recorded(lambda x, _: {"a": x.sin(), "z": x * 0}, inputs, compare=gm.Masked(by=1))
+    assert recorded.warnings[0].startswith("z: zero")

@@ -192,3 +192,11 @@ def test_a_module_that_returns_one_more_tensor_is_not_blamed(changed):
         return lambda x: last(first(x)[0]), gm.randn(4, 8)
 
     assert verdict(changed(build).result()) == ("fail", "model", "last")
+
+
+def test_a_precision_that_is_refused_leaves_the_baseline_to_the_next(changed, monkeypatch):
+    monkeypatch.setattr("gm.environment.detect._cpu_has_fp16", lambda: True)
+    layer = gm.seeded(nn.Linear(16, 16))
+    case = changed(lambda _: (lambda x: layer(x * 1e5), gm.randn(8, 16)), records=False, precisions=("fp16", "bf16"))
+    statuses = {each["precision"]: each["status"] for each in case.use(False).gm("regenerate", "--json").results}
+    assert statuses["bf16"] == "written" and statuses["fp16"] != "written"

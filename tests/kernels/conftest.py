@@ -1,14 +1,7 @@
-import functools
-
 import pytest
 from deep_cases import Changed
 
 from gm.run.kernels.declared import SWITCH
-
-
-@pytest.fixture
-def changed(project, monkeypatch):
-    return functools.partial(Changed, project, monkeypatch)
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ if size > 1:
     dist.init_process_group("gloo")
 if rank and "dies" in words:
     raise ValueError("no data on this rank")
-torch.manual_seed(0)
+if "unseeded" not in words:
+    torch.manual_seed(0)
 model = net = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 7), nn.Tanh(), nn.Linear(7, 11))
 if "ddp" in words:
     model = nn.parallel.DistributedDataParallel(net)
@@ -48,12 +49,13 @@ def test_parallel_scripts_are_held_to_the_golden_of_one_process(project, check):
     project.write("train.py", TRAIN)
     check("train.py", records=True)
     healthy = [["ddp"], ["fsdp"], ["flat"], ["by hand", "sum"]]
-    faults = [["ddp", "own tokens"], ["by hand"], [], ["ddp", "fp16"]]
+    faults = [["ddp", "own tokens"], ["by hand"], [], ["ddp", "fp16"], ["by hand", "sum", "unseeded"]]
     results = check("train.py", forms=[["ranks", *each] for each in (*healthy, *faults)])[1:]
     assert [(each["status"], each["warnings"]) for each in results[:4]] == [("pass", ())] * 4
     phases = ["backward", "update", "update", "backward"]
-    assert [place(each) for each in results[4:]] == [("fail", "form", 0, phase) for phase in phases]
-    assert ["all-reduce" in each["diagnosis"]["summary"] for each in results[4:]] == [False, False, True, False]
+    assert [place(each) for each in results[4:8]] == [("fail", "form", 0, phase) for phase in phases]
+    assert place(results[8])[:3] == ("fail", "form", 0)
+    assert ["all-reduce" in each["diagnosis"]["summary"] for each in results[4:8]] == [False, False, True, False]
 
 
 def test_one_process_is_held_to_the_golden_of_several(project, check):

@@ -163,6 +163,36 @@ def test_a_module_that_only_runs_a_model(project, check):
     assert (*place(result), result["where"]) == ("fail", "model", 2, "forward", "1")
 
 
+POLICY = """
+import io, os, sys, time, torch
+
+class Policy(torch.nn.Linear):
+    def forward(self, x):
+        mean = super().forward(x)
+        scaled = mean if self.training else mean * float(sys.argv[1]) - torch.tensor([0.0, 2e4 * float(sys.argv[2])])
+        return torch.distributions.Normal(scaled, 1.0) if "samples" in sys.argv else scaled, mean
+
+os.chdir(os.path.dirname(__file__))
+model, start = Policy(8, 2), time.time()
+if "samples" not in sys.argv:
+    model(torch.randn(4, 8))[0].square().sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+with torch.no_grad():
+    model.eval()(torch.randn(4, 8))
+torch.save({"elapsed": time.time() - start}, file := io.BytesIO())
+torch.load(io.BytesIO(file.getvalue()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now"), [(["1", "0", "samples"], ["1.01", "0", "samples"]), (["1", "1"], ["1", "1.01"])]
+)
+def test_a_distribution_and_an_energy_are_checked(project, check, recorded, now):
+    project.write("policy.py", POLICY)
+    check("policy.py", *recorded, records=True)
+    assert check("policy.py", *now)["status"] == "fail"
+
+
 def test_arguments_reach_it_as_they_are_and_its_error_shows_its_output(project, check):
     project.write("fail.py", "import sys\nprint(sys.argv[1:])\nraise ValueError('no data')")
     result = check("fail.py", "a b; echo $HOME", "*", "")

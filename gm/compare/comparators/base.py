@@ -126,9 +126,10 @@ class Comparator(ABC):
         return actual
 
     def own_limit(self, expected: Fields, measured: Limit, tolerance: Tolerance) -> Limit:
-        """The limit under a user's own `rtol` and `atol`."""
+        """The limit under a user's own `rtol` and `atol`. A tolerance of 0 lets no row differ either."""
+        shares = measured.shares if tolerance.rtol or tolerance.atol else {}
         bounds = {field: Bound(tolerance.rtol, tolerance.atol) for field in measured.bounds}
-        return Limit("user", bounds, measured.shares, measured.dtypes)
+        return Limit("user", bounds, shares, measured.dtypes)
 
     def blank(self, expected: Fields) -> Fields:
         """The output with all its floating-point values zero, which a limit that means something must fail."""

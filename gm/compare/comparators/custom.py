@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -15,12 +15,14 @@ from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, tensors_of
 from gm.compare.kernel import clipped, limits
 from gm.compare.weakest import weakest_slices
+from gm.errors import Refusal
+from gm.names import output_name
 from gm.result import UNBOUNDED, Difference
 from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
 from gm.tensors import portable_rng
 from gm.tensors.blocks import Block
 from gm.tensors.kinds import is_inexact, widened
-from gm.tensors.tree import Tree, fields_under, rebuild
+from gm.tensors.tree import ROOT, Tree, fields_under, rebuild
 
 # The relative changes that a metric is tried on: from float32's last bit to a doubling.
 _CHANGES = (*(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 2, 5)), 1.0)
@@ -55,10 +57,11 @@ class Custom(Comparator):
     def bounds(self, expected: Fields, samples: Sequence[Sample], calibration: Calibration) -> dict[str, Bound]:
         floats = [tensor for tensor in tensors_of(expected).values() if is_inexact(tensor)]
         dtype = floats[0].dtype if floats else torch.float32
-        limit, noise = self._distance(_shaken(expected, calibration), expected), dict[str, float]()
+        shaken = (_shaken(expected, calibration, inwards=inwards) for inwards in (False, True))
+        limit, noise = self._first_finite(shaken, expected), dict[str, float]()
         for sample in samples:
             if sample.fields.keys() == expected.keys():
-                distance = self._distance(sample.fields, expected)
+                distance = self._first_finite([sample.fields], expected)
                 noise[sample.probe] = max(noise.get(sample.probe, 0.0), clipped(distance))
                 limit = max(limit, calibration.rule(dtype, sample.coarse, math.inf).margin * sample.scale * distance)
         return {"": Bound(0.0, clipped(limit), noise=noise)}
@@ -106,6 +109,19 @@ class Custom(Comparator):
         size = self._distance(self.blank(expected), expected) if tolerance.rtol else 0.0
         return Limit("user", {"": Bound(0.0, tolerance.atol + tolerance.rtol * size)}, dtypes=measured.dtypes)
 
+    def _first_finite(self, versions: Iterable[Fields], expected: Fields) -> float:
+        """A distance that is no number would give a limit that passes everything."""
+        for version in versions:
+            if math.isfinite(distance := self._distance(version, expected)):
+                return distance
+        name, path = type(self.metric).__name__, self._node.path if self._node else ROOT
+        raise Refusal(
+            None,
+            path,
+            f"{name}.distance gives {distance} for {output_name(path)} and a copy that differs by rounding alone, so "
+            "it sets no limit. Make it finite there, as by clamping what it takes the logarithm of.",
+        )
+
     def _fails_scaled(self, expected: Fields, limit: Limit, field: str, block: Block, change: float) -> bool:
         """A metric that cannot take the copy has not shown that it sees the change."""
         scaled = widened(tensors_of(expected)[field]).clone()
@@ -125,11 +141,15 @@ class Custom(Comparator):
         return rebuild(self._node, {path: copies[field] for field, path in fields_under(self._node).items()}.get)
 
 
-def _shaken(expected: Fields, calibration: Calibration) -> Fields:
-    """The output with every element moved by up to the least limit that it would get elementwise."""
+def _shaken(expected: Fields, calibration: Calibration, *, inwards: bool) -> Fields:
+    """The output with every element moved by up to the least limit that it would get elementwise.
+
+    `inwards` moves each towards zero, by half at most, so that a probability stays one.
+    """
     shaken = dict(expected)
     for field, tensor in tensors_of(expected).items():
         if is_inexact(tensor):
             spread = torch.from_numpy(portable_rng.uniform("shake", tensor.numel())).view(tensor.shape) * 2 - 1
-            shaken[field] = widened(tensor) + spread * limits(tensor, calibration.bound(tensor, ()))
+            wide, move = widened(tensor), spread * limits(tensor, calibration.bound(tensor, ()))
+            shaken[field] = wide - wide.sgn() * move.abs().minimum(wide.abs() / 2) if inwards else wide + move
     return shaken

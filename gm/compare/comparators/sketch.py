@@ -53,11 +53,14 @@ class Sketch(Comparator):
             return kept
         if (ceiling := mask_threshold(flat)) < math.inf:  # a mask's values drown the others in every sum
             kept["unmasked"] = _project(flat, ceiling)
-        return kept | {"nonfinite": (~comparable(flat).isfinite()).sum()}
+        values = comparable(flat)
+        kept["nonfinite"] = count = (~values.isfinite()).sum()
+        return kept | ({"infinities": torch.stack([values.isneginf().sum(), values.isposinf().sum()])} if count else {})
 
     def lined_up(self, actual: Fields, expected: Fields) -> Fields:
         """A side lacks the unmasked sums if it has no mask, or is a golden that holds only the plain sums."""
-        own = {field: leaf for field, leaf in actual.items() if field != "unmasked"}
+        left_out = {"unmasked"} | ({"infinities"} - expected.keys())
+        own = {field: leaf for field, leaf in actual.items() if field not in left_out}
         if "unmasked" in expected and "projections" in actual:
             own["unmasked"] = actual.get("unmasked", actual["projections"])
         return own

@@ -21,7 +21,7 @@ from gm.run.kernels.arguments import Part
 from gm.run.nudge import Nudge
 from gm.schema import RelativeError
 from gm.tensors.kinds import comparable, is_float8, is_inexact, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK
 
 _OF_TERMS = 0.5  # so that a sum may be off by one rounding of its terms. One that is kept in 16 bits is further off
 _TIPPING = 4  # roundings, and at least 64 of float32: more than a kernel's own sums move what it decides by

@@ -29,7 +29,7 @@ class _Here(Runner):
 
     def reply(self) -> Reply:
         within = [each.on_rank(self._rank) for each in self._job.within]
-        seed_globals()
+        seed_globals(self._rank)  # ranks that no seed or broadcast brings together differ, as under torchrun
         with self._found.watched():
             outputs = self._pass(self._job.flags, within=list(filter(None, within)))[1]
         assert isinstance(outputs, StepOutputs)
@@ -58,7 +58,7 @@ class _Program:
             if script.is_module:
                 theirs(runpy.run_module, script.name, run_name="__main__", alter_sys=True)
             else:
-                theirs(runpy.run_path, script.name, run_name="__main__")
+                theirs(runpy.run_path, str(Path(script.name).absolute()), run_name="__main__")
         except SystemExit as end:
             if end.code:
                 raise

@@ -15,10 +15,10 @@ from gm.run.draws.positions import is_fresh
 from gm.run.state.saved import Impurity
 
 
-def seed_globals() -> None:
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+def seed_globals(seed: int = 0) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 class GlobalRandom:

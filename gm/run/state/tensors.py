@@ -33,7 +33,7 @@ class Tensors:
         others = (*parts.loose.values(), *self._unnamed.values())
         buffers = {id(buffer) for module in parts.modules().values() for buffer in module._buffers.values()}
         self._free = {id(t) for t in others if not isinstance(t, nn.Parameter)} - buffers  # these need no waiver
-        self._versions = {name: version_of(t) for name, t in self._tensors.items() if id(t) in self._free}
+        self._versions = {name: version_of(t) for name, t in self._tensors.items()}
         self._had_grads = [(t.grad, version_of(t.grad)) for t, _ in self._grads]
         self.are_written = False  # whether `impurity` has ever seen a change, allowed or not
 
@@ -71,8 +71,17 @@ class Tensors:
     def _changed(self) -> list[str]:
         """The version shows a change that keeps the sum, as when a queue of frames is rolled."""
         now = _checksums(self._parts.named_tensors() | self._unnamed)
-        written = {name for name, version in self._versions.items() if version_of(self._tensors[name]) != version}
-        return [name for name in self._sums | now if self._sums.get(name) != now.get(name) or name in written]
+        return [name for name in self._sums | now if self._sums.get(name) != now.get(name) or self._is_written(name)]
+
+    def _is_written(self, name: str) -> bool:
+        tensor = self._tensors[name]
+        if version_of(tensor) == self._versions[name]:
+            return False
+        before = self._copies.get(name)
+        is_comparable = before is not None and (before.dtype, before.device) == (tensor.dtype, tensor.device)
+        return id(tensor) in self._free or (
+            is_comparable and not torch.equal(bits_of(tensor), bits_of(self._copies[name]))
+        )
 
 
 def version_of(tensor: Tensor | None) -> int:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from gm.compare.outputs import Outputs, split_tree
@@ -22,7 +25,7 @@ from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.timings import is_timing, timings_marked
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
-from gm.run.stream import Crossing, Interceptor, unobserved
+from gm.run.stream import Crossing, Interceptor, Values, unobserved
 from gm.run.trace.clues import Clues
 from gm.run.trace.prints import Prints, StepOutputs
 from gm.run.trace.steps import StepRecorder
@@ -139,12 +142,12 @@ class Driver:
                 self._end = "update" if self._recorder.weights.have_optimizer else "call"
             if self._end == "call":
                 with unobserved():
-                    own = mapped(lambda x: values.of(x).detach().clone() if isinstance(x, Tensor) else None, output)
-                taken.append(own)
+                    taken.append(_values_in(output, values))
                 self._end_step(output)
 
         self._relay.after_call = after_call
-        with updates.after_each(self._after_update), timings_marked():
+        is_script = self._recorder.weights.appear_late  # which returns nothing
+        with updates.after_each(self._after_update), contextlib.nullcontext() if is_script else timings_marked():
             value = self._to_its_end(steps)
         if self._end == "update" and not self._is_cut_short:
             self._tell(value, self._progress.step - 1)  # the result belongs to the last step
@@ -247,6 +250,20 @@ class _Relay(Interceptor):
 
     def appear(self, tensors: Sequence[Tensor]) -> None:
         self.recorder.take_in(tensors)
+
+
+def _values_in(output: Any, values: Values) -> Any:
+    """A script cannot be asked to return something else, so an object such as a distribution gives its tensors."""
+
+    def kept(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return values.of(leaf).detach().clone()
+        if isinstance(leaf, (int, float)) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
+            return _snapshot(leaf, 0)
+        held = getattr(leaf, "__dict__", {}).items()
+        return {name: kept(each) for name, each in held if isinstance(each, (Tensor, Distribution))} or None
+
+    return mapped(kept, output)
 
 
 def _snapshot(value: Any, depth: int) -> Any:

@@ -15,7 +15,7 @@ from gm.run.trace.prints import Evaluation
 from gm.run.trace.recorder import DEPTH
 from gm.run.trace.steps import projected
 from gm.tensors.kinds import has_memory, widened
-from gm.tensors.moments import MASK
+from gm.tensors.masks import MASK, ONLY_MASKS
 from gm.tensors.tree import tensors_in
 
 
@@ -38,7 +38,8 @@ class Evaluations(Follower):
             return
         with unobserved():
             rows = widened(self.values.of(next((t for t in tensors if t.ndim), tensors[0])).detach())
-            rows = torch.atleast_1d(rows.masked_fill(rows <= MASK, 0))  # a masked score would drown the others
+            # Low values would drown the others. Their logarithm does not, and still shows a relative change.
+            rows = torch.atleast_1d(torch.where(rows <= MASK, rows.abs().log(), rows).masked_fill(_is_mask(rows), 0))
             total = torch.cat([projected(rows.sum(0)), projected(rows.abs().sum(0))])  # the first may cancel
         self._outputs.append(output := _Output(self.progress.step, Evaluation(total, len(rows), rows.numel())))
         for tensor in (each for each in tensors if each.grad_fn is not None):
@@ -50,6 +51,11 @@ class Evaluations(Follower):
         for output in (each for each in self._outputs if not each.is_trained):
             found.setdefault(output.step, []).append(output.summary)
         return {step: Evaluation.of(parts) for step, parts in found.items()}
+
+
+def _is_mask(values: Tensor) -> Tensor:
+    """Whatever else the tensor holds, since a batch may be split in any way. The last is float16's lowest value."""
+    return (values < ONLY_MASKS) | ((values - torch.finfo(torch.float16).min).abs() < 1)
 
 
 def _note_gradient(output: _Output, _: Tensor) -> None:

@@ -94,6 +94,7 @@ class _Recording:
         self._check = check
         self._measured: Measured | None = None
         self._baseline = BaselineChoice(check)
+        self._baseline_only: list[Candidate] = []  # it waits for a variant that is not refused
 
     def record(self, variant: Variant, result: Result) -> Checked:
         """Measure, choose the baseline, and build the candidates."""
@@ -106,12 +107,13 @@ class _Recording:
 
         disagreement = disagreement_with(verdict, functools.partial(check.deeply, run))
         is_needed = disagreement.is_apart or baseline_is_behind(check, verdict.outputs)
-        baseline_only = self._baseline.prepare(verdict.key, measured, is_needed=is_needed)
+        self._baseline_only += self._baseline.prepare(verdict.key, measured, is_needed=is_needed)
 
         candidate, result = self._build(measured, run, verdict, disagreement, result)
         result = result.warned(*measured.measurement.warnings, *self._baseline.notes)
         measured.measurement.warnings.clear()
-        return Checked(result, [candidate, *baseline_only])
+        candidates, self._baseline_only = [candidate, *self._baseline_only], []
+        return Checked(result, candidates)
 
     def _measure(self, run: RealPass) -> Measured:
         require_pure(self._check, run)
