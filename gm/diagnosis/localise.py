@@ -1,4 +1,8 @@
-"""The first module that diverges from a stored trace."""
+"""The first module that diverges from a stored trace.
+
+A module that gives only integers, masks or objects is not followed, so the next one is named. If no module differs, the
+place is the worst output.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Ties in a form: decisions that its rounding tips the other way. gm cannot replay decisions inside a graph."""
+"""Ties in a form: decisions that its rounding tips the other way. gm cannot replay decisions inside a graph.
+
+A form passes by a tie if two things hold. Moving the eager model's weights and inputs by their last bits flips a
+decision, and moves each failing output about as far as the form does. And away from the tie the two agree: in float64,
+with weights and inputs moved by 0.1%, or at 16 bits as float32 copies.
+"""
 
 from __future__ import annotations
 

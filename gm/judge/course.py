@@ -1,6 +1,9 @@
 """Whether a run keeps the course that it takes in float64, where gm cannot follow its operators.
 
 That is so in a form and in compiled code. The eager run then shows how far rounding may take each step.
+
+The test ends at the first overflow, and at the step from which a chaotic run is held. Before it, a form's real run has
+to yield what the eager one does in its first two steps.
 """
 
 from __future__ import annotations

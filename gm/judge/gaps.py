@@ -2,6 +2,10 @@
 
 Twins skip all rounding to 16 or 32 bits. So a new cast in a run, and a change in code that rounds on purpose, show only
 here.
+
+An output that is further from its reference than rounding explains, as when code adds and subtracts a huge constant,
+has to stay within a factor of 3 of the golden's distance. A run's gaps are measured from each step's own values, so
+drift does not widen them. `gm.limits` has the rule for each phase.
 """
 
 from __future__ import annotations

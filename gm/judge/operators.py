@@ -1,4 +1,9 @@
-"""The operator check: each operator of the real pass against float64, from that operator's own inputs."""
+"""The operator check: each operator of the real pass against float64, from that operator's own inputs.
+
+Errors are taken relative to the size of the terms that an operator adds up, so a sum that cancels is no alarm. The RMS
+limit also applies to the median element, so that one huge channel cannot hide the others. If a module with calls that
+were left out is further from float64 than one operator may be, all of its calls are judged.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""A run's gradients and updates in float64, against those of its reference."""
+"""A run's gradients and updates in float64, against those of its reference.
+
+A gradient that no update uses does not count. A `GradScaler` stays on in float64, where it changes nothing unless it is
+misused, as by clipping before `unscale_`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Ties: decisions that rounding alone tips the other way."""
+"""Ties: decisions that rounding alone tips the other way.
+
+In a run, weights that differ from the golden's in their last bit can flip a ReLU or a max-pool. The run is then
+repeated with slightly moved weights until the decision falls as it did in the golden, and the later steps are judged by
+that run. A module that decides by values 8 times as rough as at recording has no tie.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""When the deep checks run, and what they conclude together with the output check."""
+"""When the deep checks run, and what they conclude together with the output check.
+
+A blunt output check, which a 0.1% change of a row, column or channel could pass, calls for the deep checks even if the
+bits are equal. They are left out only if the key and the digest are the golden's. Compiled models, sparse tensors and
+kernels that gm cannot see have no digest, and a harmless refactor changes it.
+"""
 
 from __future__ import annotations
 

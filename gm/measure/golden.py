@@ -178,7 +178,9 @@ class Measurement:
         is_measured = any(trial.probe != "repeat" for trial in trials)
         if not is_measured:
             why = noise.unavailable.get("nudge")
-            self.warnings.append(f"No probe could run ({why}), so the limits are the defaults for bare values.")
+            self.warnings.append(
+                f"Rounding could not be measured ({why}), so the limits are the defaults for bare values."
+            )
         calibration = Calibration(precision, is_measured, noise.own_rounding is not None, torch.float32 in noise.dtypes)
         limits = {
             output.path: msgspec.structs.replace(

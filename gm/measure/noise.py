@@ -1,6 +1,12 @@
 """The noise probes: the same model again, with only its rounding changed.
 
 A probe takes the decisions of the pass that it is measured around, so a flipped one never widens a limit.
+
+The probes are float64, two unchanged repeats, which show kernels that add in a varying order, last-bit nudges of a
+random half of the weights and inputs, a shake of recurrent layers, and each declared precision. No probe changes a
+whole number among the inputs, which may be an index. A probe under which the model raises is recorded as unavailable,
+and the others set the limit. If none runs, the limit is the default for values. Outputs of a model that computes in 16
+bits by itself get the coarse factor for every probe.
 """
 
 from __future__ import annotations

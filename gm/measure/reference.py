@@ -1,4 +1,9 @@
-"""Recording the float64 reference, with a limit for each row, column and channel."""
+"""Recording the float64 reference, with a limit for each row, column and channel.
+
+Every weight, input and computed constant is moved by float32's last bit, twice, or three times if an output has under
+16 elements. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
+lies in, so that a column of box coordinates does not widen the limit of the scores beside it.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,11 @@
 """Measuring a run of steps. Each probe is a whole run, so there are few, and the steps around one are its samples.
 
 The limits of the real values serve where there is no reference to carry the verdict, as for `gm.lookup`.
+
+A run is chaotic if a step's limit would be over 1%, and is held from the step before its limit reaches 0.01%. If it is
+chaotic even then, as when its state is in NumPy, it is checked up to the step at which a limit reaches the size of its
+values. A recording makes three runs in float64 and three real ones. Each further precision takes one and two more, and
+a chaotic run three more in float64.
 """
 
 from __future__ import annotations

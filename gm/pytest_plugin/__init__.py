@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--gm-supersede", action="store_true", help="The tests changed: open new revisions.")
     group.addoption("--gm-diverge", action="store_true", help="This environment really differs: mark its goldens.")
     group.addoption("--gm-cases", action="store_true", help="Collect each @gm.case as a test.")
-    group.addoption("--gm-exact", action="store_true", help="Fail where only a fallback golden exists.")
+    group.addoption("--gm-exact", action="store_true", help="Fail where this environment has no golden.")
     group.addoption("--gm-strict", action="store_true", help="Fail if a golden that could be checked here was not.")
     group.addoption("--gm-deep", action="store_true", help="Always check in float64, and operator by operator.")
     group.addoption("--gm-no-deep", action="store_true", help="Check only the outputs.")

@@ -99,7 +99,7 @@ class CaseItem(pytest.Item):
             ledger.add(self, checked)
         records = ledger.request.policy.records
         if failed := [item.result for item in checks if item.result.failed and not (records and item.candidates)]:
-            pytest.fail("\n".join(map(message, failed)), pytrace=False)
+            pytest.fail("\n".join(map(message, failed if records else ledger.advised(checks))), pytrace=False)
         if all(checked.result.status == "unsupported" for checked in checks):
             pytest.skip(f"gm: {checks[0].result.message}")
 

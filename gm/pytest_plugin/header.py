@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import importlib.util
 import os
-import re
 import subprocess
 from pathlib import Path
 
 from gm.key import cpu_architecture, public_version
+from gm.workflows.orphans.source import nodes_in
 
 _QUERY_SECONDS = 5  # nvidia-smi answers in well under that, or is hung
 
@@ -24,11 +25,15 @@ def header() -> str:
 
 
 def _torch_build() -> dict[str, str]:
-    spec = importlib.util.find_spec("torch")
-    with contextlib.suppress(OSError):
-        text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
-        return dict(re.findall(r"^(\w+)[^=\n]*= ['\"](.+?)['\"]", text, re.MULTILINE))
-    return {}
+    """The strings that torch's `version.py` sets."""
+    spec, found = importlib.util.find_spec("torch"), {}
+    for node in nodes_in(Path(spec.origin).with_name("version.py")) if spec and spec.origin else ():
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Constant(str(text))):
+                found[name] = text
+            case ast.AnnAssign(ast.Name(name), _, ast.Constant(str(text))):
+                found[name] = text
+    return found
 
 
 def _first_gpu() -> str | None:

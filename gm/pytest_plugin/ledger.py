@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -113,6 +114,13 @@ class Ledger:
 
     def add(self, item: pytest.Item, checked: Checked) -> None:
         self.checks_of(item).append(RunningCheck(checked))
+
+    def advised(self, checks: Sequence[Checked]) -> list[Result]:
+        """The failures of a case with the choices that would record all of its precisions. That takes their files."""
+        from gm.workflows.accept.rehearsal import Rehearsals
+
+        saved, rehearsals = [each.save(self._pending, self.request.policy) for each in checks], Rehearsals(self._store)
+        return [rehearsals.with_choices(result) for result in saved if result.failed]
 
     def checks_of(self, item: pytest.Item, *, marks_skips: bool = False) -> list[RunningCheck]:
         running = item.stash.setdefault(_RUNNING, _Running())

@@ -30,9 +30,8 @@ def next_steps(result: Result, sources: Sequence[str] = ()) -> list[Advice]:
     if result.status == "pending":
         return _pending(result, sources)
     if result.unchecked == "skipped":
-        return [
-            Advice("Let it run here, or name the cases that you want checked. Else", "gm verify --no-strict")
-        ] * result.failed
+        marked = ", or mark it `gpu` if it needs one" if result.test else ""
+        return [Advice(f"Let it run here{marked}. To pass without it", "gm verify --no-strict")] * result.failed
     if result.unchecked:
         dropped = Advice("If it was dropped on purpose", commands.prune(result.case))
         renamed = [Advice("If it was renamed, `gm mv` takes its goldens along.")] * (result.precision is None)

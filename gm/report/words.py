@@ -1,4 +1,4 @@
-"""The phrases that stand for gm's terms in every report, so that a result reads without the glossary."""
+"""The phrases that stand for gm's terms in every report, so that a result explains itself."""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""A model's run in float64: the same function, with next to no rounding."""
+"""A model's run in float64: the same function, with next to no rounding.
+
+A kernel that is no operator and has no formula cannot run on twins. In float32 that makes the limit 4 times as wide. At
+16 bits its rounding would be in the reference, so that is made from a float32 copy of the model, or else on the CPU,
+and the operator check answers for the kernel's module. If the model runs in neither way, the reference keeps that
+rounding. A model that cannot run with twins on its GPU does so on the CPU.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,10 @@
 Each floating-point storage that a pass writes has a float64 twin, and each operator runs on the twins. The model holds
 tensors of its own dtypes, which are the twins rounded. So it takes its real branches, passes its own asserts, keeps
 its casts to fewer than 16 bits, and stays under autocast.
+
+Rounding to 16 or 32 bits is noise, and twins skip it. Rounding to float8 or to an integer, and reading a value's bits,
+are part of the function, and are kept as decisions. Weights that a pass only reads get no twin. Two machines then agree
+to about 1e-14.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`gm.assert_same`: the two sides as they are given, and then under each variation."""
+"""`gm.assert_same`: the two sides as they are given, and then under each variation.
+
+A variation is judged by both tests only if it moves the real results further apart than they were. Other sizes are
+always judged. Each axis is cut to 1, 2, 3, just over a half and one less, and axes of equal size are cut together.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Results read without the glossary."""
+"""Results explain themselves."""
 
 from typing import get_args
 

@@ -1,4 +1,8 @@
-"""Detections: rows of boxes, scores and labels, matched one to one in any order."""
+"""Detections: rows of boxes, scores and labels, matched one to one in any order.
+
+Three things are excused: unmatched rows, if the probes lost rows too; another object in a last row whose score is tied;
+and a pasted mask that has moved by a pixel. The reference check excuses only the last.
+"""
 
 from __future__ import annotations
 

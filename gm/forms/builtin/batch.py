@@ -1,6 +1,9 @@
 """Data parallelism: each rank takes its part of the batch, and all get the whole output.
 
 The gradient of a rank's part is multiplied by the number of ranks, so that their average is that of the whole batch.
+
+The split is first tried on the eager model. If it changes the result, as BatchNorm and dropout do in training, every
+rank runs the whole batch, with a warning.
 """
 
 from __future__ import annotations

@@ -2,6 +2,8 @@
 
 Each portable draw moves the real generator a step on, and the count is looked up by the generator's state. It thus
 follows whatever the model does to that state: seeding, copying, `fork_rng`, or a checkpoint's second forward pass.
+
+The count starts at 0 with each pass and each `manual_seed`, and the global generators of all devices count as one.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The outputs of the models that a script calls between its steps. No gradient speaks for those."""
+"""The outputs of the models that a script calls between its steps. No gradient speaks for those.
+
+An evaluation is the mean over the rows of each call's tensor, so that their order and their batch size make no
+difference. Between two scripts it is left out, with a warning, if only one makes it, if it is padded otherwise, or if
+other batches or a sampler's padding may explain another number of rows.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The steps of a function that trains and does not yield. Each ends at an optimizer's step."""
+"""The steps of a function that trains and does not yield. Each ends at an optimizer's step.
+
+Optimizers that share one backward pass share a step. What the function returns belongs to the last step.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Candidates from a commit outside this branch, such as those of another pull request's run."""
+"""Candidates from a commit outside this branch, such as those of another pull request's run.
+
+A commit is on the branch if it is HEAD or an ancestor of it, or was the branch's tip in this clone before an amend or a
+rebase. The merge that GitHub makes to test a pull request is judged by that request's own commit.
+"""
 
 from __future__ import annotations
 

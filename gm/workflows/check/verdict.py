@@ -159,7 +159,7 @@ class Verdict:
         if not self.has_limit:
             return "missing", f"The golden was recorded before {precision} was declared, and has no limit for it."
         if self.passed and exact and not self.is_exact:
-            return "fail", "It passes against a fallback, but a golden for this exact key was asked for."
+            return "fail", "It agrees with another environment's golden, but --exact asks for one from here."
         return "pass" if self.passed else "fail", None
 
 

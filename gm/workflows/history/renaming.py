@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gm.errors import UsageError
+from gm.workflows.orphans.source import FUNCTIONS, nodes_in
 
 _IN_TEST = re.compile(r"(?P<file>.+?\.py)::(?P<names>[^\[#]+)(?P<parameters>\[.*\](?=$|::|#))?.*", re.DOTALL)
 
@@ -58,14 +61,13 @@ def owner_of(root: Path, new: str, case: str, test: str | None) -> str | None:
             raise UsageError(f"{case} would become {new!r}, which names no test. Write FILE.py or FILE.py::TEST.")
         return None
     path, names = root / found["file"], found["names"].split("::")
-    source = path.read_text("utf-8", errors="replace") if path.is_file() else ""
-    depth = next((at for at, name in enumerate(names, 1) if not _is_class(name, source)), len(names))
+    written = {node.name: node for node in nodes_in(path) if isinstance(node, (*FUNCTIONS, ast.ClassDef))}
+    depth = next((at for at, name in enumerate(names, 1) if not _is_class(name, written)), len(names))
     is_subtest = check.startswith("[") and not new.endswith(check) and "[" not in (test or "")
     parameters = found["parameters"] if depth == len(names) and not is_subtest else None
     return "::".join([found["file"], *names[:depth]]) + (parameters or "")
 
 
-def _is_class(name: str, source: str) -> bool:
+def _is_class(name: str, written: Mapping[str, ast.AST]) -> bool:
     """By convention, if the file does not have it yet."""
-    written = re.search(rf"^\s*(?:async\s+)?(class|def)\s+{re.escape(name)}\b", source, re.MULTILINE)
-    return written[1] == "class" if written else name[:1].isupper()
+    return isinstance(written[name], ast.ClassDef) if name in written else name[:1].isupper()

@@ -1,4 +1,7 @@
-"""What each lane would check a case against, told from the pointers without starting the lane."""
+"""What each lane would check a case against, told from the pointers without starting the lane.
+
+A lane is taken to have the environment that it had when this checkout last used it, or else what it claims.
+"""
 
 from __future__ import annotations
 
