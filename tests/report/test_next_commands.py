@@ -217,6 +217,7 @@ def assert_all_advice_is_taken(project, done, tmp_path):
         ("x.relu()", "verify --no-diagnose"),
         ("x.relu()", "verify --no-diagnose --precision bf16"),
         ("x.relu()", "regenerate --no-diagnose"),
+        ("x.relu()", "pytest"),
         ("x.log()", "diagnose net"),
     ],
 )
@@ -224,7 +225,8 @@ def test_advice_for_one_precision_holds_for_the_whole_case(project, tmp_path, mi
     declare(project, "net", options='precisions=("fp32", "bf16")')
     project.record()
     declare(project, "net", middle, options='precisions=("fp32", "bf16")')
-    assert_all_advice_is_taken(project, project.gm(*command.split()).expect(1), tmp_path / "copies")
+    done = project.pytest("--gm-cases") if command == "pytest" else project.gm(*command.split())
+    assert_all_advice_is_taken(project, done.expect(1), tmp_path / "copies")
 
 
 def test_a_review_says_how_to_take_what_other_code_made(project):

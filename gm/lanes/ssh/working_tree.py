@@ -1,7 +1,7 @@
 """The files that an ssh lane is sent, and what each of them holds.
 
-It gets those of the whole repository and its submodules, also if the project is in a subfolder. Each checkout has its own
-far copy, and a run that starts while that is in use gets a second one.
+It gets those of the whole repository and its submodules, also if the project is in a subfolder. Each checkout has its
+own far copy, and a run that starts while that is in use gets a second one.
 """
 
 from __future__ import annotations

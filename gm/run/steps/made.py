@@ -1,7 +1,7 @@
 """The modules that a pass makes itself. None knows what holds it, so all are noted as they are made or copied.
 
-The tensors of such modules are followed from the next backward pass on. What changes them between an update and the next forward pass
-belongs to that update's step.
+The tensors of such modules are followed from the next backward pass on. What changes them between an update and the
+next forward pass belongs to that update's step.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Goldens that nothing checks any more. Whatever this machine cannot see whole is left unjudged, with a note.
 
-Left so are every case if a case file fails to import or the checkout is sparse, a test that is skipped, deselected, failing
-or not collected, and a parameter or a check whose goldens come from hardware that is not here.
+Left so are every case if a case file fails to import or the checkout is sparse, a test that is skipped, deselected,
+failing or not collected, and a parameter or a check whose goldens come from hardware that is not here.
 """
 
 from __future__ import annotations
