@@ -78,6 +78,15 @@ class Examiner:
         self._unforced = Playback(self._tape, forces=False)
         return [self._unforced]
 
+    def acquittal(self, float64: Float64) -> Examination | None:
+        """If no limit can fail, even by errors that have piled up. Those set no limit, and name no module."""
+        piled_up = self._piled_up(float64) if self._screen else None
+        if piled_up is None or self._screen is None or piled_up.within_floor() != piled_up.errors.keys():
+            return None
+        operators = [*self._screen.faults.values(), *self._fused.faults]
+        kernels = self._screen.foreign | _kernels_of(piled_up, float64)
+        return Examination(self._decisions, operators, piled_up, None, kernels)
+
     def finish(self, float64: Float64) -> Examination:
         if self._obstacle:
             return Examination(self._decisions, None, None, self._obstacle)
@@ -85,8 +94,7 @@ class Examiner:
             modules, obstacle = self._modules(float64), None
         except Unavailable as error:
             modules, obstacle = None, str(error)
-        label, found = float64.runner.parts.label, modules.kernels() if modules else {}
-        kernels = {f"a kernel in {label(name) or 'the model'}": least for name, least in found.items()}
+        kernels = _kernels_of(modules, float64) if modules else {}
         if self._screen is None:
             return Examination(self._decisions, None, modules, obstacle, kernels)
         # Each call of a module is measured. Where one shows more than rounding, no operator is left out.
@@ -96,12 +104,15 @@ class Examiner:
         operators = [*(closer.faults | self._screen.faults).values(), *self._fused.faults]
         return Examination(self._decisions, operators, modules, obstacle, self._screen.foreign | kernels)
 
+    def _piled_up(self, float64: Float64) -> ModuleErrors | None:
+        if not (self._unforced and self._unforced.is_over and float64.run().decisions.are_as(self._decisions.taken)):
+            return None
+        return self._unforced.errors(float64.run())
+
     def _modules(self, float64: Float64) -> ModuleErrors:
-        run = float64.run()
-        if self._unforced and self._unforced.is_over and run.decisions.are_as(self._decisions.taken):
-            piled_up = self._unforced.errors(run)
-            if piled_up.are_negligible():
-                return piled_up
+        run, piled_up = float64.run(), self._piled_up(float64)
+        if piled_up and piled_up.are_negligible():
+            return piled_up
         forced = Playback(self._tape, forces=True)
         float64.watched([FirstSteps(1), forced, Replay(self._decisions.taken)])
         return forced.errors(run)
@@ -113,3 +124,8 @@ class Examiner:
         except Unavailable as error:
             return str(error)
         return None
+
+
+def _kernels_of(modules: ModuleErrors, float64: Float64) -> dict[str, float]:
+    label = float64.runner.parts.label
+    return {f"a kernel in {label(name) or 'the model'}": least for name, least in modules.kernels().items()}

@@ -121,6 +121,13 @@ class Passes:
             del self._examiners[flags]
         return self._examinations[flags]
 
+    def screening(self, flags: Flags) -> Examination:
+        """As much of the examination as a check needs, which may be a pass less."""
+        with contextlib.suppress(Unavailable):  # the examination then says why
+            if flags in self._examiners and (found := self._examiners[flags].acquittal(self.float64(flags))):
+                return found
+        return self.examination(flags)
+
     def examine(self, run: Pass, flags: Flags, screen: Screen | None = None) -> Examination:
         """Of another pass than the real one."""
         return Examiner(run, Observers(screen)).finish(self.float64(flags))

@@ -153,7 +153,7 @@ def check_deeply(
         passes.expect_examination(run.flags)
     verdict = replace(_by_the_reference(passes, run, expected, bool(differences)), formulas=of_kernels.formulas)
     checks: list[Callable[[DeepVerdict], DeepVerdict]] = [
-        lambda so_far: by_the_operators(so_far, passes.examination(run.flags), expected),
+        lambda so_far: by_the_operators(so_far, passes.screening(run.flags), expected),
         lambda so_far: _by_the_gaps(so_far, passes, run, expected),
         lambda so_far: by_the_regions(so_far, passes, run, recorded),
         lambda so_far: by_the_compiled_code(so_far, passes, run) if "reference" in so_far.checks else so_far,
@@ -286,10 +286,12 @@ def _overflow(outputs: StepOutputs) -> Fault | None:
 
 def by_the_compiled_code(verdict: DeepVerdict, passes: Passes, run: RealPass) -> DeepVerdict:
     """In float32 the output check sees compiled code sharply by itself, unless the result is discrete."""
-    runner, modules = passes.runner, passes.examination(run.flags).modules
+    runner = passes.runner
+    if not runner.reach.is_compiled or runner.draws:
+        return verdict
+    modules, is_chosen = passes.examination(run.flags).modules, are_all_discrete(run.outputs)
     unit = modules.limits(run.flags.precision)[0] if modules else 0
-    is_chosen = are_all_discrete(run.outputs)
-    if not runner.reach.is_compiled or runner.draws or not (unit or is_chosen):
+    if not (unit or is_chosen):
         return verdict
     fault, seen = in_own_dtypes(passes, run, unit) if unit else (None, 0.0)
     try:

@@ -67,6 +67,17 @@ def test_small_errors_spare_a_pass_and_large_ones_are_traced_to_their_module():
     assert examined(lambda x: x + 4_096 - 4_096) == (4, ["1"])
 
 
+@pytest.mark.parametrize(("offset", "counts"), [(400, (3, 4)), (4_096, (4, 4))])
+def test_a_check_spares_that_pass_if_no_limit_can_fail(offset, counts):
+    passes = passes_of(lambda x: x + offset - offset, gm.randn(64, 64, seed=0) * 0.6)
+    passes.expect_examination(STRICT)
+    passes.float64(STRICT).run()
+    passes.screening(STRICT)
+    screened = passes.runner.passes
+    passes.examination(STRICT)
+    assert (screened, passes.runner.passes) == counts
+
+
 def test_errors_are_the_same_when_they_are_measured_together():
     exact = [
         gm.randn(*shape, seed=seed).double() for seed, shape in enumerate([(3, 50), (3, 50), (), (9_000,), (70_000,)])
