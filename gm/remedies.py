@@ -65,6 +65,11 @@ _SHARPER: dict[Bluntness, str] = {
     "noisy form": "Rounding in float32 moves that part of the result, and a form cannot be run in float64.",
     "noisy": "Even in float64, last bits move that part of the result. Use gm.seeded, or return a steadier one.",
 }
+NEVER_THE_FUNCTION = (
+    "an earlier gm made the stored reference by handing the model float64 tensors, with which this code computes "
+    "something else. Unless that code is new, the reference never was the model's function, and `gm regenerate` with "
+    "a reason replaces it"
+)
 
 
 def remedy(word: Waiver, path: str = "output") -> str:

@@ -14,11 +14,6 @@ from gm.run.blame import Unavailable
 from gm.run.float64 import Float64
 from gm.run.runner import RealPass
 
-NEVER_THE_FUNCTION = (
-    "an earlier gm made the stored reference by handing the model float64 tensors, with which this code computes "
-    "something else. Unless that code is new, the reference never was the model's function, and `gm regenerate` with "
-    "a reason replaces it"
-)
 _NO_ROUNDING = 1e-3  # of the RMS: a stored result that is closer to its reference is that function's
 _CLEARLY = 4  # times: other kernels change a result's distance from float64 by a factor of 2 at most
 

@@ -25,13 +25,14 @@ from gm.judge.excuses import coarser_decision, is_drift, tie_behind, with_plain_
 from gm.judge.faults import AnyFault, Fault, OperatorFault
 from gm.judge.gaps import result_fault, step_fault
 from gm.judge.kernels.findings import Biases
-from gm.judge.outdated import NEVER_THE_FUNCTION, is_far_from_its_golden, is_of_other_dtypes
+from gm.judge.outdated import is_far_from_its_golden, is_of_other_dtypes
 from gm.judge.passes import Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
 from gm.key import Key
 from gm.limits import COURSE_GRADIENTS, OPERATOR
 from gm.outcome import Outcome
+from gm.remedies import NEVER_THE_FUNCTION
 from gm.result import BLUNT, UNBOUNDED, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gm.choice import Choice
 from gm.names import move_command
-from gm.remedies import remedy
+from gm.remedies import NEVER_THE_FUNCTION, remedy
 from gm.report import commands
 from gm.result import Result
 from gm.variant import AGAINST_ITSELF
@@ -127,6 +127,10 @@ def _failed(result: Result) -> list[Advice]:
                 if result.open_choice == "supersede"
                 else [anew, Advice("To keep a golden for this device", diverge)]
             )
+        case "inconclusive" if result.diagnosis and NEVER_THE_FUNCTION in result.diagnosis.summary:
+            return [
+                Advice("If the code is right as it is", commands.regenerate(result, reason=True, choice="supersede"))
+            ]
         case "inconclusive":  # it leaves no candidate, so whether a recording would be refused is not known
             return [Advice("Remove what keeps the check from being made. The same may keep gm from recording it anew.")]
         case "stateful" | "random":

@@ -1,5 +1,6 @@
 """The deep checks on a real GPU, against baselines from the CPU."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -27,14 +28,9 @@ def change(model, field, how):
     model.register_forward_hook(lambda _, x, found: [found[0] | {field: how(found[0][field])}])
 
 
-def lower_threshold(model):
-    """In each pass, since gm rewinds the attributes to those of the model that the case built."""
-    model.roi_heads.register_forward_pre_hook(lambda heads, _: setattr(heads, "nms_thresh", 0.45))
-
-
 CHANGES = {
     "none": lambda model: None,
-    "threshold": lower_threshold,
+    "threshold": lambda model: setattr(model.roi_heads, "nms_thresh", 0.45),
     "shift": lambda model: change(model, "boxes", lambda boxes: boxes + boxes.new_tensor([1, 0, 1, 0])),
     "label": lambda model: change(model, "labels", lambda labels: labels + (torch.arange(100) == 50).to(labels.device)),
 }
@@ -45,8 +41,13 @@ def test_small_changes_of_the_shipped_faster_rcnn_fail_at_tf32_and_fp16(name):
     """Against its GPU goldens, and against the CPU's baseline alone."""
     store = Store(Project.at(ROOT))
     case, entries = discover(store.project).cases[DETECTOR], store.entries(DETECTOR)
-    with built(case, resolve_device("cuda")) as runner:
-        CHANGES[name](runner.model)
+
+    def build():
+        model, inputs = case.build()
+        CHANGES[name](model)
+        return model, inputs
+
+    with built(dataclasses.replace(case, build=build), resolve_device("cuda")) as runner:
         for own in (entries, [entry for entry in entries if entry.is_baseline]):
             subject = Subject(store, DETECTOR, None, own)
             check = ModelCheck(subject, runner, Policy(diagnose=False, leaves_candidates=False), case.precisions)
