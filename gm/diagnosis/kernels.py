@@ -36,7 +36,7 @@ def _what(fault: KernelFault) -> str:
             return f"{who} overwrites {part}, which other code goes on to use"
         case "gain" | "shift":
             line = f"{fault.line.kind} {fault.line.number} of " if fault.line else ""
-            return f"{line}{part} has a gain of {100 * error.rms:.3g}% (limit {100 * limit.rms:.3g}%)"
+            return f"{line}{part} has a scale error of {100 * error.rms:.3g}% (limit {100 * limit.rms:.3g}%)"
     if error.worst > UNBOUNDED**0.25:
         return f"{part} holds NaN, infinity or unwritten memory, or has lost a mask"
     if error.rms * limit.worst >= error.worst * limit.rms:

@@ -22,7 +22,7 @@ from gm.store.pending import Pending
 from gm.store.store import Store
 from gm.workflows.project.size import size_hint
 from gm.workflows.pytest_child.collect import CollectedTests, skip_reason
-from gm.workflows.pytest_child.run import ChildRequest, Turn
+from gm.workflows.pytest_child.run import NOT_RUN, ChildRequest, Turn
 from gm.workflows.request import Decision, Policy, Request
 
 if TYPE_CHECKING:
@@ -230,6 +230,8 @@ class Ledger:
             return []
         test = self.test_id(item)
         cases = self._audit.unreached(test, {held.checked.result.case for held in running.checks} | running.left_out)
+        if stop is None and all(report.when != "call" for report in running.reports):
+            return [ErrorText(NOT_RUN).result(case, test=test) for case in cases]
         if stop is None:
             return [self._audit.not_made(case, test) for case in cases]
         if stop.skipped and running.is_unsupported:

@@ -146,7 +146,7 @@ def _failed(result: Result) -> list[Advice]:
                 )
             ]
         case "precision" if result.diagnosis and not result.diagnosis.switch:
-            return [Advice("Restore the accuracy. If the loss is meant", diverge)]
+            return [Advice("Undo what changed the rounding. If that is meant", diverge)]
         case "precision" if result.precision == "fp32":
             declare = "declare it in the case's `precisions` to check it too"
             return [Advice(f"Switch {result.where} off in the model, and {declare}.")]

@@ -175,7 +175,9 @@ def _probe(probe: Experiment) -> str:
     outcome = {"pass": "agrees", "fail": "differs", "unavailable": "not possible"}[probe.outcome]
     error = f"error {probe.error:.2g}" if probe.error is not None and probe.error < UNBOUNDED else ""
     notes = ", ".join(filter(None, [probe.detail, error]))
-    return f"{probe.name} -> {outcome}" + (f" ({notes})" if notes else "")
+    return f"{'the model in float64' if probe.name == 'float64' else probe.name} -> {outcome}" + (
+        f" ({notes})" if notes else ""
+    )
 
 
 def _layers(layers: Sequence[Layer]) -> list[str]:

@@ -19,8 +19,8 @@ CAUSES: dict[Cause | Waiver | Obstacle, str] = {
     "stateful": "stateful forward pass",
     "random": "random numbers drawn",
     "nondeterministic": "nondeterministic result",
-    "precision": "precision lost",
-    "backend": "backend at fault",
+    "precision": "precision changed",
+    "backend": "backend or kernel at fault",
     "model": "model changed",
     "form": "form disagrees",
     "inconclusive": "inconclusive (a check could not be made)",
@@ -47,7 +47,7 @@ def counted(count: int, noun: str) -> str:
 
 def variant_of(result: Result) -> str:
     """How the model was run, such as `bf16 autocast, compile`."""
-    parts = [_precision(result.precision, result.weights), result.weights and f"{result.weights} weights", result.form]
+    parts = [_precision(result.precision), result.weights and f"{result.weights} weights", result.form]
     return ", ".join(filter(None, parts))
 
 
@@ -89,8 +89,8 @@ def is_from_elsewhere(result: Result) -> bool:
     return result.match == "fallback" and not is_same and result.form not in AGAINST_ITSELF
 
 
-def _precision(precision: Precision | None, weights: Precision | None) -> str | None:
-    """fp32 switches nothing on, so beside 16-bit weights it would only mislead."""
+def _precision(precision: Precision | None) -> str | None:
+    """fp32 switches nothing on, and would be taken for the dtype."""
     if precision in ("fp16", "bf16"):
         return f"{precision} autocast"
-    return None if weights and precision == "fp32" else precision
+    return None if precision == "fp32" else precision

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
+from gm.compare.comparators.custom import Custom
 from gm.compare.differences import at_site
 from gm.compare.kernel import all_close
 from gm.compare.outputs import Output, Outputs
@@ -97,7 +98,8 @@ class _Judge:
             least = self._least * (output.site.role == "gradient")
             if other is None or output.tolerance or _is_close(output, other, least):
                 continue
-            shown = as_stored(other, self._pair.expected.real.by_path.get(output.path))
+            real = self._pair.expected.real.by_path.get(output.path)
+            shown = other if isinstance(other.comparator, Custom) else as_stored(other, real)  # its limit is float64's
             found = other.comparator.differences(output.path, output.fields, shown.fields, self._limit(output, least))
             failed = (msgspec.structs.replace(each, check="reference") for each in found if each.failed)
             yield from at_site(output.site, failed)

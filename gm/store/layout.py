@@ -1,7 +1,7 @@
 """The bytes of a safetensors file, written and read a block at a time.
 
-They are those that the safetensors library writes. gm needs them without a file too, to hash a golden before it is
-stored, and keeps a large tensor on disk as it reads it.
+They are those that the safetensors library writes. That holds whole copies in memory, which doubles what a check of a
+large output takes, as `benchmarks/large_output.py` shows. gm also needs the bytes without a file, to hash a golden.
 """
 
 from __future__ import annotations

@@ -221,3 +221,22 @@ def test_a_masked_output_of_zeros_is_recorded_beside_another():
     inputs = X, torch.arange(len(X)) < 20
     recorded = Recorded(lambda x, _: {"a": x.sin(), "z": x * 0}, inputs, compare=gm.Masked(by=1))
     assert recorded.warnings[0].startswith("z: zero")
+
+
+class Cosine:
+    def distance(self, actual, expected):
+        return float((1 - torch.cosine_similarity(actual, expected, -1)).abs().max())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_metric_is_allowed_its_own_rounding(seed):
+    x = gm.randn(1, 256, seed=seed)
+    recorded = Values(x.sin(), compare=Cosine())
+    assert all(recorded.passes(factor * x.sin()) for factor in (0.7, 3, 5, 11))
+    assert not recorded.passes((1.01 * x).sin())
+    gm.assert_same(lambda x: 3 * x.sin(), torch.sin, x, compare=Cosine())
+
+
+def test_a_metric_cannot_broadcast_a_new_axis_away():
+    (found,) = Values(X, compare=Cosine()).failures(X.expand(3, -1, -1))
+    assert found.kind == "structure"

@@ -45,7 +45,7 @@ def test_the_option_selects_forms(project, check, form):
     assert project.gm("verify", "--form", "eager", "--json").expect(0).result["form"] is None
     assert "Did you mean" in project.gm("verify", "--form", f"{form},{form}t").expect(2).err
     text = project.gm("verify", "--form", f"bad-{form}").expect(1).out
-    assert f"net (fp32, bad-{form}): form disagrees, in block.up" in text
+    assert f"net (bad-{form}): form disagrees, in block.up" in text
     assert f"gm diagnose net --form bad-{form}" in text
 
 
@@ -261,7 +261,7 @@ def test_the_fixture_converts_copies(project, form):
     """
     project.cases(text, "test_net.py")
     project.pytest("--gm-regenerate", GAIN="2").expect(0)
-    assert "test_net (fp32, own): form disagrees, in Linear" in project.pytest(GAIN="2").expect(1).out
+    assert "test_net (own): form disagrees, in Linear" in project.pytest(GAIN="2").expect(1).out
     assert not project.pending()
     found = project.gm_process("verify", "--form", "own", "--json", GAIN="1").expect(0).results
     assert [result["form"] for result in found if result["status"] == "pass"] == ["own"]

@@ -31,7 +31,7 @@ def test_a_real_failure_has_its_cause_and_its_next_step(recorded):
     result = msgspec.convert(recorded.gm("verify", "--json").expect(1).result, Result)
     test = parsed(result).find("testsuite/testcase")
     assert test.attrib == {"classname": "gm", "name": "net[fp32]"}
-    assert test.find("failure").attrib == {"type": "model", "message": "net (fp32): model changed, in act"}
+    assert test.find("failure").attrib == {"type": "model", "message": "net: model changed, in act"}
     assert 'gm regenerate net -m "why"' in test.find("failure").text
     assert "golden: goldens/net/baseline.safetensors" in test.find("system-out").text.splitlines()
 

@@ -108,7 +108,7 @@ def test_sigterm_leaves_reports_of_what_was_finished(recorded, monkeypatch, how)
 def test_a_failure_is_printed_before_the_run_ends(recorded, monkeypatch):
     recorded.cases(CASE, "goldens/slow.py")
     recorded.net(activation="GELU()")
-    assert "FAIL      net (fp32): model changed, in act" in stopped(recorded, "in Python", monkeypatch)[0]
+    assert "FAIL      net: model changed, in act" in stopped(recorded, "in Python", monkeypatch)[0]
 
 
 def test_the_results_of_tests_outlive_a_stop_and_their_pytest_does_not(project, monkeypatch):

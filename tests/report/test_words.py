@@ -25,11 +25,11 @@ def passed(key=CPU, golden=CPU, **more):
 @pytest.mark.parametrize(
     ("result", "expected"),
     [
-        (passed(), "net (fp32): agrees with this environment's golden"),
+        (passed(), "net: agrees with this environment's golden"),
         (passed(GPU, weights="bf16"), "net (bf16 weights): agrees with the golden from cpu x86_64, torch 2.14.1"),
         (passed(GPU.at("fp16")), "net (fp16 autocast): agrees with the golden from cpu x86_64, torch 2.14.1, fp32"),
         (passed(GPU.at("tf32"), IMPORTED), "net (tf32): agrees with the imported golden"),
-        (passed(GPU, form="alone"), "net (fp32, alone): agrees with itself"),
+        (passed(GPU, form="alone"), "net (alone): agrees with itself"),
     ],
 )
 def test_a_pass_says_what_it_agrees_with(result, expected):

@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from gm.compare.bounds import Calibration
-from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, tensors_of
+from gm.compare.comparators.base import Comparator, Fields, Sample, absent_fields, field_path, structural, tensors_of
 from gm.compare.kernel import clipped, limits
 from gm.compare.weakest import weakest_slices
 from gm.errors import Refusal
@@ -26,6 +26,8 @@ from gm.tensors.tree import ROOT, Tree, fields_under, rebuild
 
 # The relative changes that a metric is tried on: from float32's last bit to a doubling.
 _CHANGES = (*(float(f"{digit}e{power}") for power in range(-7, 0) for digit in (1, 2, 5)), 1.0)
+_SCALES = (1, 10, 100)  # of the least limit: shakes that show a metric's own rounding, of which one may be lucky
+_MARGIN = 8  # times that rounding: each of two machines may be a few steps off
 
 
 @runtime_checkable
@@ -59,6 +61,7 @@ class Custom(Comparator):
         dtype = floats[0].dtype if floats else torch.float32
         shaken = (_shaken(expected, calibration, inwards=inwards) for inwards in (False, True))
         limit, noise = self._first_finite(shaken, expected), dict[str, float]()
+        limit = max(limit, _MARGIN * self._own_rounding(expected, calibration))
         for sample in samples:
             if sample.fields.keys() == expected.keys():
                 distance = self._first_finite([sample.fields], expected)
@@ -69,6 +72,10 @@ class Custom(Comparator):
     def differences(self, path: str, actual: Fields, expected: Fields, limit: Limit) -> list[Difference]:
         if absent := absent_fields(path, actual, expected):
             return absent
+        for field, before in tensors_of(expected).items():  # a metric would broadcast another axis away
+            if isinstance(now := actual[field], torch.Tensor) and now.ndim != before.ndim:
+                detail = f"has shape {list(now.shape)}, expected {list(before.shape)}"
+                return [structural(field_path(path, field), detail)]
         distance, most = self._distance(actual, expected), limit.bounds[""].atol
         ratio = clipped(distance / most if most else 0.0 if distance == 0 else math.inf)
         detail = f"{type(self.metric).__name__} distance {distance:.3g}, limit {most:.3g}"
@@ -109,6 +116,15 @@ class Custom(Comparator):
         size = self._distance(self.blank(expected), expected) if tolerance.rtol else 0.0
         return Limit("user", {"": Bound(0.0, tolerance.atol + tolerance.rtol * size)}, dtypes=measured.dtypes)
 
+    def _own_rounding(self, expected: Fields, calibration: Calibration) -> float:
+        """How far the metric's arithmetic is off. One minus a cosine moves in steps of a float32's last bit."""
+        errors, floats = [0.0], {each.dtype for each in tensors_of(expected).values() if is_inexact(each)}
+        for scale in _SCALES if floats == {torch.float32} else ():  # in 16 bits, the limit is far above it
+            shaken = _cast_like(expected, _shaken(expected, calibration, inwards=False, scale=scale))
+            with contextlib.suppress(Exception):  # it may hold float32 weights
+                errors.append(abs(self._distance(shaken, expected) - self._distance(shaken, _wide(expected))))
+        return max(filter(math.isfinite, errors))
+
     def _first_finite(self, versions: Iterable[Fields], expected: Fields) -> float:
         """A distance that is no number would give a limit that passes everything."""
         for version in versions:
@@ -131,9 +147,7 @@ class Custom(Comparator):
         return False
 
     def _distance(self, actual: Fields, expected: Fields) -> float:
-        before = tensors_of(expected)
-        cast = {f: t.to(before[f].dtype) for f, t in tensors_of(actual).items() if is_inexact(before.get(f))}
-        return abs(float(self.metric.distance(self._nested(actual | cast), self._nested(expected))))
+        return abs(float(self.metric.distance(self._nested(_cast_like(expected, actual)), self._nested(expected))))
 
     def _nested(self, fields: Fields) -> Any:
         assert self._node is not None, "a custom comparator is placed before it is used"
@@ -141,7 +155,16 @@ class Custom(Comparator):
         return rebuild(self._node, {path: copies[field] for field, path in fields_under(self._node).items()}.get)
 
 
-def _shaken(expected: Fields, calibration: Calibration, *, inwards: bool) -> Fields:
+def _cast_like(expected: Fields, actual: Fields) -> Fields:
+    before = tensors_of(expected)
+    return actual | {f: t.to(before[f].dtype) for f, t in tensors_of(actual).items() if is_inexact(before.get(f))}
+
+
+def _wide(fields: Fields) -> Fields:
+    return fields | {field: widened(tensor) for field, tensor in tensors_of(fields).items() if is_inexact(tensor)}
+
+
+def _shaken(expected: Fields, calibration: Calibration, *, inwards: bool, scale: float = 1.0) -> Fields:
     """The output with every element moved by up to the least limit that it would get elementwise.
 
     `inwards` moves each towards zero, by half at most, so that a probability stays one.
@@ -150,6 +173,6 @@ def _shaken(expected: Fields, calibration: Calibration, *, inwards: bool) -> Fie
     for field, tensor in tensors_of(expected).items():
         if is_inexact(tensor):
             spread = torch.from_numpy(portable_rng.uniform("shake", tensor.numel())).view(tensor.shape) * 2 - 1
-            wide, move = widened(tensor), spread * limits(tensor, calibration.bound(tensor, ()))
+            wide, move = widened(tensor), scale * spread * limits(tensor, calibration.bound(tensor, ()))
             shaken[field] = wide - wide.sgn() * move.abs().minimum(wide.abs() / 2) if inwards else wide + move
     return shaken

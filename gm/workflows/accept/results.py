@@ -165,9 +165,11 @@ def _superseded(outcome: Superseding) -> str | None:
     old, count = outcome.follows, outcome.left_stale
     if old is None:
         return None
-    lead = "Revision" if old.meta.origin == "imported" else "The case changed: revision"
+    lead = "This" if old.meta.origin == "imported" else "The case changed, so this"
     stale = f" Goldens of other keys are stale until they are regenerated ({count})." if count else ""
-    return f"{lead} {outcome.entry.meta.revision} supersedes {old.meta.revision}.{stale}"
+    return (
+        f"{lead} replaces its expected result (revision {old.meta.revision} -> {outcome.entry.meta.revision}).{stale}"
+    )
 
 
 def _widened(contents: Contents, old: Entry, candidate: CandidateFacts) -> list[str]:

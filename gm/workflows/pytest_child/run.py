@@ -27,6 +27,7 @@ _OPTIONS = ("-q", "--maxfail=0", "--continue-on-collection-errors")
 _FINISHED = (0, 1, 5)  # pytest's exit codes for passed, failed, and no tests
 _POLL_SECONDS = 0.2  # results that look live
 FILE_GONE = "its test file is gone"
+NOT_RUN = "pytest did not run its test. Look in `addopts` and PYTEST_ADDOPTS for an option such as --collect-only."
 
 Owners = Mapping[str, str]  # case: test
 
@@ -122,6 +123,9 @@ def run_tests(
             reader.follow(child)
         results += reader.results
         if reader.has_ended and not reader.running and child.returncode in _FINISHED:
+            for result in _never_run(present, reader):
+                found(result)
+                results.append(result)
             return ChildRun(owners, results)
         printed = [line for line in log.read_text(errors="replace").strip().splitlines() if not is_plumbing(line)]
     tests = sorted(reader.running)
@@ -129,6 +133,18 @@ def run_tests(
     stopped = f"pytest stopped with exit code {child.returncode} {when}:"
     again = f"To see it happen: {shlex.join(['pytest', *(['./' + test for test in tests] or files)])}"
     return ChildRun(owners, results, "\n".join([stopped, *printed[-_LINES_SHOWN:], again]))
+
+
+def _never_run(owners: Owners, reader: _Reader) -> list[Result]:
+    """The goldens that nothing accounts for, unless a file that does not import has failed the run already."""
+    if any(result.status == "error" for result in reader.results):
+        return []
+    told = {result.case for result in reader.results}
+    return [
+        Result(case=case, test=test, precision=None, status="error", message=NOT_RUN)
+        for case, test in owners.items()
+        if case not in told and test not in reader.started
+    ]
 
 
 def run_pytest(
@@ -161,6 +177,7 @@ class _Reader:
     def __init__(self, lines: IO[bytes], found: OnResult) -> None:
         self._lines, self._found, self._rest = lines, found, b""
         self.results: list[Result] = []
+        self.started: set[str] = set()
         self.running: set[str] = set()  # the tests that have started, and not ended
         self.has_ended = False
 
@@ -177,6 +194,7 @@ class _Reader:
         *whole, self._rest = (self._rest + self._lines.read()).split(b"\n")
         for told in (msgspec.json.decode(line, type=list[Result] | Turn | None) for line in whole):
             if isinstance(told, Turn):
+                self.started.add(told.test)
                 (self.running.discard if told.has_ended else self.running.add)(told.test)
                 continue
             self.has_ended |= told is None

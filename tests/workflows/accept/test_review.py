@@ -352,7 +352,7 @@ def test_review_gives_the_step_and_only_the_choice_that_is_open(recorded):
     made = msgspec.structs.replace(file.provenance, cause="backend", step=0, phase="update")
     Pending(file.path.parent).add(file.load(), made)
     shown = recorded.gm("review").expect(0).out
-    assert "backend at fault, in step 0, update, act" in shown
+    assert "backend or kernel at fault, in step 0, update, act" in shown
     assert "needs: a reason, and --supersede" in shown
     with mock.patch("gm.cli.candidates.is_interactive", return_value=True), recorded.entered():
         asked = CliRunner().invoke(app, ["review"], input="a\ns\nwhy\n", catch_exceptions=False).output

@@ -111,7 +111,7 @@ def test_faster_rcnn_passes_against_the_cpu_until_it_switches_tf32_on(project):
     project.cases(FASTER_RCNN.format("torch.backends.cudnn.allow_tf32 = True"))
     out = project.gm("verify", "--precision", "fp32").expect(1).out
     print(out)
-    assert "precision lost, in cuDNN TF32" in out and "switches on for itself" in out
+    assert "precision changed, in cuDNN TF32" in out and "switches on for itself" in out
     assert "rows swapped places" in out and "of 100 rows unmatched" in out
 
 

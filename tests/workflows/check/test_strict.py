@@ -236,6 +236,15 @@ def test_pytests_settings_cannot_hide_a_golden_and_its_options_can(project):
     assert "test_c.py::test_two: pytest's settings deselect" in printed
 
 
+@pytest.mark.parametrize("option", ["--collect-only", "--setup-only"])
+def test_a_pytest_that_runs_no_test_checks_nothing(recorded, option):
+    recorded.cases(ONE, "test_a.py")
+    record_tests(recorded)
+    recorded.write("pytest.ini", f"[pytest]\naddopts = {option}\n")
+    results = recorded.gm("verify", "--no-strict", "--json").expect(1).results
+    assert [(each["status"], each["test"]) for each in results] == [("pass", None), ("error", "test_a.py::test_one")]
+
+
 def test_a_mismatch_that_a_test_expects_still_fails(project):
     project.cases(ONE, "test_a.py")
     record_tests(project)
