@@ -34,6 +34,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that torch has made
+    gc.set_threshold(launch.OBJECTS_PER_COLLECTION)
     gc.enable()
 
 

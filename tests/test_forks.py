@@ -1,5 +1,6 @@
 """A fork stands in for a command only where nothing tells them apart. See tests/support/forks."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -37,10 +38,24 @@ def test_a_fork_does_what_the_command_does(box, monkeypatch, ending):
     assert forked == box.gm_process("a b", "--c", WORD="word", PYTHONPATH="more")
 
 
+def test_a_script_gets_its_own_folder_and_the_descriptors_that_are_passed(box, monkeypatch):
+    script = box.write("tools/script.py", SURROUNDINGS + "print(__file__); os.write(int(sys.argv[1]), b'.')")
+    monkeypatch.setenv("WORD", "word")
+    with (box.root / "dots").open("wb") as dots:
+        command = [sys.executable, script, str(dots.fileno())]
+        forked = subprocess.check_output(command, input=b"", pass_fds=[dots.fileno()])
+        monkeypatch.delenv(SERVERS)
+        assert forked == subprocess.check_output(command, input=b"", pass_fds=[dots.fileno()])
+    assert (box.root / "dots").read_text() == ".."
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="where an import starts CUDA, nothing is forked")
 def test_only_what_would_import_the_same_is_forked(box):
     box.write("gm.py", IS_FORK)
     assert box.gm_process(WORD="word").out == "True\n"
+    assert box.gm_process(PYTHONPATH=os.pathsep.join(sys.path[1:])).out == "True\n"
+    assert box.run(sys.executable, "gm.py").out == "True\n"
+    assert box.run(sys.executable, "gm.py", PYTHONHASHSEED="1").out == "False\n"
     assert box.gm_process(ATEN_CPU_CAPABILITY="default").out == "False\n"
     assert box.run(sys.executable, "-X", "importtime", "-m", "gm").out == "False\n"
     box.write("site/sitecustomize.py", "")

@@ -1,6 +1,7 @@
 """Forms in several processes, over gloo on the loopback interface."""
 
 import os
+import sys
 
 import psutil
 import pytest
@@ -13,8 +14,7 @@ COUNTS = [int(word) for word in os.environ.get("GM_TEST_RANKS", "").split()]  # 
 
 def ranks_left(project):
     found = psutil.process_iter(["cmdline", "cwd"])
-    own = (each.info for each in found if each.info["cwd"] == str(project.root))
-    return [info for info in own if "gm.forms.ranks.serve" in info["cmdline"]]
+    return [each.info for each in found if each.info["cwd"] == str(project.root) and each.pid != os.getpid()]
 
 
 @pytest.mark.extras
@@ -45,6 +45,7 @@ def test_a_run_of_steps(check, count):
     assert (found["summed"]["cause"], found["summed"]["step"], found["summed"]["phase"]) == ("form", 0, "backward")
 
 
+@pytest.mark.fresh_processes
 def test_a_batch_that_cannot_be_split_is_run_whole(check):
     text = """
 @gm.case(backward=True, allow='stateful', forms='ddp')
@@ -82,7 +83,8 @@ def test_a_rank_that_raises_or_dies(project, check):
 
 
 def test_a_rank_that_hangs_is_reported_within_the_timeout(project, check):
-    result = check(MISHAPS, "--form", "hangs", "--timeout", 0.6)["hangs"]
+    project.run(sys.executable, project.write("empty.py", ""))  # the fork server starts before the clock does
+    result = check(MISHAPS, "--form", "hangs", "--timeout", 0.25)["hangs"]
     assert result["status"] == "error"
     hanging, waiting = result["message"].split("Rank 0 waits in a collective")
     assert "Rank 1 hangs" in hanging and "in sleep_forever" in hanging and "in convert" in waiting

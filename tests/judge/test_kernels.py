@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from deep_cases import sums_16_bits_soundly, verdict
+from forks.launch import SERVERS
 from tiny_models import after, language_model, summed_in_16_bits, with_a_bad_tile
 from torch import nn
 from torch.nn import functional as F
@@ -101,13 +102,14 @@ def net():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["operator", "branch"])
-def test_the_script_shows_the_fault_until_it_is_mended(project, way):
+def test_the_script_shows_the_fault_until_it_is_mended(project, way, monkeypatch):
     project.cases(REPRO.format(way=way))
     project.record()
     marker = project.write("broken", "")
     assert "out/repro.py shows" in project.gm("diagnose", "net", "--repro", "out").expect(1).out
     assert "DIFFERS" in project.run(sys.executable, "out/repro.py").expect(1).out
     marker.unlink()
+    monkeypatch.delenv(SERVERS)  # the script must import all that it needs
     assert "agrees" in project.run(sys.executable, "out/repro.py").expect(0).out
 
 

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 import torch
+from forks.launch import SERVERS
 from runs import place
 
 import gm
@@ -75,12 +76,14 @@ class Net(nn.Module):
 """
 
 
-def test_a_script_that_trains(project, check, passes):
+def test_a_script_that_trains(project, check, passes, monkeypatch):
     project.write("tools/train.py", TRAIN)
     project.write("tools/helper.py", HELPER)
     assert check("tools/train.py", "plain", records=True)["warnings"] == []
     assert len(passes()) <= 8
-    assert check("tools/train.py", "resumed")["status"] == "pass"
+    with monkeypatch.context() as patch:
+        patch.delenv(SERVERS)  # so that this launcher imports and ends as a user's does
+        assert check("tools/train.py", "resumed")["status"] == "pass"
     assert len(passes()) <= 3
     result = check("tools/train.py", "decay")
     assert (*place(result), result["where"]) == ("fail", "model", 0, "update", "Net.body.0.weight")

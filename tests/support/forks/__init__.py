@@ -1,4 +1,4 @@
-"""Commands that tests start often (gm, pytest, DVC, a lane's processes), as forks of a preloaded Python.
+"""Commands that tests start often (gm, pytest, DVC, scripts, ranks, lanes), as forks of a preloaded Python.
 
 `launch` replaces such a command by `stand_in`, a small real child, which has `server` run it and ends as it ended.
 gm itself is never preloaded, so each fork imports the copy that the command would, and in the same order.

@@ -10,9 +10,13 @@ from pathlib import Path
 from unittest import mock
 
 HERE = Path(__file__).parent
-PRELOADS = ("torch", "dvc")  # a server for each, since importing DVC sets up logging
+# A server for each, with the variables that it starts with. Importing DVC sets up logging, and gm acts otherwise once
+# dynamo is loaded. Most scripts load it, as do gm's launchers of scripts and ranks, which get these variables.
+# A command that leaves them unset is forked too: it could get any seed, and only tests marked `gpu` use a GPU.
+PRELOADS = {"torch": {}, "dvc": {}, "dynamo": {"CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}}
 SERVERS = "GM_TEST_FORK_SERVERS"  # names the folder of their sockets. Without it, every process is a fresh one
-_NOT_PASSED_ON = ("executable", "shell", "preexec_fn", "pass_fds", "user", "group", "extra_groups")
+OBJECTS_PER_COLLECTION = 50_000  # with Python's 700, collections take a quarter of the time of a large import
+_NOT_PASSED_ON = ("executable", "shell", "preexec_fn", "user", "group", "extra_groups")
 _start = subprocess.Popen.__init__
 
 
@@ -57,6 +61,12 @@ def preload_for(command):
             return "torch"
         case ["-c", code] if "sys.stdin.readline()" in code:  # a worker of xdist
             return "torch"
+        case [script, *_] if script.endswith(".py"):
+            return "dynamo"
+        case ["-m", "gm.forms.ranks.serve" | "gm.diagnosis.fresh_process", *_]:
+            return "dynamo"
+        case ["-c", code, *_] if "gm.run.scripts.launcher" in code:
+            return "dynamo"
         case ["-m", "dvc", *_]:
             return "dvc"
         case ["-c", code, *_] if "from dvc.cli import main" in code:
@@ -78,8 +88,9 @@ def _server(folder, preload, launcher):
         listener.bind(str(Path(folder, preload)))
         listener.listen()
         server = subprocess.Popen(
-            [*launcher, sys.executable, HERE / "server.py", preload, str(listener.fileno())],
+            [*launcher, sys.executable, "--", HERE / "server.py", preload, str(listener.fileno())],  # never a fork
             cwd=folder,
+            env=os.environ | PRELOADS[preload],
             stdin=subprocess.PIPE,  # closes when this process dies, which ends the server
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import importlib
 import importlib.machinery
@@ -17,6 +18,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 import traceback
 import types
@@ -29,13 +31,16 @@ MODULES = {
     "torch": "torch numpy.random safetensors.torch filelock msgspec yaml typer typer._adapters rich.console jinja2",
     "dvc": "dvc.cli.parser dvc.repo.fetch dvc.repo.push dvc.scm scmrepo.git.backend.dulwich pygit2 dvc_s3 s3fs",
 }
+MODULES["dynamo"] = MODULES["torch"] + " torch._dynamo psutil"
+MOST_DESCRIPTORS = 64  # that a command inherits
 # Starts of the names of variables that Python or a preloaded library reads as it loads.
 READ_AT_START = (
     *("PYTHON", "LANG", "LC_", "TZ", "TMPDIR", "HOME", "LD_", "DYLD_", "MALLOC_"),
     *("TORCH_", "PYTORCH_", "ATEN_", "ONEDNN_", "DNNL_", "MKL_", "OMP_", "KMP_", "GOMP_", "OPENBLAS_", "NPY_"),
     *("CUDA_", "CUBLAS", "CUDNN_", "NVIDIA_", "HIP_", "HF_", "PYTEST_DISABLE_"),
 )
-HONOURED = ("PYTHONPATH", "OMP_WAIT_POLICY")  # the second says only how idle threads wait
+# The second says only how idle threads wait, and the third is read once a GPU is used.
+HONOURED = ("PYTHONPATH", "OMP_WAIT_POLICY", "CUBLAS_WORKSPACE_CONFIG")
 
 
 @dataclass
@@ -44,6 +49,7 @@ class Command:
     folder: str
     environment: dict[str, str]
     umask: int
+    descriptors: list[int]
 
     @property
     def arguments(self):
@@ -56,14 +62,16 @@ class Command:
     @property
     def search_path(self):
         """What Python puts before its own folders."""
-        first = {"-m": self.folder, "-c": ""}.get(self.arguments[0], self.arguments[0])
+        script = Path(self.folder, self.arguments[0])
+        own = str(script.resolve().parent) if script.is_file() else self.arguments[0]
+        first = {"-m": self.folder, "-c": ""}.get(self.arguments[0], own)
         return [first, *python_path(self.environment, self.folder)]
 
 
 class Server:
     def __init__(self, preload):
         gc.disable()
-        self.settings = start_settings(os.environ)
+        self.settings, self.defaults = start_settings(os.environ), launch.PRELOADS[preload]
         self.own_path = sys.path[1 + len(python_path(os.environ, Path.cwd())) :]
         environment = dict(os.environ)
         for name in MODULES[preload].split():
@@ -71,17 +79,19 @@ class Server:
                 importlib.import_module(name)
         if preload == "torch":
             load_pytest_plugins()
+        if preload != "dvc":
             compile_gm()
         self.set_by_imports = dict(os.environ.items() - environment.items())
         self.loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__"} | {"sitecustomize"}
         assert "gm" not in self.loaded
         self.is_safe = not forks_inherit_cuda()
         gc.freeze()  # a collection in a fork would copy every page
+        gc.set_threshold(launch.OBJECTS_PER_COLLECTION)
         gc.enable()
 
     def attend(self, connection):
         """Run a stand-in's command in a fork. It gets the fork's id and then its exit code, or 0 for a refusal."""
-        _, streams, _, _ = socket.recv_fds(connection, 1, 3)
+        _, streams, _, _ = socket.recv_fds(connection, 1, MOST_DESCRIPTORS)
         with connection.makefile("rb") as request:
             command = Command(*marshal.load(request))
         if not self.can_run(command):
@@ -102,17 +112,28 @@ class Server:
             connection.sendall(b"%d\n" % code)
 
     def can_run(self, command):
-        folders = [folder or command.folder for folder in command.search_path]
-        hides_a_module = any(module.name in self.loaded for module in pkgutil.iter_modules(folders))
-        return self.is_safe and not hides_a_module and start_settings(command.environment) == self.settings
+        folders = [folder or command.folder for folder in self.path_of(command)]
+        added = [folder for folder in folders if folder not in self.own_path]
+        hides_a_module = any(
+            origin(module.name, folders) != origin(module.name, self.own_path)
+            for module in pkgutil.iter_modules(added)
+            if module.name in self.loaded
+        )
+        settings = start_settings(self.defaults | command.environment)
+        return self.is_safe and not hides_a_module and settings == self.settings
+
+    def path_of(self, command):
+        first, *named = command.search_path
+        return [first, *dict.fromkeys([*named, *self.own_path])]
 
     def become(self, command, streams):
         os.chdir(command.folder)
         os.umask(command.umask)
         os.environ.clear()
         os.environ.update(self.set_by_imports | command.environment)
-        open_streams(streams, unbuffered="-u" in command.options or bool(os.environ.get("PYTHONUNBUFFERED")))
-        sys.path[:] = [*command.search_path, *self.own_path]
+        renumber(streams, command.descriptors)
+        open_streams(unbuffered="-u" in command.options or bool(os.environ.get("PYTHONUNBUFFERED")))
+        sys.path[:] = self.path_of(command)
         sys.dont_write_bytecode |= "-B" in command.options
         importlib.invalidate_caches()
         if "faulthandler" in command.options:
@@ -126,6 +147,11 @@ class Server:
 def python_path(environment, folder):
     named = environment.get("PYTHONPATH")
     return list(dict.fromkeys(os.path.normpath(Path(folder, p)) for p in named.split(os.pathsep))) if named else []
+
+
+def origin(module, folders):
+    spec = importlib.machinery.PathFinder.find_spec(module, folders)
+    return spec and spec.origin
 
 
 def start_settings(environment):
@@ -142,7 +168,7 @@ def load_pytest_plugins():
 def compile_gm():
     """Keep gm's code by its source, since each lane runs a new copy of gm that has no bytecode.
 
-    pytest would also rewrite the assertions in all of gm, as that is a plugin's package.
+    pytest would also rewrite the assertions in all of gm, and in each other package that has a plugin.
     """
     from _pytest.assertion import rewrite
 
@@ -153,6 +179,8 @@ def compile_gm():
 
     def rewritten(path, config):
         code = known.get(source := path.read_bytes())
+        if not code and path.is_relative_to(sysconfig.get_path("purelib")):
+            code = loader(path.stem, str(path)).get_code(path.stem)
         return (importlib.util.source_hash(source), moved(code, str(path))) if code else rewrite_anew(path, config)
 
     def source_to_code(self, source, path, *more, **options):
@@ -176,10 +204,18 @@ def forks_inherit_cuda():
     return os.waitpid(fork, 0)[1] != 0 and torch.cuda.is_available()
 
 
-def open_streams(streams, *, unbuffered):
-    for number, (name, stream) in enumerate(zip(("stdin", "stdout", "stderr"), streams, strict=True)):
-        os.dup2(stream, number)
+def renumber(streams, numbers):
+    """By way of higher numbers, since one may have the number that another is to get."""
+    copies = [fcntl.fcntl(stream, fcntl.F_DUPFD, max(numbers) + 1) for stream in streams]
+    for stream in streams:
         os.close(stream)
+    for copy, number in zip(copies, numbers, strict=True):
+        os.dup2(copy, number)
+        os.close(copy)
+
+
+def open_streams(*, unbuffered):
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
         old, is_raw = getattr(sys, f"__{name}__"), unbuffered and number > 0
         binary = os.fdopen(number, "wb" if number else "rb", buffering=0 if is_raw else -1, closefd=False)
         by_line = not is_raw and (name == "stderr" or binary.isatty())
@@ -200,6 +236,11 @@ def run(arguments):
                 sys.argv = ["-c", *rest]
                 main = sys.modules["__main__"] = types.ModuleType("__main__")
                 exec(code, vars(main))
+            case [script, *_] if Path(script).is_file():
+                sys.argv = arguments
+                main = sys.modules["__main__"] = types.ModuleType("__main__")
+                main.__file__ = str(Path(script).absolute())
+                exec(compile(Path(script).read_bytes(), main.__file__, "exec"), vars(main))
             case _:
                 sys.argv = arguments
                 del sys.path[0]  # `run_path` puts the folder there

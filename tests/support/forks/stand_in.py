@@ -14,12 +14,13 @@ PASSED_ON = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGUSR1, _
 
 
 def main(address, *command):
+    inherited = [int(name) for name in os.listdir("/dev/fd") if os.path.exists(f"/dev/fd/{name}")]  # noqa: PTH110, PTH208
     server = _socket.socket(_socket.AF_UNIX)
     server.connect(address)
-    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in range(3))
+    streams = b"".join(number.to_bytes(4, sys.byteorder) for number in inherited)
     server.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
     os.umask(mask := os.umask(0))
-    server.sendall(marshal.dumps((command, os.getcwd(), dict(os.environ), mask)))  # noqa: PTH109
+    server.sendall(marshal.dumps((command, os.getcwd(), dict(os.environ), mask, inherited)))  # noqa: PTH109
     answers = os.fdopen(server.fileno(), "rb", closefd=False)
     fork = int(answers.readline())
     if not fork:
