@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import inspect
 import os
 import random
@@ -10,9 +11,11 @@ import sys
 from pathlib import Path
 
 import mishaps
+import torch
 
 import gm
 from gm.run.blame import theirs
+from gm.workflows.check import record
 
 GM = Path(gm.__file__).parent
 RESTORING = ("run/settings.py", "run/state", "run/placement.py")  # they put back what a pass has changed
@@ -50,6 +53,9 @@ def _try_each(box, arguments, places, pipe):
     def is_fork(name):
         before = shutil.copytree(goldens, box.root.with_name(f"before-{len(codes)}"))
         if not (fork := os.fork()):
+            gc.disable()  # a collection would copy every page
+            if arguments[0] == "verify":  # measuring a candidate takes most of the time, and comes after the verdict
+                record._to_record = lambda _: []
             return True
         codes[name] = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
         _put_back(before, goldens)
@@ -64,6 +70,7 @@ def _try_each(box, arguments, places, pipe):
             raise RuntimeError("injected")
 
     box.gm(*arguments).expect(0)  # which fills the caches
+    torch.use_deterministic_algorithms(False)  # it imports the compiler, as each fork that diagnoses otherwise would
     chosen = {code: chance.randint(1, count) for code, count in command(lambda *_: None).items()}
     command(inject)
     pipe.send(codes)
