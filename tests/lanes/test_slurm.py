@@ -83,7 +83,7 @@ def test_a_task_that_slurm_ends_is_reported_and_a_rerun_does_what_is_left(four, 
 
 def test_a_task_that_runs_out_of_memory_is_reported(four):
     trouble(four, "c", "memory")
-    ask_for(four, 'mem = "1100M"')
+    ask_for(four, 'mem = "1500M"')  # a worker holds 600 MB, which Slurm counts twice while it starts a child
     a, b, c, d = four.gm(*REGENERATE).expect(1).results
     assert {a["status"], b["status"], d["status"]} == {"written"}
     assert c["status"] == "error" and "memory" in c["message"].lower().replace("out_of_memory", "")

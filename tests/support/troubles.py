@@ -25,7 +25,7 @@ def misbehave(how):
     if how == "poison":
         torch.ones = None
         raise RuntimeError("poisoned")
-    held = b"x" * 1_200_000_000 if how == "memory" else None
+    held = b"x" * 1_500_000_000 if how == "memory" else None
     (NOTES / "hanging").write_text(str(os.getpid()))
     time.sleep(150)
     os._exit(1)
