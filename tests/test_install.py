@@ -1,5 +1,6 @@
 """gm as a user gets it: built, and installed into a new environment outside the checkout."""
 
+import filecmp
 import importlib.metadata
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from sandbox import Sandbox
-from tutorial import FIRST_STEPS, follow
+from tutorial import FIRST_STEPS, TUTORIAL, follow, sections
 
 pytestmark = pytest.mark.extras
 CHECKOUT = Path(__file__).parent.parent
@@ -55,7 +56,7 @@ def install(package, box, source, environment):
     assert {path.name for path in environment.iterdir()} == {"borrowed.pth", "gm", f"gm_goldens-{version}.dist-info"}
     assert box.run("python", "-c", "import gm; print(*gm.__path__)").expect(0).out.strip() == str(environment / "gm")
     shipped = source.git("ls-files", "gm").splitlines()
-    assert "gm/py.typed" in shipped and [name for name in shipped if not (environment / name).is_file()] == []
+    assert "gm/py.typed" in shipped and filecmp.cmpfiles(source.root, environment, shipped, shallow=False)[0] == shipped
     (installed,) = importlib.metadata.distributions(name="gm-goldens", path=[str(environment)])
     assert "torch" in installed.requires  # with no bound, so that pip keeps whichever is there
 
@@ -63,10 +64,11 @@ def install(package, box, source, environment):
     assert box.run("gm", "--version").expect(0).out.strip() == version
 
 
-def test_a_git_url_installs_and_runs_the_tutorial(source, environment, tmp_path):
+def test_a_git_url_installs_and_records(source, environment, tmp_path):
+    """It installs the same bytes as the wheel, with which the rest of the tutorial is followed."""
     box = Sandbox(tmp_path / "project")
     install(f"git+{source.root.as_uri()}", box, source, environment)
-    follow(FIRST_STEPS, box.root)
+    follow(sections(TUTORIAL, "Record"), box.root)
 
 
 def test_a_wheel_installs_and_runs_the_tutorial_the_plugin_and_a_report(source, environment, tmp_path):

@@ -242,7 +242,9 @@ import torchvision
 
 @gm.case
 def convnext():
-    return torchvision.models.convnext_tiny(num_classes=100).eval(), torch.rand(2, 3, 64, 64)
+    stage = torchvision.models.convnext.CNBlockConfig
+    stages = [stage(96, 192, 1), stage(192, 384, 1), stage(384, None, 1)]
+    return torchvision.models.ConvNeXt(stages, num_classes=100).eval(), torch.rand(2, 3, 32, 32)
 """
 OLDEST = Path(__file__).parents[2] / ".venv-oldest/bin/python"
 

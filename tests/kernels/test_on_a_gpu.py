@@ -81,11 +81,15 @@ def test_a_compiled_extension(changed, tmp_path):
     if not extensions.is_ninja_available():
         pytest.skip("needs ninja")
     source = """
-    void halves(torch::Tensor x, torch::Tensor out, double gain) {
+    #include <ATen/core/Tensor.h>
+    #include <torch/csrc/utils/pybind.h>
+
+    void halves(at::Tensor x, at::Tensor out, double gain) {
         for (int64_t at = 0; at < x.numel(); at++) out.data_ptr<float>()[at] = x.data_ptr<float>()[at] * gain / 2;
     }
     """
-    built = extensions.load_inline("halves", source, functions="halves", build_directory=str(tmp_path))
+    lean = {"no_implicit_headers": True, "with_pytorch_error_handling": False}  # all of torch's take twice as long
+    built = extensions.load_inline("halves", source, functions="halves", build_directory=str(tmp_path), **lean)
 
     def formula(x, out, gain):
         out.copy_(x / 2)
