@@ -76,6 +76,7 @@ def test_among_50_commits_it_names_the_one_with_its_cause_and_module(project, st
     assert everything_in(project.root) == before
 
 
+@pytest.mark.extras
 def test_skips_leave_several_suspects_and_none_is_blamed(project, start):
     broken, bad = commit(project, "Break the import", "("), commit(project, "Mend it", 3)
     done = project.gm("bisect", "net", "--good", start).expect(1)
@@ -162,6 +163,7 @@ def test_the_commits_code_runs_and_not_the_checkouts(project, monkeypatch):
     assert project.gm("bisect", "net", "--good", good, "--json").expect(0).json["first_bad"] == bad
 
 
+@pytest.mark.extras
 def test_ends_that_are_not_what_they_are_called_are_errors(project, start):
     harmless, bad, broken = commit(project, "Harmless"), commit(project, "Bad", 3), commit(project, "Broken", "(")
     for arguments, said in [

@@ -82,6 +82,7 @@ def test_a_rank_that_raises_or_dies(project, check):
     assert not ranks_left(project)
 
 
+@pytest.mark.extras
 def test_a_rank_that_hangs_is_reported_within_the_timeout(project, check):
     project.run(sys.executable, project.write("empty.py", ""))  # the fork server starts before the clock does
     result = check(MISHAPS, "--form", "hangs", "--timeout", 0.25)["hangs"]

@@ -26,6 +26,7 @@ def recorded_in_two_lanes(project, monkeypatch, settings):
 
 
 @pytest.mark.parametrize("choice", [(), ("--supersede",)])
+@pytest.mark.extras
 def test_a_change_in_one_lane_can_only_diverge(project, monkeypatch, choice):
     before = recorded_in_two_lanes(project, monkeypatch, ', TORCH = "1.0.0"')
     out = project.gm("regenerate", "--all-lanes", "-m", "why", *choice).expect(1).out
@@ -36,6 +37,7 @@ def test_a_change_in_one_lane_can_only_diverge(project, monkeypatch, choice):
     assert stored_bytes(project) == diverged
 
 
+@pytest.mark.extras
 def test_two_lanes_with_one_key_that_disagree(project, monkeypatch):
     before = recorded_in_two_lanes(project, monkeypatch, "")
     passed, refused = project.gm("regenerate", "--all-lanes", "-m", "why", "--json").expect(1).results

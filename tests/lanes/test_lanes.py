@@ -43,6 +43,7 @@ def columns(project):
     return project.gm("status", "--json").json["cases"][0]["lanes"]
 
 
+@pytest.mark.extras
 def test_a_selector_reaches_its_lane_and_a_change_opens_one_revision(laned):
     assert columns(laned) == {"this": "exact", "next": "fallback"}
     result = laned.gm("regenerate", "--torch", "99", "--json").expect(0).result
@@ -99,6 +100,7 @@ def test_the_caller_checks_the_keys_that_come_back(project, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("seed", "outcome"), [("0", "written"), ("1", "refused")])
+@pytest.mark.extras
 def test_two_lanes_with_one_key_never_overwrite_each_other(project, seed, outcome):
     project.net(seed="int(__import__('os').environ['SEED'])")
     add_lanes(project, f"[tool.gm.lanes.x]\nenv = {{ SEED = 0 }}\n[tool.gm.lanes.y]\nenv = {{ SEED = {seed} }}")

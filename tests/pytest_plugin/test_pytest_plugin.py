@@ -86,6 +86,7 @@ class TestTwo:
 """
 
 
+@pytest.mark.extras
 def test_every_check_gets_its_own_portable_name_under_xdist_and_any_order(project):
     write_tests(project, AWKWARD, "tests/one/test_it.py")
     write_tests(project, "def test_ids(golden):\n    golden.check(torch.ones(7))", "tests/two/test_it.py")

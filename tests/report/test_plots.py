@@ -115,6 +115,7 @@ def test_the_image_that_differs_most_is_shown_with_its_difference(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_a_run_has_its_curve_and_its_first_bad_step(project, monkeypatch):
     result = msgspec.convert(Changed(project, monkeypatch, training).result("late"), Result)
     found = plots(project, result)

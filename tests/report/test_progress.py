@@ -60,6 +60,7 @@ def test_a_log_gets_lines_only_from_slow_work(project, monkeypatch):
 
 
 @pytest.mark.parametrize(("flag", "is_shown"), [("-v", True), ("-q", False)])
+@pytest.mark.extras
 def test_pytest_shows_it_when_verbose(project, flag, is_shown):
     test = "def test_run(golden):\n    golden.run(*train(gm.seeded(nn.Linear(8, 8))))"
     project.cases(AT_ONCE + RUN + test, "test_run.py")

@@ -246,6 +246,7 @@ def test_a_git_worktree(tmp_path):
 
 
 @pytest.mark.parametrize("links", ["copy", "symlink"])
+@pytest.mark.extras
 def test_an_existing_dvc_project_is_left_intact(tmp_path, links):
     box, remote, cache = repository(tmp_path / "project"), tmp_path / "their remote", tmp_path / "their cache"
     box.dvc("init").expect(0)
@@ -389,6 +390,7 @@ def read_only(powerless_servers):
         assert contents(root) == before
 
 
+@pytest.mark.extras
 def test_a_read_only_clone_can_be_checked_and_read(project, read_only):
     record_a_test(project)
     record_two_revisions(project)
@@ -400,6 +402,7 @@ def test_a_read_only_clone_can_be_checked_and_read(project, read_only):
     assert "cannot be written" in box.gm("restore", "net", "--rev", "HEAD~1").expect(2).err
 
 
+@pytest.mark.extras
 def test_a_read_only_clone_can_be_checked_by_workers(recorded, read_only):
     recorded.net("other")
     recorded.gm("regenerate").expect(0)
@@ -408,6 +411,7 @@ def test_a_read_only_clone_can_be_checked_by_workers(recorded, read_only):
     assert [result["status"] for result in done.results] == ["pass"] * 2
 
 
+@pytest.mark.extras
 def test_a_failure_in_a_read_only_clone_leaves_its_candidate_elsewhere(recorded, read_only, tmp_path):
     recorded.net(activation="Tanh()")
     recorded.commit("Change the model")
@@ -423,6 +427,7 @@ def test_a_failure_in_a_read_only_clone_leaves_its_candidate_elsewhere(recorded,
     recorded.gm("verify").expect(0)
 
 
+@pytest.mark.extras
 def test_recording_in_a_read_only_clone_stops_at_candidates(project, read_only, tmp_path):
     project.net()
     project.cases(OWNED, "tests/test_head.py")

@@ -37,6 +37,7 @@ def require_tidy(box):
     assert not box.pending() and not (box.root / "goldens/.aside").exists()
 
 
+@pytest.mark.extras
 def test_the_same_cases_are_each_written_once(project):
     for number in range(4):
         project.net(f"net{number}", seed=number)
@@ -54,6 +55,7 @@ def test_eight_keys_of_one_new_case_are_all_kept(project):
 
 
 @pytest.mark.slow
+@pytest.mark.extras
 def test_eight_environments_supersede_a_case_once(recorded):
     for number in range(PROCESSES):
         with another_torch(f"2.{number}"):
@@ -68,6 +70,7 @@ def test_eight_environments_supersede_a_case_once(recorded):
     require_tidy(recorded)
 
 
+@pytest.mark.extras
 def test_checks_in_a_fresh_clone_pass_while_others_record(recorded):
     box = recorded.clone()
     scripts = [(f"3.{number}", *(["verify"] * 3 if number % 2 else ["regenerate"])) for number in range(PROCESSES)]

@@ -120,6 +120,7 @@ def test_a_baseline_only_candidate_travels_with_its_case_and_is_shown_as_the_bas
     assert statuses(project.gm("accept", "net", "--from", source, "--json").expect(0)) == ["written"] * 2
 
 
+@pytest.mark.extras
 def test_the_prompt_after_accept_still_has_the_baseline(project):
     project.net(options='precisions=("bf16",)')
     project.gm("regenerate").expect(0)
@@ -164,6 +165,7 @@ def test_the_review_at_a_terminal(recorded, two_that_differ):
     assert [(g["reason"], g["divergent"]) for g in case["goldens"]] == [("GELU", False), ("old kernel", True)]
 
 
+@pytest.mark.extras
 def test_skipping_and_rejecting_at_a_terminal(project):
     for name in "abc":
         project.net(name)

@@ -44,6 +44,7 @@ def follow_the_advice(project):
         ("", 'precisions="tf32"', ["fp32"]),
     ],
 )
+@pytest.mark.extras
 def test_it_fails_until_it_is_pruned(project, before, after, lost, has_scope):
     project.net(options=before)
     project.record()

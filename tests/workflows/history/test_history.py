@@ -178,6 +178,7 @@ def test_restore_changes_nothing_without_all_the_data(project, tmp_path):
     assert clone.is_clean()
 
 
+@pytest.mark.extras
 def test_a_killed_restore_leaves_whole_pointers_and_the_next_commands_work(storied, tmp_path):
     with another_torch("2.0.0"):
         storied.gm("regenerate").expect(0)

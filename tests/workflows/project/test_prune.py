@@ -1,5 +1,6 @@
 """Pruning takes only what it can see to be unused."""
 
+import pytest
 from sandbox import another_torch
 
 TESTS = """
@@ -87,6 +88,7 @@ def test_a_precision_that_is_no_longer_declared(project):
     assert item["golden"].endswith("-bf16.safetensors")
 
 
+@pytest.mark.extras
 def test_goldens_that_tests_own(project):
     write_tests(project)
     project.pytest("--gm-regenerate").expect(0)
