@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -37,6 +38,7 @@ def main() -> None:
         return serve(Folder(Path(sys.argv[2])), int(sys.argv[3]), control)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
+    gc.freeze()  # or each fork's collections would walk, and so copy, all that torch has made
     with contextlib.suppress(ConnectionError):
         while name := control.recv(1 << 16):
             folder, ranks = Folder(Path(os.fsdecode(name))), list[int]()
