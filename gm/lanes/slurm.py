@@ -15,6 +15,7 @@ from gm.lanes.protocol import RunFolder
 _DEFAULT_MINUTES = 60  # submitit's own default, 5, is too short for a share of real models
 _SLOWEST_POLL_SECONDS = 30  # squeue's manual asks programs to call it sparingly
 _DISK_LAG_SECONDS = 60  # how long NFS may cache a folder's listing by default
+_SILENT_SECONDS = 1_800  # of failed queries: a controller that restarts is back well before
 _ENDINGS = {
     "COMPLETED": "ended",
     "FAILED": "failed",
@@ -26,6 +27,7 @@ _ENDINGS = {
     "BOOT_FAIL": "lost its node",
     "PREEMPTED": "was preempted",
     "GONE": "left the queue",
+    "UNKNOWN": "could not be followed, since squeue keeps failing",
 }
 
 
@@ -67,6 +69,7 @@ class SlurmArray:
             raise UsageError(f"sbatch refused the job. Check the lane's `slurm`.\n{error}".strip()) from error
         self.id: str = self._jobs[0].job_id.partition("_")[0]
         self._run, self._started, self._asked = run, time.monotonic(), 0.0
+        self._answered = self._started
         self._states: dict[str, str] = {}
         self._completed: dict[int, float] = {}
 
@@ -84,7 +87,7 @@ class SlurmArray:
         return f"{_ENDINGS[state]} (Slurm job {job}, {state})" if state in _ENDINGS else None
 
     def cancel(self) -> None:
-        if any(self._states.get(job.job_id) not in _ENDINGS for job in self._jobs):
+        if any(self._states.get(job.job_id) not in _ENDINGS.keys() - {"UNKNOWN"} for job in self._jobs):
             self._ask("scancel", self.id)
 
     def _ask(self, tool: str, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -104,7 +107,9 @@ class SlurmArray:
         done = self._ask(
             "squeue", "--noheader", "--array", "--all", "--states=all", "--format=%i %T", f"--jobs={self.id}"
         )
-        if done.returncode == 0 or "Invalid job id" in done.stderr:
+        is_answer = done.returncode == 0 or "Invalid job id" in done.stderr
+        self._answered = now if is_answer else self._answered
+        if is_answer or now - self._answered > _SILENT_SECONDS:
             listed = dict(line.strip().partition(" ")[::2] for line in done.stdout.splitlines())
             for job in (job.job_id for job in self._jobs if self._states.get(job.job_id) not in _ENDINGS):
-                self._states[job] = listed.get(job, "GONE")
+                self._states[job] = listed.get(job, "GONE") if is_answer else "UNKNOWN"

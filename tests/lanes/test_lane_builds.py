@@ -12,6 +12,7 @@ from troubles import add_lanes
 from gm.config import Lane
 from gm.errors import UsageError
 from gm.lanes import build
+from gm.lanes.portable.environment import Builder, EnvironmentSpec
 
 pytestmark = pytest.mark.extras
 OLDEST = """
@@ -98,3 +99,13 @@ def test_a_stale_package_comes_from_the_default_index_and_torch_does_not(tmp_pat
     else:
         found = build.built_python(lane, tmp_path, print).parent.parent.glob("lib/*/site-packages/[ht]*.dist-info")
         assert sorted(path.stem for path in found) == ["helper-2.0", f"torch-{installed}"]
+
+
+def test_an_edit_to_an_included_file_makes_another_environment(tmp_path):
+    (tmp_path / "requirements.txt").write_text("-r base.txt\n")
+    builder, recipe = Builder(tmp_path, tmp_path, str, print, print), EnvironmentSpec("3", "", ["requirements.txt"], "")
+    names = set()
+    for pin in ("torch==2.1", "torch==2.2"):
+        (tmp_path / "base.txt").write_text(f"--requirement=requirements.txt\n{pin}\n")
+        names.add(builder._name(recipe))
+    assert len(names) == 2

@@ -83,7 +83,7 @@ def test_a_task_that_slurm_ends_is_reported_and_a_rerun_does_what_is_left(four, 
 
 def test_a_task_that_runs_out_of_memory_is_reported(four):
     trouble(four, "c", "memory")
-    ask_for(four, 'mem = "1500M"')  # a worker holds 600 MB, which Slurm counts twice while it starts a child
+    ask_for(four, 'mem = "1500M"')  # a worker holds 600 MB, which Slurm may count twice while it starts a child
     a, b, c, d = four.gm(*REGENERATE).expect(1).results
     assert {a["status"], b["status"], d["status"]} == {"written"}
     assert c["status"] == "error" and "memory" in c["message"].lower().replace("out_of_memory", "")
@@ -125,3 +125,14 @@ def test_the_job_is_followed_on_its_cluster_whatever_the_user_filters(project, m
     assert calls.read_text().splitlines()[1:] == ["squeue --clusters=far ", "scancel --clusters=far "]
     with pytest.raises(UsageError, match="one cluster"):
         SlurmArray(*options, {"clusters": ("near", "far")})
+
+
+def test_a_queue_that_never_answers_ends_the_wait_and_the_job(project, monkeypatch):
+    for tool, line in (("sbatch", "echo Submitted batch job 7"), ("squeue", "exit 1"), ("scancel", 'touch "$0.done"')):
+        project.write(f"bin/{tool}", f"#!/bin/sh\n{line}").chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.root / "bin"), prepend=":")
+    monkeypatch.setattr("gm.lanes.slurm._SILENT_SECONDS", 0)
+    array = SlurmArray([["true"]], RunFolder(project.root / "run"), project.root, "lane", {})
+    assert "squeue keeps failing" in array.ending(1)
+    array.cancel()
+    assert (project.root / "bin/scancel.done").exists()

@@ -19,6 +19,9 @@ from gm.lanes.portable import LOG_LINES, LaneError
 from gm.lanes.portable.processes import signal_group
 
 _BUILDS = ("torch", "torchvision", "torchaudio")  # one version of each is built differently for every index
+_INCLUDED = re.compile(
+    rb"^\s*(?:-[rc]|--requirement|--constraint)[ \t=]*(\S+)", re.MULTILINE
+)  # `packaging` may be absent
 _POLL_SECONDS = 0.05  # small beside what uv takes for a command
 
 
@@ -65,11 +68,15 @@ class Builder(NamedTuple):
         return python
 
     def _name(self, recipe: EnvironmentSpec) -> str:
-        """An edit to a file such as requirements.txt makes another environment."""
+        """An edit to a file such as requirements.txt, or to one that it includes, makes another environment."""
         hashed = hashlib.sha256(json.dumps(recipe).encode())
-        for path in (self.root / word for word in recipe.requirements if "." in word or "/" in word):
+        paths = [self.root / word for word in recipe.requirements if "." in word or "/" in word]
+        for path in paths:
             if os.path.exists(path):  # noqa: PTH110 (a requirement can be too long for a file's name)
-                hashed.update(os.fsencode(path) + (path.read_bytes() if path.is_file() else b""))
+                data = path.read_bytes() if path.is_file() else b""
+                hashed.update(os.fsencode(path) + data)
+                included = ((path.parent / os.fsdecode(name)).resolve() for name in _INCLUDED.findall(data))
+                paths += [each for each in included if each not in paths]
         return hashed.hexdigest()[:16]
 
     def _build(self, recipe: EnvironmentSpec, folder: Path) -> None:
