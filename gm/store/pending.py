@@ -118,6 +118,11 @@ class Pending:
                 found.path.unlink(missing_ok=True)
 
 
+def was_gone(error: Exception) -> bool:
+    """Whether a candidate could not be read because another process had taken it. A third may have left a new one."""
+    return isinstance(error.__cause__ or error, FileNotFoundError)
+
+
 def _is_sealed(data: bytes, provenance: Provenance) -> bool:
     """The record is a JSON string within the header's JSON, so its quotes are escaped once."""
     header = read_header(io.BytesIO(data))

@@ -4,6 +4,8 @@ import mishaps
 import pytest
 from sandbox import another_torch
 
+from gm.store.pending import CandidateFile
+
 PROCESSES = 8
 
 
@@ -44,6 +46,22 @@ def test_the_same_cases_are_each_written_once(project):
     done = at_once(project, [("2.0", "regenerate", "verify --exact")] * PROCESSES)
     assert len(statuses(done)) == 4 * 2 * PROCESSES and statuses(done).count("written") == 4
     require_tidy(project)
+
+
+def test_a_candidate_that_is_taken_and_left_anew_meanwhile_is_no_refusal(project, monkeypatch):
+    project.net()
+    load = CandidateFile.load
+
+    def raced(file):
+        aside = file.path.rename(file.path.with_suffix(".taken"))
+        try:
+            return load(file)
+        finally:
+            aside.rename(file.path)
+
+    monkeypatch.setattr(CandidateFile, "load", raced)
+    result = project.gm("regenerate", "--json").expect(1).result
+    assert result["status"] == "error" and "Run the command again" in result["message"]
 
 
 def test_eight_keys_of_one_new_case_are_all_kept(project):

@@ -10,7 +10,7 @@ from pathlib import Path
 from gm.errors import StoreError
 from gm.names import folder_name, matches
 from gm.result import Result
-from gm.store.pending import CandidateFile, Pending
+from gm.store.pending import CandidateFile, Pending, was_gone
 from gm.store.pointer import DATA_SUFFIX
 from gm.store.store import Store
 
@@ -25,8 +25,7 @@ def open_candidates(
         try:
             candidate = _as_last_judged(CandidateFile.open(path, name), pending)
         except StoreError as error:
-            # Another process may have accepted or withdrawn it meanwhile.
-            if path.exists() and _may_match(file := _file_name(name), patterns):
+            if not was_gone(error) and _may_match(file := _file_name(name), patterns):
                 refused.append(
                     Result(case=file, precision=None, status="refused", message=str(error), candidates=(name,))
                 )

@@ -10,7 +10,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of
 from gm.result import Result
 from gm.schema import Entry, Golden
-from gm.store.pending import Candidate, CandidateFile
+from gm.store.pending import Candidate, CandidateFile, was_gone
 from gm.store.store import Store
 from gm.workflows.accept.contents import Contents
 from gm.workflows.accept.outcomes import CandidateFacts, Held, Ruling
@@ -40,7 +40,7 @@ def plan_accept(store: Store, files: Sequence[CandidateFile], decision: Decision
             store.require_room(case, file.path.stat().st_size)
             loaded[candidate] = file
         except (StoreError, FileNotFoundError) as error:
-            if file.path.exists():  # a check that passes withdraws its candidate without the lock
+            if not was_gone(error):  # a check that passes withdraws its candidate without the lock
                 refused.append(unreadable(file, error))
     ruling = rule_on(entries, list(loaded), decision, contents.disagree, contents.amend)
     if any(isinstance(each, Held) and each.needs == "choice" for each in ruling.outcomes):
