@@ -80,8 +80,9 @@ class Examiner:
 
     def acquittal(self, float64: Float64) -> Examination | None:
         """If no limit can fail, even by errors that have piled up. Those set no limit, and name no module."""
-        piled_up = self._piled_up(float64) if self._screen else None
-        if piled_up is None or self._screen is None or piled_up.within_floor() != piled_up.errors.keys():
+        if self._screen is None or (piled_up := self._piled_up(float64)) is None:
+            return None
+        if piled_up.within_floor() != piled_up.errors.keys():
             return None
         operators = [*self._screen.faults.values(), *self._fused.faults]
         kernels = self._screen.foreign | _kernels_of(piled_up, float64)

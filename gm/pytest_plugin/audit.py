@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import pytest
 
 from gm.key import Key
 from gm.result import Result, Unchecked, not_checked
+from gm.schema import Entry
 from gm.store.store import Store
 from gm.workflows.orphans.hardware import gpus_of, has_run_only_on_other_gpus
 from gm.workflows.orphans.source import is_written
@@ -48,8 +49,9 @@ class Audit:
 
     def not_made(self, case: str, test: str, message: str = "its test no longer makes this check") -> Result:
         """For a test that passed, or that no longer has these parameters."""
-        has_such_a_gpu = self._here.backend in {backend for backend, _ in gpus_of(self._store.entries(case))}
-        if not has_such_a_gpu and self._waits_for_hardware(case, test):
+        entries = self._store.entries(case)
+        has_such_a_gpu = self._here.backend in {backend for backend, _ in gpus_of(entries)}
+        if not has_such_a_gpu and self._waits_for_hardware(entries, test):
             return not_checked(case, test, None, "its test has made this check only on other hardware")
         return not_checked(case, test, "no check", message)
 
@@ -74,11 +76,10 @@ class Audit:
                     yield self._skipped(case, test, "pytest's settings ignore its test file", "")
 
     def _skipped(self, case: str, test: str, what: str, reason: str) -> Result:
-        why: Unchecked | None = None if self._waits_for_hardware(case, test) else "skipped"
+        why: Unchecked | None = None if self._waits_for_hardware(self._store.entries(case), test) else "skipped"
         return not_checked(case, test, why, what + f" ({reason})" * bool(reason))
 
-    def _waits_for_hardware(self, case: str, test: str) -> bool:
-        entries = self._store.entries(case)
+    def _waits_for_hardware(self, entries: Sequence[Entry], test: str) -> bool:
         if test in self._marked_for_gpus and self._here.backend == "cpu":
             return True
         return test not in self._switched_off and has_run_only_on_other_gpus(entries, self._here)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gm.errors import UsageError
 from gm.run.blame import theirs
+from gm.run.kernels.nodes import is_accumulator
 from gm.tensors import portable_rng
 from gm.tensors.tree import flatten
 
@@ -48,8 +49,8 @@ def _parameters_behind(outputs: Iterable[Tensor]) -> Iterator[Tensor]:
         if (node := nodes.pop()) not in seen:
             seen.add(node)
             nodes += (following for following, _ in node.next_functions)
-            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
-                yield leaf
+            if is_accumulator(node) and isinstance(node.variable, torch.nn.Parameter):
+                yield node.variable
 
 
 def weighting(path: str, output: Tensor) -> Tensor:

@@ -77,11 +77,12 @@ class Tensors:
         tensor = self._tensors[name]
         if version_of(tensor) == self._versions[name]:
             return False
+        if id(tensor) in self._free:
+            return True
         before = self._copies.get(name)
-        is_comparable = before is not None and (before.dtype, before.device) == (tensor.dtype, tensor.device)
-        return id(tensor) in self._free or (
-            is_comparable and not torch.equal(bits_of(tensor), bits_of(self._copies[name]))
-        )
+        if before is None or (before.dtype, before.device) != (tensor.dtype, tensor.device):
+            return False
+        return not torch.equal(bits_of(tensor), bits_of(before))
 
 
 def version_of(tensor: Tensor | None) -> int:

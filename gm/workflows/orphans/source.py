@@ -53,10 +53,10 @@ def looked_up(project: Project) -> set[str]:
         paths = list(root.rglob("*.py"))
     worth_parsing = (path for path in paths if path.is_file() and b"lookup" in path.read_bytes())
     calls = (node for path in worth_parsing for node in nodes_in(path) if isinstance(node, ast.Call))
-    return {name for call in calls if last_name(call) == "lookup" and (name := given_name(call))}
+    return {name for call in calls if last_name(call) == "lookup" and (name := _given_name(call))}
 
 
-def given_name(call: ast.Call) -> str | None:
+def _given_name(call: ast.Call) -> str | None:
     """The first argument of a call, or its `name`, if that is written out."""
     match [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "name")]:
         case [ast.Constant(value=str(name)), *_]:
