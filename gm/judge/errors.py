@@ -5,30 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
-from gm.tensors.blocks import blocks
-from gm.tensors.kinds import float64_device, has_memory, is_float8, is_inexact, underflow_of, widened
+from gm.tensors.batches import Batches
+from gm.tensors.blocks import Block, blocks
+from gm.tensors.kinds import WIDER, float64_device, has_memory, underflow_of, widened
 from gm.tensors.masks import MASK, mask_levels
 
 FEW = 16  # elements: the error of fewer is luck
 _SAMPLED = 4_096  # elements, for a median within 3%
 _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need not be exact relative to themselves
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
-_SMALL = 1 << 15  # elements: up to here an operator's call costs more than its arithmetic
-_PIECE, _GPU_PIECE = 1 << 19, 1 << 25  # elements at a time: 4 MB in float64, and 256 MB where launches cost more
+_PIECE, _GPU_PIECE = 1 << 17, 1 << 25  # elements at a time: 1 MB in float64, and 256 MB where launches cost more
 
-_Part = tuple[Tensor, Tensor, Tensor | int]
+_JUDGED = frozenset((*WIDER, *WIDER.values()))
 
 
 def is_judged(value: object) -> bool:
-    is_plain = type(value) in (Tensor, torch.nn.Parameter) and isinstance(value, Tensor) and has_memory(value)
-    return isinstance(value, Tensor) and is_plain and is_inexact(value) and not is_float8(value) and value.numel() > 0
+    if not isinstance(value, Tensor) or value.dtype not in _JUDGED or type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    return has_memory(value) and value.numel() > 0
 
 
 def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, counted: Tensor | None = None) -> Tensor:
@@ -39,88 +40,73 @@ def error_of(result: Tensor, exact: Tensor, *, terms: Tensor | None = None, coun
 
 
 class Errors:
-    """`error_of` for many tensors. Small ones are measured together, which takes 40 operators at any size."""
+    """`error_of` for many tensors, which takes 40 operators at any size."""
 
     def __init__(self) -> None:
-        self._found: list[tuple[Sequence[int], Tensor]] = []
-        self._waiting: dict[Hashable, list[tuple[int, Tensor, Tensor]]] = {}
-        self._count = self._held = 0
+        self._batches = Batches(_of_each)
 
     def add(self, result: Tensor, exact: Tensor) -> int:
         """Returns the number of its error. `result` must not change afterwards."""
-        number, self._count = self._count, self._count + 1
-        if exact.numel() > _SMALL:
-            self._found.append(([number], error_of(result, exact)[None]))
-            return number
-        kind = exact.shape, exact.dtype, exact.device, result.dtype
-        self._waiting.setdefault(kind, []).append((number, result, exact.clone()))
-        self._held += exact.numel()
-        if self._held > _PIECE:
-            self._measure()
-        return number
+        return self._batches.add([exact, result])
 
     def fetch(self) -> list[RelativeError]:
-        self._measure()
-        numbers = (number for own, _ in self._found for number in own)
-        found = dict(zip(numbers, fetched([rows for _, rows in self._found]), strict=True))
-        return [found[number] for number in range(self._count)]
+        return fetched([self._batches.fetch()]) if self._batches else []
 
-    def _measure(self) -> None:
-        for numbers, results, exact in (zip(*each, strict=True) for each in self._waiting.values()):
-            self._found.append(
-                (numbers, _errors_of(_real(torch.stack(results)), _real(torch.stack(exact)), None, None))
-            )
-        self._waiting, self._held = {}, 0
+
+def _of_each(exact: Tensor, result: Tensor) -> Tensor:
+    return _errors_of(_real(result), _real(exact), None, None)
 
 
 def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> Tensor:
     """Of each tensor along the first axis."""
-    rows, shape = len(exact), exact.shape[1:]
+    rows, shape, largest_held = len(exact), exact.shape[1:], torch.finfo(result.dtype).max
     step = 1 if shape.numel() <= _SAMPLED else _prime_from(shape.numel() // _SAMPLED)
-
-    largest_held = torch.finfo(result.dtype).max
-    if exact.device.type != "cpu" or not MASK < exact.amin() <= exact.amax() < largest_held:
-        lowest = mask_levels(exact).clamp_(min=-largest_held).view(rows, *[1] * len(shape))
-    else:
-        lowest = None
-
-    def parts() -> Iterator[_Part]:
-        for at in ((slice(None), *block) for block in blocks(shape, _piece(exact))):
-            wide, inside = widened(exact[at]), None if counted is None else counted[at]
-            if lowest is not None:
-                in_range = (wide > lowest).logical_and_(wide < largest_held)
-                inside = in_range if inside is None else in_range.logical_and_(inside)
-            yield _error_and_size(result[at], wide, None if terms is None else terms[at], inside)
-
-    whole = list(parts()) if shape.numel() <= _piece(exact) else []  # one block is computed once for both loops
     # Results that outlived their block would fragment the heap, so all go into tensors that are made beforehand.
-    (norm, spread, count), sample = _zeros(exact, 3, rows, 1), _zeros(exact, 2, rows, -(-shape.numel() // step))
-    start = 0
-    for error, size, inside in whole or parts():
+    (norm, spread, worst, count), sample = _zeros(exact, 4, rows, 1), _zeros(exact, 2, rows, -(-shape.numel() // step))
+    places = [(slice(None), *block) for block in blocks(shape, _piece(exact))]
+    lowest = None
+    if not exact.is_cpu or not _is_within(exact, MASK, largest_held):
+        lowest = mask_levels(exact).clamp_(min=-largest_held).view(rows, *[1] * len(shape))
+
+    def sizes(at: Block) -> tuple[Tensor, Tensor | None]:
+        """With the elements that do not count, whose size is 0."""
+        wide, inside = widened(exact[at]), None if counted is None else counted[at]
+        if lowest is not None:
+            in_range = (wide > lowest).logical_and_(wide < largest_held)
+            inside = in_range if inside is None else in_range.logical_and_(inside)
+        size = wide.abs() if terms is None else torch.maximum(wide.abs(), widened(terms[at]).abs().nan_to_num_(0, 0))
+        return (size, None) if inside is None else (size.masked_fill_(outside := inside.logical_not(), 0), outside)
+
+    whole = [sizes(places[0])] if len(places) == 1 else []  # one block is computed once for both loops
+    if lowest is None and terms is None and counted is None and exact.dtype == torch.float64 and exact.is_contiguous():
+        norm = torch.linalg.vector_norm(exact.view(rows, -1), dim=1, keepdim=True)
+    else:
+        for size, outside in whole or map(sizes, places):
+            norm.hypot_(torch.linalg.vector_norm(size.reshape(rows, -1), dim=1, keepdim=True))
+            count.sub_(0 if outside is None else outside.reshape(rows, -1).count_nonzero(1)[:, None])
+    norm = norm.clamp_(min=torch.finfo(result.dtype).tiny)
+    rms, start = norm / count.add_(shape.numel()).clamp_(min=1).sqrt_(), 0
+    for at, (size, outside) in zip(places, whole or map(sizes, places), strict=True):
+        error = _difference(result[at], exact[at]).abs_().sub_(underflow_of(result.dtype)).clamp_(0, _LARGEST)
+        error = error.nan_to_num_(_LARGEST) if outside is None else error.nan_to_num_(_LARGEST).masked_fill_(outside, 0)
+        error, size = error.reshape(rows, -1), size.reshape(rows, -1)
         spread.hypot_(torch.linalg.vector_norm(error, dim=1, keepdim=True))
-        norm.hypot_(torch.linalg.vector_norm(size, dim=1, keepdim=True))
-        count.add_(inside)
         own = torch.stack([each[:, -start % step :: step] for each in (error, size)])
         sample.narrow(2, -(-start // step), own.shape[2]).copy_(own)
         start += error.shape[1]
-    norm = norm.clamp(min=torch.finfo(result.dtype).tiny)
-    rms = norm / count.clamp(min=1).sqrt()
-    spread = torch.maximum(spread / norm, _median_error(sample[0], sample[1], rms))
-    worst = (error.div_(size.add_(rms)).amax(1, keepdim=True) for error, size, _ in whole or parts())
-    return torch.cat([spread, functools.reduce(torch.maximum, worst)], 1)
+        torch.maximum(worst, error.div_(size.add_(rms)).amax(1, keepdim=True), out=worst)
+    return torch.cat([torch.maximum(spread / norm, _median_error(sample[0], sample[1], rms)), worst], 1)
 
 
-def _error_and_size(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Tensor | None) -> _Part:
-    """Flat rows. Both are 0 for the elements that do not count, and the last is the number of the others."""
-    rows = len(exact)
-    error = widened(result).sub(exact).abs_().sub_(underflow_of(result.dtype)).clamp_(0, _LARGEST).nan_to_num_(_LARGEST)
-    size = exact.abs() if terms is None else torch.maximum(exact.abs(), widened(terms).abs().nan_to_num_(0, 0))
-    count: Tensor | int = exact[0].numel()
-    if counted is not None:
-        outside = counted.logical_not()
-        error, size = error.masked_fill_(outside, 0), size.masked_fill_(outside, 0)
-        count = count - outside.reshape(rows, -1).count_nonzero(1)[:, None]
-    return error.reshape(rows, -1), size.reshape(rows, -1), count
+def _is_within(values: Tensor, low: float, high: float) -> bool:
+    least, most = values.aminmax()
+    return low < float(least) and float(most) < high
+
+
+def _difference(result: Tensor, exact: Tensor) -> Tensor:
+    """In new memory, and in float64."""
+    wide = widened(result)
+    return wide.sub(widened(exact)) if wide is result else wide.sub_(widened(exact))
 
 
 def _median_error(error: Tensor, size: Tensor, rms: Tensor) -> Tensor:
@@ -138,28 +124,34 @@ def _prime_from(least: int) -> int:
 def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
     """A cheaper `error_of`, which counts masks and sets the worst element against the RMS. Infinity makes it NaN."""
     result, exact = _real(result), _real(exact)
-    size, spread, worst = _zeros(exact, 3)
-    for block in blocks(exact.shape, _piece(exact)):
-        wide = widened(exact[block])
-        error = widened(result[block]).sub(wide)
-        size.hypot_(_norm(wide))
-        spread.hypot_(_norm(error))
-        torch.maximum(worst, error.abs_().max(), out=worst)
-    return torch.stack([spread, worst * exact.numel() ** 0.5]) / size.clamp(min=torch.finfo(result.dtype).tiny)
+    found = _zeros(exact, 3)
+    if 0 < exact.numel() <= _piece(exact):
+        found = _norms(result, exact)
+    for block in blocks(exact.shape, _piece(exact)) if exact.numel() > _piece(exact) else ():
+        own = _norms(result[block], exact[block])
+        found[:2].hypot_(own[:2])
+        torch.maximum(found[2], own[2], out=found[2])
+    found[2].mul_(exact.numel() ** 0.5)
+    return found[1:] / found[0].clamp(min=torch.finfo(result.dtype).tiny)
+
+
+def _norms(result: Tensor, exact: Tensor) -> Tensor:
+    error = _difference(result, exact)
+    return torch.stack([_norm(widened(exact)), _norm(error), error.abs_().max()])
 
 
 def is_each_within(result: Tensor, exact: Tensor, share: float) -> bool:
     """Whether no element is further off, as when each was rounded once. Neither number of the error is larger then."""
-    if exact.numel() > _piece(exact):
-        return False
-    result, exact = _real(result), widened(_real(exact))
-    size = exact.abs().add_(_norm(exact), alpha=_FAINT / exact.numel() ** 0.5)
-    return bool((widened(result).sub(exact).abs_().div_(size).max() <= share) & (exact.min() > MASK))
+    result, exact = _real(result), _real(exact)
+    faint, is_within = _norm(exact) * (_FAINT / exact.numel() ** 0.5), exact.min() > MASK
+    for block in blocks(exact.shape, _piece(exact)):
+        is_within &= _difference(result[block], exact[block]).abs_().div_(exact[block].abs().add_(faint)).max() <= share
+    return bool(is_within)
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
     """Errors, or rows of them, as numbers."""
-    rows = torch.cat([each.to(errors[0].device).view(-1, 2) for each in errors]).tolist() if errors else []
+    rows = [row for each in errors for row in each.view(-1, 2).tolist()]
     return [RelativeError(clipped(rms), clipped(worst)) for rms, worst in rows]
 
 

@@ -68,7 +68,7 @@ class Screen(Follower):
         self.may_disturb |= call.operator.is_foreign and any(map(is_inexact, call.tensors()))
         if self.progress.step >= SCREENED_STEPS:
             return proceed(call)
-        is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call)
+        is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call.operator)
         is_due = is_due and not (call.in_kernel and call.operator.is_foreign)  # the kernel check answers for it
         limit = limit_of(call) if is_due and not self._leaves_out(call) else None
         if call.operator.name == "_int_mm" and not call.operator.writes:
@@ -166,7 +166,7 @@ def exact_results(
     has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())
     kept = (each for each in call.written() if not any(each is other for other in spare))
     written = {id(each): exact.widen(each) if is_narrow(each) else each.clone() for each in kept}
-    call = call.map(lambda value: written.get(id(value), value)) if written else call
+    call = call.with_tensors(written)
     try:
         with torch.no_grad():
             results = call.results_of(exact.operator(call, Call.run))

@@ -14,7 +14,7 @@ from gm.judge.faults import OperatorFault
 from gm.judge.operators import SCREENED_STEPS, copy_on_cpu
 from gm.result import UNBOUNDED
 from gm.run.formulas.optimizers import arguments_of, is_fused_step, stepped
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.schema import RelativeError
@@ -30,8 +30,11 @@ class FusedSteps(Follower):
     def __init__(self) -> None:
         self.faults: list[OperatorFault] = []
 
+    def wants(self, operator: Operator) -> bool:
+        return is_fused_step(operator)
+
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        is_due = is_fused_step(call) and self.progress.step < SCREENED_STEPS
+        is_due = is_fused_step(call.operator) and self.progress.step < SCREENED_STEPS
         if not is_due or self.faults or call.argument("found_inf") or not _are_plain(call):
             return proceed(call)
         device, size = call.args[0][0].device, sum(each.numel() * each.element_size() for each in call.tensors())

@@ -73,7 +73,7 @@ class Residues:
         exact = []
         if _has_exact(call) and (found or call.operator.kind != "lookup"):
             wide = {id(tensor): _exact_value(tensor, residue) for tensor, residue in found}
-            moved = with_own_defaults(call).map(lambda value: wide.get(id(value), value))
+            moved = with_own_defaults(call).with_tensors(wide)
             exact = exact_results(moved, spare=wide.values())
         result, depth = proceed(call), 1 + max((residue.depth for _, residue in found), default=0)
         for at, real in enumerate(call.results_of(result)):
@@ -137,7 +137,7 @@ def _has_exact(call: Call) -> bool:
         call.in_kernel
         or call.operator.kind in ("blank", "random", "collective")
         or kind_of(call) not in (None, "gate")
-        or starts_anew(call)
+        or starts_anew(call.operator)
     ):
         return False
     given = call.tensors()

@@ -73,9 +73,9 @@ class Shadow(Follower):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if call.operator.kind == "view":
             return proceed(call)
-        if is_fused_step(call):
+        if is_fused_step(call.operator):
             self._update_share = FUSED_SHARE
-        if self.progress.phase == "forward" and (kind_of(call) or starts_anew(call)):
+        if self.progress.phase == "forward" and (kind_of(call) or starts_anew(call.operator)):
             self._measure(call.module, list(filter(is_judged, call.tensors())))
         for tensor in call.tensors() if self.progress.phase == "forward" else ():
             self._measure_left_over(call.module, tensor)

@@ -6,6 +6,7 @@ from the tape's values, so that no error is carried from one stretch of code int
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,9 +21,9 @@ from gm.judge.errors import FEW, Errors, is_judged, largest
 from gm.judge.gain import TYPICAL
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
-from gm.run.decisions import ON_DEVICE, kind_of, likeness_of
+from gm.run.decisions import ON_DEVICE, kind_of, likeness_of, may_decide
 from gm.run.float64 import Float64Pass
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.trace.recorder import Recorder
 from gm.schema import RESULT, Site
@@ -64,7 +65,7 @@ class _Checkpoints(Recorder[_Kept]):
         self.result(value)
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        operator, restarts = call.operator, starts_anew(call)
+        operator, restarts = call.operator, starts_anew(call.operator)
         if self.is_over or operator.kind == "view" or not (restarts or kind_of(call)):
             return proceed(call)
         # Each device has its own kernels for attention, and the reference may run on another.
@@ -112,7 +113,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         own = without_repeats(tensor.detach())
-        if own.device == CPU or own.numel() > ON_DEVICE or self._on_device > _ASK_EVERY:
+        if own.numel() > ON_DEVICE or (not own.is_cpu and self._on_device > _ASK_EVERY):
             return kept(own)
         self._on_device += own.numel() * own.element_size()
         return own.clone()
@@ -122,8 +123,9 @@ class Tape(_Checkpoints[list[Tensor | None]]):
         return known is not None and known() is tensor and version == tensor._version
 
     def _note_dtypes(self, module: str | None, tensors: Iterable[Tensor]) -> None:
-        for dtype in (tensor.dtype for tensor in tensors if tensor.dtype in SIXTEEN_BITS):
-            self.units[_owner(module)] = max(self.units.get(_owner(module), 0.0), unit_of(dtype))
+        for tensor in tensors:
+            if tensor.dtype in SIXTEEN_BITS:
+                self.units[_owner(module)] = max(self.units.get(_owner(module), 0.0), unit_of(tensor.dtype))
 
 
 class _Measured(NamedTuple):
@@ -140,13 +142,18 @@ class Playback(_Checkpoints[list[_Measured]]):
         super().__init__()
         self._tape, self._forces, self._errors = tape, forces, Errors()
 
+    def wants(self, operator: Operator) -> bool:
+        return starts_anew(operator) or may_decide(operator)
+
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[_Measured]:
         found, take = [], self._tape.kept.pop if self._forces else self._tape.kept.get
         for tensor, taped in zip(tensors, take(site, ()), strict=False):
-            own = None if taped is None else without_repeats(self.values.of(tensor).detach())
-            if own is None or taped is None or (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
+            if taped is None:
                 continue
-            taped = taped.to(own.device)
+            own = without_repeats(self.values.of(tensor).detach())
+            if (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
+                continue
+            taped = taped if own.is_cpu and taped.is_cpu else taped.to(own.device)
             if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
                 number, luck = self._errors.add(taped, own), 1 + FEW / own.numel()
                 found.append(_Measured(_owner(owner), number, luck, unit_of(taped.dtype)))
@@ -169,9 +176,9 @@ class Playback(_Checkpoints[list[_Measured]]):
         return ModuleErrors(errors, decisions, opaque, replaced, called, self._tape.units)
 
 
-def starts_anew(call: Call) -> bool:
+@functools.cache
+def starts_anew(operator: Operator) -> bool:
     """Softmax would multiply the error of its scores, and a decomposition has many right results."""
-    operator = call.operator
     return operator.is_attention or operator.name in ("_softmax", "_safe_softmax") or "linalg" in operator.name
 
 

@@ -59,7 +59,8 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     run, trials, tipped, is_run = float64.run(), list[Trial](), [], float64.runner.is_run
     if not is_finite(run.outputs) and is_finite(real):
         raise Unavailable("the model gives NaN or infinity in float64")
-    moved_trace = Tracer(float64.has_backward) if not float64.has_backward or _can_be_traced(float64) else None
+    can_trace = not float64.has_backward or _can_be_traced(float64)
+    moved_trace = Tracer(float64.runner.parts, float64.has_backward) if can_trace else None
     for sample in range(2 if is_run or not _has_few(run.outputs) else 3):  # a run's earlier steps are samples too
         replay = Replay(run.decisions.taken)
         within = [moved_trace, replay] if moved_trace and not trials else [replay]
@@ -140,7 +141,7 @@ def _trace(float64: Float64, moved: Tracer | None) -> Trace | None:
     with contextlib.suppress(Unavailable):  # a failure then names no module
         if parts.roots:
             if moved is None:
-                moved = Tracer(backward)
+                moved = Tracer(parts, backward)
                 float64.again([FirstSteps(1), moved, Replay(float64.run().decisions.taken)], Nudge(0))
             return float64.trace(backward=backward).with_noise([moved.trace(parts)])
     return None

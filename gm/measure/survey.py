@@ -41,7 +41,7 @@ class Survey:
         can_trace = runner.parts.roots and not any(isinstance(each, _FUSED) for each in runner.parts.modules().values())
         uses, tracer, digest = (
             Uses(runner),
-            Tracer(False) if can_trace else None,
+            Tracer(runner.parts) if can_trace else None,
             Digest() if self.wants_digest else None,
         )
         within = [self.watch, self.decisions, uses, *filter(None, [tracer, digest])]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gm.environment.detect import CPU
 from gm.run.blame import GM, TORCH
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.steps.progress import Follower
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import comparable, copy_on, is_dense, is_float8, is_inexact, size_of, widened
@@ -41,13 +41,17 @@ _QUANTISERS = ("fake_quantize", "_fake_quantize", "quantize_per")
 ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 
 
+def may_sample(operator: Operator) -> bool:
+    return operator.name in _DRAWS
+
+
 def is_sampled(call: Call) -> bool:
     """Whether it draws with odds that the model has computed. With a fixed chance, every pass draws the same."""
-    return call.operator.name in _DRAWS and not isinstance(call.argument("p"), (int, float))
+    return may_sample(call.operator) and not isinstance(call.argument("p"), (int, float))
 
 
 def kind_of(call: Call) -> Kind | None:
-    if not call.reads_bits and not _may_decide(call.operator.name):
+    if not call.reads_bits and not may_decide(call.operator):
         return None
     name, first = call.operator.name, call.args[0] if call.args else None
     if is_sampled(call):
@@ -74,7 +78,8 @@ def kind_of(call: Call) -> Kind | None:
 
 
 @functools.cache
-def _may_decide(name: str) -> bool:
+def may_decide(operator: Operator) -> bool:
+    name = operator.name
     return name in (*_KINDS, *_DRAWS, *_POOLS, "copy", "_to_copy", "div") or name.startswith(
         (*_QUANTISERS, "_scaled_mm")
     )
@@ -126,6 +131,9 @@ class Taken(NamedTuple):
 class _OfDecisions(Follower):
     def __init__(self) -> None:
         self._names = _CallNames()
+
+    def wants(self, operator: Operator) -> bool:
+        return may_decide(operator)
 
     def on_rank(self, rank: int) -> Interceptor:
         self._names.rank = rank
@@ -215,6 +223,9 @@ class Replay(_OfDecisions):
 
 class SteadyOrder(Interceptor):
     """Breaks ties by position, where each device's top-k and sort would break them in its own way."""
+
+    def wants(self, operator: Operator) -> bool:
+        return operator.name in ("topk", "sort")
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         name = call.operator.name

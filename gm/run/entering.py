@@ -19,20 +19,19 @@ from gm.tensors.kinds import has_memory
 
 _Key = torch._C.DispatchKey  # type: ignore[attr-defined]
 _COMPOSITE = "CompositeImplicitAutograd"
+_WRITES_UNSAID = "fsdp.all_gather_copy_in"
 
 
 def is_composite(call: Call) -> bool:
-    """Whether torch itself makes it of other operators. Only FSDP's, and those under inference mode, arrive whole."""
-    if call.operator.label == "fsdp.all_gather_copy_in":  # which does not say that it writes
+    """Of a call that may be. Only FSDP's, and those under inference mode, arrive whole."""
+    if call.operator.label == _WRITES_UNSAID:
         return True
-    if not may_be_composite(call.operator):
-        return False
     return all(map(has_memory, call.tensors())) and not _has_kernel(call.operator.function, _backend(call))
 
 
-@functools.cache
 def may_be_composite(operator: Operator) -> bool:
-    return _has_kernel(operator.function, _COMPOSITE)
+    """Whether torch itself can make it of other operators."""
+    return operator.label == _WRITES_UNSAID or _has_kernel(operator.function, _COMPOSITE)
 
 
 def run_kernel(call: Call) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gm.run.blame import Unavailable, brief, is_theirs
 from gm.run.formulas import formula_of, piece_of
 from gm.run.nudge import Nudge
-from gm.run.operators import Call, Operator, described
+from gm.run.operators import Call, Operator
 from gm.run.settings import by_default
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import SIXTEEN_BITS, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
@@ -21,6 +21,8 @@ from gm.tensors.tree import mapped, tensors_in
 
 # These make the constants that other code keeps in a float32 table: frequencies, windows and scales.
 _CONSTANT_MAKERS = frozenset(("div", "pow", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "linspace"))
+
+_IN_FLOAT64: set[tuple[Operator, torch.device]] = set()  # those that write, and have done so in float64
 
 
 class NoKernel(Unavailable):
@@ -37,7 +39,7 @@ class Exact(Interceptor):
         """The CPU's attention takes float64, and is faster than its formula. But it cannot be its own judge."""
         self._nudge, self._prefers_formulas = nudge, prefers_formulas
         self._constants = ByStorage[dict[Hashable, Tensor | None]]()  # by view. None after its first use
-        self._in_float64: set[str] = set()
+        self._keeps_at_once = self.has_reused = False
         self.in_float32: set[str] = set()  # operators that have no float64 kernel
 
     def widen(self, value: Any) -> Any:
@@ -45,18 +47,13 @@ class Exact(Interceptor):
             return WIDER.get(value, value)
         if not is_narrow(value):
             return value
-        views = self._constants.get(value) if self._constants and has_memory(value) else None
-        if views is None:
-            return self._widened_anew(value)
-        view = value.storage_offset(), value.is_conj(), value.is_neg(), described(value)
-        if (wide := views.get(view)) is None:
-            wide = self._widened_anew(value)
-            views[view] = wide if view in views else None
-        return wide
+        wide = self._kept(value)
+        return self._widened_anew(value) if wide is None else wide
 
     @contextlib.contextmanager
-    def keeping(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """These do not change. Those that are used again, as in decoding, then stay widened."""
+    def keeping(self, weights: Iterable[Tensor], *, at_once: bool = False) -> Iterator[None]:
+        """These do not change. They stay widened once they are used again, as in decoding, or `at_once`."""
+        self._keeps_at_once = at_once
         for weight in filter(has_memory, weights):
             self._constants.set(weight, {})
         try:
@@ -64,9 +61,19 @@ class Exact(Interceptor):
         finally:
             self._constants = ByStorage()
 
+    def _kept(self, value: Tensor) -> Tensor | None:
+        views = self._constants.get(value) if self._constants and has_memory(value) else None
+        if views is None:
+            return None
+        view = value.storage_offset(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+        if (wide := views.get(view)) is None:
+            self.has_reused |= view in views
+            wide = views[view] = self._widened_anew(value) if self._keeps_at_once or view in views else None
+        return wide
+
     def _widened_anew(self, value: Tensor) -> Tensor:
         held = without_repeats(value)
-        wide = held.to(WIDER[value.dtype])
+        wide = held.to(dtype=WIDER[value.dtype])
         wide = self._nudge(wide) if self._nudge else wide
         return wide if held is value else wide.expand(value.shape)
 
@@ -81,7 +88,9 @@ class Exact(Interceptor):
         if operator.kind == "lookup" and isinstance(call.args[0], Tensor) and not operator.writes:
             return self.widen(proceed(call))  # one row of a table needs no more than that
         if operator.name in ("mm", "addmm") and not operator.writes and _is_large(call.args[operator.factors[1]]):
-            return self._by_columns(call, proceed)
+            if (wide := self._kept(call.args[operator.factors[1]])) is None:
+                return self._by_columns(call, proceed)
+            call = call.with_argument(operator.factors[1], wide)
         if (formula := formula_of(call)) and (self._prefers_formulas or not _is_cpus_attention(operator)):
             return formula(call, self.widen)
         result = self._widest(call, proceed)
@@ -93,27 +102,31 @@ class Exact(Interceptor):
         if "half_to_float" in call.operator.parameters:
             call = call.with_argument(2, False)
         if call.operator.label not in self.in_float32:
-            untried = () if call.operator.label in self._in_float64 else call.written()
-            before = [
-                (tensor, tensor.clone())
-                for tensor in untried
-                if has_memory(tensor) and tensor.numel() and all(tensor.stride())
-            ]
+            written = call.written()
+            kernel = (call.operator, written[0].device) if written else None
+            untried = written if kernel and kernel not in _IN_FLOAT64 else ()
+            before = [(each, each.clone()) for each in untried if has_memory(each) and all(each.stride())]
             try:
-                result = self._widened(call, _attempt(call.map(self.widen), proceed))
+                result = self._widened(call, _attempt(self._wide(call), proceed))
             except NoKernel:
                 for tensor, values in before:  # a kernel may write, and then raise
                     tensor.copy_(values)
                 if call.operator.kind == "random":
                     raise
             else:
-                self._in_float64.add(call.operator.label)
+                if kernel and call.operator.is_torchs:
+                    _IN_FLOAT64.add(kernel)
                 return result
         single = call.map(lambda value: _single(self.widen(value) if self._nudge else value))
         result = _attempt(single, proceed)
         self.in_float32.add(call.operator.label)
         originals = {id(copy): own.copy_(copy) for own, copy in zip(call.written(), single.written(), strict=True)}
         return self._widened(call, mapped(lambda value: originals.get(id(value), value), result))
+
+    def _wide(self, call: Call) -> Call:
+        if call.operator.may_take_dtype:
+            return call.map(self.widen)
+        return call.with_tensors({id(each): self.widen(each) for each in call.tensors() if each.dtype in WIDER})
 
     def _widened(self, call: Call, result: Any) -> Any:
         if type(result) is Tensor and result.dtype not in WIDER:
@@ -164,4 +177,4 @@ def _single(value: Any) -> Any:
 
 
 def _is_large(weight: Tensor) -> bool:
-    return weight.numel() > piece_of(weight) and is_narrow(weight) and is_dense(weight)
+    return weight.dtype in WIDER and weight.numel() > piece_of(weight) and is_dense(weight)

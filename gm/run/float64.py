@@ -26,7 +26,7 @@ from gm.run.decisions import Decisions, Replay, SteadyOrder, Taken
 from gm.run.exact import Exact
 from gm.run.gathering import shard_of
 from gm.run.nudge import Nudge
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
 from gm.run.scores import Scores
@@ -71,7 +71,7 @@ class Float64:
         """`held` are the steps of a chaotic run that all start from one state."""
         self.runner, self._device, self.autocast, self.held = runner, device, autocast, held
         self.guests: list[Context] = []  # they watch the first attempt at the plain pass
-        self._expects_trace = False
+        self._expects_trace = self._reuses_weights = False
         self.has_scores = True  # until a pass has found none
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
         self.traced: Outputs | None = None  # the first step of a run, as the last trace has seen it
@@ -95,7 +95,7 @@ class Float64:
         """Of the first step."""
         self.run()
         if backward not in self._traces:
-            outputs = self.again([FirstSteps(1), tracer := Tracer(backward)])
+            outputs = self.again([FirstSteps(1), tracer := Tracer(self.runner.parts, backward)])
             self.traced = outputs if self.runner.is_run else None
             self._traces[backward] = tracer.trace(self.runner.parts)
         return self._traces[backward]
@@ -147,7 +147,8 @@ class Float64:
         return self._attempt(first.way) if first.coarse else first
 
     def _attempt(self, way: Way) -> Float64Pass | Unavailable:
-        decisions, tracer, twins, exact = Decisions(), Tracer(False) if self._expects_trace else None, Twins(), Exact()
+        decisions, twins, exact = Decisions(), Twins(), Exact()
+        tracer = Tracer(self.runner.parts) if self._expects_trace else None
         guests, self.guests = self.guests, []
         try:
             outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
@@ -155,7 +156,7 @@ class Float64:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
         self.has_scores = any(output.site.role == "scores" for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
-        unseen = twins.unseen()
+        self._reuses_weights, unseen = exact.has_reused, twins.unseen()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
         return Float64Pass(outputs, decisions, frozenset(exact.in_float32), frozenset(unseen), coarse, way)
 
@@ -168,7 +169,7 @@ class Float64:
         if held and not fits(held, way.device):
             raise Unavailable("a copy of the model does not fit in memory")
         if not runner.writes_tensors and fits(held + _ROOM * 8 * sum(map(Tensor.numel, state)), way.device):
-            within = [_constant(runner, exact), *within]
+            within = [_constant(runner, exact, at_once=self._reuses_weights), *within]
 
         def widened(tensor: Tensor) -> Tensor:
             return widened_to(torch.float32 if way.in_float32 else None, tensor)
@@ -205,9 +206,10 @@ class Float64:
 
 
 @contextlib.contextmanager
-def _constant(runner: Runner, exact: Exact) -> Iterator[None]:
+def _constant(runner: Runner, exact: Exact, *, at_once: bool) -> Iterator[None]:
     """Once the model is in its place."""
-    with exact.keeping(each for each in runner.parts.state().values() if isinstance(each, torch.nn.Parameter)):
+    weights = (each for each in runner.parts.state().values() if isinstance(each, torch.nn.Parameter))
+    with exact.keeping(weights, at_once=at_once):
         yield
 
 
@@ -240,6 +242,9 @@ class _PlainKernels(Interceptor):
             for library, was_on in self._were_on.items():
                 stack.enter_context(setting(library, "enabled", was_on and not is_off))
             yield
+
+    def wants(self, operator: Operator) -> bool:
+        return "convolution" in operator.name
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         """Their convolutions keep none, and are far faster."""

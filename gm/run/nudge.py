@@ -13,7 +13,7 @@ from gm.tensors import portable_rng
 from gm.tensors.kinds import chunks_of, has_float_memory, widened
 
 LAST_BIT = 2.0**-23  # of float32
-_CHUNK = 1 << 18  # elements that are nudged at a time: the temporaries stay in the processor's cache
+_CHUNK, _CPU_CHUNK = 1 << 18, 1 << 16  # elements at a time. On a CPU the temporaries then stay in the cache
 
 
 class Nudge:
@@ -27,13 +27,12 @@ class Nudge:
         self._size, self._count = size, sample * 104_729  # primes, so that no two chunks get the same numbers
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        for chunk in chunks_of(tensor, _CHUNK):
+        spread, one = _spread(tensor.device)
+        for chunk in chunks_of(tensor, _CPU_CHUNK if tensor.is_cpu else _CHUNK):
             self._count += 7_919
-            start = self._count % _CHUNK
-            step = _spread(chunk.device)[start : start + len(chunk)] * self._size
-            if self._spares_round:
-                step.mul_((chunk * 8).frac_().nan_to_num_(0.0).sign_())
-            chunk.mul_(step.add_(1))
+            moves = (chunk * 8).frac_().sign_() if self._spares_round else torch.ones_like(chunk)  # 0 for NaN
+            steps = spread.narrow(0, self._count % _CHUNK, len(chunk))
+            chunk.mul_(torch.addcmul(one, moves, steps, value=self._size, out=moves))
         return tensor
 
 
@@ -57,5 +56,7 @@ class Perturbation:
 
 
 @functools.cache
-def _spread(device: torch.device) -> Tensor:
-    return (torch.from_numpy(portable_rng.uniform("nudge", 2 * _CHUNK)).double() * 2 - 1).to(device)
+def _spread(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Numbers between -1 and 1, and a 1."""
+    numbers = (torch.from_numpy(portable_rng.uniform("nudge", 2 * _CHUNK)).double() * 2 - 1).to(device)
+    return numbers, numbers.new_ones(())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal
@@ -69,20 +69,34 @@ class Operator:
     makes: bool = True  # it returns a tensor that is none of its arguments
     is_attention: bool = False  # one of torch's fused kernels, forward or backward
     only_views: bool = False  # one of torch's that gives other strides to the same numbers, and changes nothing
+    is_pointwise: bool = False  # its result is laid out as its arguments are, whatever their dtype
     for_numbers: Callable[..., Any] | None = None  # old torch hands a mode a number where it then wants a tensor
 
-    @property
+    @functools.cached_property
     def is_torchs(self) -> bool:
         return self.label.startswith("aten.")
 
-    @property
+    @functools.cached_property
     def is_foreign(self) -> bool:
         """Whether another library has registered it."""
         return self.label.partition(".")[0] not in _TORCHS_OWN
 
-    @property
+    @functools.cached_property
     def is_backward(self) -> bool:
         return "backward" in self.label
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.parameters)}
+
+    @functools.cached_property
+    def may_take_dtype(self) -> bool:
+        return not self.is_torchs or any("type" in name for name in self.parameters)
+
+    @functools.cached_property
+    def keeps_statistics(self) -> bool:
+        """A batch norm updates its own without saying so."""
+        return "batch_norm" in self.name and not self.is_backward
 
 
 @dataclass(slots=True)
@@ -112,7 +126,7 @@ class Call:
     def tensors(self) -> list[Tensor]:
         if self._tensors is None:
             found = self._tensors = []
-            for value in (*self.args, *self.kwargs.values()):
+            for value in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
                 if isinstance(value, Tensor):
                     found.append(value)
                 elif isinstance(value, (list, tuple)):
@@ -122,19 +136,18 @@ class Call:
     def argument(self, name: str) -> Any:
         if name in self.kwargs or name not in self.operator.parameters:
             return self.kwargs.get(name)
-        place = list(self.operator.parameters).index(name)
+        place = self.operator.places[name]
         return self.args[place] if place < len(self.args) else self.operator.parameters[name]
 
     def written(self) -> list[Tensor]:
-        """A batch norm updates its statistics without saying so."""
         names = self.operator.writes
-        if "batch_norm" in self.operator.name and not self.operator.is_backward and self.argument("training"):
+        if self.operator.keeps_statistics and self.argument("training"):
             names = tuple(dict.fromkeys((*names, "running_mean", "running_var")))
         return [tensor for name in names for tensor in tensors_in(self.argument(name))] if names else []
 
     def results_of(self, result: Any) -> list[Tensor]:
         """The tensors that hold what the call computed."""
-        operator, tensors = self.operator, list(tensors_in(result))
+        operator, tensors = self.operator, tensors_in(result)
         if operator.name in _WITH_WORKSPACE or (operator.is_attention and not operator.is_backward):
             return tensors[:1]
         return tensors + [each for each in self.written() if not any(each is other for other in tensors)]
@@ -155,10 +168,17 @@ class Call:
         kwargs = {name: changed(value) for name, value in self.kwargs.items()} if self.kwargs else self.kwargs
         return self.with_arguments(tuple(map(changed, self.args)), kwargs)
 
+    def with_tensors(self, others: Mapping[int, Tensor]) -> Call:
+        """`others` stand in for the arguments whose identities are their keys."""
+        if not others:
+            return self
+        if self.kwargs or list in map(type, self.args) or tuple in map(type, self.args):
+            return self.map(lambda value: others.get(id(value), value))
+        return self.with_arguments(tuple(map(others.get, map(id, self.args), self.args)), self.kwargs)
+
     def with_copies_to_write(self) -> Call:
         """The call on copies of the tensors that it writes into."""
-        copies = {id(tensor): tensor.clone() for tensor in self.written()}
-        return self.map(lambda value: copies.get(id(value), value)) if copies else self
+        return self.with_tensors({id(tensor): tensor.clone() for tensor in self.written()})
 
 
 def described(value: Any) -> Any:
@@ -180,6 +200,7 @@ def operator_of(overload: Any) -> Operator:
         writes = (schema.arguments[0].name,)
     parameters = {argument.name: argument.default_value for argument in schema.arguments}
     is_other_memory = name in ("lift_fresh", "record_stream") or "dtype" in parameters
+    takes_one = sum("Tensor" in str(argument.type) for argument in schema.arguments) == 1
     return Operator(
         overload,
         name,
@@ -192,7 +213,8 @@ def operator_of(overload: Any) -> Operator:
         len(schema.returns),
         any("Tensor" in str(each.type) and not each.alias_info for each in schema.returns),
         is_attention,
-        kind == "view" and label.startswith("aten.") and not writes and not is_other_memory,
+        kind == "view" and label.startswith("aten.") and not writes and not is_other_memory and takes_one,
+        label.startswith("aten.") and getattr(torch.Tag, "pointwise", None) in overload.tags,
         getattr(overload.overloadpacket, "Scalar", None) if _takes_wrapped_number(schema) else None,
     )
 

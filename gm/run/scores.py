@@ -10,7 +10,7 @@ from torch import Tensor
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.run.decisions import is_sampled, kind_of
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
@@ -46,16 +46,21 @@ class Scores(Follower):
         self._escaped: set[int] = set()  # to Python or NumPy, which may make anything of them
         self._reached: dict[int, tuple[set[int], set[int]]] = {}  # by step: as tensors, and by escaping
 
+    def wants(self, operator: Operator) -> bool:
+        return operator.kind not in ("view", "blank") and not operator.is_backward
+
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        operator = call.operator
-        if operator.kind in ("view", "blank") or operator.is_backward:
+        if not self.wants(operator := call.operator):
             return proceed(call)
         if operator.name == "_local_scalar_dense":
             self.escape(call.args[0], call.module, is_copy=True)
-        given, kind = [each for each in call.tensors() if has_memory(each)], kind_of(call)
-        sources = _NONE.union(*map(self._sources, given)) if self._made_of else _NONE
+        kind, sources = kind_of(call), _NONE
+        for tensor in call.tensors() if self._made_of else ():
+            if has_memory(tensor) and (own := self._made_of.get(tensor)):
+                sources |= own
         if not (sources or kind):  # and so nothing that it writes into is made of decisions
             return proceed(call)
+        given = [each for each in call.tensors() if has_memory(each)]
         smooth = [each for each in given if self._is_smooth(each)]
         decides = kind and smooth and not is_sampled(call) and operator.name not in ("eq", "ne")
         if decides and kind != "selection":

@@ -12,14 +12,13 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from gm.run.blame import is_theirs, theirs
 from gm.run.collectives import finished
@@ -29,7 +28,7 @@ from gm.run.kernels.declared import routed
 from gm.run.kernels.nodes import next_autograd_node, running_autograd_node
 from gm.run.kernels.routing import KernelCall, Kernels, Router
 from gm.run.model_parts import ModelParts
-from gm.run.operators import Call, operator_of
+from gm.run.operators import Call, Operator, operator_of
 from gm.run.settings import setting
 from gm.tensors.kinds import has_memory, holds_values, is_narrow
 from gm.tensors.storages import ByStorage
@@ -37,11 +36,11 @@ from gm.tensors.storages import ByStorage
 Proceed = Callable[[Call], Any]
 Launch = Callable[[KernelCall], Any]
 _FAKE = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
+_TRANSFORM = getattr(getattr(torch._C, "_functorch", None), "peek_interpreter_stack", None)
 _FROM_NUMBERS = ((torch, "tensor", 0), (torch, "as_tensor", 0), (Tensor, "new_tensor", 1))  # with the numbers' place
 
 
-@dataclass(frozen=True)
-class Crossing:
+class Crossing(NamedTuple):
     """The moment at which a module is entered or left."""
 
     name: str
@@ -89,6 +88,10 @@ class Interceptor:
     def settings(self) -> AbstractContextManager[Any]:
         """What has to hold during the pass."""
         return contextlib.nullcontext()
+
+    def wants(self, operator: Operator) -> bool:
+        """False for one whose calls it would only pass on. It is asked once. A call that reads bits goes to all."""
+        return True
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         return proceed(call)
@@ -215,14 +218,20 @@ class Stream:
 
         return follow
 
-    def _mode(self) -> Dispatch:
-        chain: Proceed = _run
+    def _chain(self, operator: Operator, *, to_all: bool = False) -> Proceed:
+        chain: Proceed = _run_to_its_end if operator.kind == "collective" else Call.run
         for listener in reversed(self._listeners("operator")):
-            chain = functools.partial(listener, proceed=chain)
+            if to_all or listener.__self__.wants(operator):
+                chain = _linked(listener, chain)
+        return chain
 
-        def follow(call: Call) -> Any:
-            self._follow_bits(call)
-            return chain(call)
+    def _mode(self) -> Dispatch:
+        routes: dict[int, _Route] = {}  # by the identity of the overload, which is quicker than its hash
+
+        def route_of(overload: Any) -> _Route:
+            operator = operator_of(overload)
+            chains = self._chain(operator), self._chain(operator, to_all=True)
+            return routes.setdefault(id(overload), _Route(overload, operator, may_be_composite(operator), *chains))
 
         def enter(call: Call) -> Any:
             with setting(self, "_is_aside", False), Dispatch(dispatch):
@@ -231,31 +240,34 @@ class Stream:
         def dispatch(overload: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if self._is_aside:
                 return overload(*args, **kwargs)
-            if _has_no_values():
-                return theirs(overload, *args, **kwargs)
-            if not isinstance(overload, torch._ops.OpOverload):
+            if _FAKE is not None and torch._C._get_dispatch_mode(_FAKE) is not None:
+                return theirs(overload, *args, **kwargs)  # a DTensor works out the shapes of its results so
+            if (route := routes.get(id(overload))) is None and not isinstance(overload, torch._ops.OpOverload):
                 with Dispatch(dispatch):
                     return run_higher_order(overload, args, kwargs)
-            operator = operator_of(overload)
-            if operator.name == "detach" and not isinstance(args[0], Tensor):  # torch 1 saves a checkpoint's numbers so
-                return torch.from_numpy(np.array(args[0]))
+            _, operator, is_made_of_others, chain, whole_chain = route or route_of(overload)
             if types and operator.kind != "random" and not all(map(holds_values, types)):
                 return NotImplemented  # the subclass then calls operators on the tensors that it wraps
-            if operator.only_views and not may_be_composite(operator) and _is_of_memory(args):
+            first = args[0] if args and isinstance(args[0], Tensor) else None
+            if first is None and operator.name == "detach":  # torch 1 saves a checkpoint's numbers so
+                return torch.from_numpy(np.array(args[0]))
+            if operator.only_views and not is_made_of_others and first is not None and has_memory(first):
                 return theirs(overload, *args, **kwargs)
-            has_gradient = bool(args) and getattr(args[0], "requires_grad", False)
-            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter, has_gradient)
+            call = Call(operator, args, kwargs, self._running_module(), sys._getframe(1).f_back, enter)
             call.in_kernel = self._router.is_in_a_kernel
-            call.is_of_float64 = bool(args) and getattr(args[0], "dtype", None) is torch.float64
-            if is_composite(call):
+            if first is not None:
+                call.has_gradient, call.is_of_float64 = first.requires_grad, first.dtype is torch.float64
+            if is_made_of_others and is_composite(call):
                 return enter(call)
-            return self._aside(follow, call)
+            if self._bits or operator.kind == "view":
+                self._aside(self._follow_bits, call)
+            return self._aside(whole_chain if call.reads_bits else chain, call)
 
         return Dispatch(dispatch)
 
     def _follow_bits(self, call: Call) -> None:
         if call.operator.kind != "view":
-            whole = (each for each in call.tensors() if not each.is_floating_point()) if self._bits else ()
+            whole = (each for each in call.tensors() if not each.is_floating_point())
             call.reads_bits = any(has_memory(each) and self._bits.get(each) for each in whole)
         elif call.operator.name == "view" and isinstance(dtype := call.argument("dtype"), torch.dtype):
             is_read = is_narrow(call.args[0]) and not dtype.is_floating_point and not dtype.is_complex
@@ -357,31 +369,48 @@ class Dispatch(TorchDispatchMode):
         return self._dispatch(func, types, args, kwargs or {})
 
 
-def _run(call: Call) -> Any:
-    return finished(call, call.run()) if call.operator.kind == "collective" else call.run()
+class _Route(NamedTuple):
+    overload: Any  # so that no other takes its identity
+    operator: Operator
+    may_be_composite: bool
+    chain: Proceed  # of the interceptors that want it
+    whole_chain: Proceed
 
 
-def _is_of_memory(args: Sequence[Any]) -> bool:
-    return isinstance(args[0], Tensor) and has_memory(args[0]) and not any(isinstance(a, Tensor) for a in args[1:])
+def _linked(listener: Callable[[Call, Proceed], Any], proceed: Proceed) -> Proceed:
+    return lambda call: listener(call, proceed)
 
 
-def unwatched() -> AbstractContextManager[Any]:
+def _run_to_its_end(call: Call) -> Any:
+    return finished(call, call.run())
+
+
+class unwatched:
     """Leave the dispatch mode for a while. On small tensors, going through it takes longer than an operator does."""
-    return _pop_mode_temporarily() if isinstance(_get_current_dispatch_mode(), Dispatch) else contextlib.nullcontext()
+
+    def __enter__(self) -> None:
+        self._mode = _pop_mode() if isinstance(_get_current_dispatch_mode(), Dispatch) else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            _push_mode(self._mode)
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """What gm computes in the middle of a pass is no part of that pass."""
-    with no_dispatch(), torch.no_grad():
-        yield
+class unobserved:
+    """What gm computes in the middle of a pass is no part of that pass. A generator would take twice as long."""
 
+    def __enter__(self) -> None:
+        self._guard, self._had_grad = no_dispatch(), torch.is_grad_enabled()
+        self._guard.__enter__()
+        if self._had_grad:
+            torch._C._set_grad_enabled(False)
 
-def _has_no_values() -> bool:
-    """Under a fake mode, in which a DTensor works out the shapes of its results."""
-    return _FAKE is not None and torch._C._get_dispatch_mode(_FAKE) is not None
+    def __exit__(self, *_: object) -> None:
+        if self._had_grad:
+            torch._C._set_grad_enabled(True)
+        self._guard.__exit__(None, None, None)
 
 
 def _is_transforming() -> bool:
     """Under `vmap` or `grad` of torch.func, tensors are wrappers whose values cannot be taken out."""
-    return getattr(getattr(torch._C, "_functorch", None), "peek_interpreter_stack", lambda: None)() is not None
+    return _TRANSFORM is not None and _TRANSFORM() is not None

@@ -27,7 +27,7 @@ from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call, Operator, described
 from gm.run.settings import setting
 from gm.run.stream import Interceptor, Proceed, Values, unobserved
-from gm.tensors.blocks import BLOCK, blocks
+from gm.tensors.blocks import blocks
 from gm.tensors.kinds import (
     SIXTEEN_BITS,
     WIDER,
@@ -44,6 +44,7 @@ from gm.tensors.tree import mapped, tensors_in
 
 _WIDE = frozenset(WIDER.values())
 _KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
+_FEW = 1 << 15  # elements: `torch.equal` takes them one by one
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
@@ -100,7 +101,7 @@ class Twins(Interceptor, Values):
         self._twins, self._unrounded = ByStorage(), ByStorage()  # the garbage collector may come only passes later
 
     def of(self, tensor: Tensor) -> Tensor:
-        with unobserved(), torch.inference_mode():
+        with unobserved():
             return self._twin_of(tensor)
 
     def final(self, value: Any) -> Any:
@@ -154,9 +155,11 @@ class Twins(Interceptor, Values):
         if operator.kind == "transfer" and call.argument("non_blocking"):  # the result is read at once
             call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
-        twins = {id(tensor): self._target(tensor, call) for tensor in written}
-        twins |= {id(tensor): self._twin_of(tensor) for tensor in call.tensors() if id(tensor) not in twins}
-        wide = with_own_defaults(call).map(lambda value: twins.get(id(value), value))
+        twins = {id(tensor): self._target(tensor, call) for tensor in written} if written else {}
+        for tensor in call.tensors():
+            if id(tensor) not in twins:
+                twins[id(tensor)] = self._twin_of(tensor)
+        wide = with_own_defaults(call).with_tensors(twins)
         try:
             exact = proceed(wide)
         except NoKernel:
@@ -165,6 +168,8 @@ class Twins(Interceptor, Values):
             return call.run()
         if not operator.makes and operator.kind != "view":
             result = exact
+        elif dtype := _plain_dtype(call, exact):
+            result = self._as_twin_of(exact.to(dtype=dtype), exact, call.module)
         else:
             result = self._narrowed(exact, self._form_of(call, exact), call.module)
         if operator.name == "_to_copy" and is_float8(result) and call.args[0].dtype in (*WIDER, *_WIDE):
@@ -192,27 +197,32 @@ class Twins(Interceptor, Values):
         if not has_memory(tensor):
             owner, whole = self._others.get(id(tensor), (None, tensor))
             return whole if owner is not None and owner() is tensor else tensor
-        if tensor.is_conj() or tensor.is_neg():
+        is_complex = tensor.is_complex()
+        if (is_complex and tensor.is_conj()) or tensor.is_neg():
             flip = torch.conj if tensor.is_conj() else torch._neg_view
             return flip(self._twin_of(flip(tensor)))
-        own = _real(tensor)
-        twin = self._twins.get(own)
-        if twin is None or twin.dtype != own.dtype or twin.size != storage_of(own).nbytes():
+        if (twin := self._twins.get(tensor)) is None:
+            return tensor
+        own = torch.view_as_real(tensor) if is_complex else tensor
+        if twin.dtype is not own.dtype or twin.size != storage_of(own).nbytes():
             return tensor
         view = _viewed_as(own, twin.values)
         if not self._sees_all:
-            self._refresh(without_repeats(view), without_repeats(own), twin.module)
-        return torch.view_as_complex(view) if tensor.is_complex() else view
+            self._refresh(view, own, twin.module)
+        return torch.view_as_complex(view) if is_complex else view
 
     def _refresh(self, twin: Tensor, own: Tensor, module: str | None) -> None:
         """A GPU is not waited for."""
-        if own.device.type == "cpu" and _rounds_to(twin, own):
+        if 0 in own.stride():
+            twin, own = without_repeats(twin), without_repeats(own)
+        if own.is_cpu and _rounds_to(twin, own):
             return
-        rounded, word = twin.to(own.dtype), WORDS[own.element_size()]
-        stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
-        stale &= ~(rounded.isnan() & own.isnan())  # a cast keeps no NaN's bits
-        twin.copy_(torch.where(stale, own.double(), twin))
-        self._unseen[key] = stale.any() | self._unseen.get(key, False)
+        with torch.inference_mode():
+            rounded, word = twin.to(own.dtype), WORDS[own.element_size()]
+            stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
+            stale &= ~(rounded.isnan() & own.isnan())  # a cast keeps no NaN's bits
+            twin.copy_(torch.where(stale, own.double(), twin))
+            self._unseen[key] = stale.any() | self._unseen.get(key, False)
 
     def _target(self, tensor: Tensor, call: Call) -> Tensor:
         """What the exact call writes into. An `out` tensor may be resized, which a view of a twin cannot."""
@@ -290,13 +300,19 @@ class Twins(Interceptor, Values):
         size = storage_of(tensor).nbytes()
         fills = size == tensor.numel() * tensor.element_size() and not exact.storage_offset()
         if fills and tensor.stride() == exact.stride() and not (exact.is_conj() or tensor.is_conj()):
-            self._twins.set(tensor, _Twin(_real(exact), _real(tensor).dtype, size, module), 8 * exact.numel())
+            self._as_twin_of(_real(tensor), _real(exact), module)
         else:
             self._writable(tensor, module)[held_index(tensor)].copy_(exact[held_index(tensor)])
         if 0 in tensor.stride():
             tensor[held_index(tensor)].copy_(exact[held_index(tensor)])
             return tensor
         return tensor.copy_(exact)
+
+    def _as_twin_of(self, tensor: Tensor, exact: Tensor, module: str | None) -> Tensor:
+        """Both are real, fill their memory, and are laid out in the same way."""
+        count = exact.numel()
+        self._twins.set(tensor, _Twin(exact, tensor.dtype, count * tensor.element_size(), module), 8 * count)
+        return tensor
 
     def _keep_whole(self, tensor: Tensor, exact: Tensor) -> Tensor:
         others, key = self._others, id(tensor)
@@ -320,10 +336,27 @@ class Twins(Interceptor, Values):
         return result
 
 
+def _plain_dtype(call: Call, exact: Any) -> torch.dtype | None:
+    """That of the real result, if this is sure to be the exact one rounded, with the same strides. Most are."""
+    operator, given = call.operator, call.tensors()
+    if not (operator.is_pointwise or operator.name in _KEEP_THEIR_DTYPE) or operator.writes or operator.may_take_dtype:
+        return None
+    if type(exact) is not Tensor or exact.dtype is not torch.float64 or not given or not has_memory(exact):
+        return None
+    dtype = given[0].dtype
+    for tensor in given:
+        if tensor.dtype is not dtype:
+            return None
+    is_plain = dtype in WIDER and not dtype.is_complex and exact.is_contiguous() and not exact.storage_offset()
+    return dtype if is_plain else None
+
+
 def _rounds_to(twin: Tensor, own: Tensor) -> bool:
-    if own.numel() <= BLOCK:
-        return torch.equal(twin.to(own.dtype), own)
-    return all(torch.equal(twin[block].to(own.dtype), own[block]) for block in blocks(own.shape))
+    if own.numel() <= _FEW:
+        return torch.equal(twin.to(dtype=own.dtype), own)
+    word = WORDS[own.element_size()]
+    flipped = (twin[block].to(own.dtype).view(word).bitwise_xor_(own[block].view(word)) for block in blocks(own.shape))
+    return not any(any(each.aminmax()) for each in flipped)
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.pixels import UNROUNDED, Pixels
 from gm.compare.outputs import Output, Outputs
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import is_dense
 
@@ -33,6 +33,9 @@ class Unrounded(Interceptor):
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         self._keep(self.values.of(tensor))
         return tensor
+
+    def wants(self, operator: Operator) -> bool:
+        return operator.name in ("round", "_to_copy")
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if call.operator.name == "round" and not call.operator.is_backward:

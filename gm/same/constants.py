@@ -187,7 +187,7 @@ class _Undoing(Interceptor):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = proceed(call)
-        own = next(tensors_in(result), None)
+        own = next(iter(tensors_in(result)), None)
         rounded = [each for each in call.tensors() if has_memory(each) and self._short.get(each)]
         if not rounded or own is None or not _is_twin(own) or call.operator.writes or call.operator.kind == "view":
             return result
@@ -204,7 +204,7 @@ class _Undoing(Interceptor):
         moved = {
             id(each): Nudge(0, unit_of(each.dtype), spares_round=False)(each.double().contiguous()) for each in rounded
         }
-        noise = (next(tensors_in(proceed(call.map(lambda value: moved.get(id(value), value))))) - own).norm()
+        noise = (tensors_in(proceed(call.with_tensors(moved)))[0] - own).norm()
         chances = min(max(map(Tensor.numel, rounded)), max(max(each.shape, default=1) for each in rounded), len(flat))
         error = nearest - flat
         if error.norm() > _MARGIN * noise or (error @ flat).abs() > _DEVIATIONS * noise * flat.norm() / chances**0.5:

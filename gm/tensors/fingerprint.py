@@ -16,11 +16,11 @@ from torch import Tensor
 
 from gm.schema import FINGERPRINT_SIZE
 from gm.tensors import portable_rng
-from gm.tensors.kinds import beside_float64, comparable, dense, is_dense, is_inexact, widened
+from gm.tensors.batches import SMALL
+from gm.tensors.kinds import beside_float64, comparable, dense, is_dense, is_inexact
 
 _WIDTH = 1_021  # a tensor is read as rows of this many elements; prime, so that they never line up with its own rows
 _ROWS = 256  # at a time: 2 MB in float64
-_FEW = 32 * _WIDTH  # elements
 _PLAIN = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _GPU_CHUNKS = 32  # of so many rows at a time, where each launch has to be waited for
 _LARGEST = 1e30  # masks reach float32's largest value, and their norm must still fit a float32
@@ -32,29 +32,47 @@ _NOISE_16_BITS = 2e-4  # a last-bit change in float32 tips a few of the rounding
 
 def fingerprint(tensor: Tensor, salt: int = 0) -> Tensor:
     """In float64, on the tensor's device if that has it."""
-    if type(tensor) is Tensor and tensor.dtype in _PLAIN and is_dense(tensor) and 0 < tensor.numel() <= _FEW:
-        return _of_few(tensor, salt)
+    return fingerprint_each(plain_values(tensor)[None], salt)[0]
+
+
+def plain_values(tensor: Tensor) -> Tensor:
+    """Dense, real and detached."""
+    if type(tensor) is Tensor and tensor.dtype in _PLAIN and is_dense(tensor):
+        return tensor.detach()
     data = comparable(dense(tensor.detach()))
-    data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
-    flat = beside_float64(data).reshape(-1)
+    return torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
+
+
+def fingerprint_each(tensors: Tensor, salt: int = 0) -> Tensor:
+    """Of each along the first axis of plain values."""
+    flat = beside_float64(tensors).reshape(len(tensors), tensors[0].numel())
+    if flat.shape[1] > SMALL:
+        return torch.stack([_of_many(each, salt) for each in flat])
+    values = bounded(flat.double())
+    weights = _written_out(values.device, salt)[:, : values.shape[1]]
+    return torch.cat([torch.linalg.vector_norm(values, dim=1, keepdim=True), values @ weights.T], 1)
+
+
+def _of_many(flat: Tensor, salt: int) -> Tensor:
     across, down = _directions(flat.device)
-    squares, projections = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1)
-    together = 1 if flat.device.type == "cpu" else _GPU_CHUNKS
-    for number, chunk in enumerate(flat.split(together * _ROWS * _WIDTH)):
-        rows = across.new_empty(-(-len(chunk) // _WIDTH), _WIDTH)
+    together = 1 if flat.is_cpu else _GPU_CHUNKS
+    rows = across.new_empty(min(together * _ROWS, -(-len(flat) // _WIDTH)), _WIDTH)
+    squares, columns = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1, _WIDTH)
+    for number, chunk in enumerate(flat.split(rows.numel())):
         values = rows.view(-1)
-        values[: len(chunk)] = chunk
-        values[len(chunk) :] = 0
-        own = values @ values if flat.device.type == "cpu" else None  # looking at it would make a GPU wait
+        if len(chunk) < len(values):
+            rows = rows[: -(-len(chunk) // _WIDTH)]
+            values = rows.view(-1)
+            values[len(chunk) :].zero_()
+        values[: len(chunk)].copy_(chunk)
+        own = values.dot(values) if flat.is_cpu else None  # looking at it would make a GPU wait
         if own is None or not float(own) < _LARGEST:
-            bounded(values, out=values)
-            own = values @ values
+            own = bounded(values, out=values).dot(values)
         firsts = range(number * together * _ROWS, number * together * _ROWS + len(rows), _ROWS)
-        starts = ((first + salt * _WIDTH) % (len(down) - _ROWS) for first in firsts)
-        weights = torch.cat([down[:0], *(down[start : start + _ROWS] for start in starts)])
+        weights = [down.narrow(0, (first + salt * _WIDTH) % (len(down) - _ROWS), _ROWS) for first in firsts]
         squares += own
-        projections += ((rows @ across) * weights[: len(rows)]).sum(0)
-    return torch.cat([squares.sqrt()[None], projections])
+        columns.addmm_((torch.cat(weights) if len(weights) > 1 else weights[0])[: len(rows)].T, rows)
+    return torch.cat([squares.sqrt_()[None], columns.mul_(across.T).sum(1)])
 
 
 def bounded(values: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -68,23 +86,13 @@ def random_weights(stream: str, *shape: int) -> Tensor:
     return (2 * values + values.sign() / 2) / (13 / 12) ** 0.5
 
 
-def _of_few(tensor: Tensor, salt: int) -> Tensor:
-    """The same numbers in a fifth of the calls, which for a small tensor are all of the cost."""
-    values = bounded(widened(tensor.detach()).reshape(-1))
-    return torch.cat(
-        [
-            torch.linalg.vector_norm(values, dim=0, keepdim=True),
-            _written_out(values.device, salt)[:, : len(values)] @ values,
-        ]
-    )
-
-
 @functools.lru_cache(maxsize=32)  # 1 MB each
 def _written_out(device: torch.device, salt: int) -> Tensor:
+    """The weight of each element of a small tensor."""
     across, down = _directions(device)
     start = salt * _WIDTH % (len(down) - _ROWS)
     with torch.inference_mode(False), torch.no_grad():
-        return (down[start : start + _FEW // _WIDTH, None] * across).flatten(0, 1).T.contiguous()
+        return (down[start : start + SMALL // _WIDTH, None] * across).flatten(0, 1).T.contiguous()
 
 
 def fingerprints(values: Mapping[str, object]) -> Tensor:

@@ -35,7 +35,12 @@ def is_opaque(dtype: torch.dtype) -> bool:
 
 
 def is_inexact(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) and not is_opaque(leaf.dtype)
+    return isinstance(leaf, Tensor) and _rounds(leaf.dtype)
+
+
+@functools.cache
+def _rounds(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and not is_opaque(dtype)
 
 
 def is_float8(tensor: Tensor) -> bool:
@@ -54,7 +59,9 @@ def holds_values(kind: type[Tensor]) -> bool:
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether its elements lie in a storage of its own, as its strides say."""
-    return holds_values(type(tensor)) and is_dense(tensor) and not tensor.is_meta and not tensor._is_zerotensor()
+    if (type(tensor) is not Tensor and not holds_values(type(tensor))) or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor._is_zerotensor())
 
 
 def has_float_memory(tensor: Tensor) -> bool:
@@ -88,7 +95,8 @@ def beside_float64(tensor: Tensor) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """In float64 or complex128, on a device that has those. From MPS, moving and casting at once gives zeros."""
-    return beside_float64(tensor).to(torch.complex128 if tensor.is_complex() else torch.float64)
+    placed = tensor if tensor.is_cpu or tensor.is_cuda else beside_float64(tensor)
+    return placed.to(torch.complex128) if tensor.is_complex() else placed.double()
 
 
 def widened_to(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
@@ -150,13 +158,16 @@ def chunks_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
     if not is_dense(tensor) or tensor.is_conj():
         return ()
     data = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data
-    in_memory_order = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
-    return in_memory_order.view(-1).split(size) if in_memory_order.is_contiguous() else ()
+    if not data.is_contiguous():
+        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+        if not data.is_contiguous():
+            return ()
+    return data.view(-1).split(size) if data.numel() > size else (data.view(-1),)
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
     """The elements that an expanded tensor really holds."""
-    if not is_dense(tensor) or 0 not in tensor.stride():
+    if tensor.layout is not torch.strided or tensor.is_nested or 0 not in tensor.stride() or tensor.is_quantized:
         return tensor
     return tensor[held_index(tensor)]
 
@@ -166,6 +177,7 @@ def held_index(tensor: Tensor) -> tuple[slice, ...]:
     return tuple(slice(None if stride else 1) for stride in tensor.stride())
 
 
+@functools.cache
 def unit_of(dtype: torch.dtype) -> float:
     """The most that one rounding moves a value, as a share of it."""
     return torch.finfo(dtype).eps / 2

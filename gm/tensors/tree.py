@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import enum
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,7 @@ def _base_of(container: Any) -> Any:
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     """What a list, tuple, mapping or dataclass holds, by index, key or field. None for anything else."""
     if isinstance(value, (list, tuple)):
-        return list(enumerate(elements_of(value)))
+        return list(enumerate(value if type(value) in (list, tuple) else elements_of(value)))
     if isinstance(value, _PLAIN):
         return None
     if isinstance(value, Mapping):
@@ -96,12 +96,25 @@ def mapped(change: Callable[[Any], Any], value: Any, depth: int = MAX_DEPTH) -> 
     return value if is_same else with_items(value, changed)
 
 
-def tensors_in(value: Any, depth: int = MAX_DEPTH) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = MAX_DEPTH) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif depth:
-        for _, item in items_of(value) or ():
-            yield from tensors_in(item, depth - 1)
+        return [value]
+    found: list[Tensor] = []
+    if depth:
+        for item in _contents_of(value):
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif not isinstance(item, _PLAIN):
+                found += tensors_in(item, depth - 1)
+    return found
+
+
+def _contents_of(value: Any) -> Iterable[Any]:
+    """This runs for each call of an operator or a module, whose arguments are in built-in containers."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return value
+    return value.values() if kind is dict else [item for _, item in items_of(value) or ()]
 
 
 def flatten(value: object) -> Tree:

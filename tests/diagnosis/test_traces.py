@@ -25,7 +25,7 @@ class Calls(nn.Module):
 
 
 def trace_of(model):
-    parts, tracer = ModelParts.of(model), calls.Tracer(False)
+    parts, tracer = ModelParts.of(model), calls.Tracer(ModelParts.of(model))
     with torch.no_grad(), Stream(parts, [tracer]).open():
         model(gm.randn(4, 8, seed=1))
     return tracer.trace(parts)

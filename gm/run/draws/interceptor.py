@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from gm.run.draws.positions import Positions, is_fresh
 from gm.run.draws.recipes import RECIPES, RandomStream
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.run.stream import Interceptor, Proceed
 from gm.tensors.kinds import is_dense
 
 _UNSEEN = "a kernel that is no operator"
+_OF_DRAWS = frozenset(("dropout_p", "dropout", "generator"))  # parameters
 _CHOOSES_ONLY = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape", "_cudnn_init_dropout_state")
 
 
@@ -43,6 +44,9 @@ class PortableDraws(Interceptor):
         generator = torch.cuda.default_generators[index]
         if not torch.equal(before, generator.get_state()) and not is_fresh(generator):
             self.first, self.unportable = self.first or _UNSEEN, self.unportable or _UNSEEN
+
+    def wants(self, operator: Operator) -> bool:
+        return not operator.is_torchs or operator.kind == "random" or not _OF_DRAWS.isdisjoint(operator.parameters)
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if not is_draw(call):

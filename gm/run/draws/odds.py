@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gm.compare.outputs import Outputs
-from gm.run.decisions import is_sampled
-from gm.run.operators import Call
+from gm.run.decisions import is_sampled, may_sample
+from gm.run.operators import Call, Operator
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 
@@ -19,6 +19,9 @@ class Odds(Follower):
 
     def __init__(self) -> None:
         self._kept: dict[int, list[Tensor]] = {}  # by step
+
+    def wants(self, operator: Operator) -> bool:
+        return may_sample(operator)
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if not is_sampled(call):

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from gm.run.formulas.pieces import Widen
-from gm.run.operators import Call
+from gm.run.operators import Call, Operator
 from gm.tensors.tree import tensors_in
 
 Arguments = dict[str, Any]  # of a fused optimizer by name, for one parameter and in float64
 
 
 def formula_of(call: Call) -> Callable[[Call, Widen], Any] | None:
-    return _stepped if is_fused_step(call) else _SCALER.get(call.operator.label)
+    return _stepped if is_fused_step(call.operator) else _SCALER.get(call.operator.label)
 
 
-def is_fused_step(call: Call) -> bool:
-    return call.operator.label in _STEPS
+def is_fused_step(operator: Operator) -> bool:
+    return operator.label in _STEPS
 
 
 def arguments_of(call: Call, at: int, widen: Widen) -> Arguments:

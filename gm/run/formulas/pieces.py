@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 Widen = Callable[[Any], Any]
-_PIECE = {"cpu": 1 << 22}  # elements of a weight or of attention scores: 32 MB in float64,
+_PIECE = {"cpu": 1 << 20}  # elements of a weight or of attention scores: 8 MB in float64,
 _GPU_PIECE = 1 << 25  # and 256 MB where each launch has to be waited for
 
 

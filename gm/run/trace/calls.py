@@ -5,6 +5,7 @@ In a backward pass a module's output gradient enters it, and its input gradient 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 
 from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
@@ -22,7 +23,8 @@ from gm.run.settings import without_fused_transformer
 from gm.run.stream import Crossing, unobserved
 from gm.run.trace.recorder import Recorder, tensors_at
 from gm.schema import FINGERPRINT_SIZE, Golden, Site
-from gm.tensors.fingerprint import fingerprint
+from gm.tensors.batches import Batches
+from gm.tensors.fingerprint import fingerprint_each, plain_values
 from gm.tensors.kinds import dense, has_memory, is_dense, is_inexact
 
 _MAX_EVENTS = 4_096  # 120 kB. After so many, as in a long decoding, only each module's first call is kept
@@ -39,7 +41,7 @@ class Trace:
     @classmethod
     def take(cls, parts: ModelParts, run: Callable[[Sequence[Context]], object], *, backward: bool = False) -> Trace:
         """`run` makes one pass within the contexts that it is given."""
-        tracer = Tracer(backward)
+        tracer = Tracer(parts, backward)
         run([tracer])
         return tracer.trace(parts)
 
@@ -78,12 +80,14 @@ class Trace:
         return Trace(self.modules, self.events, self.prints, torch.where(noise < 0, math.inf, noise), self.counts)
 
 
-class Tracer(Recorder[tuple[Tensor, int]]):
-    """Keeps one fingerprint at each site, and the number of tensors that it is of."""
+class Tracer(Recorder[list[int]]):
+    """Keeps the numbers of each site's fingerprints. That of the site is their sum."""
 
-    def __init__(self, backward: bool) -> None:
+    def __init__(self, parts: ModelParts, backward: bool = False) -> None:
         super().__init__()
-        self._backward = backward
+        self._backward, self._prints = backward, Batches(fingerprint_each)
+        # torch's fused path calls none of the modules that it stands for.
+        self.changes_the_pass = any(isinstance(each, nn.TransformerEncoderLayer) for each in parts.modules().values())
         self._called: set[str] = set()
         self._is_kept: list[bool] = []  # for each call that is running
 
@@ -91,20 +95,22 @@ class Tracer(Recorder[tuple[Tensor, int]]):
         """After the pass."""
         sites = sorted(self.kept, key=lambda site: site.is_backward)
         modules = {name: type(module).__name__ for name, module in parts.modules().items() if name in self._called}
-        rows = [self.kept[site][0].cpu() for site in sites]
-        prints = torch.stack(rows) if rows else torch.zeros(0, FINGERPRINT_SIZE, device="cpu")
-        counts = torch.tensor([self.kept[site][1] for site in sites], dtype=torch.uint8, device="cpu")
+        counts = torch.tensor([len(self.kept[site]) for site in sites], dtype=torch.int64, device="cpu")
+        prints = torch.zeros(len(sites), FINGERPRINT_SIZE, dtype=torch.float64, device="cpu")
+        if self._prints:
+            rows = self._prints.fetch()[[number for site in sites for number in self.kept[site]]]
+            prints.index_add_(0, torch.repeat_interleave(counts), rows)
         noise = torch.full((len(sites), 2), math.inf, dtype=torch.float32, device="cpu")
-        return Trace(modules, [replace(site, call=0) for site in sites], prints.float(), noise, counts)
+        return Trace(modules, [replace(site, call=0) for site in sites], prints.float(), noise, counts.byte())
 
     def settings(self) -> AbstractContextManager[Any]:
-        return without_fused_transformer()  # it calls none of the modules that it stands for
+        return without_fused_transformer() if self.changes_the_pass else contextlib.nullcontext()
 
     def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
         return tensors_at(value, _is_float, leaving=leaving)
 
-    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> tuple[Tensor, int]:
-        return _print_of([self._values_of(each) for each in tensors]), len(tensors)
+    def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[int]:
+        return [self._prints.add([plain_values(self._values_of(each))], salt) for salt, each in enumerate(tensors)]
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.step:
@@ -129,7 +135,10 @@ class Tracer(Recorder[tuple[Tensor, int]]):
 
     def _values_of(self, tensor: Tensor) -> Tensor:
         """Of a sparse or a nested tensor, those that it holds."""
-        whole = self.values.of(tensor).detach()
+        whole = self.values.of(tensor)
+        if has_memory(whole):
+            return whole
+        whole = whole.detach()
         if whole.is_nested:
             return torch.cat([part.flatten() for part in whole.unbind()])
         if whole.layout == torch.strided:
@@ -149,17 +158,10 @@ def distance(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([moved.square().mean(1).sqrt(), moved[:, 0].abs()], 1)
 
 
-def _print_of(tensors: Sequence[Tensor]) -> Tensor:
-    rows = [fingerprint(tensor, salt) for salt, tensor in enumerate(tensors)]
-    if not rows:
-        return torch.zeros(FINGERPRINT_SIZE, dtype=torch.float64, device="cpu")
-    return functools.reduce(lambda total, row: total.to(row.device) + row, rows)
-
-
 def _is_float(tensor: Tensor) -> bool:
-    if tensor.is_nested or tensor.is_quantized:
-        return is_inexact(tensor) or tensor.is_quantized
-    return is_inexact(tensor) and (has_memory(tensor) or (not is_dense(tensor) and not tensor.is_mkldnn))
+    if not is_inexact(tensor):
+        return tensor.is_quantized
+    return has_memory(tensor) or tensor.is_nested or (not is_dense(tensor) and not tensor.is_mkldnn)
 
 
 def _has_gradient(tensor: Tensor) -> bool:
