@@ -55,6 +55,12 @@ def is_identical(actual: Outputs, golden: Golden) -> bool:
     return True
 
 
+def are_identical(first: Outputs, second: Outputs) -> bool:
+    """The same for two results."""
+    own, theirs = ({(o.path, name): leaf for o in each for name, leaf in o.fields.items()} for each in (first, second))
+    return own.keys() == theirs.keys() and all(_same_bits(leaf, theirs[place]) for place, leaf in own.items())
+
+
 def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Mapping[str, Tensor]) -> str | None:
     """The path of an input of zeros and ones that has a 0 at every failing element, if some element fails."""
     actual = as_recorded(actual, golden)

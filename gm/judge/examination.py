@@ -13,6 +13,7 @@ from gm.judge.modules import ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
 from gm.judge.shadow import Shadow
+from gm.judge.survey import Survey
 from gm.judge.tape import Playback, Tape
 from gm.judge.watch import Watch
 from gm.run.blame import Unavailable
@@ -39,27 +40,29 @@ class Examination:
 class Observers:
     """Those of one real pass. They follow the first steps of a run."""
 
-    def __init__(self, screen: Screen | None) -> None:
+    def __init__(self, screen: Screen | None, survey: Survey | None = None) -> None:
         """Without a screen the operators are not judged, as when a precision is emulated."""
-        self.tape, self.decisions, self.fused, self.screen = Tape(), Decisions(1), FusedSteps(), screen
+        self.tape, self.fused, self.screen, self.survey = Tape(), FusedSteps(), screen, survey
+        self.decisions = survey.decisions if survey else Decisions(1)
 
     def trusted(self, outputs: Outputs) -> Outputs | None:
         """Those of their pass, if it is sure that one without observers gives the same."""
         return None if self.screen and self.screen.may_disturb else outputs
 
     def all(self) -> list[Interceptor]:
-        return [self.tape, self.decisions, *([self.fused, self.screen] if self.screen else [])]
+        screens = [self.fused, self.screen] if self.screen else []
+        return [self.tape, *screens, *(self.survey.observers() if self.survey else [self.decisions])]
 
 
 class RunObservers(Observers):
     """All that a check or a recording wants to know of a whole real run."""
 
     def __init__(self, device: torch.device, *, with_digest: bool) -> None:
-        super().__init__(Screen())
-        self.watch, self.shadow, self.digest = Watch(device), Shadow(), Digest() if with_digest else None
+        super().__init__(Screen(), Survey(Watch(device), Decisions(1), digest=Digest() if with_digest else None))
+        self.shadow = Shadow()
 
     def all(self) -> list[Interceptor]:
-        return [self.watch, self.shadow, *super().all(), *filter(None, [self.digest])]
+        return [self.shadow, *super().all()]
 
 
 class Examiner:

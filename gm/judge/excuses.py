@@ -85,7 +85,7 @@ def is_drift(passes: Passes, run: RealPass, expected: Expectation, differences: 
     """The deep checks run eagerly, so they speak for a compiled run only if that starts as the eager one does."""
     if not may_be_drift(differences):
         return False
-    if (followed := passes.followed.get(run.flags)) and followed.outputs:
+    if (followed := passes.surveys.get(run.flags)) and followed.outputs:
         eager = followed.outputs
     else:
         eager = passes.runner.again(run.flags, device=passes.device, within=[FirstSteps(COMPARED_STEPS)])

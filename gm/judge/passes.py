@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from gm.judge.kernels.check import check_kernels, check_regions
 from gm.judge.kernels.findings import Findings
 from gm.judge.operators import Screen
 from gm.judge.shadow import Gap, Shadow
+from gm.judge.survey import Survey
 from gm.judge.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.compiler import fresh_compiler
@@ -24,6 +25,8 @@ from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import Context, Pass, RealPass, Runner
+from gm.run.scores import is_discrete
+from gm.run.steps.progress import FirstSteps
 from gm.run.trace.digest import Digest
 from gm.schema import Draws
 
@@ -38,14 +41,6 @@ class Replayed:
     tipped: str | None  # the first that it would have taken otherwise
 
 
-@dataclass(frozen=True)
-class Followed:
-    """A whole real run, which was made eagerly."""
-
-    outputs: Outputs | None  # None if its observers may have changed them
-    watch: Watch
-
-
 class Passes:
     """One program on one device."""
 
@@ -55,8 +50,9 @@ class Passes:
         self._examiners: dict[Flags, Examiner] = {}
         self._examinations: dict[Flags, Examination] = {}
         self._replays: dict[Flags, Replayed | None] = {}
-        self.digests: dict[Flags, str | None] = {}
-        self.followed: dict[Flags, Followed | None] = {}
+        self._digests: dict[Flags, str | None] = {}
+        self.surveys: dict[Flags, Survey | None] = {}  # of whole passes that were examined too. None if one failed
+        self._will_record = self._may_need_digest = False
         self._gaps: dict[Flags, list[Gap]] = {}
         self._kernels: dict[Flags, Findings] = {}
         self._regions: dict[Flags, Findings] = {}
@@ -67,6 +63,11 @@ class Passes:
             self._float64[flags.autocast, held] = Float64(self.runner, self.device, flags.autocast, held)
         return self._float64[flags.autocast, held]
 
+    def expect_recording(self, outputs: Outputs) -> None:
+        """The real passes that are examined from now on are surveyed too. `outputs` are those of any of them."""
+        self._will_record = True
+        self._may_need_digest = any(map(is_discrete, outputs)) or self.runner.parts.short_precision() is not None
+
     def expect_examination(self, flags: Flags) -> None:
         """Make its real pass now. In float32, the plain float64 pass can then mostly stand in for its other one."""
         float64 = self.float64(flags)
@@ -76,7 +77,7 @@ class Passes:
     def with_draws(self, ordinary: RealPass, kind: Draws) -> RealPass:
         """The search for draws, in the pass of an examination that is sure to follow."""
         flags, runner = ordinary.flags, self.runner
-        observers = RunObservers(self.device, with_digest=False) if runner.is_run else Observers(self._screen(flags))
+        observers = self._observers(flags)
         seen: list[tuple[Outputs, object]] = []
 
         def examined() -> Outputs | None:
@@ -87,33 +88,38 @@ class Passes:
 
         run = runner.with_draws(ordinary, kind, examined)
         for outputs in (outputs for outputs, way in seen if way == runner.way_of_drawing):
-            if isinstance(observers, RunObservers):
-                self.followed_by(flags, observers, outputs)
-            else:
-                self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
+            self.followed_by(flags, observers, outputs)
         return run
 
     def has_examiner(self, flags: Flags) -> bool:
         return flags in self._examiners
 
-    def follow(self, flags: Flags) -> Followed | None:
-        """One real pass of a run for all its observers. None if it is too late for that, or the pass fails."""
-        if flags not in self._examiners and flags not in self._examinations and flags not in self.followed:
-            observers = RunObservers(self.device, with_digest=self.runner.starts_slowly and flags not in self.digests)
+    def follow(self, flags: Flags) -> Survey | None:
+        """One whole real pass for all its observers. None if it is too late for that, or the pass fails."""
+        if flags not in self._examiners and flags not in self._examinations and flags not in self.surveys:
+            observers = self._observers(flags)
             try:
                 self.followed_by(flags, observers, self._real(flags, observers.all()))
             except Unavailable:  # each check then finds out by itself what it cannot do
-                self.followed[flags] = None
-        return self.followed.get(flags)
+                self.surveys[flags] = None
+        return self.surveys.get(flags)
 
-    def followed_by(self, flags: Flags, observers: RunObservers, outputs: Outputs) -> None:
+    def followed_by(self, flags: Flags, observers: Observers, outputs: Outputs) -> None:
         self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
-        self._gaps[flags], self.followed[flags] = (
-            observers.shadow.gaps,
-            Followed(observers.trusted(outputs), observers.watch),
-        )
-        if observers.digest and observers.trusted(outputs):
-            self.digests[flags] = observers.digest.hexdigest()
+        if isinstance(observers, RunObservers):
+            self._gaps[flags] = observers.shadow.gaps
+        if observers.survey:
+            self.surveys[flags] = self._surveyed(flags, observers.survey, observers.trusted(outputs))
+
+    def survey(self, flags: Flags, *, in_full: bool) -> Survey:
+        """With its outputs. Without `in_full`, and of a run, only `watch` and `decisions` are sure to be there."""
+        if in_full and (followed := self.follow(flags)) and followed.outputs:
+            return followed
+        if self.runner.is_run:
+            survey = Survey(Watch(self.device))
+            return replace(survey, outputs=self._real(flags, [survey.watch, FirstSteps(COMPARED_STEPS)]))
+        survey = self._full_survey(flags) if in_full else Survey(Watch(self.device))
+        return self._surveyed(flags, survey, self._real(flags, survey.observers()))
 
     def examination(self, flags: Flags) -> Examination:
         if flags not in self._examinations:
@@ -152,13 +158,13 @@ class Passes:
         return self._regions[flags]
 
     def digest(self, flags: Flags) -> str | None:
-        if flags not in self.digests:
+        if flags not in self._digests:
             try:
                 self._real(flags, [digest := Digest()])
-                self.digests[flags] = digest.hexdigest()
+                self._digests[flags] = digest.hexdigest()
             except Unavailable:
-                self.digests[flags] = None
-        return self.digests[flags]
+                self._digests[flags] = None
+        return self._digests[flags]
 
     def gaps(self, flags: Flags) -> list[Gap]:
         """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""
@@ -194,6 +200,22 @@ class Passes:
         if flags not in self._examiners:
             self._examiners[flags] = Examiner(functools.partial(self._real, flags), Observers(self._screen(flags)))
         return self._examiners[flags]
+
+    def _observers(self, flags: Flags) -> Observers:
+        if self.runner.is_run:
+            return RunObservers(self.device, with_digest=self.runner.starts_slowly and flags not in self._digests)
+        return Observers(self._screen(flags), self._full_survey(flags) if self._will_record else None)
+
+    def _full_survey(self, flags: Flags) -> Survey:
+        """Whether a golden needs a digest is a guess, from before its limits are known."""
+        if flags.precision != "fp32":
+            return Survey(Watch(self.device), digest=Digest())
+        return Survey.in_full(self.runner, self.device, with_digest=self._may_need_digest)
+
+    def _surveyed(self, flags: Flags, survey: Survey, outputs: Outputs | None) -> Survey:
+        if survey.digest and outputs:
+            self._digests[flags] = survey.digest.hexdigest()
+        return replace(survey, outputs=outputs)
 
     def _screen(self, flags: Flags) -> Screen:
         return Screen(thins=flags.precision == "fp32" and not self.runner.is_run)

@@ -113,7 +113,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         own = without_repeats(tensor.detach())
-        if own.numel() > ON_DEVICE or (not own.is_cpu and self._on_device > _ASK_EVERY):
+        if own.is_cpu or own.numel() > ON_DEVICE or self._on_device > _ASK_EVERY:
             return kept(own)
         self._on_device += own.numel() * own.element_size()
         return own.clone()

@@ -30,7 +30,6 @@ from gm.measure.noise import Noise
 from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import effective, refusal, require_finite, require_informative, require_stable
 from gm.measure.steps import StepNoise, require_checkable, with_neighbours, without_chaos
-from gm.measure.survey import Survey
 from gm.measure.trials import Trial, limit_from, samples_of
 from gm.measure.unused import unused_warnings
 from gm.remedies import without_formula
@@ -57,13 +56,13 @@ class Measurement:
         self._unavailable: dict[str, str] = {}
         self._float64 = passes.float64(Flags.of(precision))
         self._key = detect_key(passes.device, "fp32")
-        survey = Survey(passes, Flags.of(precision), in_full=not quick)
         if not quick:
+            passes.expect_recording(outputs)
+            passes.follow(Flags.of(precision))
             passes.expect_examination(Flags.of(precision))
         self._reference = None if quick else self._record_reference()
-        survey.wants_digest = self._may_need_digest()
         self._noise = (StepNoise if self._runner.is_run else Noise)(
-            passes, Flags.of(precision), outputs, self._reference, survey
+            passes, Flags.of(precision), outputs, self._reference, in_full=not quick
         )
         self.warnings: list[str] = []
 
@@ -115,11 +114,6 @@ class Measurement:
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
         golden = golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
         return Golden(msgspec.structs.replace(golden.record, digest=self._digest(golden, outputs)), golden.tensors)
-
-    def _may_need_digest(self) -> bool:
-        """A guess, from before the limits are known."""
-        has_scores = self._reference is not None and self._reference.golden.record.has("scores")
-        return has_scores or self._runner.parts.short_precision() is not None
 
     def _digest(self, golden: Golden, outputs: Outputs) -> str | None:
         """It spares later checks the deep ones, if those would be due and all that the model runs is an operator."""
@@ -229,7 +223,7 @@ class Measurement:
 
     def _accuracy(self, precision: Precision, *, is_real: bool) -> Accuracy | None:
         flags, emulation = Flags.of(precision), None if is_real else self._noise.emulations.get(precision)
-        if self._runner.is_run and not emulation:
+        if not emulation:
             self._passes.follow(flags)
         examination = self._passes.examine(*emulation) if emulation else self._passes.examination(flags)
         replayed = None if emulation else self._passes.replayed(flags)
@@ -261,7 +255,7 @@ class Measurement:
             return None
         try:
             run = functools.partial(self._runner.again, noise.flags, device=noise.device)
-            tracer = noise.survey.tracer
+            tracer = noise.survey and noise.survey.tracer
             trace = tracer.trace(parts) if tracer else Trace.take(parts, lambda within: run(within=within))
         except Unavailable as error:
             self._unavailable["trace"] = str(error)
@@ -301,7 +295,7 @@ class Measurement:
         """Only a pass with twins shows whether a kernel that gm cannot see takes something."""
         noise = self._noise
         found = self._reference and unused_warnings(
-            self._float64, noise.flags, noise.device, self._outputs, noise.survey.uses
+            self._float64, noise.flags, noise.device, self._outputs, noise.survey.uses if noise.survey else None
         )
         return found or []
 

@@ -2,7 +2,7 @@
 
 A probe takes the decisions of the pass that it is measured around, so a flipped one never widens a limit.
 
-The probes are float64, two unchanged repeats, which show kernels that add in a varying order, last-bit nudges of a
+The probes are float64, an unchanged repeat, which shows kernels that add in a varying order, last-bit nudges of a
 random half of the weights and inputs, a shake of recurrent layers, and each declared precision. No probe changes a
 whole number among the inputs, which may be an index. A probe under which the model raises is recorded as unavailable,
 and the others set the limit. If none runs, the limit is the default for values. Outputs of a model that computes in 16
@@ -18,17 +18,18 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
+from gm.compare.differences import are_identical
 from gm.compare.outputs import Outputs
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
 from gm.environment.flags import STRICT, Flags
 from gm.judge.passes import Passes
+from gm.judge.survey import Survey
 from gm.key import Precision
 from gm.measure.probes.nudge import NudgedLate, nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
 from gm.measure.reference import Reference
-from gm.measure.repeats import repeated, require_repeatable
-from gm.measure.survey import Survey
+from gm.measure.repeats import is_beyond_rounding, repeated, require_repeatable
 from gm.measure.trials import Trial
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
@@ -45,7 +46,7 @@ class Noise:
     """The probes of one model on one device, around a pass that was made with `flags` and gave `outputs`."""
 
     def __init__(
-        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, survey: Survey | None = None
+        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, *, in_full: bool = False
     ) -> None:
         """Without a reference no check could show a tie, so decisions are left free and their effect is noise."""
         self.runner, self.device, self.flags, self._float64 = passes.runner, passes.device, flags, passes.float64(flags)
@@ -59,10 +60,12 @@ class Noise:
         self._has_no_limits = reference is not None and not floats  # it has to be equal, and float64 shows its ties
         self._roundings = _ROUNDINGS[self._few]
         self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
-        self._decisions, self.survey = Decisions(), survey or Survey(passes, flags)
-        self._watched = self._attempt("repeat", lambda _: self.survey.run())
-        self._decisions = self.survey.decisions if reference else self._decisions
-        self.watch = self.survey.watch if self._watched else None
+        try:
+            self.survey: Survey | None = passes.survey(flags, in_full=in_full)
+        except Unavailable as error:
+            self.survey, self.unavailable["repeat"] = None, str(error)
+        self._decisions = self.survey.decisions if self.survey and reference else Decisions()
+        self.watch = self.survey.watch if self.survey else None
         own = [tensor.dtype for tensor in (*self.runner.parts.state().values(), *floats)]
         self.dtypes = set(own) | (self.watch.dtypes if self.watch else set())
 
@@ -84,14 +87,16 @@ class Noise:
         `quick` is for a diagnosis. It takes the fewest samples that give a limit, and leaves repeats out of it.
         """
         trials = self._in_float64()
-        if not quick:
-            repeats = [*self._watched, Trial("repeat", False, repeated(self._passes, self.flags))]
-            rounding = self.own_rounding or self.flags.precision
-            require_repeatable(self._passes, self.flags, self._outputs, [each.outputs for each in repeats], rounding)
-            trials += repeats
+        repeats = [] if quick else [self._repeat()]
         count = 1 if quick or self._has_no_limits else _NUDGES[self._few] + ("float64" in self.unavailable)
         for sample in range(count):
             trials += self._attempt("nudge", functools.partial(self.nudge, sample))
+        if not quick:
+            rounding = self.own_rounding or self.flags.precision
+            if any(is_beyond_rounding(self._outputs, trial.outputs, rounding) for trial in trials):
+                repeats.append(repeated(self._passes, self.flags))  # two passes may have agreed by chance
+            require_repeatable(self._passes, self.flags, self._outputs, repeats, rounding)
+            trials += [Trial("repeat", False, each) for each in repeats]
         if any(isinstance(module, torch.nn.RNNBase) for module in self.runner.parts.modules().values()):
             for sample in range(1 + self._few):
                 trials += self._attempt("rnn", functools.partial(self._shaken_rnn, sample))
@@ -140,6 +145,11 @@ class Noise:
         weights = nudged(own, sample) if own else NudgedLate(sample, exact)
         return self._again(self.flags, within=[weights, *within], change=change)
 
+    def _repeat(self) -> Outputs:
+        """The surveyed pass is one, unless it is the checked one itself, as with portable draws."""
+        seen = self.survey.outputs if self.survey else None
+        return repeated(self._passes, self.flags) if seen is None or seen is self._outputs else seen
+
     def _in_float64(self) -> list[Trial]:
         try:
             outputs, tipped = self._float64.replaying(self._decisions.taken)
@@ -159,6 +169,9 @@ class Noise:
         """If a decision would have tipped, a second, free pass shows what that does to integers, rows and shapes."""
         replay = Replay(self._decisions.taken)
         try:
+            # Following the operators costs more than a pass, and a discrete result that is the same needs no replay.
+            if self._has_no_limits and self.replays and are_identical(free := run([]), self._outputs):
+                return [Trial(probe, coarse, free)]
             trials = [Trial(probe, coarse, run([replay] if self.replays else []))]
             if replay.tipped and self._needs_free:
                 trials.append(Trial(probe, coarse, run([]), tipped=True))

@@ -1,7 +1,7 @@
 """Recording the float64 reference, with a limit for each row, column and channel.
 
-Every weight, input and computed constant is moved by float32's last bit, twice, or three times if an output has under
-16 elements. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
+Every weight, input and computed constant is moved by float32's last bit, up to three times: small outputs need more
+samples than large ones. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
 lies in, so that a column of box coordinates does not widen the limit of the scores beside it.
 """
 
@@ -14,12 +14,13 @@ from dataclasses import dataclass
 
 import msgspec
 import torch
+from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
-from gm.judge.errors import FEW
+from gm.judge.errors import FEW, error_at_most, is_judged
 from gm.judge.steps import ZERO_GRADIENT
 from gm.key import Key
 from gm.measure.assemble import assemble
@@ -38,6 +39,7 @@ from gm.schema import Accuracy, Golden
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
 
+_TYPICAL = 3  # times a nudge's effect: the sweep's float32 errors are 0.5 to 3 times that, and mostly 1.4
 _UNCHANGED = 1e-12  # of the largest fingerprint: float64 sums in another order
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -67,6 +69,8 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         moved = float64.again(within, Nudge(sample))
         trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE))
         tipped.append(None if is_run else replay.tipped)
+        if not (is_run or sample or _has_few(run.outputs)) and _is_typical(moved, run, real):
+            break
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
     for_gradients = dataclasses.replace(calibration, least=ZERO_GRADIENT * _largest_gradient(stored))
@@ -91,6 +95,26 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         frozenset(output.path for output in stored if not is_blind(output, limits[output.path])),
         frozenset(output.path for output in stored if is_blunt(output, limits[output.path])),
     )
+
+
+def _is_typical(moved: Outputs, run: Float64Pass, real: Outputs) -> bool:
+    """Whether one nudge is enough. It can be small by luck only where a model amplifies a few directions.
+
+    The real pass's rounding errors have been amplified in the same way, and would then be far larger.
+    """
+    own, *others = map(_floats_of, (run.outputs.without_scores(), moved, real))
+    for place, exact in own.items():
+        if any(place not in each or each[place].shape != exact.shape for each in others):
+            return False
+        nudged, rounded = (float(error_at_most(each[place], exact)[0]) for each in others)
+        if not rounded <= _TYPICAL * nudged:
+            return False
+    has_scores = any(output.site.role == "scores" for output in run.outputs)
+    return not has_scores or len(run.decisions.taken) >= FEW  # the real pass has none, but each decision is a sample
+
+
+def _floats_of(outputs: Outputs) -> dict[tuple[str, str], Tensor]:
+    return {(o.path, name): each for o in outputs for name, each in tensors_of(o.fields).items() if is_judged(each)}
 
 
 def _can_be_traced(float64: Float64) -> bool:

@@ -56,6 +56,10 @@ def require_repeatable(
             raise _refusal(runner, path, gap)
 
 
+def is_beyond_rounding(outputs: Outputs, other: Outputs, rounding: Precision) -> bool:
+    return any(gap > DEFAULT_SHARE[rounding] for gap in _gaps(outputs, other).values())
+
+
 def repeated(passes: Passes, flags: Flags) -> Outputs:
     """The checked pass once more. Compiled code is left out, since its error is no noise."""
     try:

@@ -26,7 +26,6 @@ from gm.measure.reference import Reference, record_reference
 from gm.measure.refusals import refusal, require_informative
 from gm.measure.repeats import repeated, require_repeatable
 from gm.measure.step_limits import first_wider, pooled
-from gm.measure.survey import Survey
 from gm.measure.trials import Trial
 from gm.names import output_name
 from gm.result import TOO_BLUNT
@@ -43,9 +42,9 @@ class StepNoise(Noise):
     """Decisions are left free: a real run cannot be held to another's."""
 
     def __init__(
-        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, survey: Survey | None = None
+        self, passes: Passes, flags: Flags, outputs: Outputs, reference: Reference | None, *, in_full: bool = False
     ) -> None:
-        super().__init__(passes, flags, outputs, None, survey)
+        super().__init__(passes, flags, outputs, None, in_full=in_full)
         steps = reference.golden.record.steps if reference else None
         self._steady_until = (steps and (steps.held_from or steps.lost_at)) or math.inf
         self._samples = self._roundings = 1 if reference else _SAMPLES_WITHOUT_REFERENCE
@@ -53,7 +52,8 @@ class StepNoise(Noise):
     def fine(self, *, quick: bool = False) -> list[Trial]:
         trials = self._in_float64()
         if not quick:
-            whole, own = self.survey.whole, self._outputs
+            followed, own = self._passes.surveys.get(self.flags), self._outputs
+            whole = followed.outputs if followed else None
             again = whole if whole and prints_of(whole) is not prints_of(own) else repeated(self._passes, self.flags)
             steady = Outputs(own.layout, {o.path: o for o in own if (o.site.step or 0) < self._steady_until})
             require_repeatable(self._passes, self.flags, steady, [again], self.own_rounding or self.flags.precision)

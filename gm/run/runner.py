@@ -304,6 +304,7 @@ class Runner:
                 interceptors = [each for each in within if isinstance(each, Interceptor)]
                 router = self.kernels.router(device.type, has_twins=has_twins)
                 stream = Stream(self.parts, interceptors, None if driver else self._step, router)
+                stream.start({path.removeprefix("input."): tensor for path, tensor in made.items()})
                 for context in (*(each for each in within if not isinstance(each, Interceptor)), stream.open()):
                     stack.enter_context(context)
                 if self.options.backward:  # the model may work in place, which autograd forbids on a leaf

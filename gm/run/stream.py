@@ -114,6 +114,9 @@ class Interceptor:
     def returned(self, value: Any) -> None:
         """The output of an outermost module, once all interceptors have seen it."""
 
+    def given(self, inputs: Mapping[str, Tensor]) -> None:
+        """The pass's own copies of the inputs, by path, before it starts."""
+
     def appear(self, tensors: Sequence[Tensor]) -> None:
         """Those of a model that the pass itself has made, before its first call."""
 
@@ -170,6 +173,10 @@ class Stream:
             finally:
                 if self._fault:
                     raise self._fault
+
+    def start(self, inputs: Mapping[str, Tensor]) -> None:
+        for listener in self._listeners("given"):
+            listener(inputs)
 
     def finish(self, value: Any) -> None:
         with unwatched():

@@ -54,7 +54,8 @@ def kept(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or tensor.dtype
     if (copy := _in_a_file(tensor, dtype)) is not None:
         return copy
-    return counted(tensor.detach().to(device="cpu", copy=True).to(dtype))
+    plain = tensor.detach()
+    return counted(plain.to(dtype=dtype, copy=True) if plain.is_cpu else plain.cpu().to(dtype))
 
 
 def set_aside(tensor: Tensor) -> Tensor:

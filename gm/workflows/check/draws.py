@@ -28,6 +28,8 @@ def run_to_check(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> Rea
     if ordinary.impurity or _is_settled(check, ordinary, verdict):
         return ordinary
     try:
+        if _will_be_recorded(check, verdict):
+            check.passes.expect_recording(ordinary.outputs)
         search = check.passes if _will_be_examined(check, verdict) else check.runner
         return search.with_draws(ordinary, _kind_for(check.runner, verdict, check.policy))
     except Unavailable as error:
@@ -60,6 +62,11 @@ def _is_settled(check: ModelCheck, ordinary: RealPass, verdict: Verdict) -> bool
     if policy.deep is False:
         return not verdict.differences
     return not check.is_deep_due(ordinary, expected, verdict.differences)
+
+
+def _will_be_recorded(check: ModelCheck, verdict: Verdict) -> bool:
+    """As far as the output check tells. A golden that passes may turn out to be outdated."""
+    return check.policy.leaves_candidates and wants_candidate(verdict, check.policy)
 
 
 def _will_be_examined(check: ModelCheck, verdict: Verdict) -> bool:

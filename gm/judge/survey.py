@@ -1,0 +1,38 @@
+"""What a recording wants to know of a real pass, beside its examination. One pass serves all its observers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from gm.compare.outputs import Outputs
+from gm.judge.watch import Watch
+from gm.run.decisions import Decisions
+from gm.run.runner import Runner
+from gm.run.stream import Interceptor
+from gm.run.trace.calls import Tracer
+from gm.run.trace.digest import Digest
+from gm.run.trace.uses import Uses
+
+
+@dataclass
+class Survey:
+    watch: Watch
+    decisions: Decisions = field(default_factory=Decisions)
+    uses: Uses | None = None
+    tracer: Tracer | None = None
+    digest: Digest | None = None
+    outputs: Outputs | None = None  # after the pass, unless its observers may have changed them
+
+    @classmethod
+    def in_full(cls, runner: Runner, device: torch.device, *, with_digest: bool) -> Survey:
+        """Of a pass that is no run."""
+        tracer = Tracer(runner.parts)
+        can_trace = runner.parts.roots and not tracer.changes_the_pass
+        digest = Digest() if with_digest else None
+        return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest)
+
+    def observers(self) -> list[Interceptor]:
+        own = self.watch, self.decisions, self.uses, self.tracer, self.digest
+        return [each for each in own if each is not None]
