@@ -1,8 +1,9 @@
 """Recording the float64 reference, with a limit for each row, column and channel.
 
-Every weight, input and computed constant is moved by float32's last bit, up to three times: small outputs need more
-samples than large ones. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
-lies in, so that a column of box coordinates does not widen the limit of the scores beside it.
+Every weight, input and computed constant is moved by float32's last bit: once where that is shown to be enough, three
+times if an output has under 16 elements, and else twice. The limit is 16 times the change that follows. An element gets
+the tightest limit of the slices that it lies in, so that a column of box coordinates does not widen the limit of the
+scores beside it.
 """
 
 from __future__ import annotations
