@@ -13,10 +13,10 @@ _HEADROOM = 1.5  # for the activations beside the weights
 
 
 def fits(size: int, device: torch.device) -> bool:
-    return size * _HEADROOM <= _free_bytes(device)
+    return size * _HEADROOM <= free_bytes(device)
 
 
-def _free_bytes(device: torch.device) -> float:
+def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -9,7 +9,7 @@ import torch
 
 from gm.compare.outputs import Outputs
 from gm.judge.faults import OperatorFault
-from gm.judge.modules import ModuleErrors
+from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.judge.operators import SCREENED_STEPS, Screen
 from gm.judge.optimizers import FusedSteps
 from gm.judge.shadow import Shadow
@@ -115,11 +115,13 @@ class Examiner:
 
     def _modules(self, float64: Float64) -> ModuleErrors:
         run, piled_up = float64.run(), self._piled_up(float64)
-        if piled_up and piled_up.are_negligible():
+        doubted = piled_up.doubted() if piled_up else None
+        if piled_up and not doubted:
             return piled_up
-        forced = Playback(self._tape, forces=True)
-        float64.watched([FirstSteps(1), forced, Replay(self._decisions.taken)])
-        return forced.errors(run)
+        forced = Playback(self._tape, forces=True, only=doubted)
+        only = {None if name == OUTSIDE else name for name in doubted} if doubted else None
+        float64.watched([FirstSteps(1), forced, Replay(self._decisions.taken)], only)
+        return piled_up.corrected_by(forced.errors(run)) if piled_up else forced.errors(run)
 
     def _attempt(self, within: Sequence[Context]) -> str | None:
         """Why the real pass cannot be made so, if it cannot."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -37,9 +37,12 @@ class ModuleErrors:
                 limits[module] = limit.rounded()
         return unit, limits
 
-    def are_negligible(self) -> bool:
-        """Whether they are all so small that, in float32, none fails a limit or widens one."""
-        return all(MODULE.limit(error) == MODULE.floor() for error in self.errors.values())
+    def doubted(self) -> set[str]:
+        """The modules whose error is not so small that, in float32, it neither fails a limit nor widens one."""
+        return {name for name, error in self.errors.items() if MODULE.limit(error) != MODULE.floor()}
+
+    def corrected_by(self, closer: ModuleErrors) -> ModuleErrors:
+        return replace(self, errors=self.errors | closer.errors, decisions=self.decisions | closer.decisions)
 
     def within_floor(self) -> set[str]:
         """The modules that no call took further from float64 than one sound float32 operator may."""

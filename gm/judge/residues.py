@@ -1,8 +1,10 @@
-"""What the exact results of a real pass's operators would add to each of its tensors."""
+"""How far each tensor of a real pass is from what the exact results of its operators would give."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +20,17 @@ from gm.run.decisions import kind_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.stream import Proceed
-from gm.tensors.blocks import BLOCK, Block, blocks
-from gm.tensors.kinds import float64_device, has_memory, is_narrow, widened, without_repeats
+from gm.tensors.blocks import blocks
+from gm.tensors.kinds import has_memory, is_narrow, widened, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import tensors_in
+
+_BLOCK = 1 << 16  # elements: all that is computed of so many stays in the cache
 
 
 @dataclass(slots=True)
 class Residue:
-    values: Tensor  # mirrors a storage, element by element
+    values: Tensor  # real less exact. It mirrors a storage, element by element
     dtype: torch.dtype  # of that storage
     epoch: int  # operators of another take the tensor to be exact
     depth: int = 0  # how many operators in a row it has come through
@@ -50,19 +54,17 @@ class Residues:
         return found if len(found.values) * tensor.element_size() == storage_of(tensor).nbytes() else None
 
     def forget(self, tensor: Tensor, epoch: int | None = None) -> None:
-        if residue := self.get(tensor, epoch):
+        residue = self.get(tensor, epoch)
+        if residue and epoch is not None and tensor.is_contiguous() and tensor.numel() == len(residue.values):
+            self._table.discard(tensor)
+        elif residue:
             without_repeats(residue.of(tensor)).zero_()
 
     def error_and_size(self, tensor: Tensor, epoch: int) -> Tensor:
         """The norms of its residue and of its exact value."""
         real, residue = tensor.detach(), self.get(tensor, epoch)
-        norms = torch.zeros(2, dtype=torch.float64, device=float64_device(real.device))
-        for block in _blocks_of(real):
-            error = widened(residue.of(real)[block]) if residue else norms.new_zeros(())
-            norms.hypot_(
-                torch.stack([torch.linalg.vector_norm(each) for each in (error, widened(real[block]) + error)])
-            )
-        return norms
+        parts = _in_blocks(real, *([residue.of(real)] if residue else []))
+        return functools.reduce(Tensor.hypot_, itertools.starmap(_norms, parts))
 
     def follow(self, call: Call, proceed: Proceed, epoch: int, step: int) -> Any:
         """Make a call, and give its results their residues."""
@@ -112,24 +114,32 @@ class Residues:
     def _keep(self, real: Tensor, exact: Tensor, epoch: int) -> Residue:
         residue = self._made(real, epoch)
         if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
-            values = residue.of(real)
-            for block in _blocks_of(real):
-                values[block].copy_((widened(exact[block]) - widened(real[block])).float().nan_to_num_(0, 0, 0))
+            for values, own, wide in _in_blocks(residue.of(real), real.detach(), exact):
+                difference = widened(own).sub_(widened(wide))
+                values.copy_(difference if difference.device == own.device else difference.float()).nan_to_num_(0, 0, 0)
         return residue
 
 
 def _exact_value(tensor: Tensor, residue: Residue) -> Tensor:
-    if tensor.numel() <= BLOCK:
-        return widened(tensor) + widened(residue.of(tensor))
-    wide, values = widened(tensor), residue.of(tensor)
-    for block in _blocks_of(tensor):
-        wide[block].add_(widened(values[block]))
+    wide = widened(tensor)
+    for part, values in _in_blocks(wide, residue.of(tensor)):
+        part.sub_(widened(values))
     return wide
 
 
-def _blocks_of(tensor: Tensor) -> Iterable[Block]:
+def _norms(real: Tensor, residue: Tensor | None = None) -> Tensor:
+    wide = widened(real)
+    if residue is None:
+        return torch.stack([wide.new_zeros(()), torch.linalg.vector_norm(wide)])
+    error = widened(residue)
+    return torch.stack([torch.linalg.vector_norm(error), torch.linalg.vector_norm(wide.sub_(error))])
+
+
+def _in_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
     """On a CPU, making a large temporary costs more than computing it."""
-    return blocks(tensor.shape) if tensor.device.type == "cpu" and tensor.numel() > BLOCK else [()]
+    if not tensors[0].is_cpu or tensors[0].numel() <= _BLOCK:
+        return [tensors]
+    return ([each[block] for each in tensors] for block in blocks(tensors[0].shape, _BLOCK))
 
 
 def _has_exact(call: Call) -> bool:

@@ -9,19 +9,19 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from gm.environment.detect import CPU
-from gm.environment.memory import fits
+from gm.environment.memory import fits, free_bytes
 from gm.judge.errors import FEW, Errors, is_judged, largest
 from gm.judge.gain import TYPICAL
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
-from gm.run.decisions import ON_DEVICE, kind_of, likeness_of, may_decide
+from gm.run.decisions import kind_of, likeness_of, may_decide
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call, Operator
 from gm.run.stream import Crossing, Interceptor, Proceed
@@ -32,6 +32,7 @@ from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
 from gm.tensors.tree import tensors_in
 
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
+_SHARE = 16  # the tape may take so small a part of the free memory of a GPU, which then need not be waited for
 _DEPTH = 5  # of the containers that are looked into
 
 _Kept = TypeVar("_Kept")
@@ -82,12 +83,12 @@ class _Checkpoints(Recorder[_Kept]):
 
 
 class Tape(_Checkpoints[list[Tensor | None]]):
-    """Keeps the real pass's tensors, large ones on the CPU. None stands for one that float64 has been given already."""
+    """Keeps the real pass's tensors. None stands for one that float64 has been given already."""
 
     def __init__(self) -> None:
         super().__init__()
         self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
-        self._size = self._on_device = 0
+        self._size, self._room = 0, dict[torch.device, int]()
         self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
@@ -113,10 +114,12 @@ class Tape(_Checkpoints[list[Tensor | None]]):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         own = without_repeats(tensor.detach())
-        if own.is_cpu or own.numel() > ON_DEVICE or self._on_device > _ASK_EVERY:
+        if own.is_cpu:
             return kept(own)
-        self._on_device += own.numel() * own.element_size()
-        return own.clone()
+        if own.device not in self._room:
+            self._room[own.device] = free_bytes(own.device) // _SHARE
+        self._room[own.device] -= own.numel() * own.element_size()
+        return own.clone() if self._room[own.device] >= 0 else kept(own)
 
     def _is_known(self, tensor: Tensor) -> bool:
         known, version = self._forced.get(id(tensor), (None, 0))
@@ -138,15 +141,19 @@ class _Measured(NamedTuple):
 class Playback(_Checkpoints[list[_Measured]]):
     """Keeps the errors of a tape's tensors in a float64 pass. If it `forces`, that pass goes on from the tape's."""
 
-    def __init__(self, tape: Tape, *, forces: bool) -> None:
+    def __init__(self, tape: Tape, *, forces: bool, only: Collection[str] | None = None) -> None:
+        """`only` are the modules to measure."""
         super().__init__()
-        self._tape, self._forces, self._errors = tape, forces, Errors()
+        self._tape, self._forces, self._only, self._errors = tape, forces, only, Errors()
 
     def wants(self, operator: Operator) -> bool:
         return starts_anew(operator) or may_decide(operator)
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[_Measured]:
         found, take = [], self._tape.kept.pop if self._forces else self._tape.kept.get
+        # The operator check answers for an operator's result.
+        is_measured = (_is_crossing(site) or not site.is_exit) and (self._only is None or _owner(owner) in self._only)
+        is_forced = self._forces and (_is_crossing(site) or site.is_exit)
         for tensor, taped in zip(tensors, take(site, ()), strict=False):
             if taped is None:
                 continue
@@ -154,13 +161,16 @@ class Playback(_Checkpoints[list[_Measured]]):
             if (taped.shape, taped.is_complex()) != (own.shape, own.is_complex()):
                 continue
             taped = taped if own.is_cpu and taped.is_cpu else taped.to(own.device)
-            if _is_crossing(site) or not site.is_exit:  # the operator check answers for an operator's result
+            if is_measured:
                 number, luck = self._errors.add(taped, own), 1 + FEW / own.numel()
                 found.append(_Measured(_owner(owner), number, luck, unit_of(taped.dtype)))
-            is_forced = self._forces and (_is_crossing(site) or site.is_exit)
-            if is_forced and not is_narrow(own) and not isinstance(tensor, torch.nn.Parameter):
+            if is_forced and not isinstance(tensor, torch.nn.Parameter) and self._has_strayed(own, taped):
                 self.values.assign(tensor, taped)
         return found
+
+    def _has_strayed(self, own: Tensor, taped: Tensor) -> bool:
+        """A tensor without a twin is a constant, unless a module that is not measured has made it."""
+        return not is_narrow(own) or (self._only is not None and not torch.equal(own, taped.to(own.dtype)))
 
     def errors(self, run: Float64Pass) -> ModuleErrors:
         """After the pass. `run` is the plain one of its kind."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,11 +109,11 @@ class Float64:
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
         return self._pass(self.run().way, within, Twins(sees_all=not self.run().unseen), Exact(nudge))
 
-    def watched(self, within: Sequence[Context]) -> None:
-        """A pass for the sake of its interceptors, whose result is not needed."""
-        self.run()
+    def watched(self, within: Sequence[Context], only: Collection[str | None] | None = None) -> None:
+        """A pass for the sake of its interceptors, in which `only` these modules have to be exact."""
+        run = self.run()
         with setting(self, "has_scores", False):
-            self.again(within)
+            self._pass(run.way, within, Twins(sees_all=not run.unseen, only=only), Exact())
 
     def replaying(self, taken: Mapping[Hashable, Taken]) -> tuple[Outputs, str | None]:
         """The result with another pass's decisions, and the first of them that float64 takes otherwise."""

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from torch import Tensor
 
 from gm.run.blame import Unavailable, theirs
 from gm.run.collectives import can_mirror, finished, mirrored
+from gm.run.decisions import kind_of
 from gm.run.exact import NoKernel
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call, Operator, described
@@ -45,6 +47,7 @@ from gm.tensors.tree import mapped, tensors_in
 _WIDE = frozenset(WIDER.values())
 _KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
 _FEW = 1 << 15  # elements: `torch.equal` takes them one by one
+_FLAGS = 32  # of one module that wait to be joined: each takes 512 bytes of a GPU
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
@@ -54,20 +57,25 @@ class _Twin:
     dtype: torch.dtype  # of the model's
     size: int  # of the model's, in bytes
     module: str | None  # that made it
+    is_source: bool = False  # the model's was cast from it, so casting it again gives the same bits, even of a NaN
 
 
 class Twins(Interceptor, Values):
     """The interceptors after it see each call with twins in place of the tensors that have one."""
 
-    def __init__(self, *, sees_all: bool = False) -> None:
-        """`sees_all` says that the model is known to change no memory but by operators, which saves looking."""
-        self._sees_all = sees_all
+    def __init__(self, *, sees_all: bool = False, only: Collection[str | None] | None = None) -> None:
+        """`sees_all` says that the model is known to change no memory but by operators, which saves looking.
+
+        With `only`, the results of other modules need not be exact.
+        """
+        self._sees_all, self._only = sees_all, only
         self._twins = ByStorage[_Twin]()
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
         self._forms: dict[tuple[Operator, str], Any] = {}
-        self._unseen: dict[tuple[str | None, bool, torch.device], Tensor | bool] = {}
+        self._unseen: set[tuple[str | None, bool]] = set()  # as `unseen` gives them
+        self._doubts: dict[tuple[str | None, bool, torch.device], list[Tensor]] = {}  # whether they are among those
 
     def __getstate__(self) -> dict[str, Any]:
         """The memory of a script's process is not restored."""
@@ -86,11 +94,8 @@ class Twins(Interceptor, Values):
 
     def unseen(self) -> dict[str | None, bool]:
         """After the pass: the modules whose kernels could not run on twins, and whether those round to 16 bits."""
-        found: dict[str | None, bool] = {}
-        for (module, is_coarse, _), has_happened in self._unseen.items():
-            if has_happened:
-                found[module] = is_coarse or found.get(module, False)
-        return found
+        found = self._unseen | {place[:2] for place, flags in self._doubts.items() if torch.stack(flags).any()}
+        return {module: (module, True) in found for module, _ in found}
 
     def restore(self) -> None:
         """After the pass. A write that leaves a weight as it is in the real pass may move its last bit in this one."""
@@ -139,7 +144,7 @@ class Twins(Interceptor, Values):
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         twin = self.of(tensor)
         if not is_copy and twin is not tensor and tensor.dtype in SIXTEEN_BITS:
-            self._unseen[module, True, tensor.device] = True
+            self._unseen.add((module, True))
         return twin if is_copy else tensor
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
@@ -152,6 +157,8 @@ class Twins(Interceptor, Values):
             return self._blank(call.run(), call.module)
         if operator.is_attention and call.argument("dropout_p"):
             raise Unavailable(f"{call.place} draws inside its kernel")
+        if self._only is not None and call.module not in self._only and _only_computes(call):
+            return call.run()
         if operator.kind == "transfer" and call.argument("non_blocking"):  # the result is read at once
             call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
@@ -208,21 +215,25 @@ class Twins(Interceptor, Values):
             return tensor
         view = _viewed_as(own, twin.values)
         if not self._sees_all:
-            self._refresh(view, own, twin.module)
+            self._refresh(view, own, twin)
         return torch.view_as_complex(view) if is_complex else view
 
-    def _refresh(self, twin: Tensor, own: Tensor, module: str | None) -> None:
+    def _refresh(self, view: Tensor, own: Tensor, twin: _Twin) -> None:
         """A GPU is not waited for."""
         if 0 in own.stride():
-            twin, own = without_repeats(twin), without_repeats(own)
-        if own.is_cpu and _rounds_to(twin, own):
+            view, own = without_repeats(view), without_repeats(own)
+        if own.is_cpu and _rounds_to(view, own):
             return
         with torch.inference_mode():
-            rounded, word = twin.to(own.dtype), WORDS[own.element_size()]
-            stale, key = rounded.view(word) != own.view(word), (module, own.dtype in SIXTEEN_BITS, own.device)
-            stale &= ~(rounded.isnan() & own.isnan())  # a cast keeps no NaN's bits
-            twin.copy_(torch.where(stale, own.double(), twin))
-            self._unseen[key] = stale.any() | self._unseen.get(key, False)
+            rounded, word = view.to(dtype=own.dtype), WORDS[own.element_size()]
+            stale = rounded.view(word) != own.view(word)
+            if own.is_cpu or not twin.is_source:
+                stale.masked_fill_(rounded.isnan() & own.isnan(), False)
+            torch.where(stale, own, view, out=view)
+            flags = self._doubts.setdefault((twin.module, own.dtype in SIXTEEN_BITS, own.device), [])
+            flags.append(stale.any())
+            if len(flags) > _FLAGS:
+                flags[:] = [torch.stack(flags).any()]
 
     def _target(self, tensor: Tensor, call: Call) -> Tensor:
         """What the exact call writes into. An `out` tensor may be resized, which a view of a twin cannot."""
@@ -311,7 +322,7 @@ class Twins(Interceptor, Values):
     def _as_twin_of(self, tensor: Tensor, exact: Tensor, module: str | None) -> Tensor:
         """Both are real, fill their memory, and are laid out in the same way."""
         count = exact.numel()
-        self._twins.set(tensor, _Twin(exact, tensor.dtype, count * tensor.element_size(), module), 8 * count)
+        self._twins.set(tensor, _Twin(exact, tensor.dtype, count * tensor.element_size(), module, True), 8 * count)
         return tensor
 
     def _keep_whole(self, tensor: Tensor, exact: Tensor) -> Tensor:
@@ -332,8 +343,13 @@ class Twins(Interceptor, Values):
             return call.enter(call)
         result = call.run()
         for tensor in filter(is_narrow, tensors_in(result)):
-            self._unseen[call.module, tensor.dtype in SIXTEEN_BITS, tensor.device] = True
+            self._unseen.add((call.module, tensor.dtype in SIXTEEN_BITS))
         return result
+
+
+def _only_computes(call: Call) -> bool:
+    """Whether it changes no twin, and takes no decision that a pass may have to replay."""
+    return call.operator.kind == "arithmetic" and call.operator.is_torchs and not call.written() and not kind_of(call)
 
 
 def _plain_dtype(call: Call, exact: Any) -> torch.dtype | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 SMALL = 32 * 1_021  # elements
 _HELD = 1 << 19  # elements that may wait: 4 MB in float64
+_ON_A_GPU = 32  # times as many of both
 
 
 class Batches:
@@ -25,13 +26,14 @@ class Batches:
     def add(self, tensors: Sequence[Tensor], *options: Hashable) -> int:
         """Returns the number of its row. Only the first tensor may change afterwards. The others have its shape."""
         number, self._count, first = self._count, self._count + 1, tensors[0]
-        if first.numel() > SMALL:
+        factor = 1 if first.is_cpu else _ON_A_GPU
+        if first.numel() > factor * SMALL:
             self._found.append(([number], self._measure(*(each[None] for each in tensors), *options)))
             return number
         kind = options, first.shape, first.device, *(each.dtype for each in tensors)
         self._waiting.setdefault(kind, []).append((number, (first.clone(), *tensors[1:])))
         self._held += first.numel()
-        if self._held > _HELD:
+        if self._held > factor * _HELD:
             self._flush()
         return number
 

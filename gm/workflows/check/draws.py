@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gm.errors import GmError
-from gm.judge.verdict import DeepVerdict
+from gm.judge.verdict import DeepVerdict, is_unchanged
 from gm.run.blame import Unavailable
 from gm.run.runner import RealPass, Runner
+from gm.run.trace.prints import StepOutputs
 from gm.schema import Draws
 from gm.workflows.check.candidate import wants_candidate
 from gm.workflows.check.verdict import Verdict
@@ -76,8 +77,8 @@ def _will_be_examined(check: ModelCheck, verdict: Verdict) -> bool:
         return True
     if expected is None or not expected.accuracies or policy.deep is False:
         return False
-    if check.runner.is_run:
-        return bool(verdict.differences) and expected.golden.record.draws is None
+    if isinstance(verdict.outputs, StepOutputs):
+        return expected.golden.record.draws is None and not is_unchanged(verdict.outputs, expected.golden)
     return bool(policy.deep) or expected.golden.record.draws is None
 
 
