@@ -4,7 +4,7 @@
 
 A name may end in a length, as in `decode:25` or `perceptron:500`. Each job gets a process of its own.
 
-`--passes` prints the cost of each pass. A recording makes three or four in float64, and a deep check one or two.
+`--passes` prints the cost of each pass. A recording makes two to four in float64, and a deep check one or two.
 `--floors` gives the cost of one pass without gm: in float64, under a `TorchDispatchMode` that only forwards each call,
 and with both.
 """

@@ -12,7 +12,7 @@ Plan = dict[PassKind, int]
 
 # The passes that `benchmarks/cost.py --passes` counts, and how long one takes until one of its kind has been timed.
 DEEP_CHECK: Plan = {"float64": 2, "real": 1}
-RECORDING: Plan = {"float64": 4, "real": 5}
+RECORDING: Plan = {"float64": 3, "real": 3}
 FURTHER_PRECISION: Plan = {"float64": 2, "real": 6}
 _COST: dict[PassKind, float] = {"float64": 3.0, "real": 1.0}
 

@@ -154,6 +154,9 @@ def verify(
     jobs: Jobs = None,
     timeout: Timeout = None,
     no_diagnose: NoDiagnose = False,
+    no_candidates: Annotated[
+        bool, typer.Option("--no-candidates", help="Leave nothing to accept, which saves most of a failure's time.")
+    ] = False,
     deep: Deep = None,
     html: Html = None,
     junit: Junit = None,
@@ -167,9 +170,8 @@ def verify(
     from gm.workflows.request import Policy
 
     store, placement = open_store(), _placement(selector_of(cuda, sm, torch), lanes, all_lanes, jobs, timeout)
-    request = _request(
-        Policy(exact=exact, diagnose=not no_diagnose, deep=deep), cases, device, precisions, shard, forms
-    )
+    policy = Policy(exact=exact, diagnose=not no_diagnose, deep=deep, leaves_candidates=not no_candidates)
+    request = _request(policy, cases, device, precisions, shard, forms)
     strict = not cases if strict is None else strict
     ticker = None if as_json else Ticker()
     on_stop = functools.partial(write_reports, None, html=html, junit=junit)

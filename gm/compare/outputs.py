@@ -80,6 +80,10 @@ class Outputs:
         """The paths that cannot be set against those of a golden with these steps, each with the reason."""
         return {}
 
+    def leaves(self) -> dict[tuple[str, str], Leaf]:
+        """By path and field."""
+        return {(output.path, name): leaf for output in self for name, leaf in output.fields.items()}
+
     def without_tolerance(self) -> Outputs:
         return replace(self, by_path={output.path: replace(output, tolerance=None) for output in self})
 

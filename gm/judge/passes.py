@@ -25,7 +25,6 @@ from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import Context, Pass, RealPass, Runner
-from gm.run.scores import is_discrete
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.digest import Digest
 from gm.schema import Draws
@@ -52,7 +51,7 @@ class Passes:
         self._replays: dict[Flags, Replayed | None] = {}
         self._digests: dict[Flags, str | None] = {}
         self.surveys: dict[Flags, Survey | None] = {}  # of whole passes that were examined too. None if one failed
-        self._will_record = self._may_need_digest = False
+        self._to_record: Outputs | None = None
         self._gaps: dict[Flags, list[Gap]] = {}
         self._kernels: dict[Flags, Findings] = {}
         self._regions: dict[Flags, Findings] = {}
@@ -65,8 +64,7 @@ class Passes:
 
     def expect_recording(self, outputs: Outputs) -> None:
         """The real passes that are examined from now on are surveyed too. `outputs` are those of any of them."""
-        self._will_record = True
-        self._may_need_digest = any(map(is_discrete, outputs)) or self.runner.parts.short_precision() is not None
+        self._to_record = outputs
 
     def expect_examination(self, flags: Flags) -> None:
         """Make its real pass now. In float32, the plain float64 pass can then mostly stand in for its other one."""
@@ -118,7 +116,7 @@ class Passes:
         if self.runner.is_run:
             survey = Survey(Watch(self.device))
             return replace(survey, outputs=self._real(flags, [survey.watch, FirstSteps(COMPARED_STEPS)]))
-        survey = self._full_survey(flags) if in_full else Survey(Watch(self.device))
+        survey = (self._full_survey(flags) if in_full else None) or Survey(Watch(self.device))
         return self._surveyed(flags, survey, self._real(flags, survey.observers()))
 
     def examination(self, flags: Flags) -> Examination:
@@ -204,13 +202,15 @@ class Passes:
     def _observers(self, flags: Flags) -> Observers:
         if self.runner.is_run:
             return RunObservers(self.device, with_digest=self.runner.starts_slowly and flags not in self._digests)
-        return Observers(self._screen(flags), self._full_survey(flags) if self._will_record else None)
+        return Observers(self._screen(flags), self._full_survey(flags))
 
-    def _full_survey(self, flags: Flags) -> Survey:
-        """Whether a golden needs a digest is a guess, from before its limits are known."""
+    def _full_survey(self, flags: Flags) -> Survey | None:
+        """Noise is measured in float32, so of another precision only the digest is wanted."""
+        if self._to_record is None:
+            return None
         if flags.precision != "fp32":
             return Survey(Watch(self.device), digest=Digest())
-        return Survey.in_full(self.runner, self.device, with_digest=self._may_need_digest)
+        return Survey.in_full(self.runner, self.device, self._to_record)
 
     def _surveyed(self, flags: Flags, survey: Survey, outputs: Outputs | None) -> Survey:
         if survey.digest and outputs:

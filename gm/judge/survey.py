@@ -10,6 +10,7 @@ from gm.compare.outputs import Outputs
 from gm.judge.watch import Watch
 from gm.run.decisions import Decisions
 from gm.run.runner import Runner
+from gm.run.scores import Scores, is_discrete
 from gm.run.stream import Interceptor
 from gm.run.trace.calls import Tracer
 from gm.run.trace.digest import Digest
@@ -23,16 +24,18 @@ class Survey:
     uses: Uses | None = None
     tracer: Tracer | None = None
     digest: Digest | None = None
+    scores: Scores | None = None
     outputs: Outputs | None = None  # after the pass, unless its observers may have changed them
 
     @classmethod
-    def in_full(cls, runner: Runner, device: torch.device, *, with_digest: bool) -> Survey:
-        """Of a pass that is no run."""
+    def in_full(cls, runner: Runner, device: torch.device, outputs: Outputs) -> Survey:
+        """Of a pass that is no run, and gives such `outputs`. Whether its golden needs a digest is a guess."""
         tracer = Tracer(runner.parts)
         can_trace = runner.parts.roots and not tracer.changes_the_pass
-        digest = Digest() if with_digest else None
-        return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest)
+        scores = Scores() if any(map(is_discrete, outputs)) else None
+        digest = Digest() if scores or runner.parts.short_precision() else None
+        return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest, scores)
 
     def observers(self) -> list[Interceptor]:
-        own = self.watch, self.decisions, self.uses, self.tracer, self.digest
+        own = self.scores, self.watch, self.decisions, self.uses, self.tracer, self.digest
         return [each for each in own if each is not None]

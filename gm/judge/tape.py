@@ -7,7 +7,6 @@ from the tape's values, so that no error is carried from one stretch of code int
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +28,7 @@ from gm.run.trace.recorder import Recorder
 from gm.schema import RESULT, Site
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import SIXTEEN_BITS, is_narrow, unit_of, without_repeats
+from gm.tensors.storages import WhileUnchanged
 from gm.tensors.tree import tensors_in
 
 _ASK_EVERY = 1 << 28  # bytes that are taped before gm looks at the free memory again
@@ -89,7 +89,7 @@ class Tape(_Checkpoints[list[Tensor | None]]):
         super().__init__()
         self.units: dict[str, float] = {}  # for each module that rounds to 16 bits, how coarsely
         self._size, self._room = 0, dict[torch.device, int]()
-        self._forced: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._forced = WhileUnchanged[bool]()
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result = super().operator(call, proceed)
@@ -106,10 +106,9 @@ class Tape(_Checkpoints[list[Tensor | None]]):
             self._size = 0
         # A kernel that gm cannot see may write in place unannounced, so what leaves a module is always kept.
         is_entry = _is_crossing(site) and not site.is_exit
-        copies = [None if is_entry and self._is_known(t) else self._copy(t) for t in tensors]
+        copies = [None if is_entry and self._forced.get(t) else self._copy(t) for t in tensors]
         for tensor in tensors if _is_crossing(site) else ():
-            if not tensor.is_inference():
-                self._forced[id(tensor)] = weakref.ref(tensor), tensor._version
+            self._forced.set(tensor, True)
         return copies
 
     def _copy(self, tensor: Tensor) -> Tensor:
@@ -120,10 +119,6 @@ class Tape(_Checkpoints[list[Tensor | None]]):
             self._room[own.device] = free_bytes(own.device) // _SHARE
         self._room[own.device] -= own.numel() * own.element_size()
         return own.clone() if self._room[own.device] >= 0 else kept(own)
-
-    def _is_known(self, tensor: Tensor) -> bool:
-        known, version = self._forced.get(id(tensor), (None, 0))
-        return known is not None and known() is tensor and version == tensor._version
 
     def _note_dtypes(self, module: str | None, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

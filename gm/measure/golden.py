@@ -132,7 +132,9 @@ class Measurement:
 
     def _record_reference(self) -> Reference | None:
         try:
-            free = record_reference(self._float64, self._key, self._outputs)
+            survey = self._passes.surveys.get(Flags.of(self._precision))
+            real = survey.scores.added_to(self._outputs) if survey and survey.scores else self._outputs
+            free = record_reference(self._float64, self._key, real)
             return without_chaos(free, self._passes, Flags.of(self._precision), self._key, self._outputs)
         except Unavailable as error:
             self._unavailable["reference"] = str(error)

@@ -1,9 +1,11 @@
 """Recording the float64 reference, with a limit for each row, column and channel.
 
-Every weight, input and computed constant is moved by float32's last bit: once where that is shown to be enough, three
-times if an output has under 16 elements, and else twice. The limit is 16 times the change that follows. An element gets
-the tightest limit of the slices that it lies in, so that a column of box coordinates does not widen the limit of the
-scores beside it.
+Every weight, input and computed constant is moved by float32's last bit, twice, or three times if an output has under
+16 elements. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
+lies in, so that a column of box coordinates does not widen the limit of the scores beside it.
+
+A float32 pass's own rounding has been amplified as a nudge is, and mostly comes out about as large. Where it does, it
+is the second sample, which saves a pass.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
+from gm.compare.differences import same_bits
 from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
 from gm.judge.errors import FEW, error_at_most, is_judged
@@ -39,8 +42,9 @@ from gm.run.trace.prints import StepOutputs, lined_up, prints_of, size_of
 from gm.schema import Accuracy, Golden
 from gm.tensors.blocks import kept
 from gm.tensors.kinds import is_inexact
+from gm.tensors.tree import Leaf
 
-_TYPICAL = 3  # times a nudge's effect: the sweep's float32 errors are 0.5 to 3 times that, and mostly 1.4
+_TYPICAL, _MOST = 1.4, 3  # times a nudge's effect. In the sweep, float32's error is between 0.5 and 3 times that
 _UNCHANGED = 1e-12  # of the largest fingerprint: float64 sums in another order
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -54,7 +58,7 @@ class Reference:
 
 
 def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
-    """`real` is the model's own result, whose dtypes say how finely the reference has to be stored.
+    """`real` is the model's own result, maybe with scores. Its dtypes say how finely the reference has to be stored.
 
     The nudged passes take the plain one's decisions, so no tie widens a limit.
     """
@@ -70,7 +74,8 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         moved = float64.again(within, Nudge(sample))
         trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE))
         tipped.append(None if is_run else replay.tipped)
-        if not (is_run or sample or _has_few(run.outputs)) and _is_typical(moved, run, real):
+        if not (is_run or sample or _has_few(run.outputs)) and _is_like_a_nudge(real, moved, run.outputs):
+            trials.append(Trial("float32", False, real, scale=NUDGE_SCALE / _TYPICAL))
             break
     stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     calibration = Calibration("fp32", exact_rows=True, local=True)
@@ -98,24 +103,18 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     )
 
 
-def _is_typical(moved: Outputs, run: Float64Pass, real: Outputs) -> bool:
-    """Whether one nudge is enough. It can be small by luck only where a model amplifies a few directions.
-
-    The real pass's rounding errors have been amplified in the same way, and would then be far larger.
-    """
-    own, *others = map(_floats_of, (run.outputs.without_scores(), moved, real))
-    for place, exact in own.items():
-        if any(place not in each or each[place].shape != exact.shape for each in others):
-            return False
-        nudged, rounded = (float(error_at_most(each[place], exact)[0]) for each in others)
-        if not rounded <= _TYPICAL * nudged:
-            return False
-    has_scores = any(output.site.role == "scores" for output in run.outputs)
-    return not has_scores or len(run.decisions.taken) >= FEW  # the real pass has none, but each decision is a sample
+def _is_like_a_nudge(real: Outputs, moved: Outputs, exact: Outputs) -> bool:
+    """Whether the real result is about as near to the exact one as the moved is, and else the same."""
+    ours, nudged, own = real.leaves(), moved.leaves(), exact.leaves()
+    return ours.keys() == nudged.keys() == own.keys() and all(_is_as_near(ours[at], nudged[at], own[at]) for at in own)
 
 
-def _floats_of(outputs: Outputs) -> dict[tuple[str, str], Tensor]:
-    return {(o.path, name): each for o in outputs for name, each in tensors_of(o.fields).items() if is_judged(each)}
+def _is_as_near(real: Leaf, moved: Leaf, exact: Leaf) -> bool:
+    if not (isinstance(real, Tensor) and isinstance(moved, Tensor) and isinstance(exact, Tensor) and is_judged(exact)):
+        return same_bits(real, exact)
+    if not (is_judged(real) and real.shape == moved.shape == exact.shape):
+        return False
+    return bool((error_at_most(real, exact) <= _MOST * error_at_most(moved, exact)).all())
 
 
 def _can_be_traced(float64: Float64) -> bool:

@@ -71,6 +71,7 @@ class Ledger:
             not option("gm_no_diagnose"),
             choice,
             True if option("gm_deep") else False if option("gm_no_deep") else None,
+            not option("gm_no_candidates"),
         )
         self._store, self._decision = store, Decision(option("gm_reason"), choice)
         self._from_parent = msgspec.json.decode(request_file.read_bytes(), type=ChildRequest) if request_file else None

@@ -36,6 +36,8 @@ class Session:
             raise pytest.UsageError("Give --gm-deep or --gm-no-deep, not both.")
         if not option("gm_regenerate") and (option("gm_reason") or option("gm_supersede") or option("gm_diverge")):
             raise pytest.UsageError("--gm-reason, --gm-supersede and --gm-diverge go with --gm-regenerate.")
+        if option("gm_regenerate") and option("gm_no_candidates"):
+            raise pytest.UsageError("--gm-regenerate records through candidates. Remove --gm-no-candidates.")
         self.config = config
         self.request_file = os.environ.get(CHILD_REQUEST_VARIABLE)
         self._is_worker = hasattr(config, "workerinput")

@@ -47,32 +47,34 @@ def fingerprint_each(tensors: Tensor, salt: int = 0) -> Tensor:
     """Of each along the first axis of plain values."""
     flat = beside_float64(tensors).reshape(len(tensors), tensors[0].numel())
     if flat.shape[1] > SMALL:
-        return torch.stack([_of_many(each, salt) for each in flat])
+        return _of_large(flat, salt)
     values = bounded(flat.double())
     weights = _written_out(values.device, salt)[:, : values.shape[1]]
-    return torch.cat([torch.linalg.vector_norm(values, dim=1, keepdim=True), values @ weights.T], 1)
+    return torch.cat([_norms(values), values @ weights.T], 1)
 
 
-def _of_many(flat: Tensor, salt: int) -> Tensor:
+def _of_large(flat: Tensor, salt: int) -> Tensor:
     across, down = _directions(flat.device)
-    together = 1 if flat.is_cpu else _GPU_CHUNKS
-    rows = across.new_empty(min(together * _ROWS, -(-len(flat) // _WIDTH)), _WIDTH)
-    squares, columns = across.new_zeros(()), across.new_zeros(FINGERPRINT_SIZE - 1, _WIDTH)
-    for number, chunk in enumerate(flat.split(rows.numel())):
-        values = rows.view(-1)
-        if len(chunk) < len(values):
-            rows = rows[: -(-len(chunk) // _WIDTH)]
-            values = rows.view(-1)
-            values[len(chunk) :].zero_()
-        values[: len(chunk)].copy_(chunk)
-        own = values.dot(values) if flat.is_cpu else None  # looking at it would make a GPU wait
-        if own is None or not float(own) < _LARGEST:
-            own = bounded(values, out=values).dot(values)
-        firsts = range(number * together * _ROWS, number * together * _ROWS + len(rows), _ROWS)
-        weights = [down.narrow(0, (first + salt * _WIDTH) % (len(down) - _ROWS), _ROWS) for first in firsts]
-        squares += own
-        columns.addmm_((torch.cat(weights) if len(weights) > 1 else weights[0])[: len(rows)].T, rows)
-    return torch.cat([squares.sqrt_()[None], columns.mul_(across.T).sum(1)])
+    count, height = len(flat), _ROWS * (1 if flat.is_cpu else _GPU_CHUNKS)
+    rows = across.new_empty(count, min(height, -(-flat.shape[1] // _WIDTH)), _WIDTH)
+    norms, columns = across.new_zeros(count, 1), across.new_zeros(count, FINGERPRINT_SIZE - 1, _WIDTH)
+    for number, chunk in enumerate(flat.split(height * _WIDTH, 1)):
+        rows = rows[:, : -(-chunk.shape[1] // _WIDTH)]
+        values = rows.flatten(1)
+        values[:, : chunk.shape[1]].copy_(chunk)
+        values[:, chunk.shape[1] :].zero_()
+        own = _norms(values) if flat.is_cpu else None  # looking at it would make a GPU wait
+        if own is None or not float(own.max()) < _LARGEST:
+            own = _norms(bounded(values, out=values))
+        firsts = range(number * height, number * height + rows.shape[1], _ROWS)
+        weights = torch.cat([down.narrow(0, (first + salt * _WIDTH) % (len(down) - _ROWS), _ROWS) for first in firsts])
+        norms.hypot_(own)
+        columns.baddbmm_(weights[: rows.shape[1]].T.expand(count, -1, -1), rows)
+    return torch.cat([norms, columns.mul_(across.T).sum(2)], 1)
+
+
+def _norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True)
 
 
 def bounded(values: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -1,7 +1,8 @@
-"""A table by the memory behind tensors, so that all views of one tensor find the same entry."""
+"""Tables by tensor, which keep none alive."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +18,7 @@ storage_of: Callable[[Tensor], Any] = getattr(Tensor, "untyped_storage", lambda 
 
 
 class ByStorage(Generic[_Value]):
-    """An entry does not keep its memory alive. Older torch cannot tell when that is freed, so entries are swept."""
+    """All views of a tensor find one entry. Older torch cannot tell when memory is freed, so entries are swept."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[StorageWeakRef, _Value, int]] = {}
@@ -44,3 +45,18 @@ class ByStorage(Generic[_Value]):
 
     def discard_storage(self, storage: Any) -> None:
         self._entries.pop(storage._cdata, None)
+
+
+class WhileUnchanged(Generic[_Value]):
+    """An entry is of one tensor, and holds until an operator writes into that."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], int, _Value]] = {}
+
+    def get(self, tensor: Tensor) -> _Value | None:
+        entry = self._entries.get(id(tensor))
+        return entry[2] if entry and entry[0]() is tensor and entry[1] == tensor._version else None
+
+    def set(self, tensor: Tensor, value: _Value) -> None:
+        if not tensor.is_inference():  # which has no version
+            self._entries[id(tensor)] = weakref.ref(tensor), tensor._version, value

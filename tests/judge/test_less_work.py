@@ -1,5 +1,8 @@
 """The work that a check leaves out loses no fault."""
 
+import itertools
+from collections import Counter
+
 import pytest
 import torch
 from deep_cases import sums_16_bits_soundly, verdict
@@ -7,12 +10,15 @@ from torch import nn
 from torch.nn import functional as F
 
 import gm
-from gm.environment.detect import CPU
+from gm.environment.detect import CPU, detect_key
 from gm.environment.flags import STRICT
+from gm.errors import Refusal
 from gm.judge.errors import Errors, error_of, fetched
 from gm.judge.passes import Passes
+from gm.measure.golden import Measurement
 from gm.run.options import Options
 from gm.run.runner import Runner
+from gm.tensors.fingerprint import fingerprint, fingerprint_each
 
 CALLS = 20
 LIBRARY = torch.library.Library("gm_less_work", "DEF")
@@ -142,3 +148,94 @@ def test_a_repeated_convolution_keeps_its_dtype_and_strides_beside_twins(dtype):
         return y
 
     assert not passes_of(twice, gm.randn(2, 8, 5, 5).to(dtype)).float64(STRICT).run().unseen
+
+
+class Rough(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.offset = offset
+
+    def forward(self, x):
+        return x + self.offset - self.offset
+
+
+def test_a_doubted_module_gets_the_error_of_a_pass_in_which_all_are_exact():
+    def errors(is_piled_up_first):
+        layers = nn.Linear(64, 64), Rough(4_096), nn.ReLU(inplace=True), nn.Linear(64, 64), Rough(512), nn.Softmax(-1)
+        passes = passes_of(gm.seeded(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), *layers)), gm.randn(8, 64, seed=0))
+        if is_piled_up_first:
+            passes.expect_examination(STRICT)
+        return passes.examination(STRICT).modules
+
+    some, every = errors(True), errors(False)
+    assert some.doubted() == every.doubted() == {"3", "6"}
+    assert some.limits("fp32") == every.limits("fp32")
+
+
+def recorded_passes(model, x):
+    """The golden of a model, and the kinds of pass that it took."""
+    runner = Runner(model, x, Options(), CPU)
+    passes, kinds, start = Passes(runner, CPU), Counter(), runner.clock.start
+    runner.clock.start = lambda kind: kinds.update([kind]) or start(kind)
+    outputs = runner.run(STRICT).outputs
+    return Measurement(passes, "fp32", outputs).golden(detect_key(CPU, "fp32"), outputs), dict(kinds)
+
+
+@pytest.mark.parametrize(("finish", "real"), [(torch.tanh, 5), (lambda y: y.argmax(-1), 3)])
+def test_a_recording_makes_two_passes_in_float64(finish, real):
+    model = gm.seeded(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)))
+    golden, kinds = recorded_passes(lambda x: finish(model(x)), gm.randn(256, 16, seed=0))
+    assert kinds == {"float64": 2, "real": real}
+    assert golden.record.modules and golden.reference.record.modules
+
+
+def test_a_rough_pass_is_no_sample_for_the_reference(changed):
+    def build(gain):
+        layer = gm.seeded(nn.Linear(64, 64))
+        return lambda x: layer(x) * (gain or 1.0) + 64 - 64, gm.randn(32, 64)
+
+    assert verdict(changed(build).result(1.00001))[:2] == ("fail", "model")
+
+
+def test_two_passes_that_agree_by_chance_do_not_make_a_model_repeatable():
+    layer, calls = gm.seeded(nn.Linear(16, 16)), itertools.count()
+    with pytest.raises(Refusal, match="Two passes from the same state differ"):
+        recorded_passes(lambda x: layer(x) * (1.01 if next(calls) > 3 else 1), gm.randn(8, 16, seed=0))
+
+
+@pytest.mark.parametrize("count", [7, 40_000, 600_000])
+def test_fingerprints_are_the_same_when_they_are_taken_together(count):
+    tensors = gm.randn(3, count, seed=0)
+    tensors[1, :2] = torch.tensor([-torch.inf, torch.nan])
+    alone = torch.stack([fingerprint(each, 2) for each in tensors])
+    assert torch.allclose(fingerprint_each(tensors, 2), alone, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pointwise_result_has_its_real_dtype_and_strides_beside_twins(dtype):
+    def forms(x):
+        y, seen = x * 2, []
+        others = y, y.T, y[:1], y[:, :1].expand(6, 6), y.float(), y.double(), y.sum().double(), y > 0, y.long(), 0.5
+        for first, second in itertools.product(others[:6], others):
+            seen += [((z := first * second).dtype, z.stride())]
+        found.append(seen)
+        return y
+
+    found = []
+    passes = passes_of(forms, gm.randn(6, 6, seed=0).to(dtype))
+    real = found[-1]
+    passes.float64(STRICT).run()
+    assert found[-1] is not real and found[-1] == real
+
+
+def test_a_failure_without_candidates_is_diagnosed_as_any_other(changed):
+    def build(gain):
+        model = gm.seeded(nn.Sequential(nn.Linear(16, 16), nn.Tanh()))
+        model[1].forward = lambda x: x.tanh() * (gain or 1.0)
+        return model, gm.randn(8, 16)
+
+    case = changed(build)
+    quick = case.result(1.01, "--no-candidates")
+    assert (verdict(quick), quick["candidates"]) == (("fail", "model", "1"), [])
+    assert not list(case.project.root.glob("goldens/.pending/*.safetensors"))
+    assert verdict(full := case.result(1.01)) == verdict(quick) and full["candidates"]

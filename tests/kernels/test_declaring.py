@@ -283,6 +283,8 @@ def test_an_operator_stays_declared_when_its_file_is_loaded_again(at_first):
 
         return gm.reference(twice, lambda x: x * 2)
 
-    first, _ = load(), load()
+    first, holder = load(), torch.library.Library("gm_declared", "IMPL")
+    holder.impl("twice", torch.neg, "XLA")  # or torch frees the operator that `first` still points to
+    load()
     result = at_first(lambda _: around(Layer(lambda x, *_: first(x)), torch.float32))
     assert verdict(result) == ("refused", "backend", "norm")

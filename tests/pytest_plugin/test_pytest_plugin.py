@@ -27,6 +27,7 @@ def test_missing_then_recorded_then_changed(project):
         golden.check(out.softmax(1), name="probabilities")
     """
     write_tests(project, body.format(""))
+    assert "MISSING" in project.pytest("--gm-no-candidates").expect(1).out and not project.pending()
     missing = project.pytest().expect(1)
     assert "MISSING tests/test_it.py::test_head" in missing.out and "--gm-regenerate" in missing.out
     assert not recorded_names(project)

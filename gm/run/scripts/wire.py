@@ -9,7 +9,7 @@ import sys
 import types
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ from gm.run.steps.drive import StepEnd
 from gm.run.steps.progress import Progress
 from gm.run.stream import Interceptor
 from gm.run.trace.prints import StepOutputs
-from gm.tensors.storages import ByStorage
+from gm.tensors.storages import ByStorage, WhileUnchanged
 
 STEP, OVER = b".", b"\n"  # what gm hears of a pass
 POLL_SECONDS = 0.02
 # The launcher gets the same gm as this process, and the script no other change of its `sys.path`.
+_NOT_SENT = dict.fromkeys(("function", "for_numbers"))  # of an operator
 _START = """
 import sys
 sys.path[0] = sys.argv.pop(1)
@@ -97,7 +98,7 @@ def receive(path: Path) -> Any:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """What only means something while a pass lasts stays behind."""
-        if isinstance(value, (ByStorage, Progress)):
+        if isinstance(value, (ByStorage, WhileUnchanged, Progress)):
             return type(value), ()
         if isinstance(value, weakref.ref):
             return type(None), ()
@@ -106,13 +107,13 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Call):
             return Call, (value.operator, value.args, value.kwargs, value.module)
         if isinstance(value, Operator):
-            return _operator, ({**vars(value), "function": None, "for_numbers": None},)
+            return _operator, ({each.name: getattr(value, each.name) for each in fields(value)} | _NOT_SENT,)
         return NotImplemented
 
 
-def _operator(fields: dict[str, Any]) -> Operator:
+def _operator(known: dict[str, Any]) -> Operator:
     """One that only the script registers can be named here, and not run."""
     try:
-        return operator_of(functools.reduce(getattr, fields["code"].split(".")[1:], torch))
+        return operator_of(functools.reduce(getattr, known["code"].split(".")[1:], torch))
     except AttributeError:
-        return Operator(**fields)
+        return Operator(**known)

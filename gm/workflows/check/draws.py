@@ -73,7 +73,7 @@ def _will_be_recorded(check: ModelCheck, verdict: Verdict) -> bool:
 def _will_be_examined(check: ModelCheck, verdict: Verdict) -> bool:
     """Portable draws may yet settle a check. A run is followed to its end, which one that is unchanged does without."""
     expected, policy = verdict.expectation, check.policy
-    if policy.mode == "regenerate" or (expected is None and wants_candidate(verdict, policy)):
+    if policy.mode == "regenerate" or (expected is None and _will_be_recorded(check, verdict)):
         return True
     if expected is None or not expected.accuracies or policy.deep is False:
         return False

@@ -61,6 +61,8 @@ def check_values(
         )
     context = detect_context(device)
     result = verdict.result(exact=policy.exact, context=context)
+    if not policy.leaves_candidates:
+        return Checked(result)
     try:
         golden, warnings = values_golden(key, outputs, allow)
     except Refusal as refusal:
