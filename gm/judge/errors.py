@@ -14,7 +14,7 @@ from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.batches import Batches
 from gm.tensors.blocks import Block, blocks
-from gm.tensors.kinds import WIDER, float64_device, has_memory, underflow_of, widened
+from gm.tensors.kinds import WIDE, WIDER, float64_device, has_memory, underflow_of, widened
 from gm.tensors.masks import MASK, mask_levels
 
 FEW = 16  # elements: the error of fewer is luck
@@ -23,7 +23,7 @@ _FAINT = 1e-3  # of the RMS: smaller elements, as in the tail of a GELU, need no
 _LARGEST = 1e150  # for an error that is not finite: its square still fits float64
 _PIECE, _GPU_PIECE = 1 << 17, 1 << 25  # elements at a time: 1 MB in float64, and 256 MB where launches cost more
 
-_JUDGED = frozenset((*WIDER, *WIDER.values()))
+_JUDGED = WIDE.union(WIDER)
 
 
 def is_judged(value: object) -> bool:

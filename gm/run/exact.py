@@ -15,7 +15,7 @@ from gm.run.nudge import Nudge
 from gm.run.operators import Call, Operator
 from gm.run.settings import by_default
 from gm.run.stream import Interceptor, Proceed
-from gm.tensors.kinds import SIXTEEN_BITS, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
+from gm.tensors.kinds import SIXTEEN_BITS, WIDE, WIDER, has_memory, is_dense, is_inexact, is_narrow, without_repeats
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import mapped, tensors_in
 
@@ -170,7 +170,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def _single(value: Any) -> Any:
     dtype = value.dtype if isinstance(value, Tensor) else value
-    if not isinstance(dtype, torch.dtype) or (dtype not in WIDER and dtype not in WIDER.values()):
+    if not isinstance(dtype, torch.dtype) or (dtype not in WIDER and dtype not in WIDE):
         return value
     single = torch.complex64 if dtype.is_complex else torch.float32
     return value.to(single) if isinstance(value, Tensor) else single

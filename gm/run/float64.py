@@ -23,6 +23,7 @@ from gm.environment.flags import Flags
 from gm.environment.memory import fits
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay, SteadyOrder, Taken
+from gm.run.dispatch import unobserved
 from gm.run.exact import Exact
 from gm.run.gathering import shard_of
 from gm.run.nudge import Nudge
@@ -33,7 +34,7 @@ from gm.run.scores import Scores
 from gm.run.settings import setting, without_fused_transformer
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
-from gm.run.stream import Interceptor, Proceed, unobserved
+from gm.run.stream import Interceptor, Proceed
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
@@ -156,7 +157,7 @@ class Float64:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
         self.has_scores = any(output.site.role == "scores" for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
-        self._reuses_weights, unseen = exact.has_reused, twins.unseen()
+        self._reuses_weights, unseen = exact.has_reused, twins.unseen.by_module()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
         return Float64Pass(outputs, decisions, frozenset(exact.in_float32), frozenset(unseen), coarse, way)
 

@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from gm.run.blame import is_theirs, theirs
 from gm.run.collectives import finished
+from gm.run.dispatch import Dispatch, unobserved, unwatched
 from gm.run.entering import is_composite, may_be_composite, run_higher_order, run_kernel, with_causal_bias
 from gm.run.graphs import Graphs
 from gm.run.kernels.declared import routed
@@ -361,21 +360,6 @@ class Stream:
         return self._stack[-1] if self._stack else None
 
 
-class Dispatch(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, dispatch: Callable[..., Any]) -> None:
-        super().__init__()
-        self._dispatch = dispatch
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # intercepted passes run eagerly, and torch's own guard would import dynamo, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatch(func, types, args, kwargs or {})
-
-
 class _Route(NamedTuple):
     overload: Any  # so that no other takes its identity
     operator: Operator
@@ -390,32 +374,6 @@ def _linked(listener: Callable[[Call, Proceed], Any], proceed: Proceed) -> Proce
 
 def _run_to_its_end(call: Call) -> Any:
     return finished(call, call.run())
-
-
-class unwatched:
-    """Leave the dispatch mode for a while. On small tensors, going through it takes longer than an operator does."""
-
-    def __enter__(self) -> None:
-        self._mode = _pop_mode() if isinstance(_get_current_dispatch_mode(), Dispatch) else None
-
-    def __exit__(self, *_: object) -> None:
-        if self._mode is not None:
-            _push_mode(self._mode)
-
-
-class unobserved:
-    """What gm computes in the middle of a pass is no part of that pass. A generator would take twice as long."""
-
-    def __enter__(self) -> None:
-        self._guard, self._had_grad = no_dispatch(), torch.is_grad_enabled()
-        self._guard.__enter__()
-        if self._had_grad:
-            torch._C._set_grad_enabled(False)
-
-    def __exit__(self, *_: object) -> None:
-        if self._had_grad:
-            torch._C._set_grad_enabled(True)
-        self._guard.__exit__(None, None, None)
 
 
 def _is_transforming() -> bool:

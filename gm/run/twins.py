@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -24,16 +24,18 @@ from torch import Tensor
 from gm.run.blame import Unavailable, theirs
 from gm.run.collectives import can_mirror, finished, mirrored
 from gm.run.decisions import kind_of
+from gm.run.dispatch import unobserved
 from gm.run.exact import NoKernel
 from gm.run.formulas.defaults import with_own_defaults
-from gm.run.operators import Call, Operator, described
+from gm.run.likenesses import Likenesses, plain_dtype
+from gm.run.operators import Call
 from gm.run.settings import setting
-from gm.run.stream import Interceptor, Proceed, Values, unobserved
-from gm.tensors.blocks import blocks
+from gm.run.stream import Interceptor, Proceed, Values
+from gm.run.unseen import Unseen
 from gm.tensors.kinds import (
     SIXTEEN_BITS,
+    WIDE,
     WIDER,
-    WORDS,
     has_memory,
     held_index,
     holds_values,
@@ -44,12 +46,6 @@ from gm.tensors.kinds import (
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
-_WIDE = frozenset(WIDER.values())
-_KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
-_FEW = 1 << 15  # elements: `torch.equal` takes them one by one
-_FLAGS = 32  # of one module that wait to be joined: each takes 512 bytes of a GPU
-_CONVOLUTIONS = ("convolution", "convolution_backward")
-
 
 @dataclass(slots=True)
 class _Twin:
@@ -57,7 +53,8 @@ class _Twin:
     dtype: torch.dtype  # of the model's
     size: int  # of the model's, in bytes
     module: str | None  # that made it
-    is_source: bool = False  # the model's was cast from it, so casting it again gives the same bits, even of a NaN
+    is_source: bool = False  # the model's was cast from it
+    stretch: Hashable = None  # of calls, in which all of it has been set against the model's
 
 
 class Twins(Interceptor, Values):
@@ -73,9 +70,7 @@ class Twins(Interceptor, Values):
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
-        self._forms: dict[tuple[Operator, str], Any] = {}
-        self._unseen: set[tuple[str | None, bool]] = set()  # as `unseen` gives them
-        self._doubts: dict[tuple[str | None, bool, torch.device], list[Tensor]] = {}  # whether they are among those
+        self._likenesses, self.unseen = Likenesses(), Unseen()
 
     def __getstate__(self) -> dict[str, Any]:
         """The memory of a script's process is not restored."""
@@ -91,11 +86,6 @@ class Twins(Interceptor, Values):
             return theirs(original, storage, size)
 
         return setting(torch.UntypedStorage, "resize_", resize)
-
-    def unseen(self) -> dict[str | None, bool]:
-        """After the pass: the modules whose kernels could not run on twins, and whether those round to 16 bits."""
-        found = self._unseen | {place[:2] for place, flags in self._doubts.items() if torch.stack(flags).any()}
-        return {module: (module, True) in found for module, _ in found}
 
     def restore(self) -> None:
         """After the pass. A write that leaves a weight as it is in the real pass may move its last bit in this one."""
@@ -144,11 +134,11 @@ class Twins(Interceptor, Values):
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         twin = self.of(tensor)
         if not is_copy and twin is not tensor and tensor.dtype in SIXTEEN_BITS:
-            self._unseen.add((module, True))
+            self.unseen.add(module, tensor)
         return twin if is_copy else tensor
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
-        operator = call.operator
+        operator, stretch = call.operator, None if self._sees_all else self.unseen.stretch_of(call)
         if operator.kind == "view" and all(map(has_memory, call.tensors())):
             return proceed(call)
         if operator.kind == "collective":
@@ -162,10 +152,10 @@ class Twins(Interceptor, Values):
         if operator.kind == "transfer" and call.argument("non_blocking"):  # the result is read at once
             call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
-        twins = {id(tensor): self._target(tensor, call) for tensor in written} if written else {}
+        twins = {id(tensor): self._target(tensor, call, stretch) for tensor in written} if written else {}
         for tensor in call.tensors():
             if id(tensor) not in twins:
-                twins[id(tensor)] = self._twin_of(tensor)
+                twins[id(tensor)] = self._twin_of(tensor, stretch)
         wide = with_own_defaults(call).with_tensors(twins)
         try:
             exact = proceed(wide)
@@ -175,11 +165,11 @@ class Twins(Interceptor, Values):
             return call.run()
         if not operator.makes and operator.kind != "view":
             result = exact
-        elif dtype := _plain_dtype(call, exact):
+        elif dtype := plain_dtype(call, exact):
             result = self._as_twin_of(exact.to(dtype=dtype), exact, call.module)
         else:
-            result = self._narrowed(exact, self._form_of(call, exact), call.module)
-        if operator.name == "_to_copy" and is_float8(result) and call.args[0].dtype in (*WIDER, *_WIDE):
+            result = self._narrowed(exact, self._likenesses.of(call, exact), call.module)
+        if operator.name == "_to_copy" and is_float8(result) and call.args[0].dtype in (*WIDER, *WIDE):
             source = torch.empty_like(result, dtype=torch.float64).copy_(wide.args[0])
             self._unrounded.set(result, source, 8 * source.numel())
         for tensor in written:
@@ -197,7 +187,7 @@ class Twins(Interceptor, Values):
             tensor.copy_(twins[id(tensor)])
         return real if call.operator.writes else self._narrowed(exact, real, call.module)
 
-    def _twin_of(self, tensor: Tensor) -> Tensor:
+    def _twin_of(self, tensor: Tensor, stretch: Hashable = None) -> Tensor:
         """The tensor itself if it has none. Elements that changed behind gm's back lose theirs."""
         if tensor.dtype not in WIDER:
             return tensor
@@ -214,32 +204,17 @@ class Twins(Interceptor, Values):
         if twin.dtype is not own.dtype or twin.size != storage_of(own).nbytes():
             return tensor
         view = _viewed_as(own, twin.values)
-        if not self._sees_all:
-            self._refresh(view, own, twin)
+        if not self._sees_all and (stretch is None or twin.stretch is not stretch):
+            self.unseen.take_over(own, view, twin.module, was_cast=twin.is_source)
+            if stretch and own.numel() * own.element_size() == twin.size and own.is_contiguous():
+                twin.stretch = stretch
         return torch.view_as_complex(view) if is_complex else view
 
-    def _refresh(self, view: Tensor, own: Tensor, twin: _Twin) -> None:
-        """A GPU is not waited for."""
-        if 0 in own.stride():
-            view, own = without_repeats(view), without_repeats(own)
-        if own.is_cpu and _rounds_to(view, own):
-            return
-        with torch.inference_mode():
-            rounded, word = view.to(dtype=own.dtype), WORDS[own.element_size()]
-            stale = rounded.view(word) != own.view(word)
-            if own.is_cpu or not twin.is_source:
-                stale.masked_fill_(rounded.isnan() & own.isnan(), False)
-            torch.where(stale, own, view, out=view)
-            flags = self._doubts.setdefault((twin.module, own.dtype in SIXTEEN_BITS, own.device), [])
-            flags.append(stale.any())
-            if len(flags) > _FLAGS:
-                flags[:] = [torch.stack(flags).any()]
-
-    def _target(self, tensor: Tensor, call: Call) -> Tensor:
+    def _target(self, tensor: Tensor, call: Call, stretch: Hashable) -> Tensor:
         """What the exact call writes into. An `out` tensor may be resized, which a view of a twin cannot."""
         if is_narrow(tensor) and not tensor.numel() and has_memory(tensor):
             return torch.empty_like(tensor, dtype=WIDER[tensor.dtype])
-        twin = self._twin_of(tensor)
+        twin = self._twin_of(tensor, stretch)
         if is_narrow(twin) and has_memory(tensor):
             memory = _whole(tensor)
             self._overwritten.append((memory, memory.clone()))
@@ -267,31 +242,6 @@ class Twins(Interceptor, Values):
         else:
             without_repeats(tensor).copy_(without_repeats(twin))
 
-    def _form_of(self, call: Call, exact: Any) -> Any:
-        """Results with the dtypes and strides of the real call's. A draw cannot be made twice, and follows a rule."""
-        if not any(tensor.dtype in _WIDE for tensor in tensors_in(exact)):
-            return exact
-        if call.operator.name in _CONVOLUTIONS and call.operator.is_torchs and all(map(has_memory, call.tensors())):
-            return self._as_before(call)
-        if call.operator.kind != "random" and call.operator.name not in _KEEP_THEIR_DTYPE:
-            try:
-                return call.with_copies_to_write().run()
-            except RuntimeError as error:  # a CPU that stands in for a GPU lacks some 16-bit kernels
-                if "not implemented for" not in str(error):
-                    raise
-        given = (tensor.dtype for tensor in call.tensors() if tensor.dtype in WIDER or tensor.dtype in _WIDE)
-        dtype = call.argument("dtype") or call.argument("out_dtype") or next(given, torch.get_default_dtype())
-        return mapped(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in _WIDE else x, exact)
-
-    def _as_before(self, call: Call) -> Any:
-        """Blank results like those of the first call that had such arguments. 16 bits are slow on many CPUs."""
-        name, first = (call.operator, repr(call.map(described).args)), call.args[0]
-        if name not in self._forms:
-            is_slow = first.dtype in SIXTEEN_BITS and first.device.type == "cpu"
-            real = (call.map(lambda x: x.float() if is_narrow(x) else x) if is_slow else call).run()
-            self._forms[name] = mapped(lambda x: _blank_like(x, first.dtype, "meta"), real)
-        return mapped(lambda x: _blank_like(x, first.dtype, first.device), self._forms[name])
-
     def _narrowed(self, exact: Any, real: Any, module: str | None) -> Any:
         if isinstance(real, (tuple, list)) and exact is not real:
             return type(real)(self._narrowed(*pair, module) for pair in itertools.zip_longest(exact, real))
@@ -299,7 +249,7 @@ class Twins(Interceptor, Values):
             return real
         if not isinstance(real, Tensor) or exact.dtype == real.dtype:
             return exact
-        if not is_narrow(real) or exact.dtype not in _WIDE:
+        if not is_narrow(real) or exact.dtype not in WIDE:
             return exact.to(real.dtype) if has_memory(real) else real
         if not has_memory(real):
             self._keep_whole(real, exact)
@@ -343,7 +293,7 @@ class Twins(Interceptor, Values):
             return call.enter(call)
         result = call.run()
         for tensor in filter(is_narrow, tensors_in(result)):
-            self._unseen.add((call.module, tensor.dtype in SIXTEEN_BITS))
+            self.unseen.add(call.module, tensor)
         return result
 
 
@@ -352,38 +302,8 @@ def _only_computes(call: Call) -> bool:
     return call.operator.kind == "arithmetic" and call.operator.is_torchs and not call.written() and not kind_of(call)
 
 
-def _plain_dtype(call: Call, exact: Any) -> torch.dtype | None:
-    """That of the real result, if this is sure to be the exact one rounded, with the same strides. Most are."""
-    operator, given = call.operator, call.tensors()
-    if not (operator.is_pointwise or operator.name in _KEEP_THEIR_DTYPE) or operator.writes or operator.may_take_dtype:
-        return None
-    if type(exact) is not Tensor or exact.dtype is not torch.float64 or not given or not has_memory(exact):
-        return None
-    dtype = given[0].dtype
-    for tensor in given:
-        if tensor.dtype is not dtype:
-            return None
-    is_plain = dtype in WIDER and not dtype.is_complex and exact.is_contiguous() and not exact.storage_offset()
-    return dtype if is_plain else None
-
-
-def _rounds_to(twin: Tensor, own: Tensor) -> bool:
-    if own.numel() <= _FEW:
-        return torch.equal(twin.to(dtype=own.dtype), own)
-    word = WORDS[own.element_size()]
-    flipped = (twin[block].to(own.dtype).view(word).bitwise_xor_(own[block].view(word)) for block in blocks(own.shape))
-    return not any(any(each.aminmax()) for each in flipped)
-
-
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _blank_like(tensor: Tensor | None, dtype: torch.dtype, device: torch.device | str) -> Tensor | None:
-    """Zeros, since a stray NaN would look like the work of a kernel that gm cannot see."""
-    if tensor is None:
-        return None
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device).zero_()
 
 
 def _whole(tensor: Tensor) -> Tensor:

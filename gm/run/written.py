@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gm.compare.outputs import Outputs, split
 from gm.compare.rules import Rules
-from gm.run.stream import unobserved
+from gm.run.dispatch import unobserved
 from gm.schema import SUFFIXES, Site
 from gm.tensors.kinds import bits_of, has_memory, is_opaque
 

@@ -14,6 +14,7 @@ WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by si
 WIDER = dict.fromkeys((torch.float32, *SIXTEEN_BITS), torch.float64) | {
     getattr(torch, name): torch.complex128 for name in ("complex64", "complex32", "bcomplex32") if hasattr(torch, name)
 }
+WIDE = frozenset(WIDER.values())
 _MOST_AROUND = 1 << 24  # elements that are copied beside a view's own. More are a data set that it is a batch of
 _WITHOUT_FLOAT64 = ("mps",)  # kinds of device
 _NUMBERS = re.compile(r"torch\.(bool|q?u?int(8|16|32|64)|quint\dx\d|b?float(16|32|64)|float8_\w+|b?complex\d+)")

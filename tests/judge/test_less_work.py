@@ -239,3 +239,27 @@ def test_a_failure_without_candidates_is_diagnosed_as_any_other(changed):
     assert (verdict(quick), quick["candidates"]) == (("fail", "model", "1"), [])
     assert not list(case.project.root.glob("goldens/.pending/*.safetensors"))
     assert verdict(full := case.result(1.01)) == verdict(quick) and full["candidates"]
+
+
+@pytest.mark.parametrize("place", ["before", "in the closure", "after", None])
+def test_a_write_that_no_operator_shows_is_found_beside_an_optimizer(place):
+    layer = gm.seeded(nn.Linear(8, 8))
+
+    def train(x):
+        optimizer = torch.optim.Adam(layer.parameters())
+        memory = layer.weight.detach().numpy()
+
+        def halve(at):
+            memory[0] /= 2 if at == place else 1
+
+        for _ in range(3):
+            layer(x).square().mean().backward()
+            halve("before")
+            optimizer.step(lambda: halve("in the closure"))
+            halve("after")
+            yield layer(x)
+
+    passes = passes_of(train, gm.randn(4, 8, seed=0))
+    run, real = passes.float64(STRICT).run(), passes.runner.again()
+    assert bool(run.unseen) == (place is not None)
+    assert all(torch.allclose(leaf.float(), real.leaves()[at], atol=1e-5) for at, leaf in run.outputs.leaves().items())

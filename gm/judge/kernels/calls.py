@@ -20,12 +20,13 @@ from gm.judge.kernels.overwrites import Overwrites, shares_memory
 from gm.judge.kernels.readings import Readings
 from gm.limits import FLOAT32_UNIT, TF32_UNIT
 from gm.run.blame import Unavailable
+from gm.run.dispatch import unobserved
 from gm.run.kernels.arguments import Part, results_in
 from gm.run.kernels.gradients import Backward, GradientTap
 from gm.run.kernels.nodes import Edges, base_of, running_autograd_node
 from gm.run.kernels.routing import KernelCall
 from gm.run.steps.progress import Progress
-from gm.run.stream import Launch, unobserved
+from gm.run.stream import Launch
 from gm.schema import RelativeError, Site
 from gm.tensors.kinds import (
     SIXTEEN_BITS,

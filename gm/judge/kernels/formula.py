@@ -17,6 +17,7 @@ from gm.run.blame import Unavailable, brief, is_theirs, theirs
 from gm.run.blanks import NanInNewMemory
 from gm.run.compiler import eagerly
 from gm.run.decisions import Decisions, Replay, SteadyOrder
+from gm.run.dispatch import unobserved
 from gm.run.draws.interceptor import is_draw
 from gm.run.exact import Exact
 from gm.run.kernels.arguments import Part, results_in, with_tensors
@@ -24,7 +25,7 @@ from gm.run.kernels.routing import KernelCall, formulas_only
 from gm.run.model_parts import ModelParts
 from gm.run.nudge import Nudge
 from gm.run.operators import Call
-from gm.run.stream import Interceptor, Proceed, Stream, unobserved
+from gm.run.stream import Interceptor, Proceed, Stream
 from gm.run.twins import Twins
 from gm.tensors.kinds import bits_of, copy_on, float64_device, has_memory, laid_out_like
 
@@ -78,7 +79,7 @@ class Formula:
     @functools.cached_property
     def exact(self) -> Evaluation:
         found = self._evaluate([twins := Twins(), self._decisions, SteadyOrder(), Exact()])
-        if twins.unseen():
+        if twins.unseen.by_module():
             name = self.snapshot.kernel.name
             raise NoFormula(f"The formula of {name} runs a kernel that gm cannot see. Write it in plain torch code.")
         return found

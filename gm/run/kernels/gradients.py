@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.dispatch import unobserved
 from gm.run.kernels.arguments import Part
 from gm.run.kernels.nodes import Edges, edge_of, edge_to, is_accumulator
-from gm.run.stream import unobserved
 from gm.tensors.kinds import laid_out_like
 
 _Cut = Callable[[Tensor], Tensor]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gm.run.dispatch import unobserved
 from gm.run.gathering import PIECE, Piece
-from gm.run.stream import unobserved
 
 
 class FlatShards:

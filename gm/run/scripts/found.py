@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gm.run.dispatch import unobserved
 from gm.run.gathering import is_flattened, shard_of
 from gm.run.model_parts import WRAPPED, ModelParts, is_plain
 from gm.run.scripts.flat import FlatShards
 from gm.run.steps.made import OF_A_CLASS, MadeModules, after, unwrapped
-from gm.run.stream import unobserved
 
 
 class FoundParts(ModelParts):

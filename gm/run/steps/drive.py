@@ -17,6 +17,7 @@ from gm.compare.outputs import Outputs, split_tree
 from gm.compare.rules import Rules
 from gm.errors import UsageError
 from gm.run.blame import theirs
+from gm.run.dispatch import unobserved
 from gm.run.options import Options
 from gm.run.settings import setting
 from gm.run.steps import updates
@@ -25,7 +26,7 @@ from gm.run.steps.progress import FirstSteps, Follower, Progress
 from gm.run.steps.timings import is_timing, timings_marked
 from gm.run.steps.training import Training
 from gm.run.steps.weights import Weights
-from gm.run.stream import Crossing, Interceptor, Values, unobserved
+from gm.run.stream import Crossing, Interceptor, Values
 from gm.run.trace.clues import Clues
 from gm.run.trace.prints import Prints, StepOutputs
 from gm.run.trace.steps import StepRecorder

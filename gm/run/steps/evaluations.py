@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.dispatch import unobserved
 from gm.run.steps.progress import Follower
-from gm.run.stream import unobserved
 from gm.run.trace.prints import Evaluation
 from gm.run.trace.recorder import DEPTH
 from gm.run.trace.steps import projected

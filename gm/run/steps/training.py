@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from gm.environment.flags import autocast, autocast_dtype
 from gm.run.blame import theirs
+from gm.run.dispatch import unobserved
 from gm.run.settings import setting
 from gm.run.steps.made import MadeModules, after
 from gm.run.steps.progress import Follower
 from gm.run.steps.updates import SCALER, by_the_profiler
-from gm.run.stream import unobserved
 from gm.run.trace.steps import StepRecorder
 from gm.tensors.kinds import is_transformed
 from gm.tensors.tree import tensors_in

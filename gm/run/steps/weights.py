@@ -8,10 +8,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from gm.run.dispatch import unwatched
 from gm.run.gathering import PIECE, gathered, is_flattened, is_sharded, shard_of, with_shard
 from gm.run.model_parts import ModelParts
 from gm.run.steps.made import OF_A_CLASS
-from gm.run.stream import Values, unwatched
+from gm.run.stream import Values
 from gm.tensors.kinds import holds_values, is_inexact
 
 

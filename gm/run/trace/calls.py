@@ -17,10 +17,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from gm.run.dispatch import unobserved
 from gm.run.model_parts import ModelParts
 from gm.run.runner import Context
 from gm.run.settings import without_fused_transformer
-from gm.run.stream import Crossing, unobserved
+from gm.run.stream import Crossing
 from gm.run.trace.recorder import Recorder, tensors_at
 from gm.schema import FINGERPRINT_SIZE, Golden, Site
 from gm.tensors.batches import Batches

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gm.run.dispatch import unobserved
 from gm.run.steps.progress import Follower
-from gm.run.stream import Crossing, unobserved
+from gm.run.stream import Crossing
 from gm.run.trace.prints import BATCH, ROWS, STATE, USED_GRADIENT, WEIGHTS
 from gm.run.trace.recorder import DEPTH
 from gm.run.trace.steps import StepRecorder, projected

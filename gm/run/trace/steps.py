@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gm.run.dispatch import unobserved
 from gm.run.steps.progress import Progress
-from gm.run.stream import Crossing, Values, unobserved
+from gm.run.stream import Crossing, Values
 from gm.run.trace.prints import Prints, size_of
 from gm.run.trace.recorder import Recorder, tensors_at
 from gm.schema import PROJECTIONS, Column, Phase, Role, Site
