@@ -50,7 +50,7 @@ def is_identical(actual: Outputs, golden: Golden) -> bool:
     for record in golden.record.outputs:
         fields = actual.by_path[record.path].fields
         stored = {field: golden.tensors[tensor_name(record.path, field)] for field in record.dtypes} | record.constants
-        if fields.keys() != stored.keys() or not all(same_bits(fields[field], stored[field]) for field in stored):
+        if fields.keys() != stored.keys() or not all(_same_bits(fields[field], stored[field]) for field in stored):
             return False
     return True
 
@@ -58,7 +58,7 @@ def is_identical(actual: Outputs, golden: Golden) -> bool:
 def are_identical(first: Outputs, second: Outputs) -> bool:
     """The same for two results."""
     own, theirs = first.leaves(), second.leaves()
-    return own.keys() == theirs.keys() and all(same_bits(leaf, theirs[place]) for place, leaf in own.items())
+    return own.keys() == theirs.keys() and all(_same_bits(leaf, theirs[place]) for place, leaf in own.items())
 
 
 def masked_by(actual: Outputs, golden: Golden, precision: Precision, inputs: Mapping[str, Tensor]) -> str | None:
@@ -155,7 +155,7 @@ def _other_dtypes(actual: Output, expected: Output, precision: Precision, golden
             )
 
 
-def same_bits(actual: Leaf, expected: Leaf) -> bool:
+def _same_bits(actual: Leaf, expected: Leaf) -> bool:
     if isinstance(actual, str) or isinstance(expected, str):
         return isinstance(actual, str) and isinstance(expected, str) and actual == expected
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):

@@ -169,12 +169,13 @@ class Noise:
         """If a decision would have tipped, a second, free pass shows what that does to integers, rows and shapes."""
         replay = Replay(self._decisions.taken)
         try:
+            free = functools.cache(lambda: run([]))
             # Following the operators costs more than a pass, and a discrete result that is the same needs no replay.
-            if self._has_no_limits and self.replays and are_identical(free := run([]), self._outputs):
-                return [Trial(probe, coarse, free)]
-            trials = [Trial(probe, coarse, run([replay] if self.replays else []))]
+            if not self.replays or (self._has_no_limits and are_identical(free(), self._outputs)):
+                return [Trial(probe, coarse, free())]
+            trials = [Trial(probe, coarse, run([replay]))]
             if replay.tipped and self._needs_free:
-                trials.append(Trial(probe, coarse, run([]), tipped=True))
+                trials.append(Trial(probe, coarse, free(), tipped=True))
         except Unavailable as error:  # fewer probes make no limit wider
             self.unavailable[probe] = str(error)
             return []

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -21,13 +22,12 @@ from torch import Tensor
 
 from gm.compare.bounds import Calibration
 from gm.compare.comparators.base import tensors_of
-from gm.compare.differences import same_bits
 from gm.compare.outputs import Output, Outputs
 from gm.compare.slices import largest_below
 from gm.judge.errors import FEW, error_at_most, is_judged
 from gm.judge.steps import ZERO_GRADIENT
 from gm.key import Key
-from gm.measure.assemble import assemble
+from gm.measure.assemble import Limits, assemble
 from gm.measure.bluntness import is_blunt
 from gm.measure.refusals import is_blind
 from gm.measure.step_limits import LOOK_BACK, NUDGE_SCALE, first_wider, pooled, with_bounds, with_steps
@@ -68,20 +68,17 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
         raise Unavailable("the model gives NaN or infinity in float64")
     can_trace = not float64.has_backward or _can_be_traced(float64)
     moved_trace = Tracer(float64.runner.parts, float64.has_backward) if can_trace else None
+    stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
     for sample in range(2 if is_run or not _has_few(run.outputs) else 3):  # a run's earlier steps are samples too
         replay = Replay(run.decisions.taken)
         within = [moved_trace, replay] if moved_trace and not trials else [replay]
         moved = float64.again(within, Nudge(sample))
         trials.append(Trial("nudge", False, moved, scale=NUDGE_SCALE))
         tipped.append(None if is_run else replay.tipped)
-        if not (is_run or sample or _has_few(run.outputs)) and _is_like_a_nudge(real, moved, run.outputs):
+        if not (is_run or sample or _has_few(run.outputs)) and _is_like_a_nudge(real, trials[0], stored):
             trials.append(Trial("float32", False, real, scale=NUDGE_SCALE / _TYPICAL))
             break
-    stored = Outputs(run.outputs.layout, {o.path: as_stored(o, real.by_path.get(o.path)) for o in run.outputs})
-    calibration = Calibration("fp32", exact_rows=True, local=True)
-    for_gradients = dataclasses.replace(calibration, least=ZERO_GRADIENT * _largest_gradient(stored))
-    limits = {o.path: limit_from(o, trials, for_gradients if o.is_beside else calibration) for o in stored}
-    limits = pooled(limits, stored, LOOK_BACK, 0)
+    limits = pooled(_limits(stored, trials), stored, LOOK_BACK, 0)
     bare = assemble(key.at("fp32"), "run", stored, {"fp32": limits}, ignore_faint=True)
     trace, tie = _trace(float64, moved_trace), any(tipped)
     record = msgspec.structs.replace(
@@ -103,18 +100,29 @@ def record_reference(float64: Float64, key: Key, real: Outputs) -> Reference:
     )
 
 
-def _is_like_a_nudge(real: Outputs, moved: Outputs, exact: Outputs) -> bool:
-    """Whether the real result is about as near to the exact one as the moved is, and else the same."""
-    ours, nudged, own = real.leaves(), moved.leaves(), exact.leaves()
-    return ours.keys() == nudged.keys() == own.keys() and all(_is_as_near(ours[at], nudged[at], own[at]) for at in own)
+def _limits(stored: Outputs, trials: Sequence[Trial]) -> Limits:
+    calibration = Calibration("fp32", exact_rows=True, local=True)
+    for_gradients = dataclasses.replace(calibration, least=ZERO_GRADIENT * _largest_gradient(stored))
+    return {o.path: limit_from(o, trials, for_gradients if o.is_beside else calibration) for o in stored}
 
 
-def _is_as_near(real: Leaf, moved: Leaf, exact: Leaf) -> bool:
-    if not (isinstance(real, Tensor) and isinstance(moved, Tensor) and isinstance(exact, Tensor) and is_judged(exact)):
-        return same_bits(real, exact)
-    if not (is_judged(real) and real.shape == moved.shape == exact.shape):
+def _is_like_a_nudge(real: Outputs, moved: Trial, stored: Outputs) -> bool:
+    """Whether the real result is about as near as the moved one, and within the limits of that in each slice."""
+    ours, nudged, exact = real.leaves(), moved.outputs.leaves(), stored.leaves()
+    if not ours.keys() == nudged.keys() == exact.keys():
         return False
-    return bool((error_at_most(real, exact) <= _MOST * error_at_most(moved, exact)).all())
+    if not all(_is_as_near(ours[place], nudged[place], leaf) for place, leaf in exact.items() if is_inexact(leaf)):
+        return False
+    limits = _limits(stored, [moved])
+    return all(o.comparator.agrees(real.by_path[o.path].fields, o.fields, limits[o.path]) for o in stored)
+
+
+def _is_as_near(*leaves: Leaf) -> bool:
+    tensors = [each for each in leaves if isinstance(each, Tensor) and is_judged(each)]
+    if len(tensors) < len(leaves) or len({each.shape for each in tensors}) > 1:
+        return False
+    real, moved, exact = tensors
+    return bool(error_at_most(real, exact)[0] <= _MOST * error_at_most(moved, exact)[0])
 
 
 def _can_be_traced(float64: Float64) -> bool:

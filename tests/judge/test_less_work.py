@@ -189,10 +189,13 @@ def test_a_recording_makes_two_passes_in_float64(finish, real):
     assert golden.record.modules and golden.reference.record.modules
 
 
-def test_a_rough_pass_is_no_sample_for_the_reference(changed):
+@pytest.mark.parametrize("beside", [0, 10_000])
+def test_a_rough_pass_is_no_sample_for_the_reference(changed, beside):
+    """Nor is one whose rough columns are drowned by large ones."""
+
     def build(gain):
-        layer = gm.seeded(nn.Linear(64, 64))
-        return lambda x: layer(x) * (gain or 1.0) + 64 - 64, gm.randn(32, 64)
+        layer = gm.seeded(nn.Linear(16, 16))
+        return lambda x: torch.cat([layer(x) * (gain or 1.0) + 256 - 256, x * beside], 1), gm.randn(32, 16)
 
     assert verdict(changed(build).result(1.00001))[:2] == ("fail", "model")
 
