@@ -2,8 +2,8 @@
 
 python benchmarks/failing.py [--device DEVICE] [--precision PRECISION] [--rounds N]
 
-The fault makes the output of every BatchNorm and LayerNorm 1% larger. Afterwards the candidates are accepted, and the
-cases verified once more.
+The fault makes the output of every BatchNorm and LayerNorm 1% larger. The failing run is timed with and without
+candidates. Afterwards those are accepted, and the cases verified once more.
 """
 
 import argparse
@@ -45,14 +45,20 @@ def main():
         sound, faulty = (copy_of_the_cases(Path(temporary, name)) for name in ("sound", "faulty"))
         (faulty / "goldens/fault.py").write_text(FAULT)
         rounds = [
-            (cost_of(*verify, folder=sound), cost_of(*verify, folder=faulty, code=1)) for _ in range(options.rounds)
+            (
+                cost_of(*verify, folder=sound),
+                cost_of(*verify, "--no-candidates", folder=faulty, code=1),
+                cost_of(*verify, folder=faulty, code=1),
+            )
+            for _ in range(options.rounds)
         ]
         for clock in ("wall", "cpu"):
-            passing, failing = (
+            passing, *failing = (
                 statistics.median(getattr(cost, clock) for cost in side) for side in zip(*rounds, strict=True)
             )
-            print(f"{clock} time: passing {passing:.1f} s, failing {failing:.1f} s, ratio {failing / passing:.2f}")
-        results = json.loads(rounds[-1][1].output)["results"]
+            bare, whole = (f"{each:.1f} s ({each / passing:.2f} times)" for each in failing)
+            print(f"{clock} time: passing {passing:.1f} s, failing {whole}, and without candidates {bare}")
+        results = json.loads(rounds[-1][-1].output)["results"]
         print(dict(Counter(" ".join(filter(None, [each["status"], each["cause"]])) for each in results)))
         for each in results:
             if each["status"] == "fail":

@@ -2,8 +2,8 @@
 
 python benchmarks/verify.py
 
-The cases run at fp32. Against goldens of another torch, the deep checks of the two detectors are most of the
-difference.
+The cases run at fp32, against the shipped goldens and against ones that are recorded here. If the shipped ones are of
+another torch, the deep checks of the two detectors are most of the difference.
 """
 
 import inspect
@@ -38,20 +38,21 @@ def bare():
                     output.backward(torch.ones_like(output))
 
 
-def count_passes(folder):
+def record(folder):
     from gm.config import Project
     from gm.run.runner import Runner
     from gm.store.store import Store
+    from gm.workflows.accept.apply import settle
     from gm.workflows.check.suite import check_work, find_work
-    from gm.workflows.request import Policy, Request
+    from gm.workflows.request import Decision, Policy, Request
 
     shutil.copytree(ROOT / "goldens", folder / "goldens", ignore=lambda _, names: [n for n in names if ".py" not in n])
+    (folder / ".dvc").mkdir()
     store, passes, running, own = Store(Project.at(folder)), Counter(), [], Runner._pass
     Runner._pass = lambda *given, **named: passes.update(running[-1:]) or own(*given, **named)
     work = find_work(store, ())
-    check_work(
-        store, work, Request(Policy("regenerate"), device="cpu"), lambda *step: running.append(step[-1]), lambda _: None
-    )
+    request = Request(Policy("regenerate"), device="cpu")
+    settle(store, check_work(store, work, request, lambda *step: running.append(step[-1]), lambda _: None), Decision())
     each = [passes[case.name] / len(case.precisions) for case in work.cases]
     print(
         f"Recording: {min(each):.1f} to {max(each):.1f} passes per precision, and at most {max(passes.values())} in all"
@@ -60,15 +61,16 @@ def count_passes(folder):
 
 def main():
     verify = (sys.executable, "-m", "gm", "verify", "--device", "cpu", "--precision", "fp32")
-    contenders = {
-        "gm verify": command(*verify, folder=ROOT),
-        "gm verify --deep": command(*verify, "--deep", folder=ROOT),
-        "bare script": command(sys.executable, __file__, "bare", folder=ROOT),
-    }
-    found = medians(contenders, 3)
-    show("Ratios " + ", ".join(f"{each / found['bare script']:.2f}" for each in found.values()), found)
     with tempfile.TemporaryDirectory() as temporary:
-        count_passes(Path(temporary))
+        record(own := Path(temporary))
+        contenders = {
+            "gm verify": command(*verify, folder=ROOT),
+            "gm verify --deep": command(*verify, "--deep", folder=ROOT),
+            "gm verify, recorded here": command(*verify, folder=own),
+            "bare script": command(sys.executable, __file__, "bare", folder=ROOT),
+        }
+        found = medians(contenders, 3)
+    show("Ratios " + ", ".join(f"{each / found['bare script']:.2f}" for each in found.values()), found)
 
 
 if __name__ == "__main__":
