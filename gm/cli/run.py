@@ -155,7 +155,7 @@ def verify(
     timeout: Timeout = None,
     no_diagnose: NoDiagnose = False,
     no_candidates: Annotated[
-        bool, typer.Option("--no-candidates", help="Leave nothing to accept, which saves most of a failure's time.")
+        bool, typer.Option("--no-candidates", help="Leave no new candidates, which saves most of a failure's time.")
     ] = False,
     deep: Deep = None,
     html: Html = None,

@@ -29,7 +29,7 @@ from gm.measure.probes.nudge import NudgedLate, nudged, nudged_copy
 from gm.measure.probes.rnn import FastRnn
 from gm.measure.probes.rounding import MANTISSA_BITS, Rounding
 from gm.measure.reference import Reference
-from gm.measure.repeats import is_beyond_rounding, repeated, require_repeatable
+from gm.measure.repeats import first_unlike, is_beyond_rounding, repeated, require_repeatable
 from gm.measure.trials import Trial
 from gm.run.blame import Unavailable
 from gm.run.decisions import Decisions, Replay
@@ -94,7 +94,7 @@ class Noise:
         if not quick:
             rounding = self.own_rounding or self.flags.precision
             if any(is_beyond_rounding(self._outputs, trial.outputs, rounding) for trial in trials):
-                repeats.append(repeated(self._passes, self.flags))  # two passes may have agreed by chance
+                repeats += first_unlike(self._passes, self.flags, self._outputs)  # two may have agreed by chance
             require_repeatable(self._passes, self.flags, self._outputs, repeats, rounding)
             trials += [Trial("repeat", False, each) for each in repeats]
         if any(isinstance(module, torch.nn.RNNBase) for module in self.runner.parts.modules().values()):

@@ -4,8 +4,8 @@ Every weight, input and computed constant is moved by float32's last bit, twice,
 16 elements. The limit is 16 times the change that follows. An element gets the tightest limit of the slices that it
 lies in, so that a column of box coordinates does not widen the limit of the scores beside it.
 
-A float32 pass's own rounding has been amplified as a nudge is, and mostly comes out about as large. Where it does, it
-is the second sample, which saves a pass.
+A float32 pass's own rounding mostly moves the result about as far as a nudge does. Where it does, and both move it
+little, it is the second sample, which saves a pass.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from gm.measure.trials import Trial, limit_from
 from gm.run.blame import Unavailable
 from gm.run.decisions import Replay
 from gm.run.float64 import Float64, Float64Pass
-from gm.run.nudge import Nudge
+from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.trace.prints import StepOutputs, lined_up, prints_of, size_of
@@ -45,6 +45,7 @@ from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import Leaf
 
 _TYPICAL, _MOST = 1.4, 3  # times a nudge's effect. In the sweep, float32's error is between 0.5 and 3 times that
+_CALM = 8 * LAST_BIT  # a model that amplifies more does so in few directions, and its samples are often small by luck
 _UNCHANGED = 1e-12  # of the largest fingerprint: float64 sums in another order
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -122,7 +123,8 @@ def _is_as_near(*leaves: Leaf) -> bool:
     if len(tensors) < len(leaves) or len({each.shape for each in tensors}) > 1:
         return False
     real, moved, exact = tensors
-    return bool(error_at_most(real, exact)[0] <= _MOST * error_at_most(moved, exact)[0])
+    rounded, nudged = (float(error_at_most(each, exact)[0]) for each in (real, moved))
+    return rounded <= _MOST * nudged and max(rounded, nudged) <= _CALM
 
 
 def _can_be_traced(float64: Float64) -> bool:

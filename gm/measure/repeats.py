@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -33,6 +34,7 @@ from gm.tensors.kinds import is_inexact
 
 _LAST_BITS = 2.0**-19  # of the largest value: 16 roundings of float32, which no limit is below
 _SHRINKS = 1e-3  # float64 shrinks rounding noise by 2e-9, and anything else not at all
+_TRIES = 8  # a draw that changes one pass in three shows in 24 of 25 models
 
 Gaps = dict[str, float]  # by path: the largest difference, as a share of the largest value
 
@@ -58,6 +60,12 @@ def require_repeatable(
 
 def is_beyond_rounding(outputs: Outputs, other: Outputs, rounding: Precision) -> bool:
     return any(gap > DEFAULT_SHARE[rounding] for gap in _gaps(outputs, other).values())
+
+
+def first_unlike(passes: Passes, flags: Flags, outputs: Outputs) -> list[Outputs]:
+    """The first of some more repeats that differs, if any does."""
+    repeats = (repeated(passes, flags) for _ in range(_TRIES))
+    return list(itertools.islice((each for each in repeats if _gaps(outputs, each)), 1))
 
 
 def repeated(passes: Passes, flags: Flags) -> Outputs:

@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--gm-deep", action="store_true", help="Always check in float64, and operator by operator.")
     group.addoption("--gm-no-deep", action="store_true", help="Check only the outputs.")
     group.addoption("--gm-no-diagnose", action="store_true", help="Do not run a failing model again to find the cause.")
-    group.addoption("--gm-no-candidates", action="store_true", help="Fail sooner, and leave nothing to accept.")
+    group.addoption("--gm-no-candidates", action="store_true", help="Fail sooner, and leave no new candidates.")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 
+from gm.environment.flags import autocast_dtype
 from gm.run.blame import Unavailable, theirs
 from gm.run.operators import Call, Operator
 from gm.run.settings import setting
@@ -20,18 +21,22 @@ from gm.tensors.kinds import has_memory
 _Key = torch._C.DispatchKey  # type: ignore[attr-defined]
 _COMPOSITE = "CompositeImplicitAutograd"
 _WRITES_UNSAID = "fsdp.all_gather_copy_in"
+_FUSED_LAYER = "aten._transformer_encoder_layer_fwd"  # a CPU takes it under autocast too, which casts inside it
 
 
 def is_composite(call: Call) -> bool:
-    """Of a call that may be. Only FSDP's, and those under inference mode, arrive whole."""
+    """Of a call that may be. Few arrive whole, but under inference mode."""
     if call.operator.label == _WRITES_UNSAID:
         return True
+    if call.operator.label == _FUSED_LAYER:
+        with torch.overrides.enable_reentrant_dispatch():
+            return _backend(call) == "CPU" and autocast_dtype("cpu") is not None
     return all(map(has_memory, call.tensors())) and not _has_kernel(call.operator.function, _backend(call))
 
 
 def may_be_composite(operator: Operator) -> bool:
     """Whether torch itself can make it of other operators."""
-    return operator.label == _WRITES_UNSAID or _has_kernel(operator.function, _COMPOSITE)
+    return operator.label in (_WRITES_UNSAID, _FUSED_LAYER) or _has_kernel(operator.function, _COMPOSITE)
 
 
 def run_kernel(call: Call) -> Any:
@@ -42,7 +47,8 @@ def run_kernel(call: Call) -> Any:
     if key is None:
         raise Unavailable(f"{call.place} has no kernel that gm can enter")
     # torch switches autocast off below a dispatch mode. An operator with a rule of its own has done so anyway.
-    follows_autocast = key == _COMPOSITE and not _has_kernel(overload, f"Autocast{_backend(call)}")
+    is_made_of_others = key == _COMPOSITE or call.operator.label == _FUSED_LAYER
+    follows_autocast = is_made_of_others and not _has_kernel(overload, f"Autocast{_backend(call)}")
     with torch.overrides.enable_reentrant_dispatch() if follows_autocast else contextlib.nullcontext():
         return theirs(overload._op_dk, getattr(_Key, key), *call.args, **call.kwargs)
 

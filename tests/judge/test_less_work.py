@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import gm
+from gm.compare.differences import are_identical
 from gm.environment.detect import CPU, detect_key
-from gm.environment.flags import STRICT
+from gm.environment.flags import STRICT, Flags
 from gm.errors import Refusal
 from gm.judge.errors import Errors, error_of, fetched
 from gm.judge.passes import Passes
@@ -240,8 +241,9 @@ def test_a_failure_without_candidates_is_diagnosed_as_any_other(changed):
     case = changed(build)
     quick = case.result(1.01, "--no-candidates")
     assert (verdict(quick), quick["candidates"]) == (("fail", "model", "1"), [])
-    assert not list(case.project.root.glob("goldens/.pending/*.safetensors"))
+    assert not case.project.pending()
     assert verdict(full := case.result(1.01)) == verdict(quick) and full["candidates"]
+    assert case.result(1.02, "--no-candidates")["status"] == "fail" and case.project.pending()
 
 
 @pytest.mark.parametrize("place", ["before", "in the closure", "after", None])
@@ -266,3 +268,36 @@ def test_a_write_that_no_operator_shows_is_found_beside_an_optimizer(place):
     run, real = passes.float64(STRICT).run(), passes.runner.again()
     assert bool(run.unseen) == (place is not None)
     assert all(torch.allclose(leaf.float(), real.leaves()[at], atol=1e-5) for at, leaf in run.outputs.leaves().items())
+
+
+def test_a_model_that_amplifies_noise_is_nudged_twice():
+    layer = gm.seeded(nn.Linear(8, 8), seed=4)
+
+    def loop(x):
+        return torch.cat([x := torch.sin(layer(x) * 2.7) for _ in range(14)])
+
+    golden, _ = recorded_passes(loop, gm.randn(1, 8, seed=4))
+    assert golden.reference.record.outputs[0].limits["fp32"].bounds[""].noise.keys() == {"nudge"}
+
+
+def test_a_write_without_a_version_is_blamed_on_the_module_that_makes_it(changed):
+    class Pair(nn.Sequential):
+        def forward(self, x):
+            (y := self[0](x)).data.mul_(self.gain)
+            return self[1](y)
+
+    def build(gain):
+        model = gm.seeded(Pair(nn.Linear(16, 16), nn.Linear(16, 16)))
+        model.gain = gain or 0.5
+        return model, gm.randn(8, 16)
+
+    assert verdict(changed(build).result(0.505)) == ("fail", "model", "Pair")
+
+
+@sums_16_bits_soundly
+@pytest.mark.parametrize("layers_before", [0, 1])
+def test_the_fused_encoder_layer_is_followed_under_autocast(layers_before):
+    layers = *[nn.Linear(32, 32)] * layers_before, nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    passes, flags = passes_of(gm.seeded(nn.Sequential(*layers)).eval(), gm.randn(2, 6, 32, seed=0)), Flags.of("bf16")
+    assert are_identical(passes.runner.again(flags), passes.survey(flags, in_full=False).outputs)
+    assert passes.examination(flags).operators == []

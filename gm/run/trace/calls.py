@@ -27,7 +27,6 @@ from gm.schema import FINGERPRINT_SIZE, Golden, Site
 from gm.tensors.batches import Batches
 from gm.tensors.fingerprint import fingerprint_each, plain_values
 from gm.tensors.kinds import dense, has_memory, is_dense, is_inexact
-from gm.tensors.storages import WhileUnchanged
 
 _MAX_EVENTS = 4_096  # 120 kB. After so many, as in a long decoding, only each module's first call is kept
 
@@ -90,7 +89,6 @@ class Tracer(Recorder[list[int]]):
         self._backward, self._prints = backward, Batches(fingerprint_each)
         # torch's fused path calls none of the modules that it stands for.
         self.changes_the_pass = any(isinstance(each, nn.TransformerEncoderLayer) for each in parts.modules().values())
-        self._seen = WhileUnchanged[int]()  # most modules are given what another has just returned
         self._called: set[str] = set()
         self._is_kept: list[bool] = []  # for each call that is running
 
@@ -113,12 +111,7 @@ class Tracer(Recorder[list[int]]):
         return tensors_at(value, _is_float, leaving=leaving)
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[int]:
-        if not site.is_exit and not site.is_backward and tensors and (known := self._seen.get(tensors[0])) is not None:
-            return [known]
-        numbers = [self._prints.add([plain_values(self._values_of(each))], salt) for salt, each in enumerate(tensors)]
-        if tensors and not site.is_backward:
-            self._seen.set(tensors[0], numbers[0])
-        return numbers
+        return [self._prints.add([plain_values(self._values_of(each))], salt) for salt, each in enumerate(tensors)]
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.step:
