@@ -126,6 +126,25 @@ def bits_of(tensor: Tensor) -> Tensor:
     return real.view(WORDS[real.element_size()])
 
 
+def checksum_of(tensor: Tensor) -> Tensor:
+    """Its bits, summed in words of 64. In its own width, negating an even number of values would change nothing."""
+    bits = _in_memory_order(bits_of(tensor)).contiguous().view(-1)
+    in_a_word = 8 // bits.element_size()
+    if not bits.numel():
+        return bits.sum()
+    if in_a_word == 1:  # no word is wider
+        return bits.sum() + bits.amax()
+    if bits.numel() % in_a_word or bits.storage_offset() % in_a_word or bits.data_ptr() % 8:
+        bits = torch.cat([bits, bits.new_zeros(-bits.numel() % in_a_word)])
+    return bits.view(torch.int64).sum()
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
 def copy_on(tensor: Tensor, device: torch.device) -> Tensor:
     """A detached copy, also of the dtypes that torch has no kernel to copy."""
     if is_opaque(tensor.dtype):
@@ -158,11 +177,9 @@ def chunks_of(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
     """Flat, real views of a tensor's memory, for changing it in place. There are none if that has gaps or overlaps."""
     if not is_dense(tensor) or tensor.is_conj():
         return ()
-    data = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data
+    data = _in_memory_order(torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.data)
     if not data.is_contiguous():
-        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
-        if not data.is_contiguous():
-            return ()
+        return ()
     return data.view(-1).split(size) if data.numel() > size else (data.view(-1),)
 
 

@@ -20,6 +20,7 @@ from gm.measure.golden import Measurement
 from gm.run.options import Options
 from gm.run.runner import Runner
 from gm.tensors.fingerprint import fingerprint, fingerprint_each
+from gm.tensors.kinds import checksum_of
 
 CALLS = 20
 LIBRARY = torch.library.Library("gm_less_work", "DEF")
@@ -116,6 +117,30 @@ def test_weights_that_stay_widened_give_the_float64_result():
 )
 def test_a_digest_tells_computations_with_one_result_apart(first, second):
     assert digest_of(first) == digest_of(first) != digest_of(second)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("gain", [2, -1])
+def test_a_checksum_shows_a_gain_that_moves_only_the_highest_bits(dtype, gain):
+    values = gm.randn(64, 64).to(dtype)
+    assert checksum_of(values) == checksum_of(values.clone()) != checksum_of(values * gain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
+def test_a_copy_of_a_view_has_its_checksum(dtype):
+    values = gm.randn(6, 7).relu().to(dtype)
+    views = values.T, values[1], values[:, 2], values[1:5, 1::2].T, values[1, 2], values[1:2, 3]
+    for view in (*views, values[:, :0], values[1].expand(3, 7)):
+        assert checksum_of(view) == checksum_of(view.clone())
+
+
+def test_doubled_weights_fail_though_no_token_changes(changed):
+    def build(gain):
+        model = gm.seeded(nn.Linear(32, 16, bias=False))
+        model.weight.data.mul_(gain or 1)
+        return lambda x: model(x).argmax(-1), gm.randn(32, 32)
+
+    assert changed(build).result(2)["status"] == "fail"
 
 
 def test_a_digest_does_not_depend_on_what_memory_held():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gm.run.model_parts import ModelParts, is_plain
 from gm.run.reach import Reach
 from gm.run.state.saved import Impurity
-from gm.tensors.kinds import bits_of, copy_on, is_dense
+from gm.tensors.kinds import bits_of, checksum_of, copy_on, is_dense
 
 
 class Tensors:
@@ -99,11 +99,10 @@ def _overwrite(tensor: Tensor, values: Tensor) -> None:
 
 def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.Size, int]]:
     """Sums of the bits, since a kernel or `.data` can write without raising a tensor's version."""
-    sums: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
+    sums: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if is_dense(tensor):
-            bits = bits_of(tensor)
-            sums.setdefault((bits.device, bits.dtype), {})[name] = bits.sum(dtype=bits.dtype)
+            sums.setdefault(tensor.device, {})[name] = checksum_of(tensor)
     totals = {
         n: t for group in sums.values() for n, t in zip(group, torch.stack([*group.values()]).tolist(), strict=True)
     }

@@ -15,7 +15,7 @@ from torch import Tensor
 from gm.run.kernels.routing import KernelCall
 from gm.run.operators import Call, described
 from gm.run.stream import Interceptor, Launch, Proceed
-from gm.tensors.kinds import bits_of, has_memory, without_repeats
+from gm.tensors.kinds import checksum_of, has_memory, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import mapped, tensors_in
 
@@ -94,15 +94,14 @@ class Digest(Interceptor):
         return number
 
     def _sum(self, tensor: Tensor) -> None:
-        bits = bits_of(without_repeats(tensor))
-        self._sums.append(bits.sum(dtype=bits.dtype))
+        self._sums.append(checksum_of(without_repeats(tensor)))
         if len(self._sums) >= _WAITING:
             self._fetch()
 
     def _fetch(self) -> None:
-        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        groups: dict[torch.device, list[Tensor]] = {}
         for each in self._sums:
-            groups.setdefault((each.device, each.dtype), []).append(each)
+            groups.setdefault(each.device, []).append(each)
         self._text.extend(repr([torch.stack(group).tolist() for group in groups.values()]).encode())
         self._text, self._sums = bytearray(hashlib.sha256(self._text).digest()), []
 
