@@ -134,7 +134,8 @@ def checksum_of(tensor: Tensor) -> Tensor:
         return bits.sum()
     if in_a_word == 1:  # no word is wider
         return bits.sum() + bits.amax()
-    if bits.numel() % in_a_word or bits.storage_offset() % in_a_word or bits.data_ptr() % 8:
+    can_be_read = bits.is_cpu or not bits.data_ptr() % 8  # weights that are mapped from a file often start anywhere
+    if bits.numel() % in_a_word or bits.storage_offset() % in_a_word or not can_be_read:
         bits = torch.cat([bits, bits.new_zeros(-bits.numel() % in_a_word)])
     return bits.view(torch.int64).sum()
 
