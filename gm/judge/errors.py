@@ -65,7 +65,7 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
     (norm, spread, worst, count), sample = _zeros(exact, 4, rows, 1), _zeros(exact, 2, rows, -(-shape.numel() // step))
     places = [(slice(None), *block) for block in blocks(shape, _piece(exact))]
     lowest = None
-    if not exact.is_cpu or not _is_within(exact, MASK, largest_held):
+    if not exact.is_cpu or not MASK < float(exact.amin()) <= float(exact.amax()) < largest_held:
         lowest = mask_levels(exact).clamp_(min=-largest_held).view(rows, *[1] * len(shape))
 
     def sizes(at: Block) -> tuple[Tensor, Tensor | None]:
@@ -96,11 +96,6 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
         start += error.shape[1]
         torch.maximum(worst, error.div_(size.add_(rms)).amax(1, keepdim=True), out=worst)
     return torch.cat([torch.maximum(spread / norm, _median_error(sample[0], sample[1], rms)), worst], 1)
-
-
-def _is_within(values: Tensor, low: float, high: float) -> bool:
-    least, most = values.aminmax()
-    return low < float(least) and float(most) < high
 
 
 def _difference(result: Tensor, exact: Tensor) -> Tensor:
