@@ -53,7 +53,7 @@ def stoppable(last_words: Callable[[], None] = lambda: None) -> Iterator[None]:
 
     writer.setblocking(False)
     woken = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    threading.Thread(target=watch, daemon=True).start()
+    (listener := threading.Thread(target=watch, daemon=True)).start()
     for number in before:
         signal.signal(number, interrupt)
 
@@ -70,5 +70,8 @@ def stoppable(last_words: Callable[[], None] = lambda: None) -> Iterator[None]:
         heard.set()
         restore()
         signal.set_wakeup_fd(woken)
+        if listener.is_alive():  # not in a case's fork
+            writer.shutdown(socket.SHUT_WR)
+            listener.join()  # a signal that it has not confirmed would be sent again, and kill the process as it exits
         writer.close()
         os.close(stdout[1])

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 from troubles import CASES, PATIENCE, add_lanes, is_gone, start_until_it_hangs, statuses, trouble, wait_for
+
+from gm.cli.stopping import stoppable
 
 pytestmark = [pytest.mark.slow, pytest.mark.extras]
 
@@ -123,6 +126,20 @@ def test_a_signal_interrupts_once_whether_or_not_the_whole_group_gets_it(project
     assert gm.returncode == 130
 
 
+def test_a_signal_is_confirmed_before_the_command_goes_on_to_its_end():
+    echoes, echoing = socket.socketpair()
+    with echoes, echoing:
+        echoing.setblocking(False)
+        before = signal.set_wakeup_fd(echoing.fileno())
+        try:
+            for _ in range(200):
+                with pytest.raises(KeyboardInterrupt), stoppable():
+                    signal.raise_signal(signal.SIGTERM)
+                assert echoes.recv(1, socket.MSG_DONTWAIT) == bytes([signal.SIGTERM])
+        finally:
+            signal.set_wakeup_fd(before)
+
+
 def test_a_debugger_and_ctrl_c_work_at_a_terminal(project):
     pexpect = pytest.importorskip("pexpect")
     project.cases(QUITS.format("import pdb; pdb.Pdb(nosigint=True).set_trace(); print(7 * 8008); time.sleep(60)"))
@@ -135,4 +152,4 @@ def test_a_debugger_and_ctrl_c_work_at_a_terminal(project):
     gm.sendintr()
     gm.expect("Interrupted while it ran quits")
     gm.expect(pexpect.EOF)
-    assert gm.wait() == 130
+    assert (gm.wait(), gm.signalstatus) == (130, None)
