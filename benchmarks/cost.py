@@ -2,7 +2,8 @@
 
     python -m benchmarks.cost [NAME ...] [--device cuda] [--random-weights] [--passes | --floors]
 
-A name may end in a length, as in `decode:25` or `perceptron:500`. Each job gets a process of its own.
+A name may end in a length, as in `decode:25` or `perceptron:500`. Each job gets a process of its own. On a CPU, it is
+also checked against a golden that was recorded with SSE kernels, which round as another machine's would.
 
 `--passes` prints the cost of each pass. A recording makes two to four in float64, and a deep check one or two.
 `--floors` gives the cost of one pass without gm: in float64, under a `TorchDispatchMode` that only forwards each call,
@@ -14,6 +15,7 @@ import contextlib
 import dataclasses
 import inspect
 import multiprocessing
+import os
 import resource
 import statistics
 import tempfile
@@ -28,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gm.cases.declare import Case
 from gm.config import Project
-from gm.environment.detect import resolve_device
+from gm.environment.detect import CPU, resolve_device
 from gm.environment.flags import Flags, autocast, float32_flags
 from gm.run.model_parts import ModelParts
 from gm.run.options import Options
@@ -43,6 +45,7 @@ from . import cost_jobs
 
 PLAIN_RUNS = 3  # after one to warm up
 QUERIES = 1_024  # in one block of attention
+SSE = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
 
 
 def timed(device, function, *args):
@@ -72,6 +75,7 @@ def plain_seconds(job, device):
 
 
 def record(folder, case, device):
+    (folder / ".dvc").mkdir(parents=True)
     store, request = Store(Project.at(folder)), Request(Policy(mode="regenerate"))
     saved = [
         each.save(Pending(store.project.pending), request.policy) for each in check_case(store, case, device, request)
@@ -142,29 +146,43 @@ def peak_megabytes(device):
     return (torch.cuda.max_memory_allocated() if device.type == "cuda" else on_host) / 1e6
 
 
-def measure(name, options):
+def job_and_case(name, options, device):
     warnings.simplefilter("ignore")
     cost_jobs.quieten()
-    device, (kind, _, length) = resolve_device(options.device), name.partition(":")
+    kind, _, length = name.partition(":")
     job = cost_jobs.JOBS[kind](not options.random_weights, *map(int, filter(None, [length])))
     for module in ModelParts.of(job.model).roots.values():
         module.to(device)
-    plain = plain_seconds(job, device)
     case = Case(kind, lambda: (job.model, job.inputs), (job.precision,), (), Options(), (__file__, 0))
-    case = dataclasses.replace(case, devices=() if device.type == "cpu" else (device.type,))
+    return job, dataclasses.replace(case, devices=() if device.type == "cpu" else (device.type,))
+
+
+def record_elsewhere(name, options, folder):
+    record(folder / "elsewhere", job_and_case(name, options, CPU)[1], CPU)
+
+
+def measure(name, options, folder):
+    device = resolve_device(options.device)
+    job, case = job_and_case(name, options, device)
+    plain = plain_seconds(job, device)
     if options.passes:
         print_passes(device, plain)
     print(f"{name}: a plain run takes {plain:.3g} s and {peak_megabytes(device):,.0f} MB", flush=True)
     if options.floors:
         print_floors(name, job, device, plain)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, ".dvc").mkdir()
-        for step in (record, check, deep_check):
-            seconds, result = timed(device, step, Path(folder), case, device)
-            outcome = result.status if not result.failed else f"{result.status}: {result.message or result.diagnosis}"
-            cost = f"{seconds / plain:.1f} plain runs ({seconds:.3g} s, {peak_megabytes(device):,.0f} MB)"
-            print(f"{name}: {step.__name__} takes {cost}, {outcome}, sees {result.sees}", flush=True)
+    steps = [(record, "here"), (check, "here"), *[(check, "elsewhere")] * (device == CPU), (deep_check, "here")]
+    for step, place in steps:
+        seconds, result = timed(device, step, folder / place, case, device)
+        outcome = result.status if not result.failed else f"{result.status}: {result.message or result.diagnosis}"
+        cost = f"{seconds / plain:.1f} plain runs ({seconds:.3g} s, {peak_megabytes(device):,.0f} MB)"
+        print(f"{name}: {step.__name__} {place} takes {cost}, {outcome}, sees {result.sees}", flush=True)
+
+
+def in_a_process(function, *args):
+    process = multiprocessing.get_context("spawn").Process(target=function, args=args)
+    process.start()
+    process.join()
 
 
 def main():
@@ -176,9 +194,11 @@ def main():
     parser.add_argument("--floors", action="store_true", help="instead, time float64 and dispatch without gm")
     options = parser.parse_args()
     for name in options.names or cost_jobs.ANYWHERE + cost_jobs.ON_A_GPU * (options.device != "cpu"):
-        process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, options))
-        process.start()
-        process.join()
+        with tempfile.TemporaryDirectory() as folder:
+            if options.device == "cpu" and not options.floors:
+                with mock.patch.dict(os.environ, SSE):
+                    in_a_process(record_elsewhere, name, options, Path(folder))
+            in_a_process(measure, name, options, Path(folder))
 
 
 if __name__ == "__main__":

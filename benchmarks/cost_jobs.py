@@ -129,6 +129,17 @@ def sampler(_, steps=20):
     return Job(sample, {"noise": gm.randn(2, 3, 32, 32)})
 
 
+def yielding_sampler(_, steps=20):
+    model = gm.seeded(Denoiser()).eval()
+
+    @torch.no_grad()
+    def sample(noise):
+        for time in torch.linspace(1, 0, steps, device=noise.device):
+            yield (noise := noise - model(noise, time) / steps)
+
+    return Job(sample, {"noise": gm.randn(2, 3, 32, 32)})
+
+
 def decode_128(_, tokens=128):
     model = llama(12, 768).eval().bfloat16()
     return Job(generating(model, tokens, pad_token_id=0), {"input_ids": tokens_of(32_000, 2, 32)})
@@ -147,7 +158,7 @@ def context(_, tokens=2_048):
     return Job(lambda ids: model(ids, logits_to_keep=8, use_cache=False).logits, {"ids": tokens_of(999, 1, tokens)})
 
 
-_ALL = distilgpt2, decode, whisper, resnet18, sampler, perceptron, decode_128, pretrain_130m, context
+_ALL = distilgpt2, decode, whisper, resnet18, sampler, yielding_sampler, perceptron, decode_128, pretrain_130m, context
 JOBS = {each.__name__: each for each in _ALL}
 ANYWHERE = ["distilgpt2", "decode", "whisper", "resnet18", "sampler"]
 ON_A_GPU = ["decode_128", "pretrain_130m", "context:2048", "context:8192", "context:32768"]
