@@ -22,6 +22,7 @@ REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
 PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
 STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
+DECIDED_BY = "scores/prints"  # fingerprints of the whole tensors that a float32 pass has decided by
 # The last part of the path of an output that gm adds to a result.
 SUFFIXES = {role: f"({role})" for role in ("odds", "scores", "written", "loss", "evaluation")}
 GRADIENTS = "grad"  # the first part of a gradient's path

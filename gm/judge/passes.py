@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.outputs import Outputs
-from gm.environment.flags import Flags
+from gm.environment.flags import STRICT, Flags
 from gm.judge.examination import Examination, Examiner, Observers, RunObservers
 from gm.judge.kernels.check import check_kernels, check_regions
 from gm.judge.kernels.findings import Findings
@@ -25,6 +26,7 @@ from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import Context, Pass, RealPass, Runner
+from gm.run.scores import Scores
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.digest import Digest
 from gm.schema import Draws
@@ -163,6 +165,19 @@ class Passes:
             except Unavailable:
                 self._digests[flags] = None
         return self._digests[flags]
+
+    @functools.cached_property
+    def scores_in_float32(self) -> Scores | None:
+        """With their fingerprints. None unless a whole real pass can be followed, and rounds no worse than float32."""
+        survey = self.surveys.get(STRICT)
+        if survey and survey.scores and survey.outputs:
+            scores, watch = survey.scores, survey.watch
+        else:
+            try:
+                self._real(STRICT, [scores := Scores(takes_prints=True), watch := Watch(self.device, math.inf)])
+            except Unavailable:
+                return None
+        return None if watch.rounds_to or watch.sets_tf32 else scores
 
     def gaps(self, flags: Flags) -> list[Gap]:
         """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""

@@ -32,8 +32,8 @@ class Survey:
         """Of a pass that is no run, and gives such `outputs`. Whether its golden needs a digest is a guess."""
         tracer = Tracer(runner.parts)
         can_trace = runner.parts.roots and not tracer.changes_the_pass
-        scores = Scores() if any(map(is_discrete, outputs)) else None
-        digest = Digest() if scores or runner.parts.short_precision() else None
+        scores = Scores(takes_prints=True) if any(map(is_discrete, outputs)) else None
+        digest = Digest() if runner.parts.short_precision() else None
         return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest, scores)
 
     def observers(self) -> list[Interceptor]:

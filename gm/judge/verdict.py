@@ -1,9 +1,4 @@
-"""When the deep checks run, and what they conclude together with the output check.
-
-A blunt output check, which a 0.1% change of a row, column or channel could pass, calls for the deep checks even if the
-bits are equal. They are left out only if the key and the digest are the golden's. Compiled models, sparse tensors and
-kernels that gm cannot see have no digest, and a harmless refactor changes it.
-"""
+"""What the deep checks conclude, together with the output check."""
 
 from __future__ import annotations
 
@@ -13,13 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gm.compare.differences import failures, is_identical
+from gm.compare.differences import failures
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs
-from gm.compare.sharpness import sees
 from gm.judge.behind import behind_the_result
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
-from gm.judge.departure import Departure, reference_failures
+from gm.judge.departure import Departure
+from gm.judge.due import is_unchanged
 from gm.judge.examination import Examination
 from gm.judge.excuses import coarser_decision, is_drift, tie_behind, with_plain_gradients
 from gm.judge.faults import AnyFault, Fault, OperatorFault
@@ -29,16 +23,15 @@ from gm.judge.outdated import is_far_from_its_golden, is_of_other_dtypes
 from gm.judge.passes import Passes
 from gm.judge.reference import check_reference, float64_for
 from gm.judge.ties import may_be_drift
-from gm.key import Key
 from gm.limits import COURSE_GRADIENTS, OPERATOR
 from gm.outcome import Outcome
 from gm.remedies import NEVER_THE_FUNCTION
-from gm.result import BLUNT, UNBOUNDED, Check, Difference
+from gm.result import UNBOUNDED, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass
 from gm.run.scores import are_all_discrete
 from gm.run.trace.prints import StepOutputs
-from gm.schema import Accuracy, Golden, Site
+from gm.schema import Accuracy, Site
 
 
 @dataclass(frozen=True)
@@ -95,49 +88,6 @@ class DeepVerdict:
         """The output check's differences, or else the reference's. Those are all there is to a run that may drift."""
         may_drift = all(each.site.step is not None for each in differences) and may_be_drift(differences)
         return self.differences or differences if may_drift else differences
-
-
-def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
-    """Whether the output check fails, is blunt, or has passed a change that the reference would see.
-
-    Equal bits settle only a sharp check: rounding to 16 bits, or to an integer, erases a small change.
-    """
-    reference, golden = expected.reference, expected.golden
-    if reference is None and not expected.accuracies:
-        return False
-    if differences or (reference and reference.record.has("scores")):
-        return True
-    if isinstance(outputs, StepOutputs):  # its result says little of its gradients and weights
-        is_coarse = expected.precision != "fp32" or golden.record.rounds_itself
-        return (is_coarse and reference is not None) or not is_unchanged(outputs, golden)
-    if _is_blunt(outputs, expected):
-        return True
-    return reference is not None and not is_identical(outputs, golden) and bool(reference_failures(outputs, reference))
-
-
-def _is_blunt(outputs: Outputs, expected: Expectation) -> bool:
-    """By the measured limit. A wider tolerance asks for no more, and a tighter one undoes no rounding."""
-    measured = sees(expected.golden, expected.precision, outputs.without_tolerance())
-    blunt = [output for output in outputs if measured.get(output.path, 0) > BLUNT]
-    if not blunt or not all(output.tolerance for output in blunt):
-        return bool(blunt)
-    own = sees(expected.golden, expected.precision, outputs)
-    return any(own[output.path] <= measured[output.path] for output in blunt)
-
-
-def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Key) -> bool:
-    """Whether the pass is, operator by operator and bit for bit, the one that was checked deeply at the recording."""
-    record = expected.golden.record
-    if record.digest is None or record.key != key or passes.runner.reach.is_compiled:
-        return False
-    is_same = is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
-    return is_same and not passes.runner.has_compiled_code
-
-
-def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:
-    """Whether all that a run yields, and all its gradients and weights, are bit for bit the golden's."""
-    steps = golden.record.steps
-    return steps is not None and steps.digest == outputs.prints.digest and is_identical(outputs, golden)
 
 
 def check_deeply(

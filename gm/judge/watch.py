@@ -16,10 +16,9 @@ from gm.tensors.tree import tensors_in
 
 
 class Watch(Follower):
-    """Of a run, the first steps."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, steps: float = SCREENED_STEPS) -> None:
+        """Of a run, so many `steps`."""
+        self._device, self._steps = device, steps
         self.device_types: set[str] = set()
         self.dtypes: set[torch.dtype] = set()
         self.rounds_to: set[torch.dtype] = set()  # 16-bit dtypes; storing or widening such a tensor rounds nothing
@@ -29,7 +28,7 @@ class Watch(Follower):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         result, operator = proceed(call), call.operator
-        if self.progress.step >= SCREENED_STEPS:
+        if self.progress.step >= self._steps:
             return result
         for tensor in tensors_in(result):
             self.dtypes.add(tensor.dtype)

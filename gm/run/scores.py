@@ -14,8 +14,11 @@ from gm.run.operators import Call, Operator
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
+from gm.tensors.batches import Batches
 from gm.tensors.blocks import some_of
+from gm.tensors.fingerprint import fingerprint_each, plain_values
 from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
+from gm.tensors.masks import mask_levels
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import tensors_in
 
@@ -40,8 +43,10 @@ def are_all_discrete(outputs: Outputs) -> bool:
 class Scores(Follower):
     """Follows each decision into the tensors that are made of it alone, and keeps those that reach the result."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_prints: bool = False) -> None:
+        """Scores are the winners, or a sample. With `takes_prints`, each whole tensor gets a fingerprint too."""
         self._scores: list[Tensor] = []
+        self._prints = Batches(_unmasked_prints) if takes_prints else None
         self._made_of = ByStorage[frozenset[int]]()
         self._escaped: set[int] = set()  # to Python or NumPy, which may make anything of them
         self._reached: dict[int, tuple[set[int], set[int]]] = {}  # by step: as tensors, and by escaping
@@ -64,10 +69,11 @@ class Scores(Follower):
         smooth = [each for each in given if self._is_smooth(each)]
         decides = kind and smooth and not is_sampled(call) and operator.name not in ("eq", "ne")
         if decides and kind != "selection":
-            sources |= {self._keep(self._deciding(call, smooth[-1] if operator.name == "copy" else smooth[0]))}
+            whole = smooth[-1] if operator.name == "copy" else smooth[0]
+            sources |= {self._keep(whole, self._deciding(call, whole))}
         result = proceed(call)
         if decides and kind == "selection":
-            sources |= {self._keep(self.values.of(result[0]))}
+            sources |= {self._keep(smooth[0], self.values.of(result[0]))}
         for tensor in filter(has_memory, (*tensors_in(result), *call.written())):
             if sources and (kind == "step" or not smooth or not is_inexact(tensor)):
                 self._made_of.set(tensor, sources)
@@ -77,7 +83,8 @@ class Scores(Follower):
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
         if has_memory(tensor):
-            self._escaped |= {self._keep(self.values.of(tensor))} if self._is_smooth(tensor) else self._sources(tensor)
+            is_new = self._is_smooth(tensor)
+            self._escaped |= {self._keep(tensor, self.values.of(tensor))} if is_new else self._sources(tensor)
         return tensor
 
     def step_ends(self, value: Any) -> None:
@@ -90,14 +97,23 @@ class Scores(Follower):
             self.step_ends(value)
 
     def added_to(self, outputs: Outputs) -> Outputs:
-        """What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
-        scores = {}
+        scores = {
+            step: torch.cat([self._scores[at].cpu() for at in numbers]).nan_to_num(0, 0, 0)
+            for step, numbers in self._chosen(outputs).items()
+        }
+        return outputs.with_beside("scores", scores)
+
+    def prints(self, outputs: Outputs) -> Tensor:
+        """A row for each decision that has scores. There must be one."""
+        assert self._prints is not None
+        return self._prints.fetch()[sorted(set().union(*self._chosen(outputs).values()))].float()
+
+    def _chosen(self, outputs: Outputs) -> dict[int, list[int]]:
+        """By step. What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
         trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
         is_unchecked = are_all_discrete(outputs) and not trains
-        for step, (reached, escaped) in self._reached.items():
-            if chosen := sorted(reached or (escaped if is_unchecked else ())):
-                scores[step] = torch.cat([self._scores[at].cpu() for at in chosen]).nan_to_num(0, 0, 0)
-        return outputs.with_beside("scores", scores)
+        found = {step: own or (escaped if is_unchecked else ()) for step, (own, escaped) in self._reached.items()}
+        return {step: sorted(numbers) for step, numbers in found.items() if numbers}
 
     def _sources(self, tensor: Tensor) -> frozenset[int]:
         return self._made_of.get(tensor) or _NONE
@@ -113,9 +129,16 @@ class Scores(Follower):
         axis = call.argument("dim")
         return (values.amax if name == "argmax" else values.amin)(() if axis is None else axis)
 
-    def _keep(self, values: Tensor) -> int:
+    def _keep(self, whole: Tensor, values: Tensor) -> int:
+        if self._prints is not None:
+            self._prints.add([plain_values(whole)])
         self._scores.append(widened(some_of(values, _KEPT)[: 2 * _KEPT]).clone())
         return len(self._scores) - 1
+
+
+def _unmasked_prints(tensors: Tensor) -> Tensor:
+    flat = tensors.reshape(len(tensors), tensors[0].numel())
+    return fingerprint_each(flat.masked_fill(flat <= mask_levels(flat)[:, None].to(flat), 0))
 
 
 def _holds_steps(tensor: Tensor) -> bool:

@@ -11,8 +11,9 @@ from gm.diagnosis.investigation import Investigation
 from gm.environment.detect import detect_key, resolve_device
 from gm.environment.flags import STRICT
 from gm.errors import Refusal, UsageError
+from gm.judge.due import needs_deep
 from gm.judge.passes import Passes
-from gm.judge.verdict import DeepVerdict, check_deeply, needs_deep
+from gm.judge.verdict import DeepVerdict, check_deeply
 from gm.measure.golden import Measurement
 from gm.outcome import decide
 from gm.remedies import other_evaluations

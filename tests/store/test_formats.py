@@ -189,7 +189,9 @@ def test_format_3_still_checks_its_cases(project):
     shutil.copytree(THREE, project.root, dirs_exist_ok=True)
     project.gm("accept", "--from", "candidates", "--any-commit").expect(0)
     results = project.gm("verify", "--deep", "--json").expect(0).results
-    assert {(each["status"], len(each["checks"])) for each in results} == {("pass", 3)} and len(results) == 11
+    assert {(each["status"], len(each["checks"])) for each in results} == {("pass", 3)} and len(results) == 12
+    (shallow,) = project.gm("verify", "tokens", "--json").expect(0).results
+    assert shallow["checks"] == ["output"]
 
 
 def structs_in(value):

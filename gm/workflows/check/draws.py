@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gm.errors import GmError
-from gm.judge.verdict import DeepVerdict, is_unchanged
+from gm.judge.due import is_unchanged
+from gm.judge.verdict import DeepVerdict
 from gm.run.blame import Unavailable
 from gm.run.runner import RealPass, Runner
 from gm.run.trace.prints import StepOutputs

@@ -19,9 +19,10 @@ from gm.environment.detect import CPU, detect_context, detect_key
 from gm.environment.flags import Flags
 from gm.environment.libraries import library_versions
 from gm.errors import GmError, StoreError
+from gm.judge.due import float32_suffices, is_as_recorded, needs_deep
 from gm.judge.examination import RunObservers
 from gm.judge.passes import Passes
-from gm.judge.verdict import DeepVerdict, check_deeply, has_other_kernels, is_as_recorded, needs_deep
+from gm.judge.verdict import DeepVerdict, check_deeply, has_other_kernels
 from gm.key import Key, Precision
 from gm.progress import DEEP_CHECK
 from gm.remedies import formula_stood_in, ranks_on_the_cpu
@@ -81,8 +82,11 @@ class ModelCheck:
         """At a recording, where the output check is not enough, or as the user says."""
         if self.policy.deep or self.policy.mode == "regenerate" or has_other_kernels(self.passes, run, expected):
             return True
-        is_needed = needs_deep(run.outputs, expected, differences)
-        return is_needed and not is_as_recorded(self.passes, run, expected, self.key(run.flags.precision))
+        if not needs_deep(run.outputs, expected, differences):
+            return False
+        if is_as_recorded(self.passes, run, expected, self.key(run.flags.precision)):
+            return False
+        return bool(differences) or not float32_suffices(self.passes, run.outputs, expected)
 
     def deeply(
         self, run: RealPass, expected: Expectation | None, differences: Sequence[Difference]

@@ -71,7 +71,7 @@ def _left_out(outputs: Outputs, expected: Expectation, shallow: Shallow | None) 
     if not outputs.is_run:
         return []
 
-    from gm.judge.verdict import is_unchanged  # values alone do without these packages
+    from gm.judge.due import is_unchanged  # values alone do without these packages
     from gm.run.trace.prints import StepOutputs
 
     assert isinstance(outputs, StepOutputs)

@@ -1,0 +1,122 @@
+"""When the deep checks are due.
+
+A blunt output check, which a 0.1% change of a row, column or channel could pass, calls for them even if the bits are
+equal, and so does a discrete result. Two things make them needless all the same:
+
+- The key and the digest are the golden's. Compiled models, sparse tensors and kernels that gm cannot see have no
+  digest, and a harmless refactor changes it.
+- A float32 pass is itself within the reference's limit, on any machine. Behind a discrete result, its scores have to be
+  so too, and each whole tensor that they were taken from has to be as it was. Training never is: float32 weights round
+  away much of an update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gm.compare.differences import is_identical
+from gm.compare.expectation import Expectation
+from gm.compare.outputs import Outputs
+from gm.compare.sharpness import sees
+from gm.judge.departure import departure, reference_failures
+from gm.judge.passes import Passes
+from gm.key import Key
+from gm.limits import MODULE, OPERATOR
+from gm.result import BLUNT, Difference
+from gm.run.runner import RealPass
+from gm.run.scores import Scores
+from gm.run.trace.calls import distance
+from gm.run.trace.prints import StepOutputs
+from gm.schema import DECIDED_BY, Golden
+
+
+def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
+    """Whether the output check fails, is blunt, or has passed a change that the reference would see.
+
+    Equal bits settle only a sharp check: rounding to 16 bits, or to an integer, erases a small change.
+    """
+    reference, golden = expected.reference, expected.golden
+    if reference is None and not expected.accuracies:
+        return False
+    if differences or _has_scores(expected):
+        return True
+    if isinstance(outputs, StepOutputs):  # its result says little of its gradients and weights
+        is_coarse = expected.precision != "fp32" or golden.record.rounds_itself
+        return (is_coarse and reference is not None) or not is_unchanged(outputs, golden)
+    if _is_blunt(outputs, expected):
+        return True
+    return reference is not None and not is_identical(outputs, golden) and bool(reference_failures(outputs, reference))
+
+
+def _is_blunt(outputs: Outputs, expected: Expectation) -> bool:
+    """By the measured limit. A wider tolerance asks for no more, and a tighter one undoes no rounding."""
+    measured = sees(expected.golden, expected.precision, outputs.without_tolerance())
+    blunt = [output for output in outputs if measured.get(output.path, 0) > BLUNT]
+    if not blunt or not all(output.tolerance for output in blunt):
+        return bool(blunt)
+    own = sees(expected.golden, expected.precision, outputs)
+    return any(own[output.path] <= measured[output.path] for output in blunt)
+
+
+def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Key) -> bool:
+    """Whether the pass is, operator by operator and bit for bit, the one that was checked deeply at the recording."""
+    record = expected.golden.record
+    if record.digest is None or record.key != key or passes.runner.reach.is_compiled:
+        return False
+    is_same = is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
+    return is_same and not passes.runner.has_compiled_code
+
+
+def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:
+    """Whether all that a run yields, and all its gradients and weights, are bit for bit the golden's."""
+    steps = golden.record.steps
+    return steps is not None and steps.digest == outputs.prints.digest and is_identical(outputs, golden)
+
+
+def float32_suffices(passes: Passes, outputs: Outputs, expected: Expectation) -> bool:
+    """For a result that passes the output check. It takes one real pass."""
+    stored = expected.golden.tensors.get(DECIDED_BY)
+    if stored is None:
+        return not _has_scores(expected) and _scores_within_the_reference(passes, outputs, expected) is not None
+    now = decided_by(passes, outputs, expected)
+    if now is None or now.shape != stored.shape:
+        return False
+    return bool((distance(now, stored)[:, 0] <= OPERATOR.rms.floor() * stored[:, 0]).all())
+
+
+def decided_by(passes: Passes, outputs: Outputs, expected: Expectation) -> Tensor | None:
+    """Fingerprints of the tensors behind a float32 result's scores, if those are within the reference's limit."""
+    scores = _scores_within_the_reference(passes, outputs, expected) if _has_scores(expected) else None
+    return scores.prints(outputs) if scores else None
+
+
+def _has_scores(expected: Expectation) -> bool:
+    return expected.reference is not None and expected.reference.record.has("scores")
+
+
+def _scores_within_the_reference(passes: Passes, outputs: Outputs, expected: Expectation) -> Scores | None:
+    """None unless the result is within it too. A pass that gm follows leaves compiled code out."""
+    runner, reference = passes.runner, expected.reference
+    if reference is None or runner.reach.is_compiled or not _is_sharp_in_float32(outputs, expected, reference):
+        return None
+    scores = passes.scores_in_float32
+    if scores is None or runner.has_compiled_code or departure(scores.added_to(outputs), reference):
+        return None
+    return scores
+
+
+def _is_sharp_in_float32(outputs: Outputs, expected: Expectation, reference: Golden) -> bool:
+    """A run that amplifies its errors has a wide limit in later steps, where only the deep checks stay sharp."""
+    record, steps = expected.golden.record, reference.record.steps
+    if {expected.precision, record.key.precision} != {"fp32"} or record.rounds_itself or _is_blunt(outputs, expected):
+        return False
+    if not isinstance(outputs, StepOutputs):
+        return True
+    if steps is None or steps.held_from or steps.lost_at:
+        return False
+    if any(each.is_weight for each in (*steps.columns, *outputs.prints.columns)):
+        return False
+    seen = sees(reference, "fp32", outputs.without_tolerance(), ignore_faint=True)
+    return all(seen.get(output.path, 0.0) <= MODULE.rms.floor() for output in outputs)
