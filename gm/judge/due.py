@@ -5,31 +5,35 @@ equal, and so does a discrete result. Two things make them needless all the same
 
 - The key and the digest are the golden's. Compiled models, sparse tensors and kernels that gm cannot see have no
   digest, and a harmless refactor changes it.
-- A float32 pass is itself within the reference's limit, on any machine. Behind a discrete result, its scores have to be
-  so too, and each whole tensor that they were taken from has to be as it was. Training never is: float32 weights round
-  away much of an update.
+- A float32 pass is itself within a sharp limit of the reference, on any machine. Behind a discrete result its scores
+  have to be so too, and each whole tensor that they were taken from has to be near the golden's. Training never
+  qualifies: float32 weights round away much of an update.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from gm.compare.differences import is_identical
+from gm.compare.comparators.pixels import Pixels
+from gm.compare.differences import is_identical, metrics_of
 from gm.compare.expectation import Expectation
-from gm.compare.outputs import Outputs
+from gm.compare.outputs import Outputs, stored_outputs
 from gm.compare.sharpness import sees
 from gm.judge.departure import departure, reference_failures
 from gm.judge.passes import Passes
 from gm.key import Key
-from gm.limits import MODULE, OPERATOR
+from gm.limits import OPERATOR
 from gm.result import BLUNT, Difference
 from gm.run.runner import RealPass
 from gm.run.scores import Scores
 from gm.run.trace.calls import distance
 from gm.run.trace.prints import StepOutputs
 from gm.schema import DECIDED_BY, Golden
+
+_SHARP = BLUNT / 10  # where a model amplifies errors more, only the operator check stays sharp
 
 
 def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Difference]) -> bool:
@@ -76,12 +80,19 @@ def is_unchanged(outputs: StepOutputs, golden: Golden) -> bool:
 
 
 def float32_suffices(passes: Passes, outputs: Outputs, expected: Expectation) -> bool:
-    """For a result that passes the output check. It takes one real pass."""
-    stored = expected.golden.tensors.get(DECIDED_BY)
-    if stored is None:
-        return not _has_scores(expected) and _scores_within_the_reference(passes, outputs, expected) is not None
-    now = decided_by(passes, outputs, expected)
-    if now is None or now.shape != stored.shape:
+    """For a result that passes the output check. It takes one real pass.
+
+    The golden's own result has to be as exact, or it may be of code that rounds on purpose.
+    """
+    golden, reference = expected.golden, expected.reference
+    if reference is None:
+        return False
+    if not _has_scores(expected):
+        was_exact = not reference_failures(stored_outputs(golden, metrics_of(outputs)), reference)
+        return was_exact and _scores_within_the_reference(passes, outputs, expected) is not None
+    stored = golden.tensors.get(DECIDED_BY)
+    now = None if stored is None else decided_by(passes, outputs, expected)
+    if stored is None or now is None or now.shape != stored.shape:
         return False
     return bool((distance(now, stored)[:, 0] <= OPERATOR.rms.floor() * stored[:, 0]).all())
 
@@ -108,15 +119,16 @@ def _scores_within_the_reference(passes: Passes, outputs: Outputs, expected: Exp
 
 
 def _is_sharp_in_float32(outputs: Outputs, expected: Expectation, reference: Golden) -> bool:
-    """A run that amplifies its errors has a wide limit in later steps, where only the deep checks stay sharp."""
+    """Whether the reference, set against this very result, would show a small change in all that it holds."""
     record, steps = expected.golden.record, reference.record.steps
-    if {expected.precision, record.key.precision} != {"fp32"} or record.rounds_itself or _is_blunt(outputs, expected):
+    if {expected.precision, record.key.precision} != {"fp32"} or record.rounds_itself:
         return False
-    if not isinstance(outputs, StepOutputs):
-        return True
-    if steps is None or steps.held_from or steps.lost_at:
-        return False
-    if any(each.is_weight for each in (*steps.columns, *outputs.prints.columns)):
+    if isinstance(outputs, StepOutputs):
+        if steps is None or steps.held_from or steps.lost_at:
+            return False
+        if any(each.is_weight for each in (*steps.columns, *outputs.prints.columns)):
+            return False
+    if any(isinstance(output.comparator, Pixels) for output in outputs):  # only float64 has them before their rounding
         return False
     seen = sees(reference, "fp32", outputs.without_tolerance(), ignore_faint=True)
-    return all(seen.get(output.path, 0.0) <= MODULE.rms.floor() for output in outputs)
+    return all(seen.get(output.path, math.inf) <= _SHARP for output in outputs)

@@ -18,7 +18,7 @@ from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.judge.departure import departure
-from gm.judge.due import decided_by, needs_deep
+from gm.judge.due import decided_by, float32_suffices, needs_deep
 from gm.judge.gaps import step_limits
 from gm.judge.passes import Passes, gaps_of
 from gm.judge.ties import has_tie
@@ -114,7 +114,7 @@ class Measurement:
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
         golden = golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
         if (decided := decided_by(self._passes, outputs, Expectation(golden, key.precision))) is not None:
-            return Golden(golden.record, golden.tensors | {DECIDED_BY: decided})
+            golden = Golden(golden.record, golden.tensors | {DECIDED_BY: decided})
         return Golden(msgspec.structs.replace(golden.record, digest=self._digest(golden, outputs)), golden.tensors)
 
     def _digest(self, golden: Golden, outputs: Outputs) -> str | None:
@@ -122,9 +122,10 @@ class Measurement:
         flags = Flags.of(golden.record.key.precision)
         if golden.reference is None or golden.reference.record.unavailable or self._runner.has_compiled_code:
             return None
-        if self._passes.examination(flags).kernels or not needs_deep(outputs, Expectation(golden, flags.precision), ()):
+        expected = Expectation(golden, flags.precision)
+        if self._passes.examination(flags).kernels or not needs_deep(outputs, expected, ()):
             return None
-        return self._passes.digest(flags)
+        return None if float32_suffices(self._passes, outputs, expected) else self._passes.digest(flags)
 
     def _has_tie(self, precision: Precision) -> bool:
         """Coarse rounding tips some decision of almost any pass."""

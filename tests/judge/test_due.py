@@ -122,3 +122,26 @@ def test_a_rough_model_is_known_by_its_digest_and_else_checked_deeply(changed):
 
     case = changed(build)
     assert [case.result(each)["checks"] for each in (False, True)] == [SHALLOW, DEEP]
+
+
+def test_a_blunt_output_is_settled_by_a_sharp_reference(changed):
+    def build(change):
+        layer, sizes = gm.seeded(nn.Linear(32, 32)), torch.logspace(0, -3, 32)
+        sizes[-1] *= 1.0005 if change == "gain" else 1
+        return lambda x: (in_halves(layer, x) if change else layer(x)) * sizes, gm.randn(64, 32)
+
+    case = changed(build)
+    assert case.result("gain", "--no-deep")["status"] == "pass"
+    assert verdict(case.result("gain"))[:2] == ("fail", "model")
+    refactored = case.result("refactor")
+    assert (refactored["checks"], refactored["sees"] < 1e-4) == (SHALLOW, True)
+
+
+def test_an_image_is_not_since_its_levels_are_rounded(changed):
+    image = pytest.importorskip("PIL.Image")
+
+    def build(gain):
+        layer = gm.seeded(nn.Linear(8, 8))
+        return lambda x: image.fromarray((layer(x).sigmoid() * 255 * (gain or 1)).byte().numpy()), gm.randn(8, 8)
+
+    assert verdict(changed(build).result(1.00005))[:2] == ("fail", "model")
