@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gm.compare.magnitudes import OCTAVES, Magnitudes, octave_floors, octaves_of
-from gm.compare.slices import Line, packed, raise_maxima, slice_counts
+from gm.compare.magnitudes import OCTAVES, Magnitudes, mask_threshold, octave_floors, octaves_of
+from gm.compare.slices import Line, packed, raise_maxima, sizes_below, slice_counts, slice_maxima
 from gm.key import Precision
 from gm.limits import COARSE, FINE, Rule
 from gm.schema import Bound, Tolerance
@@ -26,6 +26,7 @@ _SMALL_GAIN = 2.0  # octaves that this line must gain on average before it is us
 _SMALL_MAX_RTOL = 0.5  # beyond this a relative limit no longer tells a value from zero
 
 _SLICE_SAMPLES = 8  # of noise: one more draw exceeds 32 times the largest of so many once in 1e11
+_FEW, _LUCK = 16, 4  # a slice of fewer elements may hang on one of them, and its limit be so many times too low
 _MOST_SLICES = 2_048  # of an axis, so that a bound takes a few kB at most
 _LOCAL_FLOOR = 1e-12  # of a tensor's RMS: some thousand float64 roundings, for slices that no probe moved
 
@@ -72,7 +73,8 @@ class Calibration:
         need.cover([(error, error.scale * self._factor_of(error, expected, sizes)) for error in errors])
         atol = max(least, need.excess)
         small = _fit_small(need, Tolerance(rtol, atol), least) if fit_small else None
-        slices = tuple(packed(np.maximum(line, least), _rounded(atol)) for line in need.by_slice if need.has_values)
+        lines = need.steady_lines() if need.has_values else ()
+        slices = tuple(packed(np.maximum(line, least), _rounded(atol)) for line in lines)
         noise = {probe: _rounded(largest) for probe, largest in need.noise.items()}
         # Python 3.10 makes a new empty tuple, which the record would spell out, and then lose when it is read back.
         return Bound(_rounded(rtol), _rounded(atol), small, noise, slices or ())
@@ -128,6 +130,21 @@ class _Need:
             self.excess = max(self.excess, float(excess.max()))
             if self.by_slice:
                 raise_maxima(self.by_slice, self._expected.shape, block, excess)
+
+    def steady_lines(self) -> list[Line]:
+        """`by_slice`, with each small slice raised toward what is typical for its size. It may be low by luck."""
+        expected, counts, lines = self._expected, list(map(len, self.by_slice)), list(self.by_slice)
+        if expected.numel() >= _FEW * max(counts, default=0):
+            return lines
+        ceiling = mask_threshold(expected)
+        by_axis = slice_maxima(expected.shape, counts, lambda block: sizes_below(expected[block], ceiling))
+        for axis, sizes in enumerate(by_axis):
+            if expected.numel() < _FEW * counts[axis] and sizes.any():
+                line = lines[axis]
+                typical = sizes * np.median(line[sizes > 0] / sizes[sizes > 0])
+                most = np.minimum(_LUCK * (line + self._rtol * sizes), self.excess)
+                lines[axis] = np.maximum(line, np.minimum(typical, most))
+        return lines
 
 
 def _slice_counts(expected: Tensor, samples: int) -> list[int]:

@@ -117,3 +117,17 @@ def test_slices_that_do_not_fit_are_damage(lines):
     golden.limit.bounds[""] = msgspec.structs.replace(golden.limit.bounds[""], slices=lines)
     with pytest.raises(StoreError, match="do not fit its shape"):
         decode(encode(Golden(golden.golden.record, golden.golden.tensors)), "memory")
+
+
+@pytest.mark.parametrize("mask", [1.0, -1e9])
+def test_a_small_slice_whose_noise_is_low_by_luck_gets_room_but_only_so_much(mask):
+    value = torch.ones(32).index_fill(0, torch.tensor(5), mask)
+    value[:8] = value[:8].where(value[:8] < 0, torch.tensor(1e-3))
+    noise = torch.cat([torch.full([4], 3e-7), torch.full([4], 1e-9), torch.full([24], 1e-6)]).double()
+    golden = Calibrated(value, [value * (1 + noise), value * (1 - noise)], local=True)
+
+    def passes_with(at, gain):
+        return passes(golden, value * torch.ones(32).double().index_fill(0, torch.tensor(at), 1 + gain))
+
+    assert passes_with(0, 2.5e-5) and not passes_with(0, 5e-5)
+    assert passes_with(4, 8e-6) and not passes_with(4, 1.5e-5)
