@@ -221,10 +221,9 @@ def _are_gaps_due(run: RealPass, expected: Expectation) -> bool:
 
 
 def _rounds_as_recorded(outputs: StepOutputs, expected: Expectation) -> bool:
-    """Equal tokens or labels say nothing of what they were chosen by."""
-    return is_unchanged(outputs, expected.golden) and not (
-        expected.reference and expected.reference.record.has("scores")
-    )
+    """Only equal gradients show that. Tokens, labels and the rows that they pick say nothing of their scores."""
+    has_scores = expected.reference is not None and expected.reference.record.has("scores")
+    return is_unchanged(outputs, expected.golden) and bool(outputs.prints.of_kind("gradient").any()) and not has_scores
 
 
 def _overflow(outputs: StepOutputs) -> Fault | None:

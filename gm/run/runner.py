@@ -211,15 +211,18 @@ class Runner:
                 value, outputs = self._pass(flags, is_ordinary=True)
         except (Yields, Updates) as found:
             self._prepare_for_steps("yield" if isinstance(found, Yields) else "update")
-            return self._run(flags)
         except RuntimeError as error:
             if "device type for generator" in str(error) and not self._has_misplaced_generator:
                 self.draws, self._has_misplaced_generator = "portable", True  # which serve every device
-                return self._run(flags)
-            if self._needs_grad or NEEDS_GRAD not in str(error):
+            elif self._needs_grad or NEEDS_GRAD not in str(error):
                 raise
-            self._prepare_for_training()  # the model calls autograd itself
-            return self._run(flags)
+            else:
+                self._prepare_for_training()  # the model calls autograd itself
+        else:
+            return self._real_pass(flags, value, outputs)
+        return self._run(flags)  # out here, so that what it raises is not chained to gm's own signal
+
+    def _real_pass(self, flags: Flags, value: Any, outputs: Outputs) -> RealPass:
         impurities, self.seeds = self._state.impurities(), self._state.generators.seeds_used()
         self._is_stateful |= any(found.word == "stateful" for found in impurities)
         refused = (found for found in impurities if found.word not in self.options.allow and not self.is_run)

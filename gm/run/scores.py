@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from gm.tensors.fingerprint import fingerprint_each, plain_values
 from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
 from gm.tensors.masks import mask_levels
 from gm.tensors.storages import ByStorage
-from gm.tensors.tree import tensors_in
+from gm.tensors.tree import descend, tensors_in
 
 _KEPT = 256  # values of one decision, evenly spread: 1 kB
 _LOOKED_AT = 64  # elements, to see whether floating-point values are whole numbers
@@ -40,6 +42,28 @@ def are_all_discrete(outputs: Outputs) -> bool:
     return bool(given) and all(given)
 
 
+def _steps_picked_outside(outputs: Outputs) -> set[int]:
+    """Those with text or labels that Python or NumPy may have picked. One integer beside tensors is a count."""
+    kinds = {node.path: node.kind for node in descend(outputs.layout)}
+    picked, with_tensors = Counter[int](), set[int]()
+    for output in (each for each in outputs if not each.is_beside):
+        size = sum(tensor.numel() for tensor in tensors_of(output.fields).values())
+        if not is_discrete(output):
+            with_tensors |= {output.site.step or 0} if size > 1 else set()
+        elif kinds.get(output.path) != "tensor":
+            picked[output.site.step or 0] += size or len(str(output.fields[""]))
+    return {step for step, count in picked.items() if count > (step in with_tensors)}
+
+
+@dataclass
+class _Reached:
+    """The decisions that may be behind one step's result."""
+
+    as_tensors: set[int] = field(default_factory=set)
+    escaped: set[int] = field(default_factory=set)  # to Python or NumPy, which may make anything of them
+    logged: set[int] = field(default_factory=set)  # as single floats or booleans, which are mostly for logs and asserts
+
+
 class Scores(Follower):
     """Follows each decision into the tensors that are made of it alone, and keeps those that reach the result."""
 
@@ -48,8 +72,7 @@ class Scores(Follower):
         self._scores: list[Tensor] = []
         self._prints = Batches(_unmasked_prints) if takes_prints else None
         self._made_of = ByStorage[frozenset[int]]()
-        self._escaped: set[int] = set()  # to Python or NumPy, which may make anything of them
-        self._reached: dict[int, tuple[set[int], set[int]]] = {}  # by step: as tensors, and by escaping
+        self._now, self._reached = _Reached(), dict[int, _Reached]()  # by step
 
     def wants(self, operator: Operator) -> bool:
         return operator.kind not in ("view", "blank") and not operator.is_backward
@@ -58,7 +81,8 @@ class Scores(Follower):
         if not self.wants(operator := call.operator):
             return proceed(call)
         if operator.name == "_local_scalar_dense":
-            self.escape(call.args[0], call.module, is_copy=True)
+            is_logged = call.args[0].is_floating_point() or call.args[0].dtype == torch.bool
+            (self._now.logged if is_logged else self._now.escaped).update(self._leaving(call.args[0]))
         kind, sources = kind_of(call), _NONE
         for tensor in call.tensors() if self._made_of else ():
             if has_memory(tensor) and (own := self._made_of.get(tensor)):
@@ -82,15 +106,12 @@ class Scores(Follower):
         return result
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
-        if has_memory(tensor):
-            is_new = self._is_smooth(tensor)
-            self._escaped |= {self._keep(tensor, self.values.of(tensor))} if is_new else self._sources(tensor)
+        self._now.escaped |= self._leaving(tensor)
         return tensor
 
     def step_ends(self, value: Any) -> None:
-        tensors = list(filter(has_memory, tensors_in(value)))
-        self._reached[self.progress.step] = set().union(*map(self._sources, tensors)), self._escaped
-        self._escaped = set()
+        self._now.as_tensors.update(*map(self._sources, filter(has_memory, tensors_in(value))))
+        self._reached[self.progress.step], self._now = self._now, _Reached()
 
     def result(self, value: Any) -> None:
         if not self._reached:
@@ -109,11 +130,23 @@ class Scores(Follower):
         return self._prints.fetch()[sorted(set().union(*self._chosen(outputs).values()))].float()
 
     def _chosen(self, outputs: Outputs) -> dict[int, list[int]]:
-        """By step. What has escaped counts only where nothing else is checked: most of it is for logs and asserts."""
+        """By step. What has escaped counts only where a result may be made of it, and never in training."""
         trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
-        is_unchecked = are_all_discrete(outputs) and not trains
-        found = {step: own or (escaped if is_unchecked else ()) for step, (own, escaped) in self._reached.items()}
-        return {step: sorted(numbers) for step, numbers in found.items() if numbers}
+        is_unchecked, picked, found = are_all_discrete(outputs), _steps_picked_outside(outputs), {}
+        for step, own in self._reached.items():
+            escaped = own.escaped | own.logged if is_unchecked else own.escaped if step in picked else set()
+            if numbers := own.as_tensors or (set() if trains else escaped):
+                found[step] = sorted(numbers)
+        return found
+
+    def _leaving(self, tensor: Tensor) -> frozenset[int]:
+        if not has_memory(tensor):
+            return _NONE
+        return (
+            frozenset([self._keep(tensor, self.values.of(tensor))])
+            if self._is_smooth(tensor)
+            else self._sources(tensor)
+        )
 
     def _sources(self, tensor: Tensor) -> frozenset[int]:
         return self._made_of.get(tensor) or _NONE
