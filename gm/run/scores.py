@@ -142,11 +142,9 @@ class Scores(Follower):
     def _leaving(self, tensor: Tensor) -> frozenset[int]:
         if not has_memory(tensor):
             return _NONE
-        return (
-            frozenset([self._keep(tensor, self.values.of(tensor))])
-            if self._is_smooth(tensor)
-            else self._sources(tensor)
-        )
+        if self._is_smooth(tensor):
+            return frozenset([self._keep(tensor, self.values.of(tensor))])
+        return self._sources(tensor)
 
     def _sources(self, tensor: Tensor) -> frozenset[int]:
         return self._made_of.get(tensor) or _NONE
