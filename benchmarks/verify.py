@@ -3,7 +3,7 @@
 python benchmarks/verify.py
 
 The cases run at fp32, against the shipped goldens and against ones that are recorded here. If the shipped ones are of
-another torch, the deep checks of the two detectors are most of the difference.
+another torch, the deep checks of the detectors are most of the difference.
 """
 
 import inspect
