@@ -29,6 +29,10 @@ class Expectation:
         return self.source.reference.under(self.precision) if self.source and self.source.reference else None
 
     @property
+    def has_scores(self) -> bool:
+        return self.reference is not None and self.reference.record.has("scores")
+
+    @property
     def modules(self) -> dict[str, str]:
         """Those that ran at the recording."""
         return self.golden.record.modules or (self.reference.record.modules if self.reference else {})

@@ -44,7 +44,7 @@ def needs_deep(outputs: Outputs, expected: Expectation, differences: Sequence[Di
     reference, golden = expected.reference, expected.golden
     if reference is None and not expected.accuracies:
         return False
-    if differences or _has_scores(expected):
+    if differences or expected.has_scores:
         return True
     if isinstance(outputs, StepOutputs):  # its result says little of its gradients and weights
         is_coarse = expected.precision != "fp32" or golden.record.rounds_itself
@@ -85,35 +85,32 @@ def float32_suffices(passes: Passes, outputs: Outputs, expected: Expectation) ->
     The golden's own result has to be as exact, or it may be of code that rounds on purpose.
     """
     golden, reference = expected.golden, expected.reference
-    if reference is None:
+    if expected.has_scores:
+        if (stored := golden.tensors.get(DECIDED_BY)) is None:
+            return False
+        now = decided_by(passes, outputs, expected)
+        if now is None or now.shape != stored.shape:
+            return False
+        return bool((distance(now, stored)[:, 0] <= OPERATOR.rms.floor() * stored[:, 0]).all())
+    if reference is None or not _is_sharp_in_float32(outputs, expected, reference):
         return False
-    if not _has_scores(expected):
-        was_exact = not reference_failures(stored_outputs(golden, metrics_of(outputs)), reference)
-        return was_exact and _scores_within_the_reference(passes, outputs, expected) is not None
-    stored = golden.tensors.get(DECIDED_BY)
-    now = None if stored is None else decided_by(passes, outputs, expected)
-    if stored is None or now is None or now.shape != stored.shape:
-        return False
-    return bool((distance(now, stored)[:, 0] <= OPERATOR.rms.floor() * stored[:, 0]).all())
+    was_exact = not reference_failures(stored_outputs(golden, metrics_of(outputs)), reference)
+    return was_exact and _scores_within(reference, passes, outputs) is not None
 
 
 def decided_by(passes: Passes, outputs: Outputs, expected: Expectation) -> Tensor | None:
     """Fingerprints of the tensors behind a float32 result's scores, if those are within the reference's limit."""
-    scores = _scores_within_the_reference(passes, outputs, expected) if _has_scores(expected) else None
+    reference = expected.reference
+    if reference is None or not expected.has_scores or not _is_sharp_in_float32(outputs, expected, reference):
+        return None
+    scores = _scores_within(reference, passes, outputs)
     return scores.prints(outputs) if scores else None
 
 
-def _has_scores(expected: Expectation) -> bool:
-    return expected.reference is not None and expected.reference.record.has("scores")
-
-
-def _scores_within_the_reference(passes: Passes, outputs: Outputs, expected: Expectation) -> Scores | None:
-    """None unless the result is within it too. A pass that gm follows leaves compiled code out."""
-    runner, reference = passes.runner, expected.reference
-    if reference is None or runner.reach.is_compiled or not _is_sharp_in_float32(outputs, expected, reference):
-        return None
-    scores = passes.scores_in_float32
-    if scores is None or runner.has_compiled_code or departure(scores.added_to(outputs), reference):
+def _scores_within(reference: Golden, passes: Passes, outputs: Outputs) -> Scores | None:
+    """None unless the result is within its limit too. A pass that gm follows leaves compiled code out."""
+    scores = None if passes.runner.reach.is_compiled else passes.scores_in_float32
+    if scores is None or passes.runner.has_compiled_code or departure(scores.added_to(outputs), reference):
         return None
     return scores
 

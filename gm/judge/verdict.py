@@ -222,8 +222,7 @@ def _are_gaps_due(run: RealPass, expected: Expectation) -> bool:
 
 def _rounds_as_recorded(outputs: StepOutputs, expected: Expectation) -> bool:
     """Only equal gradients show that. Tokens, labels and the rows that they pick say nothing of their scores."""
-    has_scores = expected.reference is not None and expected.reference.record.has("scores")
-    return is_unchanged(outputs, expected.golden) and bool(outputs.prints.of_kind("gradient").any()) and not has_scores
+    return outputs.prints.has_gradients and not expected.has_scores and is_unchanged(outputs, expected.golden)
 
 
 def _overflow(outputs: StepOutputs) -> Fault | None:

@@ -131,8 +131,9 @@ class Scores(Follower):
 
     def _chosen(self, outputs: Outputs) -> dict[int, list[int]]:
         """By step. What has escaped counts only where a result may be made of it, and never in training."""
-        trains = isinstance(outputs, StepOutputs) and bool(outputs.prints.of_kind("gradient").any())
-        is_unchecked, picked, found = are_all_discrete(outputs), _steps_picked_outside(outputs), {}
+        trains = isinstance(outputs, StepOutputs) and outputs.prints.has_gradients
+        picked = _steps_picked_outside(outputs) if any(own.escaped for own in self._reached.values()) else set()
+        is_unchecked, found = are_all_discrete(outputs), {}
         for step, own in self._reached.items():
             escaped = own.escaped | own.logged if is_unchecked else own.escaped if step in picked else set()
             if numbers := own.as_tensors or (set() if trains else escaped):

@@ -52,6 +52,10 @@ class Prints:
         return torch.tensor([column.kind in kinds for column in self.columns], dtype=torch.bool, device="cpu")
 
     @property
+    def has_gradients(self) -> bool:
+        return any(column.kind == "gradient" for column in self.columns)
+
+    @property
     def first_losses(self) -> int:
         return sum(step == 0 for step, *_ in self.losses)
 
