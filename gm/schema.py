@@ -22,9 +22,8 @@ REFERENCE = "reference/"  # starts the names of the float64 reference's tensors
 FINGERPRINT_SIZE = 5  # a norm and four projections
 PROJECTIONS = FINGERPRINT_SIZE - 1  # a step keeps no norms, since only projections can be subtracted
 STEP_PRINTS, STEP_LIMITS = "steps/prints", "steps/limits"  # tensors of a run's reference, by step and column
-DECIDED_BY = "scores/prints"  # fingerprints of the whole tensors that a float32 pass has decided by
 # The last part of the path of an output that gm adds to a result.
-SUFFIXES = {role: f"({role})" for role in ("odds", "scores", "written", "loss", "evaluation")}
+SUFFIXES = {role: f"({role})" for role in ("odds", "scores", "picks", "written", "loss", "evaluation")}
 GRADIENTS = "grad"  # the first part of a gradient's path
 MAX_DEPTH = 64  # Hugging Face outputs nest 4 deep; Python's own recursion limit is still far
 
@@ -46,18 +45,31 @@ Cause = Literal[
 ]
 Phase = Literal["forward", "backward", "update"]
 # result: what the program returns or yields. odds, scores: what its samples and its discrete values came from.
-# written: what it changes in place. loss: what a step differentiates, if the program does not yield.
+# picks: what its other decisions were made by. written: what it changes in place.
+# loss: what a step differentiates, if the program does not yield.
 # evaluation: what a script's models give between steps. input, output: of a module.
 # gradient, update: of a tensor that it holds. clue: what a step starts from, such as its batch.
 Role = Literal[
-    "result", "odds", "scores", "written", "loss", "evaluation", "input", "output", "gradient", "update", "clue"
+    "result",
+    "odds",
+    "scores",
+    "picks",
+    "written",
+    "loss",
+    "evaluation",
+    "input",
+    "output",
+    "gradient",
+    "update",
+    "clue",
 ]
+SCORES: tuple[Role, ...] = ("scores", "picks")  # only a reference holds these
 ColumnKind = Literal["input", "output", "gradient", "update", "yield", "clue"]
 # What differs first in a run. setting: one of the optimizer's, other than the learning rate. state: the optimizer's.
 First = Literal["weights", "batch", "output", "loss", "gradient", "learning rate", "setting", "state", "evaluation"]
 Settings = dict[str, dict[int, tuple[float, ...]]]  # by name, and by the step from which the groups have these values
 # What a golden of an earlier release may be without. twins: its reference kept the model's dtypes.
-Lack = Literal["twins", "dtypes", "draws", "ties"]
+Lack = Literal["twins", "dtypes", "draws", "ties", "scores"]
 NodeKind = Literal["tensor", "array", "image", "number", "numbers", "constant", "list", "tuple", "dict"]
 
 
@@ -297,6 +309,7 @@ class Record(Value, frozen=True, kw_only=True):
     under: dict[Precision, Record] = {}  # in a reference: one more for each autocast that changes what is computed
     provenance: Provenance | None = msgspec.field(default=None, name="proposal")  # only in a candidate
     lacks: tuple[Lack, ...] = ()  # a file has it in `format`
+    unread: tuple[OutputRecord, ...] = ()  # a file has them at the end of `outputs`, and no check can use them
 
     @property
     def has_twins(self) -> bool:
@@ -312,8 +325,8 @@ class Record(Value, frozen=True, kw_only=True):
         """The steps of a chaotic run's reference that all start from one state."""
         return range(self.steps.held_from, self.steps.count) if self.steps and self.steps.held_from else None
 
-    def has(self, role: Role) -> bool:
-        return any(output.site.role == role for output in self.outputs)
+    def has(self, *roles: Role) -> bool:
+        return any(output.site.role in roles for output in self.outputs)
 
 
 class Former(Value, frozen=True):

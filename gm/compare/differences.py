@@ -18,7 +18,7 @@ from gm.compare.outputs import Output, Outputs, stored_outputs
 from gm.compare.recorded import as_recorded, restricted
 from gm.key import Precision
 from gm.result import Difference
-from gm.schema import Golden, Limit, Node, Site, tensor_name
+from gm.schema import SCORES, Golden, Limit, Node, Site, tensor_name
 from gm.tensors.blocks import blocks
 from gm.tensors.kinds import WORDS, comparable, dtype_name, is_inexact
 from gm.tensors.tree import Leaf, descend
@@ -173,4 +173,5 @@ def _same_block(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _worst_first(differences: list[Difference]) -> list[Difference]:
-    return sorted(differences, key=lambda difference: (difference.kind != "structure", -difference.ratio))
+    """Scores come last, since users know them least."""
+    return sorted(differences, key=lambda each: (each.site.role in SCORES, each.kind != "structure", -each.ratio))

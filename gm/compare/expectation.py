@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
 from gm.key import Precision
-from gm.schema import Accuracy, Golden
+from gm.schema import SCORES, Accuracy, Golden
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Expectation:
 
     @property
     def has_scores(self) -> bool:
-        return self.reference is not None and self.reference.record.has("scores")
+        return self.reference is not None and self.reference.record.has(*SCORES)
 
     @property
     def modules(self) -> dict[str, str]:
@@ -57,7 +57,7 @@ class Expectation:
         if slack is not None and self.reference:
             deeper = sees(self.reference, "fp32", outputs, ignore_faint=True)
             seen = {path: min(least, slack * deeper.get(path, least)) for path, least in seen.items()}
-            scores = (record.path for record in self.reference.record.outputs if record.site.role == "scores")
+            scores = (record.path for record in self.reference.record.outputs if record.site.role in SCORES)
             seen |= {path: slack * deeper[path] for path in scores}
         # Some gradients are zero in exact arithmetic, and no change of their size means anything.
         gradients = {record.path for record in self.golden.record.outputs if record.is_beside}

@@ -22,6 +22,7 @@ from gm.names import output_name, suggestion
 from gm.schema import (
     GRADIENTS,
     RESULT,
+    SCORES,
     SUFFIXES,
     Golden,
     Limit,
@@ -88,7 +89,7 @@ class Outputs:
         return replace(self, by_path={output.path: replace(output, tolerance=None) for output in self})
 
     def without_scores(self) -> Outputs:
-        return replace(self, by_path={output.path: output for output in self if output.site.role != "scores"})
+        return replace(self, by_path={output.path: output for output in self if output.site.role not in SCORES})
 
     def with_weights(self, weights: Mapping[str, Weight]) -> Outputs:
         """Each gradient with its parameter, by name."""
@@ -98,13 +99,15 @@ class Outputs:
     def in_step(self, step: int) -> Outputs:
         return replace(self, by_path={o.path: replace(o, site=Site(step=step, name=o.path)) for o in self})
 
-    def with_beside(self: _Outputs, role: Role, values: Mapping[int, Tensor]) -> _Outputs:
+    def with_beside(
+        self: _Outputs, role: Role, values: Mapping[int, Fields], comparator: Comparator | None = None
+    ) -> _Outputs:
         """With one more output in each of these steps."""
         by_path, is_run = dict(self.by_path), self.is_run
-        for step, tensor in values.items():
+        for step, fields in values.items():
             path = f"{step}.{SUFFIXES[role]}" if is_run else SUFFIXES[role]
             by_path[path] = Output(
-                path, Elementwise(), {"": tensor}, site=Site(step=step if is_run else None, role=role)
+                path, comparator or Elementwise(), fields, site=Site(step=step if is_run else None, role=role)
             )
         return replace(self, by_path=by_path)
 

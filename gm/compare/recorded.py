@@ -12,7 +12,7 @@ from gm.compare.alignment import paired
 from gm.compare.comparators.base import tensors_of
 from gm.compare.outputs import Output, Outputs, to_records
 from gm.compare.parameters import Gradient, Part, Weight, is_transposed, rearranged
-from gm.schema import Golden, OutputRecord, Role, Site, tensor_name
+from gm.schema import SCORES, Golden, OutputRecord, Role, Site, tensor_name
 from gm.tensors.tree import descend, item_path
 
 
@@ -41,7 +41,7 @@ def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
     if recorded == actual.by_path.keys():
         by_path = _gradients_as_in(golden, actual.by_path)
         return actual if by_path is actual.by_path else replace(actual, by_path=by_path)
-    added: list[Role] = ["odds", "scores", "loss"] if golden.record.has_twins else ["odds", "scores", "loss", "written"]
+    added: list[Role] = ["odds", *SCORES, "loss"] if golden.record.has_twins else ["odds", *SCORES, "loss", "written"]
     absent = [role for role in added if not golden.record.has(role)]
     by_path = {output.path: output for output in actual if output.site.role not in absent}
     for node in descend(actual.layout):

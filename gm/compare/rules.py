@@ -16,6 +16,7 @@ from gm.compare.comparators.choices import Choices
 from gm.compare.comparators.custom import Custom, Metric
 from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.elementwise import Elementwise
+from gm.compare.comparators.folded import Folded
 from gm.compare.comparators.masked import Masked
 from gm.compare.comparators.pixels import Pixels
 from gm.compare.comparators.sketch import Sketch
@@ -25,7 +26,16 @@ from gm.schema import ComparatorSpec, Tolerance
 from gm.tensors.kinds import is_inexact
 from gm.tensors.tree import ROOT
 
-COMPARATORS: tuple[type[Comparator], ...] = (Elementwise, Detections, Unordered, Choices, Sketch, Masked, Pixels)
+COMPARATORS: tuple[type[Comparator], ...] = (
+    Elementwise,
+    Detections,
+    Unordered,
+    Choices,
+    Sketch,
+    Masked,
+    Pixels,
+    Folded,
+)
 
 
 _FLOAT_BYTES = 4  # floats count as float32, so that every precision and the reference agree on what is large

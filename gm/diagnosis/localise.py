@@ -17,17 +17,14 @@ from torch import Tensor
 
 from gm.compare.kernel import clipped
 from gm.diagnosis.investigation import Investigation, ModuleCall
-from gm.limits import COARSE, FINE
+from gm.limits import FINE
 from gm.result import Experiment, Layer
 from gm.run.blame import Unavailable
 from gm.run.runner import Pass
-from gm.run.trace.alignment import aligned
 from gm.run.trace.calls import Trace, distance, module_of
+from gm.run.trace.drift import LEAST_NORM_NOISE, drifts, moved_and_limit
 from gm.schema import Golden
 
-_LEAST_NOISE = 2**-25  # of a tensor's norm: rounding each element once to float32
-_REORDERED = 1e-3  # of a tensor's norm: a hundred times the float32 noise of the deepest models
-_LEAST_NORM_NOISE = 1e-6  # two probes can agree on a norm by luck, so it gets the noise typical of a deep model
 # A fault is largest against the noise where it starts, but may be under the limit there. One that raises the drift
 # this many times over all before it, and to this share of the limit, is taken for the start.
 _JUMP, _NEAR = 4, 0.2
@@ -98,27 +95,12 @@ def first_divergence(now: Trace, stored: Trace, *, rounds_itself: bool) -> Diver
     A module whose output differs although its input does not is to blame itself. If its input differs already, the
     blame goes to the code that made that input: a module that is new, or else the one that called it.
     """
-    pairs = aligned(now, stored)
-    if not pairs:
-        return Divergence()
-    mine, theirs = torch.tensor(list(pairs), device="cpu"), torch.tensor(list(pairs.values()), device="cpu")
-    size = stored.prints[theirs, 0].double()
-    moved, limit = _moved_and_limit(
-        distance(now.prints[mine], stored.prints[theirs]), stored.noise[theirs], size, rounds_itself
-    )
-    if now.counts is not None and stored.counts is not None:  # as when one attention kernel also returns its weights
-        moved = moved.masked_fill(now.counts[mine] != stored.counts[theirs], 0)
-    ratios = dict(zip(pairs, torch.where(moved == 0, 0.0, moved / limit).tolist(), strict=True))
-    drifts = torch.where(moved == 0, 0.0, moved / size).tolist()
+    pairs = drifts(now, stored, rounds_itself=rounds_itself)
+    ratios = {at: each.ratio for at, each in pairs.items()}
+    exits = {at: module_of(event) for at in pairs if (event := now.events[at]).is_exit and not event.is_backward}
     layers = [
-        Layer(
-            _label(now, module_of(now.events[at])),
-            now.modules[module_of(now.events[at])],
-            clipped(drift),
-            clipped(ratios[at]),
-        )
-        for at, drift in zip(pairs, drifts, strict=True)
-        if now.events[at].is_exit and not now.events[at].is_backward
+        Layer(_label(now, name), now.modules[name], clipped(pairs[at].share), clipped(ratios[at]))
+        for at, name in exits.items()
     ]
     healed = _within_calls_that_agree(now, ratios) if now.events != stored.events else set()
     start = first_site({at: ratio for at, ratio in ratios.items() if at not in healed})
@@ -145,7 +127,7 @@ def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> 
 
     def places_of(row: Tensor) -> Tensor:
         moved = distance(row.expand_as(stored.prints), stored.prints)
-        moved, limit = _moved_and_limit(moved, stored.noise, size, rounds_itself)
+        moved, limit = moved_and_limit(moved, stored.noise, size, rounds_itself)
         return ((moved <= limit) & (limit < size)).nonzero()[:, 0]
 
     if len(places_of(now.prints[at])):
@@ -155,7 +137,7 @@ def _is_vouched_for(now: Trace, at: int, stored: Trace, rounds_itself: bool) -> 
         i + 1 for i in inputs if not events[i].is_exit and events[i + 1 : i + 2] == [replace(events[i], role="output")]
     ]
     return len(outputs) > 1 and math.isclose(
-        size[outputs].norm(), now.prints[at, 0], rel_tol=FINE.margin * _LEAST_NORM_NOISE
+        size[outputs].norm(), now.prints[at, 0], rel_tol=FINE.margin * LEAST_NORM_NOISE
     )
 
 
@@ -165,15 +147,6 @@ def _call_at(trace: Trace, start: int) -> ModuleCall | None:
         return None
     calls = [at for at, each in enumerate(trace.events) if each == event]
     return ModuleCall(_label(trace, module_of(event)), calls.index(start) + 1, len(calls), not event.is_exit)
-
-
-def _moved_and_limit(moved: Tensor, noise: Tensor, size: Tensor, rounds_itself: bool) -> tuple[Tensor, Tensor]:
-    """Where mere noise reorders rows, as after a detector's sort, only the norm says anything."""
-    factor = 2 * COARSE.margin if rounds_itself else FINE.margin
-    reordered = (noise[:, 0] > _REORDERED * size) & (not rounds_itself)
-    least = torch.where(reordered, _LEAST_NORM_NOISE, _LEAST_NOISE) * size
-    column = reordered.long()[:, None]
-    return moved.gather(1, column)[:, 0], factor * torch.maximum(noise.gather(1, column)[:, 0].double(), least)
 
 
 def first_site(ratios: dict[int, float]) -> int | None:

@@ -11,6 +11,7 @@ import functools
 from dataclasses import replace
 
 from gm.compare.differences import failures, is_identical, metrics_of
+from gm.compare.discrete import are_all_discrete
 from gm.compare.kernel import clipped
 from gm.compare.outputs import stored_outputs
 from gm.compare.recorded import with_values
@@ -28,7 +29,6 @@ from gm.result import BLUNT, UNBOUNDED, Difference
 from gm.run.blame import is_theirs
 from gm.run.other_values import left_as_they_are
 from gm.run.runner import NEEDS_GRAD
-from gm.run.scores import are_all_discrete
 from gm.schema import SUFFIXES
 
 _SECOND_BUDGET = 2  # times the budget, which was set for the first inputs, as a quantiser's ranges may have been

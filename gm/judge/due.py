@@ -1,13 +1,12 @@
 """When the deep checks are due.
 
 A blunt output check, which a 0.1% change of a row, column or channel could pass, calls for them even if the bits are
-equal, and so does a discrete result. Two things make them needless all the same:
+equal, and so do scores, which only a reference holds. Two things make them needless all the same:
 
 - The key and the digest are the golden's. Compiled models, sparse tensors and kernels that gm cannot see have no
   digest, and a harmless refactor changes it.
-- A float32 pass is itself within a sharp limit of the reference, on any machine. Behind a discrete result its scores
-  have to be so too, and each whole tensor that they were taken from has to be near the golden's. Training never
-  qualifies: float32 weights round away much of an update.
+- A float32 pass is itself within a sharp limit of the reference, on any machine. Its scores have to be so too. Training
+  never qualifies: float32 weights round away much of an update.
 """
 
 from __future__ import annotations
@@ -15,23 +14,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-
+from gm.compare.comparators.folded import dilution_of
 from gm.compare.comparators.pixels import Pixels
 from gm.compare.differences import is_identical, metrics_of
 from gm.compare.expectation import Expectation
 from gm.compare.outputs import Outputs, stored_outputs
+from gm.compare.recorded import restricted
 from gm.compare.sharpness import sees
 from gm.judge.departure import departure, reference_failures
 from gm.judge.passes import Passes
 from gm.key import Key
-from gm.limits import OPERATOR
 from gm.result import BLUNT, Difference
 from gm.run.runner import RealPass
-from gm.run.scores import Scores
-from gm.run.trace.calls import distance
 from gm.run.trace.prints import StepOutputs
-from gm.schema import DECIDED_BY, Golden
+from gm.schema import SCORES, Golden
 
 _SHARP = BLUNT / 10  # where a model amplifies errors more, only the operator check stays sharp
 
@@ -85,34 +81,16 @@ def float32_suffices(passes: Passes, outputs: Outputs, expected: Expectation) ->
     The golden's own result has to be as exact, or it may be of code that rounds on purpose.
     """
     golden, reference = expected.golden, expected.reference
-    if expected.has_scores:
-        if (stored := golden.tensors.get(DECIDED_BY)) is None:
-            return False
-        now = decided_by(passes, outputs, expected)
-        if now is None or now.shape != stored.shape:
-            return False
-        return bool((distance(now, stored)[:, 0] <= OPERATOR.rms.floor() * stored[:, 0]).all())
-    if reference is None or not _is_sharp_in_float32(outputs, expected, reference):
+    if reference is None or passes.runner.reach.is_compiled or not _is_sharp_in_float32(outputs, expected, reference):
         return False
-    was_exact = not reference_failures(stored_outputs(golden, metrics_of(outputs)), reference)
-    return was_exact and _scores_within(reference, passes, outputs) is not None
+    if reference_failures(stored_outputs(golden, metrics_of(outputs)), _without_scores(outputs, reference)):
+        return False
+    scores = passes.scores_in_float32  # a pass that gm follows leaves compiled code out
+    return not (scores is None or passes.runner.has_compiled_code or departure(scores.added_to(outputs), reference))
 
 
-def decided_by(passes: Passes, outputs: Outputs, expected: Expectation) -> Tensor | None:
-    """Fingerprints of the tensors behind a float32 result's scores, if those are within the reference's limit."""
-    reference = expected.reference
-    if reference is None or not expected.has_scores or not _is_sharp_in_float32(outputs, expected, reference):
-        return None
-    scores = _scores_within(reference, passes, outputs)
-    return scores.prints(outputs) if scores else None
-
-
-def _scores_within(reference: Golden, passes: Passes, outputs: Outputs) -> Scores | None:
-    """None unless the result is within its limit too. A pass that gm follows leaves compiled code out."""
-    scores = None if passes.runner.reach.is_compiled else passes.scores_in_float32
-    if scores is None or passes.runner.has_compiled_code or departure(scores.added_to(outputs), reference):
-        return None
-    return scores
+def _without_scores(outputs: Outputs, reference: Golden) -> Golden:
+    return restricted(outputs, reference, lambda _, site: site.role not in SCORES)[1]
 
 
 def _is_sharp_in_float32(outputs: Outputs, expected: Expectation, reference: Golden) -> bool:
@@ -128,4 +106,8 @@ def _is_sharp_in_float32(outputs: Outputs, expected: Expectation, reference: Gol
     if any(isinstance(output.comparator, Pixels) for output in outputs):  # only float64 has them before their rounding
         return False
     seen = sees(reference, "fp32", outputs.without_tolerance(), ignore_faint=True)
-    return all(seen.get(output.path, math.inf) <= _SHARP for output in outputs)
+    scores = (each for each in stored_outputs(reference, metrics_of(outputs)) if each.site.role in SCORES)
+    most = {output.path: _SHARP for output in outputs} | {
+        each.path: _SHARP * dilution_of(each.fields) for each in scores
+    }
+    return all(seen.get(path, math.inf) <= limit for path, limit in most.items())

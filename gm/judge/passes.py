@@ -26,7 +26,7 @@ from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
 from gm.run.runner import Context, Pass, RealPass, Runner
-from gm.run.scores import Scores
+from gm.run.scores.follow import Scores
 from gm.run.steps.progress import FirstSteps
 from gm.run.trace.digest import Digest
 from gm.schema import Draws
@@ -168,13 +168,13 @@ class Passes:
 
     @functools.cached_property
     def scores_in_float32(self) -> Scores | None:
-        """With their fingerprints. None unless a whole real pass can be followed, and rounds no worse than float32."""
+        """None unless a whole real pass can be followed, and rounds no worse than float32."""
         survey = self.surveys.get(STRICT)
         if survey and survey.scores and survey.outputs:
             scores, watch = survey.scores, survey.watch
         else:
             try:
-                self._real(STRICT, [scores := Scores(takes_prints=True), watch := Watch(self.device, math.inf)])
+                self._real(STRICT, [scores := Scores(), watch := Watch(self.device, math.inf)])
             except Unavailable:
                 return None
         return None if watch.rounds_to or watch.sets_tf32 else scores

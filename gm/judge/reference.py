@@ -10,6 +10,7 @@ from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.judge.departure import FLOAT32_SLACK, Departure, departure
 from gm.judge.passes import Passes
+from gm.judge.picks import without_rewritten_picks
 from gm.judge.ties import without_ties
 from gm.key import Precision
 from gm.result import UNBOUNDED
@@ -28,6 +29,7 @@ class ReferenceVerdict:
     departure: Departure | None
     slack: float  # the limit was this many times the stored one
     tie: str | None = None  # the decision that explains why it is not the stored result
+    rewritten: Departure | None = None  # of picks that are made by scores of another kind, and so were left out
 
 
 def float64_for(passes: Passes, flags: Flags, expected: Expectation) -> Float64:
@@ -45,11 +47,15 @@ def check_reference(float64: Float64, expected: Expectation) -> ReferenceVerdict
     found, tie = departure(run.outputs, reference, slack), None
     if found and expected.on_another_cpu and (rounded := _tipped_weights(float64.runner, golden)) > slack:
         found, slack = departure(run.outputs, reference, rounded), rounded
+    rewritten = None
+    is_of_picks = found is not None and any(each.site.role == "picks" for each in found.differences)
+    if is_of_picks and (rest := without_rewritten_picks(float64, reference, slack)):
+        reference, rewritten, found = rest, found, departure(run.outputs, rest, slack)
     if found:
         found, tie = without_ties(float64, reference, slack, found)
     if found and _follows_another_autocast(float64, golden, expected.precision, slack):
         return ReferenceVerdict(None, UNBOUNDED)
-    return ReferenceVerdict(found, slack, tie)
+    return ReferenceVerdict(found, slack, tie, rewritten)
 
 
 def _follows_another_autocast(float64: Float64, golden: Golden, precision: Precision, slack: float) -> bool:

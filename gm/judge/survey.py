@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gm.compare.discrete import is_discrete
 from gm.compare.outputs import Outputs
 from gm.judge.watch import Watch
 from gm.run.decisions import Decisions
 from gm.run.runner import Runner
-from gm.run.scores import Scores, is_discrete
+from gm.run.scores.follow import Scores
 from gm.run.stream import Interceptor
 from gm.run.trace.calls import Tracer
 from gm.run.trace.digest import Digest
@@ -32,7 +33,7 @@ class Survey:
         """Of a pass that is no run, and gives such `outputs`. Whether its golden needs a digest is a guess."""
         tracer = Tracer(runner.parts)
         can_trace = runner.parts.roots and not tracer.changes_the_pass
-        scores = Scores(takes_prints=True) if any(map(is_discrete, outputs)) else None
+        scores = Scores() if any(map(is_discrete, outputs)) else None
         digest = Digest() if runner.parts.short_precision() else None
         return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest, scores)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gm.compare.differences import failures
+from gm.compare.discrete import are_all_discrete
 from gm.compare.expectation import Expectation
 from gm.judge.behind import behind_the_result
 from gm.judge.compiled import course_fault, in_float32, in_own_dtypes
@@ -29,7 +30,6 @@ from gm.remedies import NEVER_THE_FUNCTION
 from gm.result import UNBOUNDED, Check, Difference
 from gm.run.blame import Unavailable, brief
 from gm.run.runner import RealPass
-from gm.run.scores import are_all_discrete
 from gm.run.trace.prints import StepOutputs
 from gm.schema import Accuracy, Site
 
@@ -41,6 +41,7 @@ class DeepVerdict:
     fault: AnyFault | None = None
     tie: str | None = None  # the place of the decision that explains why a result differs
     drifts: bool = False  # the output check has failed by rounding alone: a run's, or a rough kernel's
+    rewritten: Departure | None = None  # as in `ReferenceVerdict`
     slack: float = 1.0  # of the reference's limit
     kernels: dict[str, float] = field(default_factory=dict)  # as in `Examination`
     formulas: dict[str, float] = field(default_factory=dict)  # the same for kernels and regions, in both directions
@@ -180,7 +181,7 @@ def _by_the_reference(passes: Passes, run: RealPass, expected: Expectation, diff
     is_in_doubt = found.departure and (passes.runner.is_run or not differs)
     if is_in_doubt and is_of_other_dtypes(float64, expected, found.slack):
         return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
-    return DeepVerdict(("reference",), found.departure, tie=found.tie, slack=found.slack)
+    return DeepVerdict(("reference",), found.departure, tie=found.tie, rewritten=found.rewritten, slack=found.slack)
 
 
 def by_the_operators(verdict: DeepVerdict, examination: Examination, expected: Expectation) -> DeepVerdict:

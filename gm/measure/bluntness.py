@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 
 from gm.compare.comparators.base import tensors_of
 from gm.compare.comparators.custom import Custom
+from gm.compare.discrete import is_discrete
 from gm.compare.outputs import Output
 from gm.judge.examination import Examination
 from gm.key import Precision
 from gm.measure.refusals import is_zero, refusal
 from gm.result import TOO_BLUNT
 from gm.run.float64 import Float64
-from gm.run.scores import is_discrete
 from gm.schema import Limit
 from gm.tensors.kinds import comparable, is_inexact
 

@@ -18,7 +18,7 @@ from gm.environment.detect import detect_key
 from gm.environment.flags import Flags
 from gm.errors import Refusal
 from gm.judge.departure import departure
-from gm.judge.due import decided_by, float32_suffices, needs_deep
+from gm.judge.due import float32_suffices, needs_deep
 from gm.judge.gaps import step_limits
 from gm.judge.passes import Passes, gaps_of
 from gm.judge.ties import has_tie
@@ -37,7 +37,7 @@ from gm.run.blame import Unavailable
 from gm.run.runner import Runner
 from gm.run.trace.calls import Trace
 from gm.run.trace.prints import StepOutputs
-from gm.schema import DECIDED_BY, Accuracy, Golden, Refused
+from gm.schema import Accuracy, Golden, Refused
 from gm.tensors.fingerprint import fingerprints
 from gm.tensors.kinds import dtype_name
 
@@ -113,8 +113,6 @@ class Measurement:
         evidence = {"weights": fingerprints(weights), "inputs": fingerprints(inputs)}
         golden = Golden(record, bare.tensors | evidence | (trace.tensors() if trace else {}))
         golden = golden.with_reference(self._reference.golden.with_under(under) if self._reference else None)
-        if (decided := decided_by(self._passes, outputs, Expectation(golden, key.precision))) is not None:
-            golden = Golden(golden.record, golden.tensors | {DECIDED_BY: decided})
         return Golden(msgspec.structs.replace(golden.record, digest=self._digest(golden, outputs)), golden.tensors)
 
     def _digest(self, golden: Golden, outputs: Outputs) -> str | None:

@@ -30,7 +30,7 @@ from gm.run.nudge import Nudge
 from gm.run.operators import Call, Operator
 from gm.run.placement import placed
 from gm.run.runner import Context, Runner
-from gm.run.scores import Scores
+from gm.run.scores.follow import Scores
 from gm.run.settings import setting, without_fused_transformer
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
@@ -38,6 +38,7 @@ from gm.run.stream import Interceptor, Proceed
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
+from gm.schema import SCORES
 from gm.tensors.images import may_give_images
 from gm.tensors.kinds import float64_device, has_float_memory, has_memory, is_narrow, widened_to
 
@@ -155,7 +156,7 @@ class Float64:
             outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
-        self.has_scores = any(output.site.role == "scores" for output in outputs)
+        self.has_scores = any(output.site.role in SCORES for output in outputs)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         self._reuses_weights, unseen = exact.has_reused, twins.unseen.by_module()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)

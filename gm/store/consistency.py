@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 
 # By comparator: the fields that each of its outputs has, and those that each of its limits bounds. A comparator
 # that reads no field by name needs no entry.
-_FIELDS = {"elementwise": {""}, "pixels": {""}, "choices": {"", "scores", "generated"}, "masked": {"", "mask"}}
-_BOUNDED = {"custom": {""}, "pixels": {""}}
+_FIELDS = {"elementwise": {""}, "pixels": {""}, "choices": {"", "scores", "generated"}}
+_FIELDS |= {"masked": {"", "mask"}, "folded": {"", "rms", "lengths"}}
+_BOUNDED = {"custom": {""}, "pixels": {""}, "folded": {""}}
 
 
 def flaw_in(golden: Golden) -> str | None:

@@ -17,34 +17,44 @@ def upgraded(record: Record) -> Record:
     def with_site(output: OutputRecord, own: Record) -> OutputRecord:
         return replace(output, site=_site_of(output, own)) if output.is_beside or own.steps else output
 
-    return _throughout(record, with_site, lambda own: _LACKS.get(own.format, ()))
+    def with_sites(own: Record) -> Record:
+        outputs = [with_site(output, own) for output in own.outputs]
+        unread = tuple(output for output in outputs if _holds_winners(output))
+        lacks: tuple[Lack, ...] = ("scores",) if own.reference and own.reference.unread else _LACKS.get(own.format, ())
+        return replace(own, outputs=tuple(outputs[: len(outputs) - len(unread)]), unread=unread, lacks=lacks)
+
+    return _throughout(record, with_sites)
 
 
 def with_weights(record: Record, prints: Sequence[Sequence[float]]) -> Record:
     """Each gradient with its parameter's fingerprint. `prints` are those of the record's `weights`."""
     by_name = dict(zip(record.weights, map(tuple, prints), strict=False))
 
-    def with_weight(output: OutputRecord, _: Record) -> OutputRecord:
+    def with_weight(output: OutputRecord) -> OutputRecord:
         return replace(output, weight=by_name.get(output.site.name, ())) if output.site.role == "gradient" else output
 
-    return _throughout(record, with_weight, lambda own: own.lacks)
+    return _throughout(record, lambda own: replace(own, outputs=tuple(map(with_weight, own.outputs))))
 
 
 def as_in_a_file(record: Record) -> Record:
     """A record that was read gives the bytes that it was read from."""
-    return _throughout(record, lambda output, _: replace(output, site=RESULT, weight=()), lambda _: ())
+
+    def plain(own: Record) -> Record:
+        outputs = tuple(replace(output, site=RESULT, weight=()) for output in (*own.outputs, *own.unread))
+        return replace(own, outputs=outputs, unread=(), lacks=())
+
+    return _throughout(record, plain)
 
 
-def _throughout(
-    record: Record, change: Callable[[OutputRecord, Record], OutputRecord], lacks: Callable[[Record], tuple[Lack, ...]]
-) -> Record:
-    return replace(
-        record,
-        lacks=lacks(record),
-        outputs=tuple(change(output, record) for output in record.outputs),
-        reference=record.reference and _throughout(record.reference, change, lacks),
-        under={precision: _throughout(each, change, lacks) for precision, each in record.under.items()},
-    )
+def _throughout(record: Record, change: Callable[[Record], Record]) -> Record:
+    reference = record.reference and _throughout(record.reference, change)
+    under = {precision: _throughout(each, change) for precision, each in record.under.items()}
+    return change(replace(record, reference=reference, under=under))
+
+
+def _holds_winners(output: OutputRecord) -> bool:
+    """Some files of format 3 have only the winning scores, which a pass's whole scores cannot be set against."""
+    return output.site.role == "scores" and output.comparator.kind == "elementwise"
 
 
 def _site_of(output: OutputRecord, record: Record) -> Site:

@@ -1,4 +1,4 @@
-"""Labels and text that leave torch, beside other results."""
+"""The scores behind labels, text and masks."""
 
 import pytest
 import torch
@@ -71,3 +71,81 @@ def test_an_error_in_a_run_is_shown_without_gms_own_signal(changed):
     case = changed(lambda _: (steps, gm.randn(4)), records=False)
     done = case.project.gm("regenerate", "--json")
     assert "is invalid for input of size 4" in done.out and "During handling" not in done.out
+
+
+def labeller(choose, change=lambda y: y, classes=40):
+    def build(is_changed):
+        layer = gm.seeded(nn.Linear(16, classes))
+        return lambda x: choose(change(layer(x)) if is_changed else layer(x), is_changed), gm.randn(64, 16)
+
+    return build
+
+
+def lower_a_loser(y):
+    return y - 0.01 * (torch.arange(y.numel(), device=y.device).view_as(y) == y.shape[-1] + 1)
+
+
+CHOICES = {
+    "argmax": lambda y: y.argmax(-1),
+    "topk": lambda y: y.topk(3).indices[:, 0],
+    "max": lambda y: y.max(-1).indices,
+    "argsort": lambda y: y.argsort(-1, descending=True)[:, 0],
+    "NumPy": lambda y: torch.from_numpy(y.numpy().argmax(-1)),
+    "by row": lambda y: torch.stack([row.argmax() for row in y]),
+    "in chunks": lambda y: torch.cat([part.argmax(-1) for part in y.split(27)]),
+    "twice": lambda y: torch.maximum(y.argmax(-1), y.topk(1).indices[:, 0]),
+}
+
+
+@pytest.mark.parametrize("classes", [10, 5_000])
+@pytest.mark.parametrize("beside", [False, True])
+def test_it_does_not_matter_what_picks_the_labels(changed, classes, beside):
+    def build(name):
+        layer, choose = gm.seeded(nn.Linear(16, classes)), CHOICES[name or "argmax"]
+        return lambda x: [choose(y := layer(x)), *[y[:, :4]] * beside], gm.randn(64, 16)
+
+    case = changed(build)
+    for name in CHOICES:
+        result = case.result(name, "--deep")
+        assert (name, result["status"], result["warnings"]) == (name, "pass", [])
+
+
+@pytest.mark.parametrize("classes", [10, 5_000])
+@pytest.mark.parametrize("name", ["argmax", "topk", "NumPy"])
+def test_a_change_of_one_losing_score_fails(changed, name, classes):
+    case = changed(labeller(lambda y, _: CHOICES[name](y), lower_a_loser, classes))
+    assert case.result(True, "--no-deep")["status"] == "pass"
+    assert verdict(case.result()) == ("fail", "model", "(scores)")
+
+
+def test_sees_holds_for_a_single_class_among_many(changed):
+    def build(gain):
+        layer, gains = gm.seeded(nn.Linear(16, 5_000)), torch.ones(5_000)
+        gains[77] += gain
+        return lambda x: (layer(x) * gains).argmax(-1), gm.randn(64, 16)
+
+    case = changed(build)
+    sees = case.result(False)["sees"]
+    assert sees < 1e-3 and case.result(sees)["status"] == "fail"
+
+
+def test_so_do_the_odds_of_tokens_that_are_not_drawn(changed):
+    def build(change):
+        layer = gm.seeded(nn.Linear(16, 40))
+
+        def sample(x, generator):
+            rare, rest = layer(x).split([2, 38], -1)
+            y = torch.cat([(rare.flip(-1) if change == "swap" else rare) - 8, rest], -1)
+            return torch.multinomial(y.exp() if change == "unscaled" else y.softmax(-1), 1, generator=generator)
+
+        return sample, (gm.randn(8, 16), torch.Generator().manual_seed(0))
+
+    case = changed(build)
+    assert case.result("swap", "--no-deep")["status"] == "pass"
+    assert verdict(case.result("swap")) == ("fail", "model", "(scores)")
+    assert case.result("unscaled")["status"] == "pass"
+
+
+def test_scores_count_on_either_side_of_a_comparison(changed):
+    case = changed(labeller(lambda y, _: torch.full_like(y, 0.1) < y, lambda y: y * 1.00005, 4))
+    assert verdict(case.result()) == ("fail", "model", "(scores)")

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import gm
 from gm.run.runner import Runner
+from gm.run.scores.follow import Scores
 
 
 def fitting(change=None):
@@ -89,6 +90,7 @@ def test_a_golden_from_before_there_were_such_steps_passes_until_it_gets_them(ch
 
     with monkeypatch.context() as earlier:
         earlier.setattr(Runner, "_may_train", False)
+        earlier.setattr(Scores, "added_to", lambda _, outputs: outputs)
         case = changed(build, allow="stateful")
     result = case.result(False, "--deep")
     assert result["status"] == "pass"

@@ -21,7 +21,7 @@ MORE = TWO / "more"
 GOLDENS = sorted(FORMATS.glob("**/goldens/*/*.safetensors"))
 CANDIDATES = sorted(FORMATS.glob("**/candidates/**/*.safetensors"))
 NEEDS = {"float8": "float8_e4m3fn", "torch_draws": "compile"}  # by case: what an old torch lacks
-COMPARATORS = ("elementwise", "masked", "pixels", "sketch", "choices", "detections", "unordered", "custom")
+COMPARATORS = ("elementwise", "masked", "pixels", "sketch", "choices", "detections", "unordered", "custom", "folded")
 WITHOUT_REFERENCE = ("unportable", "torch_draws", "imported")
 
 
@@ -189,9 +189,16 @@ def test_format_3_still_checks_its_cases(project):
     shutil.copytree(THREE, project.root, dirs_exist_ok=True)
     project.gm("accept", "--from", "candidates", "--any-commit").expect(0)
     results = project.gm("verify", "--deep", "--json").expect(0).results
-    assert {(each["status"], len(each["checks"])) for each in results} == {("pass", 3)} and len(results) == 12
-    (shallow,) = project.gm("verify", "tokens", "--json").expect(0).results
+    assert {(each["status"], len(each["checks"])) for each in results} == {("pass", 3)} and len(results) == 13
+    (shallow,) = project.gm("verify", "picks", "--json").expect(0).results
     assert shallow["checks"] == ["output"]
+
+
+def test_regenerate_puts_whole_scores_in_place_of_the_winners(project):
+    shutil.copytree(THREE, project.root, dirs_exist_ok=True)
+    assert project.gm("verify", "tokens", "--json").expect(0).result["sees"] is None
+    project.record("tokens")
+    assert project.gm("verify", "tokens", "--json").expect(0).result["sees"] < 1e-4
 
 
 def structs_in(value):

@@ -26,8 +26,7 @@ class Odds(Follower):
     def operator(self, call: Call, proceed: Proceed) -> Any:
         if not is_sampled(call):
             return proceed(call)
-        named = (call.argument(name) for name in ("p", "prob", "self"))
-        odds = next(each for each in named if isinstance(each, Tensor)).detach()
+        odds = odds_of(call).detach()
         odds = odds.to(torch.promote_types(odds.dtype, torch.float32), copy=True)
         if call.operator.writes == ("self",):  # its values are arbitrary, and the module check compares them
             call.args[0].detach().zero_()
@@ -42,4 +41,9 @@ class Odds(Follower):
     def added_to(self, outputs: Outputs) -> Outputs:
         """Also to a result that is all floating-point, which may be one-hot samples or their embeddings."""
         kept = {step: torch.cat([each.cpu() for each in own]) for step, own in self._kept.items()}
-        return outputs.with_beside("odds", kept) if kept else outputs
+        return outputs.with_beside("odds", {step: {"": each} for step, each in kept.items()}) if kept else outputs
+
+
+def odds_of(call: Call) -> Tensor:
+    """Of a call that samples."""
+    return next(each for each in map(call.argument, ("p", "prob", "self")) if isinstance(each, Tensor))

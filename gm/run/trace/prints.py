@@ -98,7 +98,7 @@ class StepOutputs(Outputs):
     def with_what_steps_show(self) -> StepOutputs:
         """Each step's loss, if the run does not yield that, and its evaluations. The last one follows the last step."""
         prints, last = self.prints, len(self.prints.values) - 1
-        own = self.with_beside("loss", {step: prints.loss_of(step) for step in range(last + 1) if self.returns})
+        own = self.with_beside("loss", {step: {"": prints.loss_of(step)} for step in range(last + 1) if self.returns})
         for step, each in prints.evaluations.items():
             path, site = prints.path_of_evaluation(step), Site(step=min(step, last), role="evaluation")
             own.by_path[path] = Output(path, Elementwise(), {"": each.total / each.rows}, site=site)

@@ -13,7 +13,7 @@ from gm.errors import StoreError
 from gm.fallback import baseline_of, current
 from gm.judge.ties import tipped_in
 from gm.result import UNBOUNDED, Difference
-from gm.schema import DECIDED_BY, Entry, Golden, OutputRecord, tensor_name
+from gm.schema import Entry, Golden, OutputRecord, tensor_name
 from gm.store.format import hash_of, pieces_of
 from gm.store.pending import CandidateFile
 from gm.store.store import Store
@@ -157,7 +157,6 @@ def amended(old: Golden, new: Golden) -> Golden:
     )
     written = tuple(output for output in new.record.outputs if output.site.role == "written")
     tensors = {name: new.tensors[name] for name in (tensor_name(output.path, "") for output in written)}
-    tensors |= {name: each for name, each in new.tensors.items() if name == DECIDED_BY}
     record = msgspec.structs.replace(record, outputs=(*outputs, *written))
     return Golden(record, old.tensors | tensors).with_reference(new.reference)
 

@@ -84,7 +84,7 @@ def is_outdated(golden: Golden, outputs: Outputs, origin: Origin, declared: Coll
     record = golden.record
     tolerances = {output.path: output.tolerance for output in record.outputs}
     same_tolerance = all(tolerances.get(output.path) == output.tolerance for output in outputs)
-    lacks_reference = origin == "run" and (not record.has_twins or (outputs.is_run and not record.steps))
+    lacks_reference = origin == "run" and (bool(record.lacks) or (outputs.is_run and not record.steps))
     return (
         record.origin != origin or lacks_reference or not same_tolerance or not set(declared) <= set(record.precisions)
     )
@@ -201,5 +201,5 @@ def _disagreement(
 ) -> Disagreement:
     if disagrees(differences, deep):
         return Disagreement((md5,), baseline, differences, deep)
-    is_by_experiment = is_rearranged or (deep and (deep.excuses or deep.slack > 1))
+    is_by_experiment = is_rearranged or (deep and (deep.excuses or deep.rewritten or deep.slack > 1))
     return Disagreement((), baseline, differences, deep, (md5,) if is_by_experiment else ())

@@ -97,7 +97,9 @@ class ModelCheck:
             if not self.is_deep_due(run, expected, differences):
                 return None
             self.runner.clock.expect(DEEP_CHECK)
-            return check_deeply(self.passes, run, expected, differences)
+            deep = check_deeply(self.passes, run, expected, differences)
+            # Only a recording can put the new scores in place of the old ones, and that takes a reason.
+            return replace(deep, departure=deep.departure or deep.rewritten) if self.policy.records else deep
         except GmError:
             raise
         except Exception as error:

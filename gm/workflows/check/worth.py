@@ -14,6 +14,7 @@ from gm.remedies import (
     NO_ODDS,
     NO_STEPS,
     ONLY_YIELDS,
+    OTHER_PICKS,
     SKETCHED,
     Bluntness,
     bluntness,
@@ -34,6 +35,8 @@ def with_worth(
     result = result.warned(*_left_out(outputs, expected, shallow))
     if unlike := outputs.unlike(expected.golden.record.steps):
         result = result.warned(other_evaluations(unlike))
+    if deep and deep.rewritten:
+        return result.warned(OTHER_PICKS)
     slack = None if shallow else deep.slack if deep else 1.0
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)

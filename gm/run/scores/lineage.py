@@ -1,0 +1,88 @@
+"""Which products of a pass each floating-point tensor depends on smoothly, that is, by no decision."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gm.run.operators import Call
+from gm.tensors.storages import ByStorage, storage_of
+
+_DISTANCES = ("_cdist_forward", "_euclidean_dist", "_pdist_forward", "_trilinear")
+_SUMS = ("sum", "mean", "norm", "linalg_vector_norm")  # by row, as in a distance that is written out
+
+
+class _Node(NamedTuple):
+    parents: tuple[int, ...]
+    is_product: bool = False
+    owed: tuple[int, int] | None = None  # the memory and node of what has been subtracted to make it
+
+
+class Lineage:
+    """Tensors that depend on the same products share a node. Those that depend on none have none."""
+
+    def __init__(self) -> None:
+        self._nodes: list[_Node] = []
+        self._of = ByStorage[int]()
+
+    def node_of(self, tensor: Tensor) -> int | None:
+        return self._of.get(tensor)
+
+    def note(self, call: Call, given: list[Tensor], made: list[Tensor]) -> None:
+        """`made` are the results that are smooth in what was `given`."""
+        name, parents = call.operator.name, {at for at in map(self._of.get, given) if at is not None}
+        is_product = bool(call.operator.factors) or name in _DISTANCES or (name in _SUMS and made[0].numel() > 1)
+        if not (parents or is_product):
+            return
+        if name in ("add", "sub") and len(given) == 2 and call.argument("alpha") == 1:
+            node = self._sum(*given) if name == "add" else self._difference(*given)
+        else:
+            node = _Node(tuple(parents), is_product)
+        if node.is_product or node.owed or len(node.parents) > 1 or any(self._nodes[at].owed for at in node.parents):
+            self._nodes.append(node)
+            node = _Node((len(self._nodes) - 1,))
+        for tensor in made:
+            self._of.set(tensor, node.parents[0]) if node.parents else self._of.discard(tensor)
+
+    def cut(self, tensor: Tensor) -> None:
+        self._of.discard(tensor)
+
+    def adds_a_product(self, nodes: Iterable[int | None], seen: set[int]) -> bool:
+        """Whether they depend on one that has not been seen. If so, all that they depend on is added to `seen`."""
+        found, waiting = set[int](), [at for at in nodes if at is not None]
+        while waiting:
+            if (at := waiting.pop()) not in seen and at not in found:
+                found.add(at)
+                waiting += self._nodes[at].parents
+        seen |= found
+        return any(self._nodes[at].is_product for at in found)
+
+    def _difference(self, first: Tensor, second: Tensor) -> _Node:
+        """A straight-through estimator is `soft + (hard - soft)` or `hard + (soft - soft)`: `soft` cancels in it."""
+        own, owed = self._of.get(first), self._of.get(second)
+        if _is_the_same(first, second):
+            return _Node(())
+        parents = tuple(at for at in (own, owed) if at is not None)
+        return _Node(parents, owed=None if owed is None else (_memory(second), owed))
+
+    def _sum(self, first: Tensor, second: Tensor) -> _Node:
+        own = self._of.get(first), self._of.get(second)
+        for at, other, its in ((own[0], second, own[1]), (own[1], first, own[0])):
+            if at is not None and self._nodes[at].owed == (_memory(other), its):
+                return _Node(self._nodes[at].parents[:-1])
+        return _Node(tuple({at for at in own if at is not None}))
+
+
+def _memory(tensor: Tensor) -> int:
+    return storage_of(tensor)._cdata
+
+
+def place_of(tensor: Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """In its memory."""
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def _is_the_same(first: Tensor, second: Tensor) -> bool:
+    return _memory(first) == _memory(second) and place_of(first) == place_of(second)
