@@ -12,9 +12,9 @@ NO_ODDS = (
     "The golden lacks the odds behind the samples, so a small fault could pass. To add them, delete the case's "
     "folder in goldens/ and record it again."
 )
-OTHER_PICKS = (
-    "The same picks are now made by scores of another kind. The modules are as they were, but the code between them "
-    "and the picks is not checked until you run `gm regenerate CASE -m REASON`."
+OTHER_SCORES = (
+    "The same choices are now made by scores in another order or of another kind, as after a refactor. Those are not "
+    "checked until you record them. If the change is meant, run `gm regenerate CASE -m REASON`."
 )
 NO_GAPS = "The golden does not say how each step rounded, so lost accuracy could pass. `gm regenerate` adds that."
 ONLY_YIELDS = "Without a run in float64, only what the run gives is checked, and not its gradients and weights."

@@ -33,6 +33,12 @@ class Expectation:
         return self.reference is not None and self.reference.record.has(*SCORES)
 
     @property
+    def is_decided_outside(self) -> bool:
+        """Whether NumPy or Python makes its labels, by code that no score shows."""
+        records = self.reference.record.outputs if self.reference else ()
+        return any(each.site.role == "scores" and each.constants["outside"] == "true" for each in records)
+
+    @property
     def modules(self) -> dict[str, str]:
         """Those that ran at the recording."""
         return self.golden.record.modules or (self.reference.record.modules if self.reference else {})

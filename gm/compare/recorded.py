@@ -35,15 +35,16 @@ def as_recorded(actual: Outputs, golden: Golden) -> Outputs:
     """The outputs with each long list of floats whole or by item, as the golden has it.
 
     Gradients and buffers get its names. What gm adds to a result is left out if the golden has none of that kind.
-    Only a written tensor is then a change.
+    Only a written tensor is then a change. New scores never are.
     """
     recorded = {record.path for record in golden.record.outputs}
     if recorded == actual.by_path.keys():
         by_path = _gradients_as_in(golden, actual.by_path)
         return actual if by_path is actual.by_path else replace(actual, by_path=by_path)
-    added: list[Role] = ["odds", *SCORES, "loss"] if golden.record.has_twins else ["odds", *SCORES, "loss", "written"]
+    added: list[Role] = ["odds", "loss"] if golden.record.has_twins else ["odds", "loss", "written"]
     absent = [role for role in added if not golden.record.has(role)]
-    by_path = {output.path: output for output in actual if output.site.role not in absent}
+    kept = (output for output in actual if output.path in recorded or output.site.role not in (*absent, *SCORES))
+    by_path = {output.path: output for output in kept}
     for node in descend(actual.layout):
         if node.kind == "numbers" and node.path in by_path and item_path(node.path, 0) in recorded:
             by_path |= {item.path: item for item in _items_in(by_path.pop(node.path))}

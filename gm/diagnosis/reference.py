@@ -15,6 +15,7 @@ from gm.judge.departure import departure
 from gm.judge.ties import tipped_in
 from gm.result import Experiment
 from gm.run.blame import Unavailable
+from gm.schema import SCORES
 from gm.tensors.kinds import SIXTEEN_BITS
 
 _WORTH_A_COPY = 50_000_000  # parameters: 200 MB in float32, for an experiment that only chooses between two causes
@@ -32,6 +33,8 @@ def find(investigation: Investigation) -> Explanation | None:
     traced = functools.partial(_traced, investigation)
     found = first_in_a_run(investigation, deep.departure, start, traced) if start else _in_a_pass(investigation)
     where, module, first = found.where, found.module, found.summary
+    if all(each.site.role in SCORES for each in deep.differences):
+        first += " The result is the same, and only the values that it was chosen by differ."
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."
     if not start and _passes_in_float32(investigation, deep.slack):

@@ -6,17 +6,18 @@ import math
 from dataclasses import dataclass
 
 from gm.compare.expectation import Expectation
+from gm.compare.recorded import restricted
 from gm.environment.detect import CPU
 from gm.environment.flags import Flags
 from gm.judge.departure import FLOAT32_SLACK, Departure, departure
 from gm.judge.passes import Passes
-from gm.judge.picks import without_rewritten_picks
+from gm.judge.rewritten import rewritten_scores
 from gm.judge.ties import without_ties
 from gm.key import Precision
 from gm.result import UNBOUNDED
 from gm.run.float64 import Float64
 from gm.run.runner import Runner
-from gm.schema import Golden
+from gm.schema import SCORES, Golden
 from gm.tensors.fingerprint import change, fingerprints, is_noise
 from gm.tensors.kinds import SIXTEEN_BITS
 
@@ -29,7 +30,7 @@ class ReferenceVerdict:
     departure: Departure | None
     slack: float  # the limit was this many times the stored one
     tie: str | None = None  # the decision that explains why it is not the stored result
-    rewritten: Departure | None = None  # of picks that are made by scores of another kind, and so were left out
+    rewritten: Departure | None = None  # of scores that were left out, since a refactor explains it
 
 
 def float64_for(passes: Passes, flags: Flags, expected: Expectation) -> Float64:
@@ -48,9 +49,10 @@ def check_reference(float64: Float64, expected: Expectation) -> ReferenceVerdict
     if found and expected.on_another_cpu and (rounded := _tipped_weights(float64.runner, golden)) > slack:
         found, slack = departure(run.outputs, reference, rounded), rounded
     rewritten = None
-    is_of_picks = found is not None and any(each.site.role == "picks" for each in found.differences)
-    if is_of_picks and (rest := without_rewritten_picks(float64, reference, slack)):
-        reference, rewritten, found = rest, found, departure(run.outputs, rest, slack)
+    is_of_scores = found is not None and any(each.site.role in SCORES for each in found.differences)
+    if is_of_scores and (excused := rewritten_scores(float64, reference, slack)):
+        reference = restricted(run.outputs, reference, lambda path, _: path not in excused)[1]
+        rewritten, found = found, departure(run.outputs, reference, slack)
     if found:
         found, tie = without_ties(float64, reference, slack, found)
     if found and _follows_another_autocast(float64, golden, expected.precision, slack):

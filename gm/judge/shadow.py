@@ -24,7 +24,7 @@ from gm.judge.optimizers import FUSED_SHARE
 from gm.judge.residues import Residue, Residues
 from gm.judge.tape import judged_in, starts_anew
 from gm.result import UNBOUNDED
-from gm.run.decisions import kind_of
+from gm.run.decisions import is_a_guard, kind_of
 from gm.run.formulas.optimizers import is_fused_step
 from gm.run.gathering import shard_of
 from gm.run.kernels.routing import KernelCall
@@ -75,7 +75,9 @@ class Shadow(Follower):
             return proceed(call)
         if is_fused_step(call.operator):
             self._update_share = FUSED_SHARE
-        if self.progress.phase == "forward" and (kind_of(call) or starts_anew(call.operator)):
+        if self.progress.phase == "forward" and (
+            starts_anew(call.operator) or (kind_of(call) and not is_a_guard(call))
+        ):
             self._measure(call.module, list(filter(is_judged, call.tensors())))
         for tensor in call.tensors() if self.progress.phase == "forward" else ():
             self._measure_left_over(call.module, tensor)

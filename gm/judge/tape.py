@@ -20,7 +20,7 @@ from gm.judge.errors import FEW, Errors, is_judged, largest
 from gm.judge.gain import TYPICAL
 from gm.judge.modules import OUTSIDE, ModuleErrors
 from gm.run.blame import Unavailable
-from gm.run.decisions import kind_of, likeness_of, may_decide
+from gm.run.decisions import is_a_guard, kind_of, likeness_of, may_decide
 from gm.run.float64 import Float64Pass
 from gm.run.operators import Call, Operator
 from gm.run.stream import Crossing, Interceptor, Proceed
@@ -54,6 +54,10 @@ class _Checkpoints(Recorder[_Kept]):
     def pick(self, value: Any, *, leaving: bool) -> list[Tensor]:
         return judged_in(value)
 
+    def counts(self, call: Call) -> bool:
+        """Whether the arguments of a decision do."""
+        return True
+
     def module(self, crossing: Crossing, value: Any) -> Any:
         return value if self.is_over else super().module(crossing, value)
 
@@ -75,7 +79,7 @@ class _Checkpoints(Recorder[_Kept]):
         site, tensors = self.site(call.module, "input" if restarts else "scores", name=name), judged_in(given)
         if operator.is_attention and _repeats_a_cache(call, site.call + 1):
             tensors = tensors[:1]
-        self.take(site, call.module, tensors)
+        self.take(site, call.module, tensors if self.counts(call) else [])
         result = proceed(call)
         if restarts:
             self.take(self.site(call.module, "output", name=name), call.module, judged_in(call.results_of(result)))
@@ -96,6 +100,9 @@ class Tape(_Checkpoints[list[Tensor | None]]):
         if not self.is_over:
             self._note_dtypes(call.module, tensors_in(result))
         return result
+
+    def counts(self, call: Call) -> bool:
+        return not is_a_guard(call)
 
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> list[Tensor | None]:
         self._note_dtypes(owner, tensors)

@@ -27,8 +27,9 @@ from gm.tensors.tree import mapped, tensors_in
 # gate: a gradient that is let through or not, according to the second argument.
 Kind = Literal["step", "selection", "gate"]
 
+COMPARISONS = ("gt", "lt", "ge", "le")
 _KINDS: dict[str, Kind] = {
-    **dict.fromkeys(("gt", "lt", "ge", "le", "eq", "ne", "sign", "sgn", "signbit", "heaviside"), "step"),
+    **dict.fromkeys((*COMPARISONS, "eq", "ne", "sign", "sgn", "signbit", "heaviside"), "step"),
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "floor_divide", "bucketize", "searchsorted", "histc"), "step"),
     **dict.fromkeys(("argmax", "argmin", "nms"), "step"),
     **dict.fromkeys(("topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"), "selection"),
@@ -75,6 +76,14 @@ def kind_of(call: Call) -> Kind | None:
     if name in ("max", "min", "median") and "dim" not in call.operator.parameters:
         return None
     return "step" if name == "div" and call.kwargs.get("rounding_mode") else _KINDS.get(name)
+
+
+def is_a_guard(call: Call) -> bool:
+    """Whether it is a comparison that falls one way throughout, as in an assert. What that looks at is often noise."""
+    if call.operator.name not in (*COMPARISONS, "eq", "ne") or call.operator.writes:
+        return False
+    found = call.run()
+    return bool(found.all() == found.any())
 
 
 @functools.cache

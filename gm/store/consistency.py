@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # By comparator: the fields that each of its outputs has, and those that each of its limits bounds. A comparator
 # that reads no field by name needs no entry.
 _FIELDS = {"elementwise": {""}, "pixels": {""}, "choices": {"", "scores", "generated"}}
-_FIELDS |= {"masked": {"", "mask"}, "folded": {"", "rms", "lengths"}}
+_FIELDS |= {"masked": {"", "mask"}, "folded": {"", "moments", "lengths", "ranks", "outside"}}
 _BOUNDED = {"custom": {""}, "pixels": {""}, "folded": {""}}
 
 

@@ -7,7 +7,7 @@ number takes part, and the fold of two rows follows from their own folds. A shor
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,36 +19,35 @@ from gm.tensors.kinds import beside_float64
 from gm.tensors.masks import MASK, is_masked
 
 WIDTH = 1_021  # prime, so that the numbers of one class or channel fall into different sums
-_LONGEST = 1 << 20  # numbers, after which a new fold starts. A change of one is then at least 3% of its sum's noise
+_LONGEST = 1 << 20  # numbers, after which a new fold starts. A single one is then 3% of its sum
 _PIECE = 2 * WIDTH * 512  # numbers at a time: 8 MB in float64
+_TURN = 2.399963  # radians, the golden angle: no two classes near each other get like weights
 
 
 class Fold(NamedTuple):
     length: int
-    sums: Tensor
-    norm: float = 0.0  # of the row. A short one has it once it is fetched
+    sums: Tensor  # on the CPU
+    # The sum of the squares, and two sums with a weight for each class. No order of rows or axes changes them.
+    moments: Tensor
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Fold:
-        """On the tensor's device. A GPU is not waited for if the tensor is short."""
-        flat = beside_float64(plain_values(tensor)).reshape(-1)
-        if len(flat) <= WIDTH:
-            return cls(len(flat), flat.clone())
-        sums, norm = flat.new_zeros(2, WIDTH, dtype=torch.float64), 0.0
-        for piece in map(Tensor.double, _unmasked(flat).split(_PIECE)):
+    def of(cls, tensor: Tensor, axis: int = -1) -> Fold:
+        """The classes are along `axis`."""
+        values = torch.atleast_1d(beside_float64(plain_values(tensor)))
+        flat = _unmasked(values.reshape(-1))
+        sums, squares = flat.new_zeros(2, WIDTH, dtype=torch.float64), flat.new_zeros(1, dtype=torch.float64)
+        for piece in map(Tensor.double, flat.split(_PIECE)):
             sums += pad(piece, (0, -len(piece) % (2 * WIDTH))).view(-1, 2, WIDTH).sum(0)
-            norm = math.hypot(norm, piece.norm())
-        return cls(len(flat), sums[0] - sums[1], norm)
-
-    def fetched(self) -> Fold:
-        if self.length > WIDTH:
-            return self._replace(sums=self.sums.cpu())
-        sums = _unmasked(self.sums.cpu()).double()
-        return Fold(self.length, sums, float(sums.norm()))
+            squares += piece @ piece
+        by_class = flat.view(values.shape).movedim(axis, 0)[..., None]
+        totals = by_class.sum(tuple(range(1, by_class.ndim)), dtype=torch.float64)
+        angles = torch.arange(1, len(totals) + 1, dtype=torch.float64, device=totals.device) * _TURN
+        moments = torch.stack([squares[0], totals @ angles.cos(), totals @ angles.sin()])
+        return cls(len(flat), (sums[0] - sums[1])[: len(flat)].cpu(), moments.cpu())
 
 
 def joined(folds: Iterable[Fold]) -> list[Fold]:
-    """Those of the rows laid end to end. They have been fetched."""
+    """Those of the rows laid end to end."""
     groups, length = list[list[Fold]](), _LONGEST
     for fold in folds:
         if length >= _LONGEST:
@@ -59,17 +58,17 @@ def joined(folds: Iterable[Fold]) -> list[Fold]:
     return list(map(_as_one, groups))
 
 
-def _as_one(folds: list[Fold]) -> Fold:
+def dilution(length: int) -> float:
+    """How many times larger than in a plain comparison the change of a single number has to be, to be seen."""
+    return math.sqrt(max(1.0, length / WIDTH))
+
+
+def _as_one(folds: Sequence[Fold]) -> Fold:
     sums, length = torch.zeros(3, WIDTH, dtype=torch.float64, device="cpu"), 0
     for fold in folds:
         sums.view(-1).narrow(0, length % (2 * WIDTH), len(fold.sums)).add_(fold.sums)
         length += fold.length
-    return Fold(length, (sums[0] - sums[1] + sums[2])[:length], math.hypot(*(fold.norm for fold in folds)))
-
-
-def dilution(length: int) -> float:
-    """How many times larger than in a plain comparison the change of a single number has to be, to be seen."""
-    return math.sqrt(max(1.0, length / WIDTH))
+    return Fold(length, (sums[0] - sums[1] + sums[2])[:length], torch.stack([each.moments for each in folds]).sum(0))
 
 
 def _unmasked(flat: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ def models(_template, tmp_path_factory):
 
 def require_sharp_passes(results):
     assert [(each["case"], each["message"] or each["diagnosis"]) for each in results if each["status"] != "pass"] == []
-    return {each["case"] for each in results if each["sees"] > 1e-3}
+    assert {each["case"] for each in results if each["sees"] is None} <= {"samples_with_numpy"}
+    return {each["case"] for each in results if (each["sees"] or 0) > 1e-3}
 
 
 def faults_found(models):

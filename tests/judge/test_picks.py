@@ -82,6 +82,28 @@ def test_scores_of_another_kind_pass_only_if_the_modules_are_as_they_were(change
     assert verdict(case.result("slightly"))[:2] == ("fail", "model")
 
 
+BUGS = {
+    "the worst code is the second": lambda d: (d**2).scatter(-1, d.argmax(-1, True), d.amin(-1, True) ** 2 + 1e-3),
+    "a code is lost": lambda d: d[:, :-1],
+}
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_scores_that_rank_the_losers_otherwise_fail(changed, name):
+    def pick(z, table, change):
+        distances = torch.cdist(z, torch.cat([table, table[:1] + 9]))
+        return table[(BUGS[name](distances) if change else distances).argmin(-1)]
+
+    case = changed(case_of(pick))
+    assert case.result(True, "--no-deep")["status"] == "pass"
+    assert verdict(case.result()) == ("fail", "model", "(picks)")
+
+
+def test_a_detour_through_numpy_may_go(changed):
+    case = changed(case_of(lambda z, _, change: z * 2 if change else torch.from_numpy(z.numpy() * 2)))
+    assert case.result()["status"] == "pass"
+
+
 def test_recording_such_scores_takes_a_reason_and_checks_them_again(changed):
     case = changed(case_of(rewritten))
     case.use("squared").gm("regenerate").expect(1)

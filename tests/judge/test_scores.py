@@ -149,3 +149,75 @@ def test_so_do_the_odds_of_tokens_that_are_not_drawn(changed):
 def test_scores_count_on_either_side_of_a_comparison(changed):
     case = changed(labeller(lambda y, _: torch.full_like(y, 0.1) < y, lambda y: y * 1.00005, 4))
     assert verdict(case.result()) == ("fail", "model", "(scores)")
+
+
+def test_so_does_the_threshold(changed):
+    ways = {False: lambda y: y > 0.1, "moved": lambda y: y > 0.10001, "subtracted": lambda y: y - 0.1 > 0}
+
+    def build(change):
+        layer = gm.seeded(nn.Linear(16, 4))
+        return lambda x: ways[change](layer(x)), gm.randn(8, 16)
+
+    case = changed(build)
+    assert (case.result("moved", "--no-deep")["status"], case.result("subtracted")["status"]) == ("pass", "pass")
+    assert verdict(case.result("moved")) == ("fail", "model", "(scores)")
+
+
+def two_heads(change):
+    first, second = gm.seeded(nn.ModuleList([nn.Linear(16, 6), nn.Linear(16, 6)]))
+    first.bias.data[:2] -= 9  # these never win
+
+    def swapped(y):
+        return y[:, [1, 0, 2, 3, 4, 5]]
+
+    ways = {
+        False: lambda x: [first(x).argmax(1), second(x).argmax(1)],
+        "lines": lambda x: [second(x).argmax(1), first(x).argmax(1)][::-1],
+        "transposed": lambda x: [head(x).T.contiguous().argmax(0) for head in (first, second)],
+        "by row": lambda x: list(torch.stack([torch.stack([first(r).argmax(), second(r).argmax()]) for r in x], 1)),
+        "softmax": lambda x: [first(x).softmax(1).argmax(1), (-second(x)).argmin(1)],
+        "lines and a gain": lambda x: [second(x).argmax(1), (first(x) * 1.001).argmax(1)][::-1],
+        "classes": lambda x: [swapped(first(x)).argmax(1), second(x).argmax(1)],
+        "lines and classes": lambda x: [second(x).argmax(1), swapped(first(x)).argmax(1)][::-1],
+    }
+    way = ways[change]
+    return lambda x: way(x) if first and second else None, gm.randn(12, 16)
+
+
+def test_the_same_scores_in_another_order_or_scale_pass_with_a_warning(changed):
+    case = changed(two_heads)
+    for change in ("lines", "transposed", "by row", "softmax"):
+        result = case.result(change)
+        assert (change, result["status"], len(result["warnings"]), result["sees"]) == (change, "pass", 1, None)
+    for change in ("lines and a gain", "classes", "lines and classes"):
+        assert case.result(change, "--no-deep")["status"] == "pass"
+        assert (change, *verdict(case.result(change))[:2]) == (change, "fail", "model")
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_printing_changes_no_scores(changed, outside):
+    def choose(y, prints):
+        if prints:
+            print(y, f"{y.softmax(-1)}", "" if outside else y.softmax(-1).amax(-1).tolist())
+        return y.numpy().argmax(-1).tolist() if outside else y.argmax(-1).tolist()
+
+    result = changed(labeller(choose)).result()
+    assert (result["status"], result["warnings"], result["sees"] is None) == ("pass", [], outside)
+
+
+@pytest.mark.parametrize("yields", [False, True])
+def test_an_assert_on_rounding_noise_is_no_loss_of_accuracy(changed, yields):
+    def build(asserts):
+        layer = gm.seeded(nn.Linear(16, 40))
+
+        @torch.no_grad()
+        def run(x):
+            total = (y := layer(x)).softmax(-1).sum(-1)
+            if asserts:
+                assert ((total - 1).abs() < 1e-3).all()
+                torch.testing.assert_close(total, torch.ones_like(total))
+            return y
+
+        return (lambda x: (run(x + step) for step in range(2))) if yields else run, gm.randn(64, 16)
+
+    assert changed(build).result(True, "--deep")["status"] == "pass"

@@ -7,7 +7,7 @@ from gm.tensors.folds import WIDTH, Fold, joined
 
 
 def fold_of(*parts):
-    return joined(Fold.of(part).fetched() for part in parts)
+    return joined(map(Fold.of, parts))
 
 
 @pytest.mark.parametrize("size", [1, 7, WIDTH, WIDTH + 1, 2 * WIDTH, 3_333])

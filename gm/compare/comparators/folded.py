@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 
 import msgspec
@@ -17,9 +16,13 @@ from gm.result import Difference
 from gm.schema import Limit
 from gm.tensors.folds import WIDTH, Fold, dilution
 
+# Of their size. A smaller change that flips nothing is most likely a fault, and a larger one most likely a refactor.
+_FAR = 0.25
+_SAME_MOMENTS = 1e-5  # of the norm: in float64, the last bits of the weights move the deepest models so far
+
 
 class Folded(Elementwise):
-    """The field `rms` is that of the scores themselves. It says what the limit is worth, and is not compared."""
+    """Only the sums and their `lengths` are compared. The other fields tell a refactor from a fault."""
 
     kind = "folded"
 
@@ -33,26 +36,50 @@ class Folded(Elementwise):
         (found,) = super().differences(path, {"": actual[""]}, {"": expected[""]}, limit)
         if sum(before) <= WIDTH:
             return [found]
-        detail = f"are off by about {apart(tensors_of(actual)[''], tensors_of(expected)['']):.2g} of their size"
+        detail = f"are off by about {_distance(actual, expected):.2g} of their size"
         return [msgspec.structs.replace(found, kind="distance", detail=detail, index=None, actual=None, expected=None)]
 
     def sees(self, expected: Fields, limit: Limit, *, ignore_faint: bool) -> float:
         """Of a class whose scores have the typical size. Each of them falls into another sum."""
-        tensors = tensors_of(expected)
-        if sum(_lengths(expected)) <= WIDTH or not tensors["rms"]:
-            return super().sees({"": tensors[""]}, limit, ignore_faint=ignore_faint)
-        return clipped(float(limits(tensors[""], limit.bounds[""]).median() / tensors["rms"]))
+        sums, count, norm = tensors_of(expected)[""], sum(_lengths(expected)), _moments(expected)[0]
+        if count <= WIDTH or not norm:
+            return super().sees({"": sums}, limit, ignore_faint=ignore_faint)
+        return clipped(float(limits(sums, limit.bounds[""]).median()) * count**0.5 / norm)
 
 
-def fields_of(folds: Sequence[Fold]) -> Fields:
+def fields_of(folds: Sequence[Fold], ranks: int | None, *, is_outside: bool) -> Fields:
+    """`ranks` is a hash of the classes' order, if only that decides. `is_outside` says that NumPy or Python does."""
+    squares, *by_class = torch.stack([each.moments for each in folds]).sum(0).tolist()
+    moments = [float(f"{each:.7g}") for each in (squares**0.5, *by_class)]
+    constants = {"lengths": [each.length for each in folds], "moments": moments, "ranks": ranks, "outside": is_outside}
     sums = torch.cat([each.sums for each in folds]).float()
-    lengths = [each.length for each in folds]
-    rms = math.hypot(*(each.norm for each in folds)) / max(1, sum(lengths)) ** 0.5
-    return {"": sums, "rms": sums.new_tensor(rms), "lengths": json.dumps(lengths)}
+    return {"": sums, **{field: json.dumps(value) for field, value in constants.items()}}
+
+
+def are_rearranged(actual: Fields, expected: Fields) -> bool:
+    """Whether they are the same rows of scores in another order."""
+    now, before = _moments(actual), _moments(expected)
+    is_same = all(abs(a - b) <= _SAME_MOMENTS * (before[0] + abs(b)) for a, b in zip(now, before, strict=True))
+    return is_same and sum(_lengths(actual)) == sum(_lengths(expected)) and _distance(actual, expected) > _FAR
+
+
+def are_rescaled(actual: Fields, expected: Fields) -> bool:
+    """Whether they are quite other scores that rank the classes as before, as a softmax or a square does."""
+    is_alike = all(actual[field] == expected[field] for field in ("lengths", "ranks")) and expected["ranks"] != "null"
+    return is_alike and _distance(actual, expected) > _FAR
 
 
 def dilution_of(fields: Fields) -> float:
     return dilution(max(_lengths(fields)))
+
+
+def _distance(actual: Fields, expected: Fields) -> float:
+    now, before = tensors_of(actual)[""], tensors_of(expected)[""]
+    return apart(now, before) if now.shape == before.shape else 1.0
+
+
+def _moments(fields: Fields) -> list[float]:
+    return json.loads(str(fields["moments"]))
 
 
 def _lengths(fields: Fields) -> list[int]:

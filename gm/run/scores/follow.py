@@ -6,10 +6,12 @@ from a product that nothing else shows: one whose only way to the result is thro
 
 from __future__ import annotations
 
+import itertools
+import traceback
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,32 +19,25 @@ from torch import Tensor
 from gm.compare.comparators.base import Fields, tensors_of
 from gm.compare.comparators.choices import Choices
 from gm.compare.comparators.detections import Detections
-from gm.compare.comparators.folded import Folded, fields_of
+from gm.compare.comparators.folded import Folded
 from gm.compare.comparators.pixels import Pixels
 from gm.compare.discrete import are_all_discrete, holds_steps, is_discrete
 from gm.compare.outputs import Outputs
-from gm.run.decisions import is_sampled, kind_of
+from gm.run.decisions import COMPARISONS, is_sampled, kind_of
 from gm.run.draws.odds import odds_of
 from gm.run.operators import Call, Operator
+from gm.run.scores.kept import Kept, Ranker, summary_of
 from gm.run.scores.lineage import Lineage, place_of
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
-from gm.tensors.folds import Fold, joined
 from gm.tensors.kinds import has_memory, is_float8, is_inexact
+from gm.tensors.masks import MASK
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import tensors_in
 
 _NONE = frozenset[int]()
-
-
-class _Kept(NamedTuple):
-    """What one decision was made by."""
-
-    fold: Fold
-    step: int
-    node: int | None  # in the lineage
-    first: int  # the number of the first that was taken from the same place in the same memory
+_NEAR = 8  # frames, between an escape and the code that makes it
 
 
 @dataclass
@@ -58,7 +53,8 @@ class Scores(Follower):
     """Follows each decision into the tensors that are made of it alone, and each product into all others."""
 
     def __init__(self) -> None:
-        self._kept: list[_Kept] = []
+        self._kept: list[Kept] = []
+        self._ranker = Ranker()
         self._made_of = ByStorage[frozenset[int]]()
         self._firsts = ByStorage[dict[object, int]]()
         self._lineage, self._shown = Lineage(), set[int | None]()  # the nodes of the results
@@ -96,7 +92,7 @@ class Scores(Follower):
         return result
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
-        self._now.escaped |= self._leaving(tensor)
+        self._now.escaped |= _NONE if _is_printed() else self._leaving(tensor)
         return tensor
 
     def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
@@ -123,52 +119,67 @@ class Scores(Follower):
         return outputs.with_beside("picks", self._folded(picks), Folded())
 
     def _behind_labels(self, outputs: Outputs, trains: bool) -> dict[int, set[int]]:
-        """By step. What has escaped counts only where a result may be made of it, and never in training."""
+        """By step, from the likeliest source that has any. What has escaped never counts in training."""
         labelled = _steps_with_labels(outputs) if any(own.escaped for own in self._reached.values()) else set()
         is_unchecked, found = are_all_discrete(outputs), {}
         for step, own in self._reached.items():
-            escaped = own.escaped or own.logged if is_unchecked else own.escaped if step in labelled else set()
-            if numbers := own.as_tensors or (set() if trains else escaped):
+            escaped = {at for at in own.escaped if not self._kept[at].is_outside} or own.escaped
+            outside = escaped or own.logged if is_unchecked else escaped if step in labelled else set()
+            if numbers := own.as_tensors or (set() if trains else outside):
                 found[step] = numbers
         return found
 
     def _behind_the_rest(self, scores: set[int]) -> dict[int, set[int]]:
-        """Of the tensors that would show a product, the first is taken, which is the nearest to it."""
-        seen, found = set[int](), defaultdict(set)
-        self._lineage.adds_a_product([*self._shown, *(self._kept[at].node for at in scores)], seen)
+        """What has gone to NumPy counts only if no decision shows its product, and a log or an assert only last."""
+        logged = set().union(*(own.logged for own in self._reached.values()))
+        shown, found = self._shown | {self._kept[at].node for at in scores}, defaultdict(set)
+        by_rank = defaultdict[tuple[bool, bool], dict[int, Kept]](dict)
         for at, each in enumerate(self._kept):
-            is_new = each.step in self._reached and self._lineage.adds_a_product([each.node], seen)
-            if is_new and not holds_steps(each.fold.sums):
-                found[each.step].add(at)
+            if each.step in self._reached:
+                by_rank[at in logged, each.is_outside][at] = each
+        for rank in sorted(by_rank):
+            beyond = self._lineage.beyond(shown)
+            for at, each in by_rank[rank].items():
+                if each.node in beyond and not holds_steps(each.fold.sums):
+                    shown.add(each.node)
+                    found[each.step].add(at)
         return found
 
     def _folded(self, by_step: Mapping[int, set[int]]) -> dict[int, Fields]:
-        return {step: fields_of(joined(self._once_each(sorted(numbers)))) for step, numbers in by_step.items()}
-
-    def _once_each(self, numbers: Iterable[int]) -> Iterable[Fold]:
-        """A kernel that is no operator may have written into a tensor between two decisions."""
-        last: dict[int, Fold] = {}
-        for each in (self._kept[at] for at in numbers):
-            fold, before = each.fold.fetched(), last.get(each.first)
-            if before is None or not torch.equal(fold.sums, before.sums):
-                last[each.first] = fold
-                yield fold
+        return {step: summary_of([self._kept[at] for at in sorted(by_step[step])]) for step in sorted(by_step)}
 
     def _decided(self, call: Call, smooth: list[Tensor]) -> frozenset[int]:
-        """A bound or a scale beside the scores is left out, unless the model has computed it."""
-        if not is_sampled(call):
-            given = smooth[-1:] if call.operator.name == "copy" else sorted(smooth, key=Tensor.numel, reverse=True)
-            computed = [each for each in given if self._lineage.node_of(each) is not None]
-            return _NONE.union(*map(self._leaving, computed or given[:1]))
-        if not has_memory(odds := odds_of(call)):
-            return _NONE
-        own = self.values.of(odds).detach()
-        return self._keep(odds, own / own.sum(-1, keepdim=True) if call.operator.name == "multinomial" else own)
+        if is_sampled(call):
+            own = self.values.of(odds := odds_of(call)).detach()
+            own = own / own.sum(-1, keepdim=True) if call.operator.name == "multinomial" else own
+            return self._keep(odds, own) if has_memory(odds) else _NONE
+        if call.operator.name in COMPARISONS:
+            return self._by_its_margin(call)
+        axis, found = call.argument("dim"), _NONE
+        for tensor in smooth[-1:] if call.operator.name == "copy" else smooth:
+            own = self.values.of(tensor)
+            found |= self._keep(tensor, own, -1 if axis is None else axis, self._ranker.of(call, own))
+        return found
+
+    def _by_its_margin(self, call: Call) -> frozenset[int]:
+        """So that the threshold is checked too, and its side does not matter."""
+        sides = [self.values.of(each).detach().double() if isinstance(each, Tensor) else each for each in call.args[:2]]
+        scores, bound = sorted((0, 1), key=lambda side: self._likeness_to_scores(call.args[side]), reverse=True)
+        is_a_mask = not isinstance(sides[bound], Tensor) and not abs(sides[bound]) < -MASK
+        return self._keep(call.args[scores], sides[scores] if is_a_mask else sides[scores] - sides[bound])
+
+    def _likeness_to_scores(self, value: Any) -> tuple[bool, int]:
+        is_smooth = isinstance(value, Tensor) and has_memory(value) and self._is_smooth(value)
+        return (self._lineage.node_of(value) is not None, value.numel()) if is_smooth else (False, -1)
 
     def _leaving(self, tensor: Tensor) -> frozenset[int]:
         if not has_memory(tensor):
             return _NONE
-        return self._keep(tensor, self.values.of(tensor)) if self._is_smooth(tensor) else self._sources(tensor)
+        if not self._is_smooth(tensor):
+            return self._sources(tensor)
+        found = self._keep(tensor, self.values.of(tensor))
+        self._kept[-1].is_outside = True
+        return found
 
     def _sources(self, tensor: Tensor) -> frozenset[int]:
         return self._made_of.get(tensor) or _NONE
@@ -176,12 +187,18 @@ class Scores(Follower):
     def _is_smooth(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() and not is_float8(tensor) and not self._sources(tensor)
 
-    def _keep(self, tensor: Tensor, values: Tensor) -> frozenset[int]:
+    def _keep(self, tensor: Tensor, values: Tensor, axis: int = -1, ranks: Tensor | None = None) -> frozenset[int]:
         number, firsts = len(self._kept), self._firsts.get(tensor) or {}
         self._firsts.set(tensor, firsts)
         first = firsts.setdefault(place_of(tensor), number)
-        self._kept.append(_Kept(Fold.of(values), self.progress.step, self._lineage.node_of(tensor), first))
+        self._kept.append(Kept(values, axis, self.progress.step, self._lineage.node_of(tensor), first, ranks))
         return frozenset([number])
+
+
+def _is_printed() -> bool:
+    """Whether torch is making the text of a tensor."""
+    frames = itertools.islice(traceback.walk_stack(None), _NEAR)
+    return any(frame.f_code.co_filename == torch._tensor_str.__file__ for frame, _ in frames)
 
 
 def _steps_with_labels(outputs: Outputs) -> set[int]:

@@ -49,15 +49,16 @@ class Lineage:
     def cut(self, tensor: Tensor) -> None:
         self._of.discard(tensor)
 
-    def adds_a_product(self, nodes: Iterable[int | None], seen: set[int]) -> bool:
-        """Whether they depend on one that has not been seen. If so, all that they depend on is added to `seen`."""
-        found, waiting = set[int](), [at for at in nodes if at is not None]
-        while waiting:
-            if (at := waiting.pop()) not in seen and at not in found:
+    def beyond(self, shown: Iterable[int | None]) -> set[int]:
+        """The nodes that depend on a product which none of these does."""
+        seen, found = set(shown), set[int]()
+        for at in reversed(range(len(self._nodes))):
+            if at in seen:
+                seen.update(self._nodes[at].parents)
+        for at, node in enumerate(self._nodes):
+            if at not in seen and (node.is_product or not found.isdisjoint(node.parents)):
                 found.add(at)
-                waiting += self._nodes[at].parents
-        seen |= found
-        return any(self._nodes[at].is_product for at in found)
+        return found
 
     def _difference(self, first: Tensor, second: Tensor) -> _Node:
         """A straight-through estimator is `soft + (hard - soft)` or `hard + (soft - soft)`: `soft` cancels in it."""

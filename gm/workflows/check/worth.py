@@ -14,7 +14,7 @@ from gm.remedies import (
     NO_ODDS,
     NO_STEPS,
     ONLY_YIELDS,
-    OTHER_PICKS,
+    OTHER_SCORES,
     SKETCHED,
     Bluntness,
     bluntness,
@@ -36,7 +36,7 @@ def with_worth(
     if unlike := outputs.unlike(expected.golden.record.steps):
         result = result.warned(other_evaluations(unlike))
     if deep and deep.rewritten:
-        return result.warned(OTHER_PICKS)
+        return result.warned(OTHER_SCORES)
     slack = None if shallow else deep.slack if deep else 1.0
     seen, kernels = expected.least_seen(outputs, slack), deep.kernels if deep else {}
     kernel = max(kernels, key=kernels.__getitem__, default=None)
@@ -53,7 +53,7 @@ def with_worth(
     if any(output.site.role == "odds" for output in outputs) and not expected.golden.record.has("odds"):
         result = result.warned(NO_ODDS)
     if seen <= BLUNT:
-        return result
+        return msgspec.structs.replace(result, sees=None) if expected.is_decided_outside else result
     record = (expected.baseline or expected.golden).record
     why: Bluntness = shallow or "noisy"
     if any(output.tolerance for output in outputs) and expected.least_seen(outputs.without_tolerance(), slack) < seen:
