@@ -118,17 +118,6 @@ class Denoiser(nn.Module):
         return self.last(self.up(torch.cat([fine, F.interpolate(coarse, scale_factor=2)], 1)))
 
 
-def sampler(_, steps=20):
-    model = gm.seeded(Denoiser()).eval()
-
-    def sample(noise):
-        for time in torch.linspace(1, 0, steps, device=noise.device):
-            noise = noise - model(noise, time) / steps
-        return noise
-
-    return Job(sample, {"noise": gm.randn(2, 3, 32, 32)})
-
-
 def yielding_sampler(_, steps=20):
     model = gm.seeded(Denoiser()).eval()
 
@@ -138,6 +127,11 @@ def yielding_sampler(_, steps=20):
             yield (noise := noise - model(noise, time) / steps)
 
     return Job(sample, {"noise": gm.randn(2, 3, 32, 32)})
+
+
+def sampler(_, steps=20):
+    job = yielding_sampler(_, steps)
+    return job._replace(model=lambda noise: list(job.model(noise))[-1])
 
 
 def decode_128(_, tokens=128):

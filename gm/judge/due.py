@@ -85,7 +85,8 @@ def float32_suffices(passes: Passes, outputs: Outputs, expected: Expectation) ->
         return False
     if reference_failures(stored_outputs(golden, metrics_of(outputs)), _without_scores(outputs, reference)):
         return False
-    scores = passes.scores_in_float32  # a pass that gm follows leaves compiled code out
+    # A pass that gm follows leaves compiled code out.
+    scores = passes.scores_in_float32(with_picks=reference.record.has("picks"))
     return not (scores is None or passes.runner.has_compiled_code or departure(scores.added_to(outputs), reference))
 
 

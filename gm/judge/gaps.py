@@ -81,8 +81,7 @@ def result_fault(passes: Passes, run: RealPass, expected: Expectation) -> Fault 
     for path, now in gaps(run.outputs, passes.float64(run.flags).run().outputs).items():
         low, high = sorted((now, recorded.get(path, now)))
         if high > rule.limit(low) and not run.outputs.by_path[path].tolerance:
-            replayed = passes.replayed(run.flags)
-            is_tied = tipped_in(golden) or (replayed and replayed.tipped)
+            is_tied = tipped_in(golden) or passes.tipped(run.flags)
             return None if is_tied else Fault.by_rms("gap", run.outputs.by_path[path].site, now, recorded[path], path)
     return None
 

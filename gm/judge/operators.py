@@ -42,6 +42,8 @@ SCREENED_STEPS = 3
 _CLEARLY_WORSE = 2  # calls of one faulty kernel are within this factor of each other, and the first is named
 # For finding the size of terms: a move far above float32's noise, in case a kernel has no float64, and still linear.
 TERM_STEP, TERM_SAMPLES = 2.0**-16, 3
+_ONE_ROUNDING = ("add", "sub", "mul", "div", "neg", "relu", "threshold_backward")  # in float32 too
+_FEW_ELEMENTS = 1 << 16  # among more, float32 inside a 16-bit kernel tips some rounding
 
 
 class Screen(Follower):
@@ -83,7 +85,7 @@ class Screen(Follower):
         for at, real, wide in _pairs(results, exact):
             rough = of_filter if of_filter and results[at] is result[FILTER] else None
             own, counted = largest([limit, rough]) if rough else limit, _counted(call, wide)
-            if not _is_plainly_within(real, wide, own, counted):
+            if not _is_rounded_once(call, real, wide) and not _is_plainly_within(real, wide, own, counted):
                 (error,) = fetched([error_of(real, wide, terms=self._terms(before, exact, at), counted=counted)])
                 self._note(before, at, error, own)
             if rough or (call.operator.is_attention and real.dtype in SIXTEEN_BITS):
@@ -141,6 +143,12 @@ class Screen(Follower):
 
 def is_power_of_four(count: int) -> bool:
     return count.bit_count() == 1 and count.bit_length() % 2 == 1
+
+
+def _is_rounded_once(call: Call, real: Tensor, exact: Tensor) -> bool:
+    """No kernel can do better. Most small calls do as well, and this takes a GPU a third of the launches."""
+    is_likely = real.dtype in SIXTEEN_BITS or call.operator.name in _ONE_ROUNDING
+    return is_likely and real.numel() <= _FEW_ELEMENTS and torch.equal(exact.to(real.dtype), real)
 
 
 def _is_plainly_within(real: Tensor, exact: Tensor, limit: RelativeError, counted: Tensor | None) -> bool:

@@ -50,7 +50,7 @@ class Passes:
         self._float64: dict[tuple[torch.dtype | None, range | None], Float64] = {}
         self._examiners: dict[Flags, Examiner] = {}
         self._examinations: dict[Flags, Examination] = {}
-        self._replays: dict[Flags, Replayed | None] = {}
+        self._scores: dict[bool, Scores | None] = {}
         self._digests: dict[Flags, str | None] = {}
         self.surveys: dict[Flags, Survey | None] = {}  # of whole passes that were examined too. None if one failed
         self._to_record: Outputs | None = None
@@ -166,18 +166,19 @@ class Passes:
                 self._digests[flags] = None
         return self._digests[flags]
 
-    @functools.cached_property
-    def scores_in_float32(self) -> Scores | None:
+    def scores_in_float32(self, *, with_picks: bool) -> Scores | None:
         """None unless a whole real pass can be followed, and rounds no worse than float32."""
         survey = self.surveys.get(STRICT)
-        if survey and survey.scores and survey.outputs:
-            scores, watch = survey.scores, survey.watch
-        else:
+        if survey and survey.scores and survey.outputs and not with_picks:
+            return _if_in_float32(survey.scores, survey.watch)
+        if with_picks not in self._scores:
+            scores, watch = Scores(with_picks=with_picks), Watch(self.device, math.inf)
             try:
-                self._real(STRICT, [scores := Scores(), watch := Watch(self.device, math.inf)])
+                self._real(STRICT, [scores, watch])
+                self._scores[with_picks] = _if_in_float32(scores, watch)
             except Unavailable:
-                return None
-        return None if watch.rounds_to or watch.sets_tf32 else scores
+                self._scores[with_picks] = None
+        return self._scores[with_picks]
 
     def gaps(self, flags: Flags) -> list[Gap]:
         """Of all the steps of the real run. It raises `Unavailable` if they cannot be followed."""
@@ -187,9 +188,19 @@ class Passes:
 
     def replayed(self, flags: Flags) -> Replayed | None:
         """None if the pass takes no decision, or float64 cannot follow it, as when a run has drifted away."""
-        if flags not in self._replays:
-            self._replays[flags] = None if self.runner.is_run else self._replay(flags)
-        return self._replays[flags]
+        taken = {} if self.runner.is_run else self.examination(flags).decisions.taken
+        try:
+            return Replayed(*self.float64(flags).replaying(taken)) if taken else None
+        except Unavailable:
+            return None
+
+    def tipped(self, flags: Flags) -> str | None:
+        """As in `Replayed`. Up to that decision the plain float64 pass is the same, so it can mostly tell."""
+        with contextlib.suppress(Unavailable):
+            taken = {} if self.runner.is_run else self.examination(flags).decisions.taken
+            if taken and (first := self.float64(flags).run().decisions.first_unlike(taken)) and first.kind == "step":
+                return first.place
+        return replayed.tipped if (replayed := self.replayed(flags)) else None
 
     def moved(self, flags: Flags, perturbation: Perturbation, within: Sequence[Context] = ()) -> Outputs:
         """A real pass from other last bits."""
@@ -235,15 +246,12 @@ class Passes:
     def _screen(self, flags: Flags) -> Screen:
         return Screen(thins=flags.precision == "fp32" and not self.runner.is_run)
 
-    def _replay(self, flags: Flags) -> Replayed | None:
-        taken = self.examination(flags).decisions.taken
-        try:
-            return Replayed(*self.float64(flags).replaying(taken)) if taken else None
-        except Unavailable:
-            return None
-
     def _real(self, flags: Flags, within: Sequence[Context]) -> Outputs:
         return self.runner.again(flags, device=self.device, within=within)
+
+
+def _if_in_float32(scores: Scores, watch: Watch) -> Scores | None:
+    return None if watch.rounds_to or watch.sets_tf32 else scores
 
 
 def gaps_of(run: Pass) -> list[Gap]:

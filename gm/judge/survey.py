@@ -33,7 +33,7 @@ class Survey:
         """Of a pass that is no run, and gives such `outputs`. Whether its golden needs a digest is a guess."""
         tracer = Tracer(runner.parts)
         can_trace = runner.parts.roots and not tracer.changes_the_pass
-        scores = Scores() if any(map(is_discrete, outputs)) else None
+        scores = Scores(with_picks=False) if any(map(is_discrete, outputs)) else None
         digest = Digest() if runner.parts.short_precision() else None
         return cls(Watch(device), Decisions(), Uses(runner), tracer if can_trace else None, digest, scores)
 

@@ -229,7 +229,7 @@ class Measurement:
         if not emulation:
             self._passes.follow(flags)
         examination = self._passes.examine(*emulation) if emulation else self._passes.examination(flags)
-        replayed = None if emulation else self._passes.replayed(flags)
+        tipped = None if emulation else self._passes.tipped(flags)
         if self._reference and "blunt" not in self._allow:
             require_examined(examination, precision)
         if examination.modules is None and examination.operators is None:
@@ -237,7 +237,7 @@ class Measurement:
         unit, modules = examination.modules.limits(precision) if examination.modules else (None, {})
         operators = {fault.operator: fault.error.rounded() for fault in examination.operators or ()}
         decisions = examination.modules.decisions if examination.modules else None
-        found = Accuracy(unit, modules, operators, replayed.tipped if replayed else None, decisions)
+        found = Accuracy(unit, modules, operators, tipped, decisions)
         if is_real:
             biases = self._passes.kernels(flags).biases() | self._passes.regions(flags).biases()
             found = msgspec.structs.replace(found, kernels=biases)

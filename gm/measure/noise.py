@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
+from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.differences import are_identical
 from gm.compare.outputs import Outputs
 from gm.environment.detect import TORCH_RELEASE, why_unsupported
@@ -59,7 +60,11 @@ class Noise:
         self._few = any(tensor.numel() < _FEW_ELEMENTS for tensor in floats)
         self._has_no_limits = reference is not None and not floats  # it has to be equal, and float64 shows its ties
         self._roundings = _ROUNDINGS[self._few]
-        self._needs_free = len(floats) < len(tensors) or not (reference and reference.is_steady)
+        is_steady = reference is not None and reference.is_steady
+        is_exact = self._has_no_limits and all(type(output.comparator) is Elementwise for output in outputs)
+        # A probe then only has to show that no decision flips which gm cannot replay.
+        self._has_only_ties = is_steady and is_exact
+        self._needs_free = not self._has_only_ties and (len(floats) < len(tensors) or not is_steady)
         try:
             self.survey: Survey | None = passes.survey(flags, in_full=in_full)
         except Unavailable as error:
@@ -105,7 +110,7 @@ class Noise:
             # The float64 run shows what casts cost, so with it the products that stay in float32 are left alone.
             short = self.own_rounding != "tf32" and "float64" not in self.unavailable
             short &= not (self.watch and self.watch.sets_tf32)
-            for sample in range(1, 3):
+            for sample in range(1, 3 - self._has_only_ties):
                 run = functools.partial(self._rounded, self.flags, bits, sample, only_16_bits=short)
                 trials += self._attempt("rounding", run, coarse=True)
         return trials
@@ -152,6 +157,8 @@ class Noise:
 
     def _in_float64(self) -> list[Trial]:
         try:
+            if self._has_only_ties and not self._float64.run().decisions.are_as(self._decisions.taken):
+                return [Trial("float64", False, self.float64([]), tipped=True)]
             outputs, tipped = self._float64.replaying(self._decisions.taken)
         except Unavailable as error:
             self.unavailable["float64"] = str(error)
@@ -171,7 +178,8 @@ class Noise:
         try:
             free = functools.cache(lambda: run([]))
             # Following the operators costs more than a pass, and a discrete result that is the same needs no replay.
-            if not self.replays or (self._has_no_limits and are_identical(free(), self._outputs)):
+            is_likely_the_same = self._has_no_limits and not coarse and not self.own_rounding
+            if not self.replays or (is_likely_the_same and are_identical(free(), self._outputs)):
                 return [Trial(probe, coarse, free())]
             trials = [Trial(probe, coarse, run([replay]))]
             if replay.tipped and self._needs_free:

@@ -48,9 +48,9 @@ def require_repeatable(
         return
     runner = passes.runner
     one, two = (repeated(passes, flags) for _ in "12")
-    first, later = _gaps(outputs, one), _gaps(one, two)
-    gaps = _joined([gaps, first, _gaps(outputs, two)])
-    exact = _in_float64(passes.float64(flags))
+    first, second, later = _gaps(outputs, one), _gaps(outputs, two), _gaps(one, two)
+    gaps = _joined([gaps, first, second])
+    exact = _in_float64(passes.float64(flags), 1 if first and second and later else 2)  # it differs each time
     for path, gap in gaps.items():
         if exact is not None and exact.get(path, 0.0) > _SHRINKS * gap:
             raise _refusal(runner, path, gap)
@@ -77,11 +77,11 @@ def repeated(passes: Passes, flags: Flags) -> Outputs:
         raise Refusal(None, "output", f"{problem} {_reason(passes.runner)}") from error
 
 
-def _in_float64(float64: Float64) -> Gaps | None:
+def _in_float64(float64: Float64, count: int) -> Gaps | None:
     with contextlib.suppress(Unavailable):
         run = float64.run()
         if not run.in_float32 and not run.unseen:
-            return _joined([_gaps(run.outputs, float64.again([Replay(run.decisions.taken)])) for _ in "12"])
+            return _joined([_gaps(run.outputs, float64.again([Replay(run.decisions.taken)])) for _ in range(count)])
     return None
 
 

@@ -179,11 +179,15 @@ class Decisions(_OfDecisions):
         self.can_move_values |= other.can_move_values
 
     def are_as(self, others: Mapping[Hashable, Taken]) -> bool:
-        """Whether replaying those would change nothing. Of most gates that cannot be told."""
-        pairs = ((own, others[name]) for name, own in self.taken.items() if name in others)
-        return all(
-            own.is_as(other) and not (own.kind == "gate" and is_inexact(own.tensors[-1])) for own, other in pairs
-        )
+        """Whether replaying those would change nothing."""
+        return self.first_unlike(others) is None
+
+    def first_unlike(self, others: Mapping[Hashable, Taken]) -> Taken | None:
+        """Or the first of which that cannot be told, as of most gates."""
+        for name, own in self.taken.items():
+            if name in others and (not own.is_as(others[name]) or (own.kind == "gate" and is_inexact(own.tensors[-1]))):
+                return own
+        return None
 
 
 class Replay(_OfDecisions):

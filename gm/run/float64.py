@@ -38,7 +38,7 @@ from gm.run.stream import Interceptor, Proceed
 from gm.run.trace.calls import Trace, Tracer
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
-from gm.schema import SCORES
+from gm.schema import SCORES, Role
 from gm.tensors.images import may_give_images
 from gm.tensors.kinds import float64_device, has_float_memory, has_memory, is_narrow, widened_to
 
@@ -74,7 +74,8 @@ class Float64:
         self.runner, self._device, self.autocast, self.held = runner, device, autocast, held
         self.guests: list[Context] = []  # they watch the first attempt at the plain pass
         self._expects_trace = self._reuses_weights = False
-        self.has_scores = True  # until a pass has found none
+        self.scored: Collection[Role] = SCORES  # the kinds that are looked for: all, and then those that were found
+        self._replayed: tuple[Mapping[Hashable, Taken], Outputs, str | None] | None = None  # the last
         self._traces: dict[bool, Trace] = {}  # of the plain pass, by whether they follow the backward pass too
         self.traced: Outputs | None = None  # the first step of a run, as the last trace has seen it
 
@@ -114,14 +115,17 @@ class Float64:
     def watched(self, within: Sequence[Context], only: Collection[str | None] | None = None) -> None:
         """A pass for the sake of its interceptors, in which `only` these modules have to be exact."""
         run = self.run()
-        with setting(self, "has_scores", False):
+        with setting(self, "scored", ()):
             self._pass(run.way, within, Twins(sees_all=not run.unseen, only=only), Exact())
 
     def replaying(self, taken: Mapping[Hashable, Taken]) -> tuple[Outputs, str | None]:
         """The result with another pass's decisions, and the first of them that float64 takes otherwise."""
         if self.run().decisions.are_as(taken):
             return self.run().outputs.without_scores(), None
-        return self.again([replay := Replay(taken)]).without_scores(), replay.tipped
+        if self._replayed is None or self._replayed[0] is not taken:
+            with setting(self, "scored", ()):
+                self._replayed = taken, self.again([replay := Replay(taken)]), replay.tipped
+        return self._replayed[1:]
 
     def with_inputs_moved(self, nudge: Nudge) -> Outputs:
         return self._pass(self.run().way, (), Twins(sees_all=not self.run().unseen), Exact(), Exact(nudge))
@@ -156,7 +160,7 @@ class Float64:
             outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
-        self.has_scores = any(output.site.role in SCORES for output in outputs)
+        self.scored = {output.site.role for output in outputs}.intersection(self.scored)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         self._reuses_weights, unseen = exact.has_reused, twins.unseen.by_module()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)
@@ -192,7 +196,10 @@ class Float64:
             _LateWeights(exact),
             *([Hold(self.held)] if self.held else []),
         ]
-        scores, unrounded = [Scores()] * self.has_scores, [Unrounded()] * may_give_images()
+        scores, unrounded = (
+            [Scores(with_picks="picks" in self.scored)] * bool(self.scored),
+            [Unrounded()] * may_give_images(),
+        )
         try:
             outputs = runner.again(
                 Flags(autocast=None if way.in_float32 else self.autocast),

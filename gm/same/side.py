@@ -39,7 +39,7 @@ class Side:
         self.name, self.runner, self.flags = name, runner, flags
         self.real = real or runner.again(flags, compiled=True)
         self.float64 = Float64(runner, runner.device, flags.autocast)
-        self.float64.has_scores = False
+        self.float64.scored = ()
         self._leaks = _Leaks()
         self.float64.guests.append(self._leaks)
 

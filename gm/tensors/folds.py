@@ -75,5 +75,6 @@ def _unmasked(flat: Tensor) -> Tensor:
     """Masks would drown all else in a sum, so they count as zero."""
     if not len(flat):
         return flat
+    flat = flat.nan_to_num(math.nan, math.inf, 0.0)
     lowest, highest = torch.stack(torch.aminmax(flat)).tolist()
     return flat if lowest > MASK and highest < -MASK else bounded(flat.masked_fill(is_masked(flat), 0).double())

@@ -326,3 +326,22 @@ def test_the_fused_encoder_layer_is_followed_under_autocast(layers_before):
     passes, flags = passes_of(gm.seeded(nn.Sequential(*layers)).eval(), gm.randn(2, 6, 32, seed=0)), Flags.of("bf16")
     assert are_identical(passes.runner.again(flags), passes.survey(flags, in_full=False).outputs)
     assert passes.examination(flags).operators == []
+
+
+def close_calls(finish):
+    """In bf16 some of its labels are not those of float64."""
+    layer = gm.seeded(nn.Linear(16, 200)).bfloat16()
+    return lambda x: finish(layer(x)), gm.randn(512, 16, seed=0).bfloat16()
+
+
+@sums_16_bits_soundly
+@pytest.mark.parametrize(("finish", "count"), [(lambda y: y.argmax(-1), 4), (lambda y: (y.argmax(-1), y), 5)])
+def test_tipped_decisions_are_replayed_once_and_only_for_floats(finish, count):
+    golden, kinds = recorded_passes(*close_calls(finish))
+    assert (kinds["float64"], golden.record.accuracy["fp32"].tipped) == (count, "aten.argmax")
+
+
+@sums_16_bits_soundly
+def test_close_calls_that_numpy_decides_are_still_refused():
+    with pytest.raises(Refusal, match="changes its integers"):
+        recorded_passes(*close_calls(lambda y: (y[0].argmax(), torch.from_numpy(y.float().numpy().argmax(-1)))))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,13 +52,13 @@ class _Reached:
 class Scores(Follower):
     """Follows each decision into the tensors that are made of it alone, and each product into all others."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_picks: bool) -> None:
         self._kept: list[Kept] = []
         self._ranker = Ranker()
         self._made_of = ByStorage[frozenset[int]]()
         self._firsts = ByStorage[dict[object, int]]()
         self._lineage, self._shown = Lineage(), set[int | None]()  # the nodes of the results
-        self._trains = False
+        self._with_picks = with_picks
         self._now, self._reached = _Reached(), dict[int, _Reached]()  # by step
 
     def wants(self, operator: Operator) -> bool:
@@ -74,6 +74,8 @@ class Scores(Follower):
         kind, sources, given = kind_of(call), _NONE, list(filter(has_memory, call.tensors()))
         for own in filter(None, map(self._made_of.get, given)) if self._made_of else ():
             sources |= own
+        if not (sources or kind or self._with_picks):  # and so nothing that it writes into is made of decisions
+            return proceed(call)
         smooth = list(filter(self._is_smooth, given)) if sources or kind else given
         if kind and smooth and operator.name not in ("eq", "ne"):
             sources |= self._decided(call, smooth)
@@ -87,7 +89,7 @@ class Scores(Follower):
                 self._made_of.discard(tensor)
             if is_inexact(tensor):
                 follow.append(tensor)
-        if follow and not self._trains:
+        if follow and self._with_picks:
             self._lineage.note(call, given, follow)
         return result
 
@@ -96,7 +98,7 @@ class Scores(Follower):
         return tensor
 
     def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
-        self._trains = self._trains or bool(gradients)
+        self._with_picks &= not gradients
 
     def step_ends(self, value: Any) -> None:
         tensors = list(filter(has_memory, tensors_in(value)))
@@ -164,13 +166,14 @@ class Scores(Follower):
     def _by_its_margin(self, call: Call) -> frozenset[int]:
         """So that the threshold is checked too, and its side does not matter."""
         sides = [self.values.of(each).detach().double() if isinstance(each, Tensor) else each for each in call.args[:2]]
-        scores, bound = sorted((0, 1), key=lambda side: self._likeness_to_scores(call.args[side]), reverse=True)
+        scores, bound = sorted((0, 1), key=lambda side: self._size_if_smooth(call.args[side]), reverse=True)
         is_a_mask = not isinstance(sides[bound], Tensor) and not abs(sides[bound]) < -MASK
-        return self._keep(call.args[scores], sides[scores] if is_a_mask else sides[scores] - sides[bound])
+        margin = sides[scores] if is_a_mask else sides[scores] - sides[bound]
+        return self._keep(call.args[scores], margin, others=call.tensors())
 
-    def _likeness_to_scores(self, value: Any) -> tuple[bool, int]:
+    def _size_if_smooth(self, value: Any) -> int:
         is_smooth = isinstance(value, Tensor) and has_memory(value) and self._is_smooth(value)
-        return (self._lineage.node_of(value) is not None, value.numel()) if is_smooth else (False, -1)
+        return value.numel() if is_smooth else -1
 
     def _leaving(self, tensor: Tensor) -> frozenset[int]:
         if not has_memory(tensor):
@@ -187,11 +190,15 @@ class Scores(Follower):
     def _is_smooth(self, tensor: Tensor) -> bool:
         return tensor.is_floating_point() and not is_float8(tensor) and not self._sources(tensor)
 
-    def _keep(self, tensor: Tensor, values: Tensor, axis: int = -1, ranks: Tensor | None = None) -> frozenset[int]:
+    def _keep(
+        self, tensor: Tensor, values: Tensor, axis: int = -1, ranks: Tensor | None = None, others: Sequence[Tensor] = ()
+    ) -> frozenset[int]:
         number, firsts = len(self._kept), self._firsts.get(tensor) or {}
         self._firsts.set(tensor, firsts)
         first = firsts.setdefault(place_of(tensor), number)
-        self._kept.append(Kept(values, axis, self.progress.step, self._lineage.node_of(tensor), first, ranks))
+        self._kept.append(
+            Kept(values, axis, self.progress.step, self._lineage.node_for([tensor, *others]), first, ranks)
+        )
         return frozenset([number])
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gm.run.operators import Call
+from gm.tensors.kinds import has_memory
 from gm.tensors.storages import ByStorage, storage_of
 
 _DISTANCES = ("_cdist_forward", "_euclidean_dist", "_pdist_forward", "_trilinear")
@@ -29,6 +30,14 @@ class Lineage:
 
     def node_of(self, tensor: Tensor) -> int | None:
         return self._of.get(tensor)
+
+    def node_for(self, tensors: Iterable[Tensor]) -> int | None:
+        """Of what is computed from them all."""
+        parents = {self._of.get(each) for each in tensors if has_memory(each)} - {None}
+        if len(parents) <= 1:
+            return next(iter(parents), None)
+        self._nodes.append(_Node(tuple(at for at in parents if at is not None)))
+        return len(self._nodes) - 1
 
     def note(self, call: Call, given: list[Tensor], made: list[Tensor]) -> None:
         """`made` are the results that are smooth in what was `given`."""
