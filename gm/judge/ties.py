@@ -11,6 +11,7 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gm.compare.alignment import NEAR
 from gm.compare.differences import failures
 from gm.compare.outputs import Outputs
 from gm.environment.detect import CPU
@@ -24,6 +25,8 @@ from gm.run.float64 import Float64
 from gm.run.nudge import LAST_BIT, Nudge
 from gm.run.runner import Pass
 from gm.run.steps.progress import FirstSteps
+from gm.run.trace.calls import Trace
+from gm.run.trace.drift import drifts
 from gm.schema import Golden
 
 SEARCH_BITS = 16  # a decision that so many last bits do not tip is no tie
@@ -39,6 +42,7 @@ class Tip(NamedTuple):
     outputs: Outputs
     taken: _Choices  # up to that decision's step
     place: str
+    module: str | None
 
 
 def tips(passes: Iterable[Pass], taken: _Choices, step: int = 0) -> Iterator[Tip]:
@@ -54,9 +58,9 @@ def tips(passes: Iterable[Pass], taken: _Choices, step: int = 0) -> Iterator[Tip
         except Unavailable:
             continue
         own = {name: each for name, each in decisions.taken.items() if each.step == step}
-        others = (each.place for name, each in own.items() if name in taken and not each.is_as(taken[name]))
-        if place := next(others, None):
-            yield Tip(outputs, before | own, place)
+        others = (each for name, each in own.items() if name in taken and not each.is_as(taken[name]))
+        if first := next(others, None):
+            yield Tip(outputs, before | own, first.place, first.module)
 
 
 def without_ties(
@@ -68,7 +72,7 @@ def without_ties(
     if _is_no_tie(first, reference, float64.run().decisions):
         return first, None
     while found and len(places) < _MOST_TIES and (tipped := _tipped_back(float64, taken, reference, slack, found.step)):
-        (_, fixed, place), decisions, step = tipped, Decisions(), found.step
+        (_, fixed, place, _), decisions, step = tipped, Decisions(), found.step
         found = departure(float64.again([decisions, Replay(fixed)]), reference, slack)
         if found and found.step <= step:
             return first, None
@@ -98,7 +102,23 @@ def tipped_in(golden: Golden) -> str | None:
 
 def has_tie(float64: Float64, taken: _Choices, step: int = 0) -> bool:
     """Whether other last bits could tip a decision of this step."""
-    return any(tips([_nudged(float64, 0, bits) for bits in (SEARCH_BITS, -SEARCH_BITS)], taken, step))
+    return any(_widest_tips(float64, taken, step))
+
+
+def _widest_tips(float64: Float64, taken: _Choices, step: int) -> Iterator[Tip]:
+    return tips([_nudged(float64, 0, bits) for bits in (SEARCH_BITS, -SEARCH_BITS)], taken, step)
+
+
+def _given_other_values(float64: Float64, reference: Golden, slack: float) -> set[str | None]:
+    """The modules whose first call gets about the stored input, but not within its limit."""
+    stored = Trace.stored_in(reference)
+    if stored is None or float64.has_backward:
+        return set()
+    now, firsts = float64.trace(backward=False), dict[str | None, int]()
+    for at, event in enumerate(now.events):
+        firsts.setdefault(event.module, at)
+    found = drifts(now, stored, rounds_itself=False)
+    return {name for name, at in firsts.items() if at in found and found[at].ratio > slack and found[at].share < NEAR}
 
 
 def _is_no_tie(found: Departure, reference: Golden, decisions: Decisions) -> bool:
@@ -118,7 +138,11 @@ def _nudged(float64: Float64, sample: int, bits: float) -> Pass:
 
 def _tipped_back(float64: Float64, taken: _Choices, reference: Golden, slack: float, step: int) -> Tip | None:
     """A pass in which the same code gets through this step."""
-    if not tipped_in(reference) and not has_tie(float64, taken, step):
+    if too_late := _given_other_values(float64, reference, slack):
+        earliest = {tip.module for tip in _widest_tips(float64, taken, step)}
+        if earliest <= too_late and (earliest or not tipped_in(reference)):  # it differs before any tie
+            return None
+    elif not tipped_in(reference) and not has_tie(float64, taken, step):
         return None
     passes = [_nudged(float64, sample // 2, (-1) ** sample * (1 + sample // 4)) for sample in range(_TRIES)]
     if float64.run().way.device != CPU:  # an exact tie may fall otherwise on each device

@@ -126,6 +126,7 @@ class Taken(NamedTuple):
 
     step: int
     place: str
+    module: str | None
     kind: Kind
     tensors: list[Tensor]  # the last is the choice
 
@@ -171,7 +172,7 @@ class Decisions(_OfDecisions):
             self.can_move_values |= kind != "gate"
             self.depend_on_dtypes |= call.reads_bits or any(map(is_float8, kept))
         if kept:
-            self.taken[self._names.of(call, step)] = Taken(step, call.place, kind, kept)
+            self.taken[self._names.of(call, step)] = Taken(step, call.place, call.module, kind, kept)
         return result
 
     def join(self, other: Decisions) -> None:

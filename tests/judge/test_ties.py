@@ -1,5 +1,7 @@
 """A decision that rounding tips passes with a warning, and widens no limit."""
 
+from unittest import mock
+
 import pytest
 import torch
 from deep_cases import sums_16_bits_soundly, verdict
@@ -7,6 +9,7 @@ from tiny_models import after, language_model
 from torch import nn
 
 import gm
+from gm.run.float64 import Float64
 
 WEIGHT = gm.randn(256, 256, seed=1) / 16
 
@@ -82,3 +85,25 @@ def test_a_noisy_output_is_recorded_where_the_reference_is_sharp(changed, blocke
 
     case = changed(build)
     assert not case.recorded[0]["warnings"] and case.result()["cause"] == "model"
+
+
+class Router(nn.Module):
+    def forward(self, scores):
+        return scores.cumsum(0)[scores.argmax()] * scores
+
+
+@pytest.mark.parametrize("change", ["tie", "before", "after"])
+def test_no_tie_is_searched_for_behind_a_module_that_differs(changed, change):
+    def build(change):
+        model, scores = nn.Sequential(nn.Identity(), Router(), nn.Identity()), gm.rand(32)
+        scores[4] = scores[2] = 1.3
+        scores[4] = scores[4].nextafter(torch.tensor(2.0)) if change == "tie" else scores[4]
+        after(model[0], lambda y: y * (1.01 if change == "before" else 1))
+        after(model[2], lambda y: y * (1.01 if change == "after" else 1))
+        return model, scores
+
+    case, passes = changed(build), []
+    with mock.patch.object(Float64, "again", lambda *a, own=Float64.again, **k: passes.append(a) or own(*a, **k)):
+        result = case.result(change, "--no-candidates")
+    assert result["status"] == ("pass" if change == "tie" else "fail")
+    assert (len(passes) == 2) == (change == "before")
