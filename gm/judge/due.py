@@ -108,7 +108,5 @@ def _is_sharp_in_float32(outputs: Outputs, expected: Expectation, reference: Gol
         return False
     seen = sees(reference, "fp32", outputs.without_tolerance(), ignore_faint=True)
     scores = (each for each in stored_outputs(reference, metrics_of(outputs)) if each.site.role in SCORES)
-    most = {output.path: _SHARP for output in outputs} | {
-        each.path: _SHARP * dilution_of(each.fields) for each in scores
-    }
-    return all(seen.get(path, math.inf) <= limit for path, limit in most.items())
+    room = dict.fromkeys(outputs.by_path, 1.0) | {each.path: dilution_of(each.fields) for each in scores}
+    return all(seen.get(path, math.inf) <= _SHARP * times for path, times in room.items())

@@ -72,9 +72,8 @@ def _as_one(folds: Sequence[Fold]) -> Fold:
 
 
 def _unmasked(flat: Tensor) -> Tensor:
-    """Masks would drown all else in a sum, so they count as zero."""
-    if not len(flat):
+    """Masks of either sign would drown all else in a sum, so they count as zero. So does NaN."""
+    flat = flat.nan_to_num(0.0, 0.0, 0.0)
+    if not len(flat) or float(flat.abs().max()) < -MASK:
         return flat
-    flat = flat.nan_to_num(math.nan, math.inf, 0.0)
-    lowest, highest = torch.stack(torch.aminmax(flat)).tolist()
-    return flat if lowest > MASK and highest < -MASK else bounded(flat.masked_fill(is_masked(flat), 0).double())
+    return bounded(flat.masked_fill(is_masked(-flat.abs()), 0).double())

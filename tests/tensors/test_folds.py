@@ -23,7 +23,7 @@ def test_a_short_row_is_its_own_fold():
     assert (fold.length, fold.sums.tolist()) == (3, [1, 2, 3])
 
 
-@pytest.mark.parametrize("mask", [-torch.inf, -1e4, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("mask", [-torch.inf, -1e4, torch.finfo(torch.float32).min, torch.inf, 1e9, torch.nan])
 @pytest.mark.parametrize("length", [100, 5_000])
 def test_masks_count_as_zero(mask, length):
     row, where = gm.randn(length), torch.arange(length) % 7 == 0

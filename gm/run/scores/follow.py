@@ -103,7 +103,7 @@ class Scores(Follower):
     def step_ends(self, value: Any) -> None:
         tensors = list(filter(has_memory, tensors_in(value)))
         self._now.as_tensors.update(*map(self._sources, tensors))
-        self._shown.update(map(self._lineage.node_of, tensors))
+        self._shown.add(self._lineage.node_for(tensors))
         self._reached[self.progress.step], self._now = self._now, _Reached()
 
     def result(self, value: Any) -> None:
@@ -196,9 +196,8 @@ class Scores(Follower):
         number, firsts = len(self._kept), self._firsts.get(tensor) or {}
         self._firsts.set(tensor, firsts)
         first = firsts.setdefault(place_of(tensor), number)
-        self._kept.append(
-            Kept(values, axis, self.progress.step, self._lineage.node_for([tensor, *others]), first, ranks)
-        )
+        node = self._lineage.node_for([tensor, *others])
+        self._kept.append(Kept(values, axis, self.progress.step, node, first, ranks))
         return frozenset([number])
 
 

@@ -28,32 +28,26 @@ class Lineage:
         self._nodes: list[_Node] = []
         self._of = ByStorage[int]()
 
-    def node_of(self, tensor: Tensor) -> int | None:
-        return self._of.get(tensor)
-
     def node_for(self, tensors: Iterable[Tensor]) -> int | None:
         """Of what is computed from them all."""
-        parents = {self._of.get(each) for each in tensors if has_memory(each)} - {None}
-        if len(parents) <= 1:
-            return next(iter(parents), None)
-        self._nodes.append(_Node(tuple(at for at in parents if at is not None)))
-        return len(self._nodes) - 1
+        return self._added(_Node(self._parents(filter(has_memory, tensors))))
 
     def note(self, call: Call, given: list[Tensor], made: list[Tensor]) -> None:
         """`made` are the results that are smooth in what was `given`."""
-        name, parents = call.operator.name, {at for at in map(self._of.get, given) if at is not None}
+        name, parents = call.operator.name, self._parents(given)
         is_product = bool(call.operator.factors) or name in _DISTANCES or (name in _SUMS and made[0].numel() > 1)
         if not (parents or is_product):
             return
         if name in ("add", "sub") and len(given) == 2 and call.argument("alpha") == 1:
             node = self._sum(*given) if name == "add" else self._difference(*given)
         else:
-            node = _Node(tuple(parents), is_product)
-        if node.is_product or node.owed or len(node.parents) > 1 or any(self._nodes[at].owed for at in node.parents):
-            self._nodes.append(node)
-            node = _Node((len(self._nodes) - 1,))
+            node = _Node(parents, is_product)
+        number = self._added(node)
         for tensor in made:
-            self._of.set(tensor, node.parents[0]) if node.parents else self._of.discard(tensor)
+            if number is None:
+                self.cut(tensor)
+            else:
+                self._of.set(tensor, number)
 
     def cut(self, tensor: Tensor) -> None:
         self._of.discard(tensor)
@@ -69,6 +63,16 @@ class Lineage:
                 found.add(at)
         return found
 
+    def _parents(self, tensors: Iterable[Tensor]) -> tuple[int, ...]:
+        return tuple({at for at in map(self._of.get, tensors) if at is not None})
+
+    def _added(self, node: _Node) -> int | None:
+        """Its number, which is that of its parent if it says no more."""
+        if node.is_product or node.owed or len(node.parents) > 1 or any(self._nodes[at].owed for at in node.parents):
+            self._nodes.append(node)
+            return len(self._nodes) - 1
+        return next(iter(node.parents), None)
+
     def _difference(self, first: Tensor, second: Tensor) -> _Node:
         """A straight-through estimator is `soft + (hard - soft)` or `hard + (soft - soft)`: `soft` cancels in it."""
         own, owed = self._of.get(first), self._of.get(second)
@@ -82,7 +86,7 @@ class Lineage:
         for at, other, its in ((own[0], second, own[1]), (own[1], first, own[0])):
             if at is not None and self._nodes[at].owed == (_memory(other), its):
                 return _Node(self._nodes[at].parents[:-1])
-        return _Node(tuple({at for at in own if at is not None}))
+        return _Node(self._parents([first, second]))
 
 
 def _memory(tensor: Tensor) -> int:
