@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -31,8 +31,17 @@ class Discovery:
     errors: dict[str, ErrorText] = field(default_factory=dict)  # by file, or by a name that two cases share
 
 
+_last: dict[Hashable, Discovery] = {}  # by the case files, with their times
+
+
+def discovered(project: Project) -> Discovery:
+    """For the middle of a run. Loading a file again would register its operators again, under cases that use them."""
+    return _last.get(_files_of(project)) or discover(project)
+
+
 def discover(project: Project) -> Discovery:
-    found = Discovery()
+    _last.clear()
+    found = _last[_files_of(project)] = Discovery()
     for path in project.case_files():
         try:
             cases = load_cases(project, path)
@@ -44,6 +53,10 @@ def discover(project: Project) -> Discovery:
         for case in cases:
             _add(found, case, project)
     return found
+
+
+def _files_of(project: Project) -> Hashable:
+    return project.root, *((path, path.is_file() and path.stat().st_mtime_ns) for path in project.case_files())
 
 
 def case_at(root: Path, name: str) -> Case:

@@ -33,7 +33,7 @@ def find(investigation: Investigation) -> Explanation | None:
     traced = functools.partial(_traced, investigation)
     found = first_in_a_run(investigation, deep.departure, start, traced) if start else _in_a_pass(investigation)
     where, module, first = found.where, found.module, found.summary
-    if all(each.site.role in SCORES for each in deep.differences):
+    if not investigation.differences and all(each.site.role in SCORES for each in deep.differences):
         first += " The result is the same, and only the values that it was chosen by differ."
     if tie := tipped_in(stored):
         first += f" The golden rests on a tie, at {tie}: code that only breaks it the other way fails too."

@@ -8,7 +8,7 @@ were left out is further from float64 than one operator may be, all of its calls
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import msgspec
@@ -57,6 +57,7 @@ class Screen(Follower):
         self._exact_on_cpu, self._only, self._thins = exact_on_cpu, only, thins
         self._calls = Counter[str | None]()
         self._judged: set[Hashable] = set()
+        self._trains = False
         self.may_disturb = False  # another library's operator may draw or count when it is called a second time
         self.thinned: set[str] = set()  # modules with a call that was left out
         self.faults: dict[str, OperatorFault] = {}  # a call of each unsound operator
@@ -68,7 +69,7 @@ class Screen(Follower):
 
     def operator(self, call: Call, proceed: Proceed) -> Any:
         self.may_disturb |= call.operator.is_foreign and any(map(is_inexact, call.tensors()))
-        if self.progress.step >= SCREENED_STEPS:
+        if self.progress.step >= SCREENED_STEPS and not self._is_due_late(call):
             return proceed(call)
         is_due = call.operator.kind == "arithmetic" and has_one_right_result(call) and not is_fused_step(call.operator)
         is_due = is_due and not (call.in_kernel and call.operator.is_foreign)  # the kernel check answers for it
@@ -92,6 +93,14 @@ class Screen(Follower):
                 least = limit.rms if rough else SIDE_GAIN.floor(unit_of(real.dtype))
                 self._note_gain(before, at, gain_in(real, wide, unit_of(real.dtype), counted), least)
         return result
+
+    def backward_ends(self, gradients: Mapping[str, Tensor]) -> None:
+        self._trains |= bool(gradients)
+
+    def _is_due_late(self, call: Call) -> bool:
+        """A step's rounding error would hide a 16-bit kernel's fault. In training, judging them all costs too much."""
+        is_coarse = any(each.dtype in SIXTEEN_BITS for each in call.tensors())
+        return call.operator.is_foreign or (not self._trains and (is_coarse or call.operator.is_attention))
 
     def _of_integers(self, call: Call, proceed: Proceed) -> Tensor:
         (exact,), result = self._exact(call), proceed(call)

@@ -181,6 +181,8 @@ def _by_the_reference(passes: Passes, run: RealPass, expected: Expectation, diff
     is_in_doubt = found.departure and (passes.runner.is_run or not differs)
     if is_in_doubt and is_of_other_dtypes(float64, expected, found.slack):
         return DeepVerdict(unavailable={"reference": NEVER_THE_FUNCTION})
+    if found.rewritten and (differs or found.tie):  # other scores are excused only by the very same choices
+        return DeepVerdict(("reference",), found.rewritten, slack=found.slack)
     return DeepVerdict(("reference",), found.departure, tie=found.tie, rewritten=found.rewritten, slack=found.slack)
 
 

@@ -45,6 +45,8 @@ def title_of(result: Result) -> str:
         return f"not checked: {result.message}"
     if result.status == "error":
         return f"could not run: {result.in_one_line}"
+    if result.cause is None and result.differences:
+        return "not diagnosed"
     if result.cause is None:
         return "renamed" if result.renamed_from else _WITHOUT_CAUSE.get(result.status, result.status)
     found = result.diagnosis

@@ -31,13 +31,13 @@ COMPARISONS = ("gt", "lt", "ge", "le")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys((*COMPARISONS, "eq", "ne", "sign", "sgn", "signbit", "heaviside"), "step"),
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "floor_divide", "bucketize", "searchsorted", "histc"), "step"),
-    **dict.fromkeys(("argmax", "argmin", "nms"), "step"),
+    **dict.fromkeys(("argmax", "argmin", "nms", "nonzero"), "step"),
     **dict.fromkeys(("topk", "sort", "max", "min", "kthvalue", "median", "cummax", "cummin"), "selection"),
     **dict.fromkeys(("threshold_backward", "hardtanh_backward", "hardsigmoid_backward"), "gate"),
     **dict.fromkeys(("leaky_relu_backward", "hardshrink_backward", "softshrink_backward"), "gate"),
 }
 _DRAWS = ("multinomial", "bernoulli", "poisson", "binomial")
-_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
+POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 _QUANTISERS = ("fake_quantize", "_fake_quantize", "quantize_per")
 ON_DEVICE = 1 << 16  # elements: waiting for the device to hand over fewer costs more than their memory
 
@@ -65,9 +65,11 @@ def kind_of(call: Call) -> Kind | None:
         return "step" if isinstance(call.args[1], Tensor) and _is_stepped(call.args[1].dtype, first.dtype) else None
     if name.startswith("_scaled_mm"):
         return "step" if _is_stepped(torch.float32, call.argument("out_dtype") or first.dtype) else None
+    if name in COMPARISONS and any(each.is_floating_point() for each in call.tensors()):
+        return "step"
     if not first.is_floating_point():  # each device sorts equal integers, such as experts' numbers, in its own order
         return "selection" if name in ("topk", "sort") else None
-    if name in _POOLS:  # the value is continuous, and only the gradient jumps
+    if name in POOLS:  # the value is continuous, and only the gradient jumps
         return "selection" if call.has_gradient else None
     if name == "_to_copy":
         return "step" if _is_stepped(first.dtype, call.kwargs.get("dtype") or first.dtype) else None
@@ -89,7 +91,7 @@ def is_a_guard(call: Call) -> bool:
 @functools.cache
 def may_decide(operator: Operator) -> bool:
     name = operator.name
-    return name in (*_KINDS, *_DRAWS, *_POOLS, "copy", "_to_copy", "div") or name.startswith(
+    return name in (*_KINDS, *_DRAWS, *POOLS, "copy", "_to_copy", "div") or name.startswith(
         (*_QUANTISERS, "_scaled_mm")
     )
 
@@ -164,8 +166,8 @@ class Decisions(_OfDecisions):
         result, name, step = proceed(call), call.operator.name, self.progress.step
         if step >= self._steps or not (kind := kind_of(call)):
             return result
-        if name == "threshold_backward" or name in _POOLS:
-            choice = result[1].int() if name in _POOLS else _is_let_through(call)
+        if name == "threshold_backward" or name in POOLS:
+            choice = result[1].int() if name in POOLS else _is_let_through(call)
             kept = [choice if choice.numel() <= ON_DEVICE else choice.cpu()]
         else:
             kept = [copy_on(tensor, CPU) for tensor in ([call.args[1]] if kind == "gate" else tensors_in(result))]

@@ -345,3 +345,19 @@ def test_tipped_decisions_are_replayed_once_and_only_for_floats(finish, count):
 def test_close_calls_that_numpy_decides_are_still_refused():
     with pytest.raises(Refusal, match="changes its integers"):
         recorded_passes(*close_calls(lambda y: (y[0].argmax(), torch.from_numpy(y.float().numpy().argmax(-1)))))
+
+
+@sums_16_bits_soundly
+def test_a_kernel_that_is_wrong_in_one_late_step_is_named(changed):
+    def build(is_wrong):
+        layer = gm.seeded(Layer(64, 64)).bfloat16()
+
+        @torch.no_grad()
+        def steps(x):
+            for step in range(16):
+                yield (x := F.layer_norm(x + layer(x, 5 * (is_wrong and step == 13)) / 5, [64]))
+
+        return steps, gm.randn(4, 64).bfloat16()
+
+    result = changed(build).result()
+    assert (result["cause"], result["operator"], result["step"]) == ("backend", "gm_less_work.product", 13)

@@ -93,6 +93,7 @@ CHOICES = {
     "NumPy": lambda y: torch.from_numpy(y.numpy().argmax(-1)),
     "by row": lambda y: torch.stack([row.argmax() for row in y]),
     "in chunks": lambda y: torch.cat([part.argmax(-1) for part in y.split(27)]),
+    "equal": lambda y: (y == y.amax(-1, keepdim=True)).nonzero()[:, 1],
     "twice": lambda y: torch.maximum(y.argmax(-1), y.topk(1).indices[:, 0]),
 }
 
@@ -221,3 +222,11 @@ def test_an_assert_on_rounding_noise_is_no_loss_of_accuracy(changed, yields):
         return (lambda x: (run(x + step) for step in range(2))) if yields else run, gm.randn(64, 16)
 
     assert changed(build).result(True, "--deep")["status"] == "pass"
+
+
+def test_other_scores_are_not_excused_together_with_other_labels(changed):
+    def build(saturates):
+        layer = gm.seeded(nn.Linear(16, 300))
+        return lambda x: ((layer(x) * 8).sigmoid() if saturates else layer(x) * 8).argmax(1), gm.randn(100, 16)
+
+    assert verdict(changed(build).result()) == ("fail", "model", "(scores)")

@@ -23,7 +23,7 @@ from gm.compare.comparators.folded import Folded
 from gm.compare.comparators.pixels import Pixels
 from gm.compare.discrete import are_all_discrete, holds_steps, is_discrete
 from gm.compare.outputs import Outputs
-from gm.run.decisions import COMPARISONS, is_sampled, kind_of
+from gm.run.decisions import COMPARISONS, POOLS, is_sampled, kind_of
 from gm.run.draws.odds import odds_of
 from gm.run.operators import Call, Operator
 from gm.run.scores.kept import Kept, Ranker, summary_of
@@ -71,13 +71,14 @@ class Scores(Follower):
             is_logged = call.args[0].is_floating_point() or call.args[0].dtype == torch.bool
             (self._now.logged if is_logged else self._now.escaped).update(self._leaving(call.args[0]))
             return proceed(call)
-        kind, sources, given = kind_of(call), _NONE, list(filter(has_memory, call.tensors()))
+        kind = "selection" if operator.name in POOLS else kind_of(call)  # the model may go on with a pool's indices
+        sources, given = _NONE, list(filter(has_memory, call.tensors()))
         for own in filter(None, map(self._made_of.get, given)) if self._made_of else ():
             sources |= own
         if not (sources or kind or self._with_picks):  # and so nothing that it writes into is made of decisions
             return proceed(call)
         smooth = list(filter(self._is_smooth, given)) if sources or kind else given
-        if kind and smooth and operator.name not in ("eq", "ne"):
+        if kind and smooth:
             sources |= self._decided(call, smooth)
         result, follow = proceed(call), []
         for tensor in filter(has_memory, (*tensors_in(result), *call.written())):
@@ -157,6 +158,10 @@ class Scores(Follower):
             return self._keep(odds, own) if has_memory(odds) else _NONE
         if call.operator.name in COMPARISONS:
             return self._by_its_margin(call)
+        if call.operator.name in ("eq", "ne"):  # scores meet their own maximum. Else it looks for NaN, masks or zeros
+            scores = max(smooth, key=Tensor.numel)
+            is_choice = len({each.numel() for each in smooth}) > 1
+            return self._keep(scores, self.values.of(scores)) if is_choice else _NONE
         axis, found = call.argument("dim"), _NONE
         for tensor in smooth[-1:] if call.operator.name == "copy" else smooth:
             own = self.values.of(tensor)

@@ -12,7 +12,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from gm.cases.discover import discover
+from gm.cases.discover import discovered
 from gm.compare.comparators.base import Comparator, field_path
 from gm.compare.comparators.custom import Custom
 from gm.compare.differences import failures, limit_for
@@ -130,7 +130,7 @@ class Chosen:
         }
 
     def _metric(self, path: str) -> Comparator:
-        case = discover(self.subject.store.project).cases.get(self.subject.case)
+        case = discovered(self.subject.store.project).cases.get(self.subject.case)
         compare = case.options.rules.compare if case else {}
         for pattern in patterns_for(path, compare):
             return compare[pattern]

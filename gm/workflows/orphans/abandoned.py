@@ -46,10 +46,10 @@ class Abandoned:
     @functools.cached_property
     def _declared(self) -> set[str] | None:
         """None if a case file does not load, since that may hold any case."""
-        from gm.cases.discover import discover
+        from gm.cases.discover import discovered
 
         with torch.random.fork_rng(devices=[]):
-            found = discover(self._project)
+            found = discovered(self._project)
         return None if found.errors else set(found.cases)
 
     @functools.cached_property

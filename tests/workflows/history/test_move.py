@@ -307,3 +307,22 @@ def test_many_missing_checks_read_few_goldens(project):
 def test_a_test_is_gone_only_if_nothing_could_make_it(tmp_path, source, test, is_gone):
     (tmp_path / "t.py").write_text(source)
     assert Abandoned(Project.at(tmp_path)).is_gone(f"t.py::{test}") is is_gone
+
+
+def test_the_search_for_a_former_name_loads_no_case_file_again(project):
+    def declare(*names):
+        project.cases(
+            f"""
+            with open("loads", "a") as file:
+                file.write("x")
+            for name in {names}:
+                gm.case(name=name)(lambda: (torch.tanh, gm.randn(8, seed=0)))
+            """
+        )
+
+    declare("old")
+    project.record()
+    declare("old", "new")
+    results = project.gm("verify", "--no-diagnose", "--json").expect(1).results
+    assert [each["status"] for each in results] == ["pass", "missing"]
+    assert (project.root / "loads").read_text() == "xx"
