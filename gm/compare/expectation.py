@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gm.compare.comparators.folded import dilution_of
 from gm.compare.outputs import Outputs
 from gm.compare.sharpness import sees
 from gm.key import Precision
@@ -54,17 +55,18 @@ class Expectation:
         is_alike = (record.key.backend == "cpu") == (device == "cpu") and self.precision in record.accuracy
         return record.accuracy[self.precision].kernels if is_alike else {}
 
-    def least_seen(self, outputs: Outputs, slack: float | None) -> float:
+    def least_seen(self, outputs: Outputs, slack: float | None, *, by_class: bool = True) -> float:
         """The smallest relative change that fails. `slack` widens the reference's limit; None leaves that out.
 
         It is 0 for a result that has to be equal, of which gm does not know how much a fault would move it.
+        Without `by_class`, it is a change of all the scores, and not of one class among thousands.
         """
         seen = sees(self.golden, self.precision, outputs)
         if slack is not None and self.reference:
             deeper = sees(self.reference, "fp32", outputs, ignore_faint=True)
             seen = {path: min(least, slack * deeper.get(path, least)) for path, least in seen.items()}
-            scores = (record.path for record in self.reference.record.outputs if record.site.role in SCORES)
-            seen |= {path: slack * deeper[path] for path in scores}
+            for record in (each for each in self.reference.record.outputs if each.site.role in SCORES):
+                seen[record.path] = slack * deeper[record.path] / (1 if by_class else dilution_of(record.constants))
         # Some gradients are zero in exact arithmetic, and no change of their size means anything.
         gradients = {record.path for record in self.golden.record.outputs if record.is_beside}
         least = max((least for path, least in seen.items() if least < 1 or path not in gradients), default=0.0)

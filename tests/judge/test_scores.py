@@ -230,3 +230,12 @@ def test_other_scores_are_not_excused_together_with_other_labels(changed):
         return lambda x: ((layer(x) * 8).sigmoid() if saturates else layer(x) * 8).argmax(1), gm.randn(100, 16)
 
     assert verdict(changed(build).result()) == ("fail", "model", "(scores)")
+
+
+def test_many_classes_are_no_reason_to_warn(changed):
+    def build(_):
+        layer = gm.seeded(nn.Linear(16, 8_000))
+        return lambda x: (layer(x + 199) - layer(x * 0 + 199)).argmax(-1), gm.randn(256, 16)
+
+    (result,) = changed(build).recorded
+    assert result["sees"] > 1e-3 and not result["warnings"]

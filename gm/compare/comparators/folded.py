@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import torch
@@ -69,7 +69,7 @@ def are_rescaled(actual: Fields, expected: Fields) -> bool:
     return is_alike and _distance(actual, expected) > _FAR
 
 
-def dilution_of(fields: Fields) -> float:
+def dilution_of(fields: Mapping[str, object]) -> float:
     return dilution(max(_lengths(fields)))
 
 
@@ -82,5 +82,5 @@ def _moments(fields: Fields) -> list[float]:
     return json.loads(str(fields["moments"]))
 
 
-def _lengths(fields: Fields) -> list[int]:
+def _lengths(fields: Mapping[str, object]) -> list[int]:
     return json.loads(str(fields["lengths"]))

@@ -52,7 +52,7 @@ def with_worth(
         return result.warned(bluntness(through_kernel, "chosen" if is_chosen else "kernel", kernel))
     if any(output.site.role == "odds" for output in outputs) and not expected.golden.record.has("odds"):
         result = result.warned(NO_ODDS)
-    if seen <= BLUNT:
+    if seen <= BLUNT or expected.least_seen(outputs, slack, by_class=False) <= BLUNT:
         return msgspec.structs.replace(result, sees=None) if expected.is_decided_outside else result
     record = (expected.baseline or expected.golden).record
     why: Bluntness = shallow or "noisy"
