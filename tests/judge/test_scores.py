@@ -234,8 +234,9 @@ def test_other_scores_are_not_excused_together_with_other_labels(changed):
 
 def test_many_classes_are_no_reason_to_warn(changed):
     def build(_):
-        layer = gm.seeded(nn.Linear(16, 8_000))
-        return lambda x: (layer(x + 199) - layer(x * 0 + 199)).argmax(-1), gm.randn(256, 16)
+        layer, copy = gm.seeded(nn.Linear(16, 8_000)), nn.Linear(16, 8_000)
+        copy.load_state_dict(layer.state_dict())
+        return lambda x: (11 * layer(x) - 10 * copy(x)).argmax(-1), gm.randn(256, 16)  # it amplifies last bits
 
     (result,) = changed(build).recorded
     assert result["sees"] > 1e-3 and not result["warnings"]
