@@ -80,7 +80,7 @@ class Screen(Follower):
             return proceed(call)
         before = call.with_copies_to_write()
         exact, result = self._exact(before), proceed(call)
-        if exact and not call.operator.is_torchs and any(each.dtype in SIXTEEN_BITS for each in call.tensors()):
+        if exact and not call.operator.is_torchs and _has_16_bits(call):
             self.foreign[call.operator.label] = limit.rms
         results, of_filter = call.results_of(result), winograd_limit(call)
         for at, real, wide in _pairs(results, exact):
@@ -99,8 +99,7 @@ class Screen(Follower):
 
     def _is_due_late(self, call: Call) -> bool:
         """A step's rounding error would hide a 16-bit kernel's fault. In training, judging them all costs too much."""
-        is_coarse = any(each.dtype in SIXTEEN_BITS for each in call.tensors())
-        return call.operator.is_foreign or (not self._trains and (is_coarse or call.operator.is_attention))
+        return call.operator.is_foreign or (not self._trains and (_has_16_bits(call) or call.operator.is_attention))
 
     def _of_integers(self, call: Call, proceed: Proceed) -> Tensor:
         (exact,), result = self._exact(call), proceed(call)
@@ -117,7 +116,7 @@ class Screen(Follower):
         """Other shapes or numbers may choose another kernel, so such a call is never left out."""
         if self._only is not None:
             return call.module not in self._only
-        self._thins = self._thins and not any(each.dtype in SIXTEEN_BITS for each in call.tensors())
+        self._thins = self._thins and not _has_16_bits(call)
         if not self._thins or call.module is None:
             return False
         likeness = likeness_of(call)
@@ -154,6 +153,10 @@ def is_power_of_four(count: int) -> bool:
     return count.bit_count() == 1 and count.bit_length() % 2 == 1
 
 
+def _has_16_bits(call: Call) -> bool:
+    return any(each.dtype in SIXTEEN_BITS for each in call.tensors())
+
+
 def _is_rounded_once(call: Call, real: Tensor, exact: Tensor) -> bool:
     """No kernel can do better. Most small calls do as well, and this takes a GPU a third of the launches."""
     is_likely = real.dtype in SIXTEEN_BITS or call.operator.name in _ONE_ROUNDING
@@ -180,7 +183,7 @@ def exact_results(
     exact = Exact(nudge, prefers_formulas=True)
     if on_cpu or any(float64_device(tensor.device) != tensor.device for tensor in call.tensors()):
         call = call.map(copy_on_cpu)
-    has_16_bits = any(tensor.dtype in SIXTEEN_BITS for tensor in call.tensors())
+    has_16_bits = _has_16_bits(call)
     kept = (each for each in call.written() if not any(each is other for other in spare))
     written = {id(each): exact.widen(each) if is_narrow(each) else each.clone() for each in kept}
     call = call.with_tensors(written)

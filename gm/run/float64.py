@@ -196,10 +196,8 @@ class Float64:
             _LateWeights(exact),
             *([Hold(self.held)] if self.held else []),
         ]
-        scores, unrounded = (
-            [Scores(with_picks="picks" in self.scored)] * bool(self.scored),
-            [Unrounded()] * may_give_images(),
-        )
+        scores = [Scores(with_picks="picks" in self.scored)] if self.scored else []
+        unrounded = [Unrounded()] * may_give_images()
         try:
             outputs = runner.again(
                 Flags(autocast=None if way.in_float32 else self.autocast),

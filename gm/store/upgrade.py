@@ -14,11 +14,8 @@ _ROLES = {suffix: cast(Role, role) for role, suffix in SUFFIXES.items()}
 
 
 def upgraded(record: Record) -> Record:
-    def with_site(output: OutputRecord, own: Record) -> OutputRecord:
-        return replace(output, site=_site_of(output, own)) if output.is_beside or own.steps else output
-
     def with_sites(own: Record) -> Record:
-        outputs = [with_site(output, own) for output in own.outputs]
+        outputs = [replace(o, site=_site_of(o, own)) if o.is_beside or own.steps else o for o in own.outputs]
         unread = tuple(output for output in outputs if _holds_winners(output))
         lacks: tuple[Lack, ...] = ("scores",) if own.reference and own.reference.unread else _LACKS.get(own.format, ())
         return replace(own, outputs=tuple(outputs[: len(outputs) - len(unread)]), unread=unread, lacks=lacks)

@@ -6,7 +6,7 @@ number takes part, and the fold of two rows follows from their own folds. A shor
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -41,8 +41,7 @@ class Fold(NamedTuple):
             squares += piece @ piece
         by_class = flat.view(values.shape).movedim(axis, 0)[..., None]
         totals = by_class.sum(tuple(range(1, by_class.ndim)), dtype=torch.float64)
-        angles = torch.arange(1, len(totals) + 1, dtype=torch.float64, device=totals.device) * _TURN
-        moments = torch.stack([squares[0], totals @ angles.cos(), totals @ angles.sin()])
+        moments = torch.stack([squares[0], *(totals @ each for each in _class_weights(len(totals), totals.device))])
         return cls(len(flat), (sums[0] - sums[1])[: len(flat)].cpu(), moments.cpu())
 
 
@@ -58,9 +57,10 @@ def joined(folds: Iterable[Fold]) -> list[Fold]:
     return list(map(_as_one, groups))
 
 
-def dilution(length: int) -> float:
-    """How many times larger than in a plain comparison the change of a single number has to be, to be seen."""
-    return math.sqrt(max(1.0, length / WIDTH))
+@functools.lru_cache(maxsize=4)  # a decoding asks for the same in each step
+def _class_weights(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    angles = torch.arange(1, count + 1, dtype=torch.float64, device=device) * _TURN
+    return angles.cos(), angles.sin()
 
 
 def _as_one(folds: Sequence[Fold]) -> Fold:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -14,11 +15,11 @@ from gm.compare.comparators.elementwise import Elementwise
 from gm.compare.kernel import clipped, limits
 from gm.result import Difference
 from gm.schema import Limit
-from gm.tensors.folds import WIDTH, Fold, dilution
+from gm.tensors.folds import WIDTH, Fold
 
 # Of their size. A smaller change that flips nothing is most likely a fault, and a larger one most likely a refactor.
 _FAR = 0.25
-_SAME_MOMENTS = 1e-5  # of the norm: in float64, the last bits of the weights move the deepest models so far
+_SAME_MOMENTS = 1e-5  # of the norm: the float32 noise of the deepest models, as when traces are aligned
 
 
 class Folded(Elementwise):
@@ -70,7 +71,8 @@ def are_rescaled(actual: Fields, expected: Fields) -> bool:
 
 
 def dilution_of(fields: Mapping[str, object]) -> float:
-    return dilution(max(_lengths(fields)))
+    """How many times larger than in a plain comparison the change of a single score has to be, to be seen."""
+    return math.sqrt(max(1.0, max(_lengths(fields)) / WIDTH))
 
 
 def _distance(actual: Fields, expected: Fields) -> float:

@@ -31,7 +31,7 @@ from gm.run.scores.lineage import Lineage, place_of
 from gm.run.steps.progress import Follower
 from gm.run.stream import Proceed
 from gm.run.trace.prints import StepOutputs
-from gm.tensors.kinds import has_memory, is_float8, is_inexact
+from gm.tensors.kinds import has_memory, is_float8, is_inexact, widened
 from gm.tensors.masks import MASK
 from gm.tensors.storages import ByStorage
 from gm.tensors.tree import tensors_in
@@ -170,7 +170,7 @@ class Scores(Follower):
 
     def _by_its_margin(self, call: Call) -> frozenset[int]:
         """So that the threshold is checked too, and its side does not matter."""
-        sides = [self.values.of(each).detach().double() if isinstance(each, Tensor) else each for each in call.args[:2]]
+        sides = [widened(self.values.of(x).detach()) if isinstance(x, Tensor) else x for x in call.args[:2]]
         scores, bound = sorted((0, 1), key=lambda side: self._size_if_smooth(call.args[side]), reverse=True)
         is_a_mask = not isinstance(sides[bound], Tensor) and not abs(sides[bound]) < -MASK
         margin = sides[scores] if is_a_mask else sides[scores] - sides[bound]
