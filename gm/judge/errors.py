@@ -100,6 +100,8 @@ def _errors_of(result: Tensor, exact: Tensor, terms: Tensor | None, counted: Ten
 
 def _difference(result: Tensor, exact: Tensor) -> Tensor:
     """In new memory, and in float64."""
+    if result.is_cuda and result.dtype in WIDER and exact.dtype is torch.float64:
+        return result - exact
     wide = widened(result)
     return wide.sub(widened(exact)) if wide is result else wide.sub_(widened(exact))
 
@@ -116,32 +118,33 @@ def _prime_from(least: int) -> int:
     return next(n for n in itertools.count(max(least, 11)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
-def error_at_most(result: Tensor, exact: Tensor) -> Tensor:
+def error_at_most(result: Tensor, exact: Tensor) -> RelativeError:
     """A cheaper `error_of`, which counts masks and sets the worst element against the RMS. Infinity makes it NaN."""
-    result, exact = _real(result), _real(exact)
-    found = _zeros(exact, 3)
-    if 0 < exact.numel() <= _piece(exact):
-        found = _norms(result, exact)
-    for block in blocks(exact.shape, _piece(exact)) if exact.numel() > _piece(exact) else ():
-        own = _norms(result[block], exact[block])
-        found[:2].hypot_(own[:2])
-        torch.maximum(found[2], own[2], out=found[2])
-    found[2].mul_(exact.numel() ** 0.5)
-    return found[1:] / found[0].clamp(min=torch.finfo(result.dtype).tiny)
-
-
-def _norms(result: Tensor, exact: Tensor) -> Tensor:
-    error = _difference(result, exact)
-    return torch.stack([_norm(widened(exact)), _norm(error), error.abs_().max()])
+    size = spread = worst = 0.0
+    for own, wide in _in_pieces(_real(result), _real(exact)):
+        error = _difference(own, wide)
+        found = torch.stack([_norm(widened(wide)), _norm(error), error.abs_().max()]).tolist()
+        size, spread, worst = math.hypot(size, found[0]), math.hypot(spread, found[1]), max(found[2], worst)
+    size = max(size, torch.finfo(result.dtype).tiny)
+    return RelativeError(spread / size, worst * _real(exact).numel() ** 0.5 / size)
 
 
 def is_each_within(result: Tensor, exact: Tensor, share: float) -> bool:
     """Whether no element is further off, as when each was rounded once. Neither number of the error is larger then."""
     result, exact = _real(result), _real(exact)
-    faint, is_within = _norm(exact) * (_FAINT / exact.numel() ** 0.5), exact.min() > MASK
-    for block in blocks(exact.shape, _piece(exact)):
-        is_within &= _difference(result[block], exact[block]).abs_().div_(exact[block].abs().add_(faint)).max() <= share
-    return bool(is_within)
+    size, faint = _norm(exact), _FAINT / exact.numel() ** 0.5
+    for own, wide in _in_pieces(result, exact):
+        shares = _difference(own, wide).abs_().div_(wide.abs().add_(size, alpha=faint))
+        worst, lowest = torch.stack([shares.max(), wide.min()]).tolist()
+        if not (worst <= share and lowest > MASK):
+            return False
+    return True
+
+
+def _in_pieces(result: Tensor, exact: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    if 0 < exact.numel() <= _piece(exact):
+        return [(result, exact)]
+    return ((result[block], exact[block]) for block in blocks(exact.shape, _piece(exact)))
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:
@@ -161,7 +164,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _piece(tensor: Tensor) -> int:
-    return _PIECE if tensor.device.type == "cpu" else _GPU_PIECE
+    return _PIECE if tensor.is_cpu else _GPU_PIECE
 
 
 def _norm(tensor: Tensor) -> Tensor:

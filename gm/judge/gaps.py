@@ -96,7 +96,7 @@ def gaps(real: Outputs, exact: Outputs) -> dict[str, float]:
             continue
         is_paired = is_judged(own) and own.shape == wide.shape and own.numel() >= FEW
         if is_paired and (wide.is_complex() or not _has_masks(own, wide)) and wide.ne(0).any():
-            found[output.path] = float(error_at_most(own, wide)[0])
+            found[output.path] = error_at_most(own, wide).rms
     return found
 
 

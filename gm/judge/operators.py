@@ -159,14 +159,14 @@ def _has_16_bits(call: Call) -> bool:
 
 def _is_rounded_once(call: Call, real: Tensor, exact: Tensor) -> bool:
     """No kernel can do better. Most small calls do as well, and this takes a GPU a third of the launches."""
-    is_likely = real.dtype in SIXTEEN_BITS or call.operator.name in _ONE_ROUNDING
+    is_likely = (real.dtype in SIXTEEN_BITS and not call.operator.factors) or call.operator.name in _ONE_ROUNDING
     return is_likely and real.numel() <= _FEW_ELEMENTS and torch.equal(exact.to(real.dtype), real)
 
 
 def _is_plainly_within(real: Tensor, exact: Tensor, limit: RelativeError, counted: Tensor | None) -> bool:
     """Without allowing for what cancels in it. A cheaper measure settles most calls."""
     if counted is None and limit == OPERATOR.floor():
-        is_plain = fetched([error_at_most(real, exact)])[0].over(limit) <= 1
+        is_plain = error_at_most(real, exact).over(limit) <= 1
     else:
         is_plain = is_each_within(real, exact, limit.rms)
     return is_plain or fetched([error_of(real, exact, counted=counted)])[0].over(limit) <= 1

@@ -21,7 +21,7 @@ from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.stream import Proceed
 from gm.tensors.blocks import blocks
-from gm.tensors.kinds import has_memory, is_narrow, widened, without_repeats
+from gm.tensors.kinds import has_memory, is_narrow, widened, widening, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import tensors_in
 
@@ -102,28 +102,35 @@ class Residues:
             self._made(real, epoch).of(real).copy_(values)
         return result
 
-    def _made(self, real: Tensor, epoch: int) -> Residue:
+    def _made(self, real: Tensor, epoch: int, *, will_be_written: bool = False) -> Residue:
         residue = self.get(real, epoch)
         if residue is None:
             count = storage_of(real).nbytes() // real.element_size()
+            make = torch.empty if will_be_written and real.numel() == count and real.is_contiguous() else torch.zeros
             with torch.inference_mode(False):
-                residue = Residue(torch.zeros(count, dtype=torch.float32, device=real.device), real.dtype, epoch)
+                residue = Residue(make(count, dtype=torch.float32, device=real.device), real.dtype, epoch)
             self._table.set(real, residue, 4 * count)
         return residue
 
     def _keep(self, real: Tensor, exact: Tensor, epoch: int) -> Residue:
-        residue = self._made(real, epoch)
-        if all(stride or extent == 1 for stride, extent in zip(real.stride(), real.shape, strict=True)):
+        residue = self._made(real, epoch, will_be_written=True)
+        if real.is_contiguous() or all(stride or n == 1 for stride, n in zip(real.stride(), real.shape, strict=True)):
             for values, own, wide in _in_blocks(residue.of(real), real.detach(), exact):
-                difference = widened(own).sub_(widened(wide))
-                values.copy_(difference if difference.device == own.device else difference.float()).nan_to_num_(0, 0, 0)
+                _subtract(own, widened(wide), values).nan_to_num_(0, 0, 0)
         return residue
+
+
+def _subtract(own: Tensor, wide: Tensor, out: Tensor) -> Tensor:
+    if own.is_cuda:
+        return torch.sub(own, wide.detach(), out=out)
+    difference = widened(own).sub_(wide)
+    return out.copy_(difference if difference.device == out.device else difference.float())
 
 
 def _exact_value(tensor: Tensor, residue: Residue) -> Tensor:
     wide = widened(tensor)
     for part, values in _in_blocks(wide, residue.of(tensor)):
-        part.sub_(widened(values))
+        part.sub_(widening(values))
     return wide
 
 

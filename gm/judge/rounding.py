@@ -34,7 +34,7 @@ def worse_rounding(
     for place, (output, own, wide) in pairs(real, exact):
         if place not in trusted or wide.numel() < FEW or output.tolerance:
             continue
-        error, theirs = (float(error_at_most(each, wide)[0]) for each in (own, trusted[place][1]))
+        error, theirs = (error_at_most(each, wide).rms for each in (own, trusted[place][1]))
         rule = COMPILED if wide.numel() >= _MANY and not output.is_beside else COMPILED_FEW
         limit, gain = rule.limit(theirs, unit * may_round_more), abs(gain_of(own, wide))
         most_gain = max(COMPILED_GAIN.limit(theirs, unit), _MOSTLY * error)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import atexit
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -22,11 +26,13 @@ def dispatch(
     found: OnResult,
 ) -> list[Result]:
     """Check what the request names, in the environments that the placement means. Candidates are left pending."""
-    device = None if placement.names_lanes else _device_here(request, placement)
-    if device is not None and placement.jobs is None and placement.timeout is None:
-        from gm.workflows.check.suite import check_work, find_work
+    with _starting_up():
+        device, work = None if placement.names_lanes else _device_here(request, placement), None
+        if device is not None and placement.jobs is None and placement.timeout is None:
+            from gm.workflows.check.suite import check_work, find_work
 
-        work = find_work(store, request.cases).having(request.forms).share(request.shard)
+            work = find_work(store, request.cases).having(request.forms).share(request.shard)
+    if work is not None:
         return check_work(store, work, msgspec.structs.replace(request, device=device), progress, found)
 
     from gm.lanes.choose import Target, describe_lanes, fitting_lanes, named_lanes
@@ -48,6 +54,21 @@ def dispatch(
         )
     take = Intake(store, request.policy).take_all
     return run_lanes(store, targets, request, placement, progress, tell, take, found)
+
+
+@contextlib.contextmanager
+def _starting_up() -> Iterator[None]:
+    """What torch and the case files import stays, so the garbage collector need not walk it again and again."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks
 
 
 def _device_here(request: Request, placement: Placement) -> str | None:

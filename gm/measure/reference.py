@@ -123,7 +123,7 @@ def _is_as_near(*leaves: Leaf) -> bool:
     if len(tensors) < len(leaves) or len({each.shape for each in tensors}) > 1:
         return False
     real, moved, exact = tensors
-    rounded, nudged = (float(error_at_most(each, exact)[0]) for each in (real, moved))
+    rounded, nudged = (error_at_most(each, exact).rms for each in (real, moved))
     return rounded <= _MOST * nudged and max(rounded, nudged) <= _CALM
 
 

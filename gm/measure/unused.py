@@ -79,7 +79,7 @@ def _is_numb(float64: Float64, again: Callable[..., Outputs], real: Outputs) -> 
         for field, own in tensors_of(output.fields).items():
             if own.dtype != torch.float64 or field not in theirs or theirs[field].shape != own.shape:
                 return False
-            if own.numel() and not error_at_most(theirs[field], own)[0] <= _FAINT * LAST_BIT:
+            if own.numel() and not error_at_most(theirs[field], own).rms <= _FAINT * LAST_BIT:
                 return False
     return True
 

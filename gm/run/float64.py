@@ -153,14 +153,19 @@ class Float64:
         return self._attempt(first.way) if first.coarse else first
 
     def _attempt(self, way: Way) -> Float64Pass | Unavailable:
-        decisions, twins, exact = Decisions(), Twins(), Exact()
+        found = self._attempt_with(way, twins := Twins(may_spoil=not self.runner.starts_slowly))
+        return self._attempt_with(way, Twins()) if twins.unseen.is_spoiled else found
+
+    def _attempt_with(self, way: Way, twins: Twins) -> Float64Pass | Unavailable:
+        decisions, exact = Decisions(), Exact()
         tracer = Tracer(self.runner.parts) if self._expects_trace else None
         guests, self.guests = self.guests, []
         try:
             outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
-        self.scored = {output.site.role for output in outputs}.intersection(self.scored)
+        if not twins.unseen.is_spoiled:
+            self.scored = {output.site.role for output in outputs}.intersection(self.scored)
         self._traces = {False: tracer.trace(self.runner.parts)} if tracer else {}
         self._reuses_weights, unseen = exact.has_reused, twins.unseen.by_module()
         coarse = frozenset(module for module, is_coarse in unseen.items() if is_coarse)

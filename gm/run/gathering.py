@@ -37,7 +37,7 @@ def gathered(value: Any) -> Any:
 
 def is_sharded(leaf: object) -> bool:
     """Known by name, as its module moved between releases of torch."""
-    return any(kind.__name__ == "DTensor" for kind in type(leaf).__mro__)
+    return type(leaf) is not Tensor and any(kind.__name__ == "DTensor" for kind in type(leaf).__mro__)
 
 
 def is_flattened(tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from gm.tensors.kinds import SIXTEEN_BITS, WIDE, WIDER, has_memory, is_narrow
 from gm.tensors.tree import mapped, tensors_in
 
 _KEEP_THEIR_DTYPE = frozenset(("mm", "addmm", "bmm", "baddbmm"))  # and are slow in 16 bits on many CPUs
+_SUMS = ("sum", "mean")
+_LAID_OUT_ALIKE = frozenset((*_KEEP_THEIR_DTYPE, *_SUMS, "cat"))  # in every dtype
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 
 
@@ -48,7 +50,9 @@ class Likenesses:
 def plain_dtype(call: Call, exact: Any) -> torch.dtype | None:
     """That of the real result, if this is sure to be the exact one rounded, with the same strides. Most are."""
     operator, given = call.operator, call.tensors()
-    if not (operator.is_pointwise or operator.name in _KEEP_THEIR_DTYPE) or operator.writes or operator.may_take_dtype:
+    if not (operator.is_pointwise or operator.name in _LAID_OUT_ALIKE) or operator.writes:
+        return None
+    if operator.may_take_dtype and (operator.name not in _SUMS or call.argument("dtype") or not operator.is_torchs):
         return None
     if type(exact) is not Tensor or exact.dtype is not torch.float64 or not given or not has_memory(exact):
         return None

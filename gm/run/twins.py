@@ -11,10 +11,10 @@ to about 1e-14.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Collection, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,32 +60,44 @@ class _Twin:
 class Twins(Interceptor, Values):
     """The interceptors after it see each call with twins in place of the tensors that have one."""
 
-    def __init__(self, *, sees_all: bool = False, only: Collection[str | None] | None = None) -> None:
+    def __init__(
+        self, *, sees_all: bool = False, may_spoil: bool = False, only: Collection[str | None] | None = None
+    ) -> None:
         """`sees_all` says that the model is known to change no memory but by operators, which saves looking.
 
-        With `only`, the results of other modules need not be exact.
+        `may_spoil` is for a caller who asks `unseen` afterwards. With `only`, other modules need not be exact.
         """
         self._sees_all, self._only = sees_all, only
         self._twins = ByStorage[_Twin]()
         self._others: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # sparse and nested tensors, by identity
         self._unrounded = ByStorage[Tensor]()  # what each float8 tensor was cast from
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # memory from before the pass, with its values then
-        self._likenesses, self.unseen = Likenesses(), Unseen()
+        self._likenesses, self.unseen = Likenesses(), Unseen(may_wait=may_spoil)
 
     def __getstate__(self) -> dict[str, Any]:
         """The memory of a script's process is not restored."""
         return vars(self) | {"_overwritten": []}
 
-    def settings(self) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
         """FSDP frees a weight's memory and takes new, unknown to any operator."""
         original = torch.UntypedStorage.resize_
 
         def resize(storage: Any, size: int) -> Any:
             if size != storage.nbytes():
+                self._catch_up()
                 self._twins.discard_storage(storage)
             return theirs(original, storage, size)
 
-        return setting(torch.UntypedStorage, "resize_", resize)
+        try:
+            with setting(torch.UntypedStorage, "resize_", resize):
+                yield
+        finally:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        with unobserved():
+            self.unseen.catch_up()
 
     def restore(self) -> None:
         """After the pass. A write that leaves a weight as it is in the real pass may move its last bit in this one."""
@@ -97,7 +109,7 @@ class Twins(Interceptor, Values):
 
     def of(self, tensor: Tensor) -> Tensor:
         with unobserved():
-            return self._twin_of(tensor)
+            return self._twin_of(tensor, can_wait=self.unseen.waits)
 
     def final(self, value: Any) -> Any:
         """A float8 result is given as it was before its rounding, which would hide a small change.
@@ -132,7 +144,8 @@ class Twins(Interceptor, Values):
         self.assign(tensor, torch.tensor(exact, dtype=WIDER[tensor.dtype], device=tensor.device))
 
     def escape(self, tensor: Tensor, module: str | None, *, is_copy: bool) -> Tensor:
-        twin = self.of(tensor)
+        with unobserved():
+            twin = self._twin_of(tensor)
         if not is_copy and twin is not tensor and tensor.dtype in SIXTEEN_BITS:
             self.unseen.add(module, tensor)
         return twin if is_copy else tensor
@@ -153,9 +166,10 @@ class Twins(Interceptor, Values):
             call = call.with_arguments(call.args[:2], call.kwargs | {"non_blocking": False})
         written = call.written()
         twins = {id(tensor): self._target(tensor, call, stretch) for tensor in written} if written else {}
+        can_wait = not self._sees_all and self.unseen.is_routine(call)
         for tensor in call.tensors():
             if id(tensor) not in twins:
-                twins[id(tensor)] = self._twin_of(tensor, stretch)
+                twins[id(tensor)] = self._twin_of(tensor, stretch, can_wait=can_wait)
         wide = with_own_defaults(call).with_tensors(twins)
         try:
             exact = proceed(wide)
@@ -187,7 +201,7 @@ class Twins(Interceptor, Values):
             tensor.copy_(twins[id(tensor)])
         return real if call.operator.writes else self._narrowed(exact, real, call.module)
 
-    def _twin_of(self, tensor: Tensor, stretch: Hashable = None) -> Tensor:
+    def _twin_of(self, tensor: Tensor, stretch: Hashable = None, *, can_wait: bool = False) -> Tensor:
         """The tensor itself if it has none. Elements that changed behind gm's back lose theirs."""
         if tensor.dtype not in WIDER:
             return tensor
@@ -204,7 +218,8 @@ class Twins(Interceptor, Values):
         if twin.dtype is not own.dtype or twin.size != storage_of(own).nbytes():
             return tensor
         view = _viewed_as(own, twin.values)
-        if not self._sees_all and (stretch is None or twin.stretch is not stretch):
+        is_known = self._sees_all or (stretch is not None and twin.stretch is stretch)
+        if not is_known and not (can_wait and self.unseen.waits and self.unseen.puts_off(own, view)):
             self.unseen.take_over(own, view, twin.module, was_cast=twin.is_source)
             if stretch and own.numel() * own.element_size() == twin.size and own.is_contiguous():
                 twin.stretch = stretch

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import tensors_of
-from gm.compare.kernel import is_equal
+from gm.compare.kernel import clipped, is_equal
 from gm.compare.outputs import Output
 from gm.judge.errors import error_at_most, error_of, fetched, is_judged
 from gm.schema import RelativeError
@@ -26,7 +26,8 @@ def gap_between(actual: Output, expected: Output) -> RelativeError | None:
     if own is None or other is None or not is_inexact(other) or count_not_finite_alike(own, other):
         return None
     if other.is_complex() or bool(other.isfinite().all() & (other.min() > MASK)):
-        return fetched([error_at_most(own, other)])[0]
+        error = error_at_most(own, other)
+        return RelativeError(clipped(error.rms), clipped(error.worst))
     return fetched([error_of(own, other, counted=finite_in(own))])[0]
 
 

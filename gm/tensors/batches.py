@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,20 @@ from torch import Tensor
 SMALL = 32 * 1_021  # elements
 _HELD = 1 << 19  # elements that may wait: 4 MB in float64
 _ON_A_GPU = 32  # times as many of both
+
+
+def rows_of(tensors: Sequence[Tensor], measure: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """A row for each dense tensor, at once. `measure` gets like ones stacked along a first axis."""
+    alike, rows = defaultdict[Hashable, list[int]](list), dict[int, Tensor]()
+    for at, tensor in enumerate(tensors):
+        alike[tensor.shape, tensor.dtype, tensor.device].append(at)
+    for places in alike.values():
+        size, is_cpu = tensors[places[0]].numel(), tensors[places[0]].is_cpu
+        count = 1 if is_cpu and size > SMALL else max(1, _HELD * (1 if is_cpu else _ON_A_GPU) // max(1, size))
+        for own in (places[start : start + count] for start in range(0, len(places), count)):
+            stacked = torch.stack([tensors[at] for at in own]) if len(own) > 1 else tensors[own[0]][None]
+            rows.update(zip(own, measure(stacked).unbind(), strict=True))
+    return [rows[at] for at in range(len(tensors))]
 
 
 class Batches:

@@ -54,7 +54,7 @@ def fingerprint_each(tensors: Tensor, salt: int = 0) -> Tensor:
 
 
 def _of_large(flat: Tensor, salt: int) -> Tensor:
-    across, down = _directions(flat.device)
+    across, _ = _directions(flat.device)
     count, height = len(flat), _ROWS * (1 if flat.is_cpu else _GPU_CHUNKS)
     rows = across.new_empty(count, min(height, -(-flat.shape[1] // _WIDTH)), _WIDTH)
     norms, columns = across.new_zeros(count, 1), across.new_zeros(count, FINGERPRINT_SIZE - 1, _WIDTH)
@@ -66,11 +66,18 @@ def _of_large(flat: Tensor, salt: int) -> Tensor:
         own = _norms(values) if flat.is_cpu else None  # looking at it would make a GPU wait
         if own is None or not float(own.max()) < _LARGEST:
             own = _norms(bounded(values, out=values))
-        firsts = range(number * height, number * height + rows.shape[1], _ROWS)
-        weights = torch.cat([down.narrow(0, (first + salt * _WIDTH) % (len(down) - _ROWS), _ROWS) for first in firsts])
         norms.hypot_(own)
-        columns.baddbmm_(weights[: rows.shape[1]].T.expand(count, -1, -1), rows)
+        columns.baddbmm_(_down(flat.device, salt, number * height, rows.shape[1]).expand(count, -1, -1), rows)
     return torch.cat([norms, columns.mul_(across.T).sum(2)], 1)
+
+
+@functools.lru_cache(maxsize=128)  # up to 256 kB each
+def _down(device: torch.device, salt: int, start: int, count: int) -> Tensor:
+    """The weights of so many rows."""
+    _, down = _directions(device)
+    firsts = ((first + salt * _WIDTH) % (len(down) - _ROWS) for first in range(start, start + count, _ROWS))
+    with torch.inference_mode(False):
+        return torch.cat([down.narrow(0, first, _ROWS) for first in firsts])[:count].T
 
 
 def _norms(rows: Tensor) -> Tensor:

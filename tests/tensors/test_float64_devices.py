@@ -58,8 +58,8 @@ def test_a_tensor_leaves_such_a_device_before_it_is_widened(x):
     assert torch.equal(kept(Narrow(x), torch.float64), x.double())
     assert torch.equal(fingerprints({"x": Narrow(x)}), fingerprints({"x": x}))
     assert find_worst(Narrow(x * 2), Narrow(x), None) == find_worst(x * 2, x, None)
-    for error in (error_of, error_at_most):
-        assert torch.equal(error(Narrow(x), x.double() * 1.01), error(x, x.double() * 1.01))
+    assert torch.equal(error_of(Narrow(x), x.double() * 1.01), error_of(x, x.double() * 1.01))
+    assert error_at_most(Narrow(x), x.double() * 1.01) == error_at_most(x, x.double() * 1.01)
 
 
 @pytest.mark.parametrize(("has_fp64", "expected"), [(True, XPU), (False, CPU)])

@@ -52,7 +52,7 @@ def _errors(real: Outputs, exact: Outputs) -> Iterator[tuple[tuple[Site, str], f
     for _, (output, own, wide) in pairs(real, exact):
         if not output.site.step and wide.ne(0).any():
             rule = WHOLE_MODEL if wide.numel() >= FEW and not real.is_run else WHOLE_BY_LUCK
-            yield (output.site, output.path), float(error_at_most(own, wide)[0]), rule
+            yield (output.site, output.path), error_at_most(own, wide).rms, rule
     if isinstance(real, StepOutputs):
         prints = prints_of(exact)
         columns = [column for column in prints.columns if column.kind == "gradient"]

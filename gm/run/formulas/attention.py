@@ -61,10 +61,9 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     """In place. A query that sees nothing gets zeros."""
     if not scores.shape[-1]:
         return scores, scores.new_full(scores.shape[:-1], -math.inf)
-    top = scores.amax(-1, keepdim=True)
-    top.masked_fill_(top == -math.inf, 0)
+    top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
     total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-    return scores.div_(total.masked_fill(total == 0, 1)), (total.log() + top)[..., 0]
+    return scores.div_(total.clamp(min=1)), total.log_().add_(top).squeeze(-1)
 
 
 def formula_of(call: Call) -> Callable[[Call, Widen], Any] | None:

@@ -45,7 +45,7 @@ class Evaluations(Follower):
             rows = widened(self.values.of(next((t for t in tensors if t.ndim), tensors[0])).detach())
             # Low values would drown the others. Their logarithm does not, and still shows a relative change.
             rows = torch.atleast_1d(torch.where(rows <= MASK, rows.abs().log(), rows).masked_fill(_is_mask(rows), 0))
-            total = torch.cat([projected(rows.sum(0)), projected(rows.abs().sum(0))])  # the first may cancel
+            total = torch.cat(projected([rows.sum(0), rows.abs().sum(0)]))  # the first may cancel
         self._outputs.append(output := _Output(self.progress.step, Evaluation(total, len(rows), rows.numel())))
         for tensor in (each for each in tensors if each.grad_fn is not None):
             tensor.register_hook(functools.partial(_note_gradient, output))

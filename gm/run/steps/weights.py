@@ -65,10 +65,13 @@ class Weights:
             return not is_flattened(tensor) and torch.distributed.is_initialized()
         return holds_values(type(tensor)) and not tensor.is_nested
 
+    def is_whole(self, tensor: Tensor) -> bool:
+        return not is_sharded(tensor) and not hasattr(tensor, PIECE)
+
     def whole(self, tensor: Tensor, values: Values) -> Tensor:
         """All the values of one of them, or of its gradient."""
         own = values.of(shard_of(tensor))
-        if not is_sharded(tensor) and not hasattr(tensor, PIECE):
+        if self.is_whole(tensor):
             return own
         with unwatched(), torch.no_grad():
             return gathered(with_shard(tensor, own)) if is_sharded(tensor) else getattr(tensor, PIECE).whole(own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -35,32 +36,32 @@ class Clues(Follower):
         if given and torch.is_grad_enabled():
             with unobserved():
                 for tensor in (each for each in given if len(each) == len(given[0]) and not each.requires_grad):
-                    total = projected(widened(self.values.of(tensor)).sum(0))
-                    self.recorder.note(BATCH, total)
-                    self.recorder.note(ROWS, torch.full_like(total, tensor.numel()))
+                    (total,) = projected([widened(self.values.of(tensor)).sum(0)])
+                    self.recorder.note(BATCH, [total])
+                    self.recorder.note(ROWS, [torch.full_like(total, tensor.numel())])
         return value
 
     def forward_ends(self, value: Any) -> None:
         if self._weighed_in != self.progress.step:
             self._weighed_in = self.progress.step
-            for name, tensor in self.recorder.weights.compared().items():
-                if (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)) and name in self.recorder.last_seen:
-                    self.recorder.note(WEIGHTS, self.recorder.last_seen[name])
+            held, seen = self.recorder.weights.compared().items(), self.recorder.last_seen
+            names = (name for name, tensor in held if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+            self.recorder.note(WEIGHTS, [seen[name] for name in names if name in seen])
 
     def update_starts(self, optimizer: Optimizer) -> None:
+        used = defaultdict[str, list[Tensor]](list)
         for group in optimizer.param_groups:
             for name, value in group.items():
                 for at, number in enumerate(numbers := [] if name in _NO_SETTINGS else _numbers_in(value)):
                     self.recorder.note_setting(f"{name}[{at}]" if len(numbers) > 1 else name, number)
             for weight in group["params"]:
-                self._note(USED_GRADIENT, weight.grad)
                 state = optimizer.state.get(weight)
-                for name, value in state.items() if isinstance(state, dict) else ():
-                    self._note(f"{STATE}{name}", value)
-
-    def _note(self, name: str, value: object) -> None:
-        if isinstance(value, Tensor) and self.recorder.weights.can_read(value):
-            self.recorder.note(name, self.recorder.project(value))
+                own = {f"{STATE}{name}": value for name, value in state.items()} if isinstance(state, dict) else {}
+                for name, value in ({USED_GRADIENT: weight.grad} | own).items():
+                    if isinstance(value, Tensor) and self.recorder.weights.can_read(value):
+                        used[name].append(value)
+        for name, tensors in used.items():
+            self.recorder.note(name, self.recorder.project(tensors))
 
 
 def _numbers_in(value: object) -> list[float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ from gm.run.stream import Crossing, Values
 from gm.run.trace.prints import Prints, size_of
 from gm.run.trace.recorder import Recorder, tensors_at
 from gm.schema import PROJECTIONS, Column, Phase, Role, Site
-from gm.tensors.fingerprint import bounded, fingerprint, random_weights
+from gm.tensors.batches import rows_of
+from gm.tensors.fingerprint import bounded, fingerprint_each, plain_values, random_weights
 from gm.tensors.kinds import comparable, has_memory, holds_values, is_dense, is_inexact, widened
 from gm.tensors.tree import tensors_in
 
 _SMALL = 1 << 16  # elements: up to here one product is faster than `fingerprint`, and its directions take 2 MB
+_REORDERED = 1e-13  # of a tensor's size: beside other tensors, a GPU sums the same one in another order
 _ROUNDS = 3  # updates of one step that are kept apart: a GAN makes two, and an epoch's further ones share the last
 
 
@@ -58,20 +60,18 @@ class StepRecorder(Recorder[Tensor]):
     def adopt(self, parameters: Iterable[Tensor]) -> None:
         """Follow the parameters of an optimizer that the model does not hold, such as those made inside the run."""
         self.weights.adopt(parameters)
-        self.last_seen |= {n: self.project(t) for n, t in self.weights.compared().items() if n not in self.last_seen}
+        self.last_seen |= self._by_name({n: t for n, t in self.weights.compared().items() if n not in self.last_seen})
 
     def take_in(self, tensors: Iterable[Tensor]) -> None:
         """Follow those of a model that has appeared. Under a name that another had, they start afresh."""
         self.weights.adopt(())
-        new, before = set(map(id, tensors)), self.last_seen
-        self.last_seen = {
-            name: before[name] if name in before and id(tensor) not in new else self.project(tensor)
-            for name, tensor in self.weights.compared().items()
-        }
+        new, before, held = set(map(id, tensors)), self.last_seen, self.weights.compared()
+        now = before | self._by_name({n: t for n, t in held.items() if n not in before or id(t) in new})
+        self.last_seen = {name: now[name] for name in held}
 
     def rebase(self) -> None:
         """gm has changed the weights, which is no update."""
-        self.last_seen = {name: self.project(tensor) for name, tensor in self.weights.compared().items()}
+        self.last_seen = self._by_name(self.weights.compared())
 
     def module(self, crossing: Crossing, value: Any) -> Any:
         if self.progress.phase != "backward" and (crossing.leaving or crossing.caller is None):
@@ -89,14 +89,15 @@ class StepRecorder(Recorder[Tensor]):
     def keep(self, site: Site, owner: str | None, tensors: list[Tensor]) -> Tensor | None:
         total = self.kept.get(site)
         with unobserved():
-            for row in map(self.project, tensors):
+            for row in self.project(tensors):
                 total = row if total is None else total.roll(1) + row.to(total.device)
         return total
 
-    def note(self, clue: str, row: Tensor) -> None:
+    def note(self, clue: str, rows: list[Tensor]) -> None:
         site = Site(role="clue", name=clue)
-        with unobserved():
-            self.kept[site] = row + self.kept[site].to(row.device) if site in self.kept else row
+        if rows:
+            with unobserved():
+                self.kept[site] = _stacked([*rows, self.kept[site]] if site in self.kept else rows).sum(0)
 
     def note_setting(self, name: str, value: float) -> None:
         self._settings.setdefault(name, set()).add(value)
@@ -123,9 +124,9 @@ class StepRecorder(Recorder[Tensor]):
         """Start a new round if the weights have changed since the last backward pass."""
         if self._may_update and self._round < _ROUNDS - 1:
             trained = {n: t for n, t in self.weights.compared().items() if t.requires_grad and n in self.last_seen}
-            now, before = [self.project(t) for t in trained.values()], [self.last_seen[name] for name in trained]
+            now = self._by_name(trained)
             with unobserved():
-                has_changed = not torch.equal(_stacked(now), _stacked(before))
+                has_changed = bool(self._changes(now).any())
             if has_changed:
                 self._take_updates()
                 self._round += 1
@@ -133,10 +134,10 @@ class StepRecorder(Recorder[Tensor]):
 
     def take_gradients(self, gradients: Mapping[str, Tensor], scale: float = 1.0) -> None:
         """Only the last of a round count, so that accumulating them in parts gives the same."""
-        for name, gradient in reversed(list(gradients.items())):
-            row = self.project(gradient)
-            with unobserved():
-                self.kept[self.site(None, "gradient", "backward", name)] = row / scale
+        rows = self._by_name(dict(reversed(list(gradients.items()))))
+        with unobserved():
+            for name, row in zip(rows, _stacked(list(rows.values())) / scale, strict=True):
+                self.kept[self.site(None, "gradient", "backward", name)] = row
         self._may_update = True
 
     def close_step(self, yielded: Any) -> None:
@@ -189,35 +190,53 @@ class StepRecorder(Recorder[Tensor]):
         columns = sorted(used, key=lambda column: column.order)
         losses = [(step, round, float(loss)) for step in self._losses for round, loss in self._losses_of(step)]
         sizes = dict(zip(self.last_seen, size_of(_stacked(list(self.last_seen.values()))).tolist(), strict=True))
-        settings = {name: _changes(by_step) for name, by_step in self._all_settings.items()}
+        settings = {name: _turns(by_step) for name, by_step in self._all_settings.items()}
         return Prints(tuple(columns), values[:, [self._places[c] for c in columns]], sizes, losses, settings=settings)
 
     def _places_of(self, columns: Iterable[Column]) -> list[int]:
         return [self._places.setdefault(column, len(self._places)) for column in columns]
 
-    def project(self, tensor: Tensor) -> Tensor:
-        whole = self.weights.whole(tensor, self.values)
+    def project(self, tensors: Collection[Tensor]) -> list[Tensor]:
+        """Sharded and sparse ones may not fit in memory together once they are whole."""
+        if len(tensors) > 1 and not all(is_dense(each) and self.weights.is_whole(each) for each in tensors):
+            return [row for each in tensors for row in self.project([each])]
+        wholes = [self.weights.whole(tensor, self.values) for tensor in tensors]
         with unobserved():
-            return projected(whole)
+            return projected(wholes)
+
+    def _by_name(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(zip(tensors, self.project(tensors.values()), strict=True))
+
+    def _changes(self, now: Mapping[str, Tensor]) -> Tensor:
+        """Since they were last seen."""
+        rows = _stacked(list(now.values()))
+        changes = rows - _stacked([self.last_seen[name] for name in now]).to(rows.device)
+        return changes.masked_fill_((size_of(changes) < _REORDERED * size_of(rows))[:, None], 0)
 
     def _take_updates(self) -> None:
         """Parameters come before buffers, which mostly follow from them."""
-        for name, tensor in sorted(self.weights.compared().items(), key=lambda item: not item[1].requires_grad):
-            now = self.project(tensor)
-            with unobserved():
-                if name in self.last_seen:
-                    self.kept[self.site(None, "update", "update", name)] = now - self.last_seen[name].to(now.device)
-            self.last_seen[name] = now
+        now = self._by_name(dict(sorted(self.weights.compared().items(), key=lambda item: not item[1].requires_grad)))
+        known = {name: row for name, row in now.items() if name in self.last_seen}
+        with unobserved():
+            for name, change in zip(known, self._changes(known), strict=True):
+                self.kept[self.site(None, "update", "update", name)] = change
+        self.last_seen |= now
 
 
-def projected(tensor: Tensor) -> Tensor:
-    if tensor.numel() > _SMALL or not is_dense(tensor) or tensor.is_complex():
-        return fingerprint(tensor)[1:]
-    flat = bounded(widened(comparable(tensor).reshape(-1)))
-    return (_directions(flat.device)[:, : flat.numel()] * flat).sum(1)
+def projected(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A row for each."""
+    small = [at for at, t in enumerate(tensors) if t.numel() <= _SMALL and is_dense(t) and not t.is_complex()]
+    rows = dict(zip(small, rows_of([comparable(tensors[at]) for at in small], _of_small), strict=True))
+    others = iter(rows_of([plain_values(t) for at, t in enumerate(tensors) if at not in rows], fingerprint_each))
+    return [rows[at] if at in rows else next(others)[1:] for at in range(len(tensors))]
 
 
-def _changes(by_step: Mapping[int, set[float]]) -> dict[int, tuple[float, ...]]:
+def _of_small(tensors: Tensor) -> Tensor:
+    flat = bounded(widened(tensors.reshape(len(tensors), 1, tensors.shape[1:].numel())))
+    return (_directions(flat.device)[:, : flat.shape[2]] * flat).sum(2)
+
+
+def _turns(by_step: Mapping[int, set[float]]) -> dict[int, tuple[float, ...]]:
     pairs = itertools.pairwise([(-1, set[float]()), *by_step.items()])
     return {step: tuple(sorted(filter(math.isfinite, now))) for (_, before), (step, now) in pairs if now != before}
 
@@ -226,7 +245,8 @@ def _stacked(rows: list[Tensor]) -> Tensor:
     """On the device of the first, so that a step need not wait for it."""
     if not rows:
         return torch.zeros(0, PROJECTIONS, dtype=torch.float64, device="cpu")
-    return torch.stack([row.to(rows[0].device) for row in rows])
+    device = rows[0].device
+    return torch.stack([row if row.device == device else row.to(device) for row in rows])
 
 
 @functools.cache
