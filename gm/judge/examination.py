@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from gm.compare.differences import are_identical
 from gm.compare.outputs import Outputs
 from gm.judge.faults import OperatorFault
 from gm.judge.modules import OUTSIDE, ModuleErrors
@@ -45,9 +46,10 @@ class Observers:
         self.tape, self.fused, self.screen, self.survey = Tape(), FusedSteps(), screen, survey
         self.decisions = survey.decisions if survey else Decisions(1)
 
-    def trusted(self, outputs: Outputs) -> Outputs | None:
-        """Those of their pass, if it is sure that one without observers gives the same."""
-        return None if self.screen and self.screen.may_disturb else outputs
+    def trusted(self, outputs: Outputs, ordinary: Outputs | None = None) -> Outputs | None:
+        """Those of their pass, if it is sure that one without observers gives the same, or one has."""
+        is_in_doubt = self.screen is not None and self.screen.may_disturb
+        return None if is_in_doubt and not (ordinary and are_identical(outputs, ordinary)) else outputs
 
     def all(self) -> list[Interceptor]:
         screens = [self.fused, self.screen] if self.screen else []

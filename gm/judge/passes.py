@@ -84,11 +84,11 @@ class Passes:
             way = runner.way_of_drawing
             with contextlib.suppress(Unavailable):  # an observer may be the reason
                 seen.append((self._real(flags, observers.all()), way))
-            return observers.trusted(seen[0][0]) if seen else None
+            return observers.trusted(seen[0][0], ordinary.outputs) if seen else None
 
         run = runner.with_draws(ordinary, kind, examined)
         for outputs in (outputs for outputs, way in seen if way == runner.way_of_drawing):
-            self.followed_by(flags, observers, outputs)
+            self.followed_by(flags, observers, outputs, ordinary.outputs)
         return run
 
     def has_examiner(self, flags: Flags) -> bool:
@@ -104,12 +104,14 @@ class Passes:
                 self.surveys[flags] = None
         return self.surveys.get(flags)
 
-    def followed_by(self, flags: Flags, observers: Observers, outputs: Outputs) -> None:
+    def followed_by(
+        self, flags: Flags, observers: Observers, outputs: Outputs, ordinary: Outputs | None = None
+    ) -> None:
         self._examiners[flags] = Examiner(functools.partial(self._real, flags), observers, have_seen=True)
         if isinstance(observers, RunObservers):
             self._gaps[flags] = observers.shadow.gaps
         if observers.survey:
-            self.surveys[flags] = self._surveyed(flags, observers.survey, observers.trusted(outputs))
+            self.surveys[flags] = self._surveyed(flags, observers.survey, observers.trusted(outputs, ordinary))
 
     def survey(self, flags: Flags, *, in_full: bool) -> Survey:
         """With its outputs. Without `in_full`, and of a run, only `watch` and `decisions` are sure to be there."""

@@ -106,7 +106,9 @@ def has_tie(float64: Float64, taken: _Choices, step: int = 0) -> bool:
 
 
 def _widest_tips(float64: Float64, taken: _Choices, step: int) -> Iterator[Tip]:
-    return tips([_nudged(float64, 0, bits) for bits in (SEARCH_BITS, -SEARCH_BITS)], taken, step)
+    """Only their decisions count."""
+    nudges = (Nudge(0, bits * LAST_BIT) for bits in (SEARCH_BITS, -SEARCH_BITS))
+    return tips([functools.partial(float64.unscored, nudge=each) for each in nudges], taken, step)
 
 
 def _given_other_values(float64: Float64, reference: Golden, slack: float) -> set[str | None]:

@@ -69,8 +69,8 @@ def kind_of(call: Call) -> Kind | None:
         return "step"
     if not first.is_floating_point():  # each device sorts equal integers, such as experts' numbers, in its own order
         return "selection" if name in ("topk", "sort") else None
-    if name in POOLS:  # the value is continuous, and only the gradient jumps
-        return "selection" if call.has_gradient else None
+    if name in POOLS:  # the value is continuous. The gradient jumps, and so do the indices
+        return "selection" if call.has_gradient or _hands_on_indices(call) else None
     if name == "_to_copy":
         return "step" if _is_stepped(first.dtype, call.kwargs.get("dtype") or first.dtype) else None
     if name.startswith(_QUANTISERS) and not call.operator.is_backward:
@@ -78,6 +78,11 @@ def kind_of(call: Call) -> Kind | None:
     if name in ("max", "min", "median") and "dim" not in call.operator.parameters:
         return None
     return "step" if name == "div" and call.kwargs.get("rounding_mode") else _KINDS.get(name)
+
+
+def _hands_on_indices(call: Call) -> bool:
+    """The operator always makes them. torch's function for `return_indices` is known by its name."""
+    return call.frame is not None and call.frame.f_code.co_name.endswith("_with_indices")
 
 
 def is_a_guard(call: Call) -> bool:
@@ -169,6 +174,7 @@ class Decisions(_OfDecisions):
         if name == "threshold_backward" or name in POOLS:
             choice = result[1].int() if name in POOLS else _is_let_through(call)
             kept = [choice if choice.numel() <= ON_DEVICE else choice.cpu()]
+            self.can_move_values |= _hands_on_indices(call)
         else:
             kept = [copy_on(tensor, CPU) for tensor in ([call.args[1]] if kind == "gate" else tensors_in(result))]
             self.can_move_values |= kind != "gate"

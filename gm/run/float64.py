@@ -112,6 +112,11 @@ class Float64:
     def again(self, within: Sequence[Context] = (), nudge: Nudge | None = None) -> Outputs:
         return self._pass(self.run().way, within, Twins(sees_all=not self.run().unseen), Exact(nudge))
 
+    def unscored(self, within: Sequence[Context], nudge: Nudge | None = None) -> Outputs:
+        self.run()
+        with setting(self, "scored", ()):
+            return self.again(within, nudge)
+
     def watched(self, within: Sequence[Context], only: Collection[str | None] | None = None) -> None:
         """A pass for the sake of its interceptors, in which `only` these modules have to be exact."""
         run = self.run()
@@ -123,8 +128,7 @@ class Float64:
         if self.run().decisions.are_as(taken):
             return self.run().outputs.without_scores(), None
         if self._replayed is None or self._replayed[0] is not taken:
-            with setting(self, "scored", ()):
-                self._replayed = taken, self.again([replay := Replay(taken)]), replay.tipped
+            self._replayed = taken, self.unscored([replay := Replay(taken)]), replay.tipped
         return self._replayed[1:]
 
     def with_inputs_moved(self, nudge: Nudge) -> Outputs:

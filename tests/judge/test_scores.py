@@ -240,3 +240,13 @@ def test_many_classes_are_no_reason_to_warn(changed):
 
     (result,) = changed(build).recorded
     assert result["sees"] > 1e-3 and not result["warnings"]
+
+
+def test_a_blunt_check_claims_no_sensitivity_for_labels_that_numpy_picks(changed):
+    def build(_):
+        layer, copy = gm.seeded(nn.Linear(16, 40)), nn.Linear(16, 40)
+        copy.load_state_dict(layer.state_dict())
+        return lambda x: (501 * layer(x) - 500 * copy(x)).numpy().argmax(-1), gm.randn(8, 16)
+
+    (result,) = changed(build).recorded
+    assert result["sees"] is None and "blunt" in result["warnings"][0].lower()

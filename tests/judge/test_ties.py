@@ -107,3 +107,22 @@ def test_no_tie_is_searched_for_behind_a_module_that_differs(changed, change):
         result = case.result(change, "--no-candidates")
     assert result["status"] == ("pass" if change == "tie" else "fail")
     assert (len(passes) == 2) == (change == "before")
+
+
+@sums_16_bits_soundly
+def test_the_indices_of_a_pool_are_decisions_without_gradients_too(changed):
+    def build(change):
+        layer, pool = gm.seeded(nn.Linear(256, 256, bias=False)).bfloat16(), nn.MaxPool2d(2, return_indices=True)
+
+        def run(x):
+            y = sum(map(nn.functional.linear, x.split(64, -1), layer.weight.split(64, 1))) if change else layer(x)
+            values, indices = pool(y.float())
+            return nn.functional.max_unpool2d(values * (1.001 if change == "gain" else 1), indices, 2)
+
+        return run, gm.randn(1, 4, 32, 256).bfloat16()
+
+    case = changed(build)
+    tied = case.result("reordered")
+    assert tied["status"] == "pass" and "max_pool2d" in tied["warnings"][0]
+    assert case.result("gain", "--no-deep")["status"] == "fail"
+    assert verdict(case.result("gain"))[:2] == ("fail", "model")

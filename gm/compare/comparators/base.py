@@ -15,7 +15,7 @@ from gm.compare.gain import overall_limit
 from gm.compare.kernel import errors, find_worst
 from gm.compare.weakest import has_large_slices, least_change
 from gm.result import UNBOUNDED, Difference
-from gm.schema import Bound, ComparatorSpec, Limit, Node, Tolerance
+from gm.schema import Bound, ComparatorSpec, Limit, Node, Role, Tolerance
 from gm.tensors.blocks import parts_of
 from gm.tensors.kinds import comparable, is_inexact
 from gm.tensors.tree import Leaf, Tree, fields_under
@@ -47,6 +47,7 @@ class Comparator(ABC):
     """
 
     kind: ClassVar[str]
+    replaces: ClassVar[Role | None] = None  # the scores that a reference does without, beside such an output
 
     @classmethod
     def restored(cls, options: Mapping[str, Any]) -> Comparator:

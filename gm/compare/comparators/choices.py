@@ -72,6 +72,7 @@ class Choices(Comparator):
     """
 
     kind = "choices"
+    replaces = "scores"  # it keeps its own
 
     def __init__(self, scores: str, *, generated: bool = False) -> None:
         self.scores = str(scores)

@@ -61,6 +61,7 @@ class Detections(Comparator):
     """Compare a dict of `boxes`, `scores` and `labels`, with any other per-row tensors, in any row order."""
 
     kind = "detections"
+    replaces = "picks"  # there are thousands of close calls, and the rows show their products
 
     def takes(self, node: Node, tree: Tree) -> bool:
         if node.kind != "dict" or not set(_CORE) <= set(node.keys):

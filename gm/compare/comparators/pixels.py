@@ -28,6 +28,7 @@ class Pixels(Comparator):
     """
 
     kind = "pixels"
+    replaces = "picks"  # the reference has the levels before their rounding
 
     def takes(self, node: Node, tree: Tree) -> bool:
         return node.kind == "image"

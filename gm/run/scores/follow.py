@@ -17,10 +17,7 @@ import torch
 from torch import Tensor
 
 from gm.compare.comparators.base import Fields, tensors_of
-from gm.compare.comparators.choices import Choices
-from gm.compare.comparators.detections import Detections
 from gm.compare.comparators.folded import Folded
-from gm.compare.comparators.pixels import Pixels
 from gm.compare.discrete import are_all_discrete, holds_steps, is_discrete
 from gm.compare.outputs import Outputs
 from gm.run.decisions import COMPARISONS, POOLS, is_sampled, kind_of
@@ -112,12 +109,12 @@ class Scores(Follower):
             self.step_ends(value)
 
     def added_to(self, outputs: Outputs) -> Outputs:
-        """Gradients show all products. So do an image's levels, and the thousands of close calls behind detections."""
+        """Gradients show all products."""
         trains = isinstance(outputs, StepOutputs) and outputs.prints.has_gradients
-        has_own = any(isinstance(each.comparator, Choices) for each in outputs) and not any(map(is_discrete, outputs))
+        replaced = {each.comparator.replaces for each in outputs}
+        has_own = "scores" in replaced and not any(map(is_discrete, outputs))
         scores = {} if has_own else self._behind_labels(outputs, trains)
-        is_shown = trains or any(isinstance(each.comparator, (Detections, Pixels)) for each in outputs)
-        picks = {} if is_shown else self._behind_the_rest(set().union(*scores.values()))
+        picks = {} if trains or "picks" in replaced else self._behind_the_rest(set().union(*scores.values()))
         outputs = outputs.with_beside("scores", self._folded(scores), Folded())
         return outputs.with_beside("picks", self._folded(picks), Folded())
 

@@ -43,7 +43,8 @@ def with_worth(
     through_kernel = _seen_through(kernels[kernel], outputs, expected) if kernel else 0.0
     declared, by_formula = max((deep.formulas if deep else {}).items(), key=lambda item: item[1], default=("", 0.0))
     by_formula = by_formula and min(by_formula, expected.least_seen(outputs, None) or UNBOUNDED)
-    result = msgspec.structs.replace(result, sees=float(f"{max(seen, through_kernel, by_formula):.2g}") or None)
+    least = None if expected.is_decided_outside else float(f"{max(seen, through_kernel, by_formula):.2g}")
+    result = msgspec.structs.replace(result, sees=least or None)
     if by_formula > max(seen, through_kernel, BLUNT):
         is_measured = declared in expected.kernels_on(result.key.backend if result.key else "")
         return result.warned(bluntness(by_formula, "formula" if is_measured else "unmeasured", declared))
@@ -53,7 +54,7 @@ def with_worth(
     if any(output.site.role == "odds" for output in outputs) and not expected.golden.record.has("odds"):
         result = result.warned(NO_ODDS)
     if seen <= BLUNT or expected.least_seen(outputs, slack, by_class=False) <= BLUNT:
-        return msgspec.structs.replace(result, sees=None) if expected.is_decided_outside else result
+        return result
     record = (expected.baseline or expected.golden).record
     why: Bluntness = shallow or "noisy"
     if any(output.tolerance for output in outputs) and expected.least_seen(outputs.without_tolerance(), slack) < seen:
