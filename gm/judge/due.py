@@ -65,7 +65,9 @@ def is_as_recorded(passes: Passes, run: RealPass, expected: Expectation, key: Ke
     record = expected.golden.record
     if record.digest is None or record.key != key or passes.runner.reach.is_compiled:
         return False
-    is_same = is_identical(run.outputs, expected.golden) and passes.digest(run.flags) == record.digest
+    outputs, golden = run.outputs, expected.golden  # no operator need read what a run's last step leaves in a weight
+    is_equal = is_unchanged(outputs, golden) if isinstance(outputs, StepOutputs) else is_identical(outputs, golden)
+    is_same = is_equal and passes.digest(run.flags) == record.digest
     return is_same and not passes.runner.has_compiled_code
 
 

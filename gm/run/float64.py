@@ -34,13 +34,15 @@ from gm.run.scores.follow import Scores
 from gm.run.settings import setting, without_fused_transformer
 from gm.run.steps.hold import Hold
 from gm.run.steps.progress import FirstSteps
-from gm.run.stream import Interceptor, Proceed
+from gm.run.stream import Crossing, Interceptor, Proceed
 from gm.run.trace.calls import Trace, Tracer
+from gm.run.trace.recorder import DEPTH
 from gm.run.twins import Twins
 from gm.run.unrounded import Unrounded
 from gm.schema import SCORES, Role
 from gm.tensors.images import may_give_images
 from gm.tensors.kinds import float64_device, has_float_memory, has_memory, is_narrow, widened_to
+from gm.tensors.tree import tensors_in
 
 _ROOM = 2  # times the weights in float64: with so much free memory, keeping them leaves enough for the pass
 
@@ -165,7 +167,7 @@ class Float64:
         tracer = Tracer(self.runner.parts) if self._expects_trace else None
         guests, self.guests = self.guests, []
         try:
-            outputs = self._pass(way, [*guests, *filter(None, [tracer]), decisions], twins, exact)
+            outputs = self._pass(way, [_Custody(), *guests, *filter(None, [tracer]), decisions], twins, exact)
         except Unavailable as error:
             return Unavailable(str(error))  # without the traceback, which would keep the pass's tensors
         if not twins.unseen.is_spoiled:
@@ -239,6 +241,27 @@ class _LateWeights(Interceptor):
         for tensor in (each for each in map(shard_of, tensors) if has_memory(each) and is_narrow(each)):
             with unobserved():
                 self.values.assign(tensor, self._exact.moved(self.values.of(tensor).detach()))
+
+
+class _Custody(Interceptor):
+    """A kernel that works in place belongs to the module that holds the tensor, and not to the one that made it."""
+
+    values: Twins
+
+    def __init__(self) -> None:
+        self._lent: dict[str, list[Tensor]] = {}  # to each module that is running
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_lent": {}}
+
+    def module(self, crossing: Crossing, value: Any) -> Any:
+        back = self._lent.pop(crossing.name, []) if crossing.leaving else []
+        if not self.values.unseen.waits:  # else any such write spoils the pass
+            tensors = tensors_in(value, DEPTH)
+            self._lent |= {} if crossing.leaving else {crossing.name: tensors}
+            for tensor in (*back, *tensors):
+                self.values.hand_over(tensor, crossing.caller if crossing.leaving else crossing.name)
+        return value
 
 
 class _PlainKernels(Interceptor):

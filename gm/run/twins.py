@@ -52,7 +52,7 @@ class _Twin:
     values: Tensor  # its storage mirrors the model's, element by element
     dtype: torch.dtype  # of the model's
     size: int  # of the model's, in bytes
-    module: str | None  # that made it
+    module: str | None  # that made it, or whose code it has been handed to since
     is_source: bool = False  # the model's was cast from it
     stretch: Hashable = None  # of calls, in which all of it has been set against the model's
 
@@ -138,6 +138,13 @@ class Twins(Interceptor, Values):
             target.copy_(without_repeats(value.detach()))
             if target is not own:
                 own.copy_(target)
+
+    def hand_over(self, tensor: Tensor, module: str | None) -> None:
+        """What is written into it unseen from now on is that module's doing."""
+        twin = self._twins.get(tensor) if is_narrow(tensor) and has_memory(tensor) else None
+        if twin and twin.module != module:
+            self.of(tensor)
+            twin.module = module
 
     def numbers(self, tensor: Tensor, given: Any) -> None:
         exact = mapped(lambda item: self.of(item) if isinstance(item, Tensor) else item, given)

@@ -1,5 +1,6 @@
 """Kernels that are wrong only at 16 bits, and code that has lost accuracy."""
 
+import ctypes
 import sys
 
 import pytest
@@ -220,3 +221,17 @@ def test_an_unseen_kernel_that_is_another_function_than_its_stand_in_is_refused(
     )
     result = project.gm("regenerate", "--json").expect(1).result
     assert (result["status"], result["cause"]) == ("refused", "blunt") and "a kernel in 0" in result["message"]
+
+
+def test_so_is_one_that_works_in_place_on_what_another_module_has_made(changed):
+    def build(_):
+        layer = gm.seeded(nn.Linear(16, 16)).bfloat16()
+
+        def run(x):
+            ctypes.c_uint16.from_address((y := layer(x)).data_ptr() + 6).value ^= 0x8000  # a sign, at 16 bits only
+            return y + 1
+
+        return run, gm.randn(4, 16).bfloat16()
+
+    result = changed(build, records=False).project.gm("regenerate", "--json").expect(1).result
+    assert (result["status"], result["cause"]) == ("refused", "blunt") and "a kernel in the model" in result["message"]

@@ -1,5 +1,6 @@
 """The work that a check leaves out loses no fault."""
 
+import ctypes
 import itertools
 from collections import Counter
 
@@ -361,3 +362,25 @@ def test_a_kernel_that_is_wrong_in_one_late_step_is_named(changed):
 
     result = changed(build).result()
     assert (result["cause"], result["operator"], result["step"]) == ("backend", "gm_less_work.product", 13)
+
+
+@sums_16_bits_soundly
+def test_a_run_is_not_as_recorded_if_its_last_step_leaves_other_weights(changed):
+    def build(wipes):
+        layer = gm.seeded(nn.Linear(16, 16)).bfloat16()
+
+        def train(batches):
+            optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+            for step, x in enumerate(batches, 1):
+                optimizer.zero_grad()
+                (loss := layer(x).square().mean()).backward()
+                optimizer.step()
+                if wipes and step == len(batches):
+                    ctypes.memset(layer.weight.data_ptr(), 0, 32)
+                yield loss
+
+        return train, gm.randn(3, 4, 16).bfloat16()
+
+    case = changed(build)
+    assert case.result(False)["checks"] == ["output"]
+    assert case.result()["status"] == "fail"

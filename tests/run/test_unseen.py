@@ -65,3 +65,29 @@ def test_nan_and_swapped_memory_are_no_writes(device):
 
     found, made = in_float64(run, gm.rand(4, 8, seed=1).to(device) * 2)
     assert (found.unseen, made) == (frozenset(), 1)
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        with no_dispatch():
+            x.mul_(2)
+        return x
+
+
+class Parent(nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        self.first, self.kernel, self.last, self.place = nn.Linear(8, 8), Doubling(), nn.Linear(8, 8), place
+
+    def forward(self, x):
+        y = self.kernel(self.first(x)) if self.place == "child" else self.first(x)
+        z = self.last(y)
+        if self.place != "child":
+            self.kernel.forward(z if self.place == "output" else y)
+        return self.last(y + z)
+
+
+@pytest.mark.parametrize(("place", "module"), [("child", "0.kernel"), ("output", "0"), ("input", "0")])
+def test_a_write_in_place_belongs_to_the_module_that_holds_the_tensor(device, place, module):
+    model = gm.seeded(nn.Sequential(Parent(place))).to(device)
+    assert in_float64(model, gm.randn(2, 8).to(device))[0].unseen == {module}
