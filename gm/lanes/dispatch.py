@@ -16,6 +16,8 @@ from gm.result import Result
 from gm.store.store import Store
 from gm.workflows.request import OnResult, Placement, Progress, Request
 
+_NEVER = 1 << 30
+
 
 def dispatch(
     store: Store,
@@ -59,16 +61,17 @@ def dispatch(
 @contextlib.contextmanager
 def _starting_up() -> Iterator[None]:
     """What torch and the case files import stays, so the garbage collector need not walk it again and again."""
-    if "torch" in sys.modules or not gc.isenabled():
+    if "torch" in sys.modules:
         yield
         return
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)  # young garbage is still collected
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks
+        gc.set_threshold(*thresholds)
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks at exit
 
 
 def _device_here(request: Request, placement: Placement) -> str | None:

@@ -384,3 +384,15 @@ def test_a_run_is_not_as_recorded_if_its_last_step_leaves_other_weights(changed)
     case = changed(build)
     assert case.result(False)["checks"] == ["output"]
     assert case.result()["status"] == "fail"
+
+
+LIBRARY.define("counted(Tensor x, bool shows) -> Tensor")
+LIBRARY.impl("counted", lambda x, shows: x + shows * next(_COUNT), "CompositeExplicitAutograd")
+_COUNT = itertools.count()
+
+
+@pytest.mark.parametrize(("shows", "count"), [(False, 2), (True, 3)])
+def test_a_pass_that_calls_an_operator_twice_stands_for_a_plain_one_only_if_it_gives_the_same(shows, count):
+    runner = Runner(lambda x: torch.ops.gm_less_work.counted(x, shows), gm.randn(8), Options(), CPU)
+    Passes(runner, CPU).with_draws(runner.run(STRICT), "portable")
+    assert runner.passes == count

@@ -153,3 +153,23 @@ def test_a_debugger_and_ctrl_c_work_at_a_terminal(project):
     gm.expect("Interrupted while it ran quits")
     gm.expect(pexpect.EOF)
     assert (gm.wait(), gm.signalstatus) == (130, None)
+
+
+@pytest.mark.fresh_processes
+def test_a_command_collects_a_cases_garbage_and_flushes_its_files(recorded):
+    source = """
+        import gc, weakref
+        log = open("log.txt", "w")
+
+        @gm.case(name="logs")
+        def logs():
+            garbage = nn.Identity()
+            garbage.cycle, alive = [garbage], weakref.ref(garbage)
+            del garbage
+            gc.collect()
+            log.write(f"{alive()} {gc.isenabled()} {gc.get_threshold()[2] < 100}")
+            return nn.Tanh(), gm.randn(4)
+        """
+    recorded.cases(source, "goldens/logs.py")
+    recorded.gm_process("regenerate", "logs", "--no-accept")
+    assert (recorded.root / "log.txt").read_text() == "None True True"
