@@ -13,7 +13,7 @@ from torch import Tensor
 from gm.compare.kernel import clipped
 from gm.schema import RelativeError
 from gm.tensors.batches import Batches
-from gm.tensors.blocks import Block, blocks
+from gm.tensors.blocks import Block, blocks, in_blocks
 from gm.tensors.kinds import WIDE, WIDER, float64_device, has_memory, underflow_of, widened
 from gm.tensors.masks import MASK, mask_levels
 
@@ -121,7 +121,7 @@ def _prime_from(least: int) -> int:
 def error_at_most(result: Tensor, exact: Tensor) -> RelativeError:
     """A cheaper `error_of`, which counts masks and sets the worst element against the RMS. Infinity makes it NaN."""
     size = spread = worst = 0.0
-    for own, wide in _in_pieces(_real(result), _real(exact)):
+    for own, wide in in_blocks((_real(result), _real(exact)), _piece(exact)):
         error = _difference(own, wide)
         found = torch.stack([_norm(widened(wide)), _norm(error), error.abs_().max()]).tolist()
         size, spread, worst = math.hypot(size, found[0]), math.hypot(spread, found[1]), max(found[2], worst)
@@ -133,18 +133,12 @@ def is_each_within(result: Tensor, exact: Tensor, share: float) -> bool:
     """Whether no element is further off, as when each was rounded once. Neither number of the error is larger then."""
     result, exact = _real(result), _real(exact)
     size, faint = _norm(exact), _FAINT / exact.numel() ** 0.5
-    for own, wide in _in_pieces(result, exact):
+    for own, wide in in_blocks((result, exact), _piece(exact)):
         shares = _difference(own, wide).abs_().div_(wide.abs().add_(size, alpha=faint))
         worst, lowest = torch.stack([shares.max(), wide.min()]).tolist()
         if not (worst <= share and lowest > MASK):
             return False
     return True
-
-
-def _in_pieces(result: Tensor, exact: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
-    if 0 < exact.numel() <= _piece(exact):
-        return [(result, exact)]
-    return ((result[block], exact[block]) for block in blocks(exact.shape, _piece(exact)))
 
 
 def fetched(errors: Sequence[Tensor]) -> list[RelativeError]:

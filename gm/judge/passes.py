@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +22,7 @@ from gm.judge.survey import Survey
 from gm.judge.watch import Watch
 from gm.run.blame import Unavailable
 from gm.run.compiler import fresh_compiler
+from gm.run.decisions import Taken
 from gm.run.float64 import Float64
 from gm.run.nudge import Perturbation
 from gm.run.placement import placed
@@ -190,7 +191,7 @@ class Passes:
 
     def replayed(self, flags: Flags) -> Replayed | None:
         """None if the pass takes no decision, or float64 cannot follow it, as when a run has drifted away."""
-        taken = {} if self.runner.is_run else self.examination(flags).decisions.taken
+        taken = self._replayable(flags)
         try:
             return Replayed(*self.float64(flags).replaying(taken)) if taken else None
         except Unavailable:
@@ -199,7 +200,7 @@ class Passes:
     def tipped(self, flags: Flags) -> str | None:
         """As in `Replayed`. Up to that decision the plain float64 pass is the same, so it can mostly tell."""
         with contextlib.suppress(Unavailable):
-            taken = {} if self.runner.is_run else self.examination(flags).decisions.taken
+            taken = self._replayable(flags)
             if taken and (first := self.float64(flags).run().decisions.first_unlike(taken)) and first.kind == "step":
                 return first.place
         return replayed.tipped if (replayed := self.replayed(flags)) else None
@@ -244,6 +245,9 @@ class Passes:
         if survey.digest and outputs:
             self._digests[flags] = survey.digest.hexdigest()
         return replace(survey, outputs=outputs)
+
+    def _replayable(self, flags: Flags) -> Mapping[Hashable, Taken]:
+        return {} if self.runner.is_run else self.examination(flags).decisions.taken
 
     def _screen(self, flags: Flags) -> Screen:
         return Screen(thins=flags.precision == "fp32" and not self.runner.is_run)

@@ -20,8 +20,8 @@ from gm.run.decisions import kind_of
 from gm.run.formulas.defaults import with_own_defaults
 from gm.run.operators import Call
 from gm.run.stream import Proceed
-from gm.tensors.blocks import blocks
-from gm.tensors.kinds import has_memory, is_narrow, widened, widening, without_repeats
+from gm.tensors.blocks import in_blocks
+from gm.tensors.kinds import has_memory, is_narrow, widened, without_repeats
 from gm.tensors.storages import ByStorage, storage_of
 from gm.tensors.tree import tensors_in
 
@@ -130,7 +130,7 @@ def _subtract(own: Tensor, wide: Tensor, out: Tensor) -> Tensor:
 def _exact_value(tensor: Tensor, residue: Residue) -> Tensor:
     wide = widened(tensor)
     for part, values in _in_blocks(wide, residue.of(tensor)):
-        part.sub_(widening(values))
+        part.sub_(values if values.is_cuda else widened(values))  # a GPU's kernel widens what it reads
     return wide
 
 
@@ -144,9 +144,7 @@ def _norms(real: Tensor, residue: Tensor | None = None) -> Tensor:
 
 def _in_blocks(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
     """On a CPU, making a large temporary costs more than computing it."""
-    if not tensors[0].is_cpu or tensors[0].numel() <= _BLOCK:
-        return [tensors]
-    return ([each[block] for each in tensors] for block in blocks(tensors[0].shape, _BLOCK))
+    return in_blocks(tensors, _BLOCK) if tensors[0].is_cpu else [tensors]
 
 
 def _has_exact(call: Call) -> bool:

@@ -258,7 +258,8 @@ class _Custody(Interceptor):
         back = self._lent.pop(crossing.name, []) if crossing.leaving else []
         if not self.values.unseen.waits:  # else any such write spoils the pass
             tensors = tensors_in(value, DEPTH)
-            self._lent |= {} if crossing.leaving else {crossing.name: tensors}
+            if not crossing.leaving:
+                self._lent[crossing.name] = tensors
             for tensor in (*back, *tensors):
                 self.values.hand_over(tensor, crossing.caller if crossing.leaving else crossing.name)
         return value

@@ -109,7 +109,7 @@ class Twins(Interceptor, Values):
 
     def of(self, tensor: Tensor) -> Tensor:
         with unobserved():
-            return self._twin_of(tensor, can_wait=self.unseen.waits)
+            return self._twin_of(tensor, can_wait=True)
 
     def final(self, value: Any) -> Any:
         """A float8 result is given as it was before its rounding, which would hide a small change.
@@ -226,7 +226,7 @@ class Twins(Interceptor, Values):
             return tensor
         view = _viewed_as(own, twin.values)
         is_known = self._sees_all or (stretch is not None and twin.stretch is stretch)
-        if not is_known and not (can_wait and self.unseen.waits and self.unseen.puts_off(own, view)):
+        if not is_known and not (can_wait and self.unseen.puts_off(own, view)):
             self.unseen.take_over(own, view, twin.module, was_cast=twin.is_source)
             if stretch and own.numel() * own.element_size() == twin.size and own.is_contiguous():
                 twin.stretch = stretch

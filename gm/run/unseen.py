@@ -65,9 +65,9 @@ class Unseen:
         return {module: (module, True) in found for module, _ in found}
 
     def puts_off(self, own: Tensor, twin: Tensor) -> bool:
-        """In place of `take_over`, unless the tensor is so large that its work costs more than its launches."""
+        """In place of `take_over`, while it `waits`. Not for a tensor whose work costs more than its launches."""
         load = max(_LEAST, own.numel() // (1 if own.is_cpu else _ON_A_GPU))
-        if load > _FEW:
+        if not self.waits or load > _FEW:
             return False
         self._waiting.setdefault((own.dtype, own.device), []).append((own.data, twin))
         self._load += load

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -36,6 +36,13 @@ def blocks(shape: Sequence[int], size: int | None = None) -> Iterator[Block]:
         if number % max(1, _PAGED_IN // size) == 0:
             page_out()
         yield (*(slice(i, i + 1) for i in outer), slice(start, min(start + step, shape[axis])), *whole[axis + 1 :])
+
+
+def in_blocks(tensors: Sequence[Tensor], size: int) -> Iterable[Sequence[Tensor]]:
+    """The same part of each. They have one shape, and small ones come as they are, which saves making views."""
+    if 0 < tensors[0].numel() <= size:
+        return [tensors]
+    return ([each[block] for each in tensors] for block in blocks(tensors[0].shape, size))
 
 
 def parts_of(tensor: Tensor) -> Iterator[Tensor]:

@@ -98,10 +98,9 @@ def random_weights(stream: str, *shape: int) -> Tensor:
 @functools.lru_cache(maxsize=32)  # 1 MB each
 def _written_out(device: torch.device, salt: int) -> Tensor:
     """The weight of each element of a small tensor."""
-    across, down = _directions(device)
-    start = salt * _WIDTH % (len(down) - _ROWS)
+    across, _ = _directions(device)
     with torch.inference_mode(False), torch.no_grad():
-        return (down[start : start + SMALL // _WIDTH, None] * across).flatten(0, 1).T.contiguous()
+        return (_down(device, salt, 0, SMALL // _WIDTH).T[:, None] * across).flatten(0, 1).T.contiguous()
 
 
 def fingerprints(values: Mapping[str, object]) -> Tensor:

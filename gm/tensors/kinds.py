@@ -100,11 +100,6 @@ def widened(tensor: Tensor) -> Tensor:
     return placed.to(torch.complex128) if tensor.is_complex() else placed.double()
 
 
-def widening(tensor: Tensor) -> Tensor:
-    """As an operand beside a wide one. A GPU's kernels widen what they read, which saves a launch."""
-    return tensor if tensor.is_cuda else widened(tensor)
-
-
 def widened_to(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
     is_real = is_inexact(tensor) and not tensor.is_complex()
     is_narrower = dtype and is_real and tensor.element_size() * 8 < torch.finfo(dtype).bits
